@@ -4,7 +4,8 @@ from gpuslab.device.ledger import ledger
 from gpuslab.reading import staging
 from tests.graph.framework import DEVICE, IS_THEANO, ON_NUMBA, change_flags, theano
 
-collect_ignore = [] if IS_THEANO else ["test_checkpoint.py", "test_device_failures.py", "test_estimate.py"]
+ONLY_FOR_THEANO = ["test_checkpoint.py", "test_device_failures.py", "test_estimate.py", "test_released.py"]
+collect_ignore = [] if IS_THEANO else ONLY_FOR_THEANO
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,0 +1,187 @@
+"""What a release promised to keep, as programs that use the public names only.
+
+`python -m tests.released.cases`, run with a release's `src` first on the path, writes that release's results to
+`stored/`. What is there came from a500f96, and is never written again.
+"""
+
+import hashlib
+import itertools
+import json
+import pickle
+import shutil
+import tempfile
+from pathlib import Path
+
+import h5py
+import numpy as np
+import zarr
+
+import gpuslab
+from tests.support import ragged, sample
+
+STORED = Path(__file__).with_name("stored")
+FOLDER_MARK = b"<folder>"  # stands in a stored pickle for the folder of its data
+DATA = sample((60, 4))
+LENGTHS = np.random.RandomState(0).lognormal(2.5, 0.8, 700).astype(int)
+
+
+def blank_npy(folder, shape):
+    np.lib.format.open_memmap(folder / "blank.npy", "w+", "uint8", shape)
+    return folder / "blank.npy"
+
+
+def blank_hdf5(folder, shape, **options):
+    with h5py.File(folder / "blank.h5", "w") as file:
+        file.create_dataset("x", shape, "uint8", **options)[-1] = 1
+    return folder / "blank.h5"
+
+
+def blank_zarr(folder, shape, chunks):
+    options = {"zarr_format": 2} if zarr.__version__ >= "3" else {}
+    zarr.open_array(str(folder / "blank.zarr"), mode="w", shape=shape, dtype="uint8", chunks=chunks, **options)
+    return folder / "blank.zarr"
+
+
+def blank_shards(folder, shape):
+    for number in range(3):
+        blank_npy(folder, (shape[0] // 3, shape[1])).rename(folder / f"part{number}.npy")
+    return str(folder / "part*.npy")
+
+
+# All but the first are larger than the default window, so that its size and that of the blocks decide the order.
+SHAPE = (150_000, 1024)
+STORAGE = {
+    "one window": lambda folder: blank_npy(folder, (5000, 1024)),
+    "ndarray": lambda folder: np.zeros(SHAPE, "uint8"),
+    "memmap": lambda folder: np.load(blank_npy(folder, SHAPE), mmap_mode="r"),
+    "npy": lambda folder: blank_npy(folder, SHAPE),
+    "npy, large rows": lambda folder: blank_npy(folder, (500, 300_000)),
+    "npy, tiny rows": lambda folder: blank_npy(folder, (1_200_000, 2)),
+    "npy, as float32": lambda folder: gpuslab.open(blank_npy(folder, (40_000, 1024)), dtype="float32"),
+    "shards": lambda folder: blank_shards(folder, SHAPE),
+    "hdf5": lambda folder: blank_hdf5(folder, SHAPE),
+    "hdf5, gzip": lambda folder: blank_hdf5(folder, SHAPE, chunks=(500, 1024), compression="gzip"),
+    "zarr": lambda folder: blank_zarr(folder, SHAPE, (1000, 512)),
+    "zarr, from inside a chunk": lambda folder: gpuslab.open(blank_zarr(folder, SHAPE, (700, 1024)))[1234:],
+}
+
+
+def digest(arrays):
+    """Of the values, and of where each array ends."""
+    hashed = hashlib.sha256()
+    for array in arrays:
+        hashed.update(repr(array.shape).encode() + array.astype("<f8").tobytes())
+    return hashed.hexdigest()[:16]
+
+
+def two_epochs(batches, column=0):
+    return digest(batch[column] for batch in itertools.chain(batches, batches))
+
+
+def default_orders(name, folder):
+    data = gpuslab.open(STORAGE[name](folder))
+    rows, size = np.arange(len(data)), len(data) // 70
+    variants = {"alone": {}, "a rank": {"shard": (1, 3)}, "a subset": {"rows": rows[::-2]}}
+    return {
+        variant: two_epochs(gpuslab.batches(rows, data, batch_size=size, seed=5, **options))
+        for variant, options in variants.items()
+    }
+
+
+def other_orders():
+    rows, points = np.arange(len(LENGTHS)), gpuslab.sequences(ragged(LENGTHS, (2,)))
+
+    def noise(rows, *others_and_rng):
+        return others_and_rng[-1].bit_generator.random_raw(len(rows)) % 2**40
+
+    epochs = {
+        "full": gpuslab.batches(np.arange(70_000), batch_size=999, shuffle="full"),
+        "the transform's generator": gpuslab.batches(rows, batch_size=32, seed=3, shard=(1, 2), transform=noise),
+        "the generator for sequences": gpuslab.batches(rows, points, batch_size=32, transform=noise),
+        "buckets": gpuslab.batches(rows, points, batch_size=16),
+        "buckets by tokens": gpuslab.batches(rows, points, max_tokens=400, seed=2),
+        "buckets of a rank": gpuslab.batches(rows, points, batch_size=16, shard=(2, 3), drop_last=True),
+        "sequences in order": gpuslab.batches(rows, points, batch_size=16, shuffle=False, shard=(0, 3)),
+        "sequences fully shuffled": gpuslab.batches(rows, points, batch_size=16, shuffle="full"),
+    }
+    return {name: two_epochs(batches) for name, batches in epochs.items()}
+
+
+def resumable(kind, make=None, **options):
+    arrays = [np.arange(len(LENGTHS)), gpuslab.sequences(ragged(LENGTHS, (2,))) if kind == "sequences" else LENGTHS]
+    sizes = {} if kind == "sequences" else {"block_rows": 5, "window_rows": 100}
+    return (make or gpuslab.batches)(*arrays, batch_size=8, **sizes, **options)
+
+
+def saved_state(kind):
+    """From the second epoch of two ranks, and the batches with which one of three goes on."""
+    before, after = resumable(kind, shard=(0, 2)), resumable(kind, shard=(1, 3))
+    list(before), list(itertools.islice(before, 9))
+    after.load_state_dict(before.state_dict())
+    return {"state": before.state_dict(), "goes on": two_epochs(after)}
+
+
+class Training:
+    def __init__(self, directory):
+        import theano
+
+        self.feed, self.total = gpuslab.Feed(DATA, batch_size=8), theano.shared(np.zeros(4, "float32"), name="total")
+        updates = {self.total: self.total / 2 + self.feed.batch[0][0]}
+        self.step = theano.function([self.feed.index], updates=updates)
+        self.checkpoint = gpuslab.Checkpoint(directory, [self.step], self.feed)
+
+    def run(self, n_steps=None):
+        for index in itertools.islice(self.feed, n_steps):
+            self.step(index)
+            self.checkpoint.step()
+        return self.total.get_value().tolist()
+
+
+def things_without_theano(folder):
+    np.save(folder / "data.npy", DATA)
+    unused = gpuslab.batches(DATA, batch_size=7, seed=4)
+    return {
+        "lazy array": gpuslab.open(folder / "data.npy", dtype="float64")[5:, 1:],
+        "lazy array in RAM": gpuslab.open(DATA)[::2],
+        "sequences": gpuslab.sequences(folder / "data.npy", lengths=[10, 20, 30]),
+        "listed sequences": gpuslab.sequences([DATA[:2], DATA[2:5]]),
+        "description": gpuslab.open(DATA).describe(),
+        "plan": gpuslab.plan(shape=(1000, 10), dtype="float32", memory="1GiB"),
+        "stats": type(gpuslab.stats())(bytes_read=7),
+        "batches": unused,
+    }
+
+
+def things_with_theano(folder):
+    import theano
+    import theano.tensor as T
+
+    np.save(folder / "data.npy", DATA)
+    x, i, v = gpuslab.load(folder / "data.npy", memory=10_000, name="x")[:-10], T.lscalar(), T.lvector()
+    outputs = [x[i : i + 2], x[v], x.reshape((-1, 8))[i], x.shape[0], x]
+    return {"variable": x, "expression": x[v], "function": theano.function([i, v], outputs, name="rows")}
+
+
+def write_all(folder):
+    import theano
+
+    theano.config.traceback.limit = 0
+    values = {"orders": other_orders(), "states": {kind: saved_state(kind) for kind in ("rows", "sequences")}}
+    for number, name in enumerate(STORAGE):
+        (folder / str(number)).mkdir()
+        values.setdefault("default orders", {})[name] = default_orders(name, folder / str(number))
+    training = Training(folder / "checkpoints")
+    training.run(), training.run(3)
+    training.checkpoint.values["best"] = 0.25
+    training.checkpoint.save()
+    values["trained"] = training.run()
+    (STORED / "values.json").write_text(json.dumps(values, indent=1) + "\n")
+    shutil.copy(max((folder / "checkpoints").glob("*.npz")), STORED)
+    for things in (things_without_theano, things_with_theano):
+        pickled = pickle.dumps(things(folder), protocol=0)  # text, in which a path can be replaced
+        (STORED / f"{things.__name__}.pickle").write_bytes(pickled.replace(bytes(folder), FOLDER_MARK))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        write_all(Path(scratch))

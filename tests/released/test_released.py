@@ -1,0 +1,51 @@
+"""Today's code gives the orders of the last release, and opens what it stored."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+
+import gpuslab
+from tests.released import cases
+from tests.released.cases import DATA, FOLDER_MARK, STORED
+from tests.support import assert_same
+
+VALUES = json.loads((STORED / "values.json").read_text())
+
+
+def stored_pickle(things, folder):
+    np.save(folder / "data.npy", DATA)
+    return (STORED / f"{things.__name__}.pickle").read_bytes().replace(FOLDER_MARK, bytes(folder))
+
+
+@pytest.mark.parametrize("name", cases.STORAGE)
+def test_orders_at_the_default_sizes(tmp_path, name):
+    assert cases.default_orders(name, tmp_path) == VALUES["default orders"][name]
+
+
+def test_full_shuffles_buckets_and_the_transforms_generator():
+    assert cases.other_orders() == VALUES["orders"]
+
+
+@pytest.mark.parametrize("kind", ["rows", "sequences"])
+def test_a_feeds_state(kind):
+    stored, batches = VALUES["states"][kind], cases.resumable(kind, shard=(1, 3))
+    batches.load_state_dict(stored["state"])
+    assert cases.two_epochs(batches) == stored["goes on"]
+    assert cases.saved_state(kind) == stored
+
+
+@pytest.mark.parametrize("made_by", ["the release", "today's code"])
+def test_pickles_without_theano(tmp_path, made_by):
+    fresh = cases.things_without_theano(tmp_path)
+    pickled = stored_pickle(cases.things_without_theano, tmp_path) if made_by == "the release" else pickle.dumps(fresh)
+    things = pickle.loads(pickled)
+    assert_same(things["lazy array"], DATA[5:, 1:].astype("float64"))
+    assert_same(things["lazy array in RAM"], DATA[::2])
+    assert_same(things["sequences"][1], DATA[10:30])
+    assert_same(things["listed sequences"][1], DATA[2:5])
+    assert_same(things["description"].max, fresh["description"].max)
+    assert (things["plan"].dataset_bytes, things["stats"].bytes_read) == (40_000, 7)
+    assert type(things["batches"]) is gpuslab.batches
+    assert cases.two_epochs(things["batches"]) == cases.two_epochs(fresh["batches"])
