@@ -5,7 +5,7 @@ from pathlib import Path
 import matplotlib
 import numpy as np
 
-from gpuslab.display.figures import drawing
+from gpuslab.display.drawing import drawing
 from gpuslab.display.html import BLUE, GREY
 
 DOCS = Path(__file__).parents[1] / "docs"

@@ -7,7 +7,7 @@ import numpy as np
 
 import gpuslab
 from benchmarks.measure import report
-from gpuslab.arrays.itinerary import Position
+from gpuslab.sampling.epoch_sampler import Position
 
 N_ROWS, WORLD = 10**10 + 7, 1024
 
@@ -20,10 +20,10 @@ def start_up(folder):
         started, held = time.perf_counter(), tracemalloc.get_traced_memory()[0]
         tracemalloc.reset_peak()
         batches = gpuslab.batches(data, batch_size=128, shard=(rank, WORLD), block_rows=83)
-        firsts.append(next(batches._itinerary.windows(Position())).rows)
+        firsts.append(next(batches._sampler.requests(Position(), 0, int)).rows)
         seconds.append(time.perf_counter() - started)
         peak = max(peak, tracemalloc.get_traced_memory()[1] - held)
-        sizes.add((batches._itinerary.n_rows(Position()), len(batches)))
+        sizes.add((batches._sampler.n_rows(Position()), len(batches)))
     rows = np.concatenate(firsts)
     row = (f"{max(seconds) * 1e3:.0f}", f"{peak / 2**20:.1f}", sizes, f"{len(np.unique(rows)):,} of {len(rows):,}")
     report(

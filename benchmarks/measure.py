@@ -7,7 +7,7 @@ import time
 import numpy as np
 from tabulate import tabulate
 
-from gpuslab.reading import workers
+from gpuslab.io import workers
 
 
 def interleaved(runs, rounds, steps_a_turn=None, before=lambda: None):

@@ -14,7 +14,7 @@ import zarr
 import gpuslab
 from benchmarks.measure import interleaved, once, ratio, report
 from examples import photographs
-from gpuslab.arrays.itinerary import Position
+from gpuslab.sampling.epoch_sampler import Position
 from tests import servers
 
 DELAY, BATCH = 0.03, 128
@@ -52,11 +52,11 @@ def with_gpuslab(url, options, epochs):
 
 def with_zarr(url, options, epochs):
     """The same order, a whole window in one call, so that zarr fetches its chunks side by side."""
-    itinerary = gpuslab.batches(url, batch_size=BATCH, storage_options=options)._itinerary
+    sampler = gpuslab.batches(url, batch_size=BATCH, storage_options=options)._sampler
     options = {**options, "config_kwargs": {"max_pool_connections": 128}, "max_concurrency": 1}
     array = zarr.open_array(url, "r", storage_options=options)
     for epoch in range(epochs):
-        for window in itinerary.split(Position(epoch)).windows(0, 0, len(array)):
+        for window in sampler.split(Position(epoch)).windows(0, 0, len(array)):
             stored, places = np.unique(window, return_inverse=True)
             rows = array.oindex[stored]
             for start in range(0, len(places), BATCH):

@@ -11,7 +11,7 @@ import numpy as np
 import gpuslab
 from benchmarks.measure import report
 from examples import photographs
-from gpuslab.throughput import evict
+from gpuslab.tools.throughput import evict
 
 MiB = 2**20
 SIZES = (2_800_000_000, 28_000_000_000)

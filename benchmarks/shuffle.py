@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks import loaders, stores
 from benchmarks.measure import report
-from gpuslab.throughput import evict
+from gpuslab.tools.throughput import evict
 
 FILE_BYTES = 1_200_000_000
 SECONDS_A_TRIAL = 0.7  # after which a peer is judged on the batches so far; the best then runs a whole epoch

@@ -7,7 +7,7 @@ import theano
 import gpuslab
 from benchmarks import training
 from benchmarks.measure import interleaved, ratio, report
-from gpuslab.throughput import evict
+from gpuslab.tools.throughput import evict
 
 N_ROWS = 128 * training.BATCH  # 51 MB
 BUDGET = N_ROWS * training.ROW_BYTES // 8

@@ -1,15 +1,16 @@
-import gc
 import importlib.util
 import subprocess
+import threading
 from pathlib import Path
 
 import hypothesis
 import pytest
 
-import gpuslab
 import tests.support  # noqa: F401
-from gpuslab import counters, errors, settings
+from gpuslab import runtime
+from tests.compiler import compile_quickly
 
+compile_quickly()
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
@@ -33,20 +34,13 @@ def pytest_ignore_collect(collection_path, config):
 
 
 @pytest.fixture(autouse=True)
-def fresh_process_state(monkeypatch):
+def fresh_runtime(monkeypatch):
     for name in ("GPUSLAB_MEMORY", "GPUSLAB_HOST_MEMORY", "GPUSLAB_THREADS"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(counters, "totals", counters.Stats())
-    monkeypatch.setattr(settings, "_least_threads", 4)
-    errors._warned.clear()
+    runtime.renew()
     yield
-    gpuslab.configure(memory=None, host_memory=None, threads=None)
-
-
-@pytest.fixture
-def no_leftovers():
-    """Datasets of earlier tests are garbage, but hold shares of the budget until they are collected."""
-    gc.collect()
+    runtime.renew()
+    assert [thread for thread in threading.enumerate() if thread.name.startswith("gpuslab")] == []
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import gpuslab
 from gpuslab.diagnosis import logs, signs
 from gpuslab.diagnosis.diagnose import diagnose_file
-from gpuslab.jobs.installation import version_findings
+from gpuslab.tools.installation import version_findings
 from tests.support import command_line
 
 MiB, GiB = 2**20, 2**30

@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpuslab
-from gpuslab import settings
+from gpuslab.common import settings
+from gpuslab.common.ram import cgroup_allowances
 from gpuslab.planning.budget import default_budget, divide
-from gpuslab.planning.slab import plan_slab
-from gpuslab.ram import cgroup_allowances
+from gpuslab.planning.slab_size import plan_slab
 
 GiB = 2**30
 

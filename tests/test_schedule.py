@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuslab.schedule.order import Blocking, Layout, Order, default_blocking
-from gpuslab.schedule.permutations import permuted, shuffled, spread
-from gpuslab.schedule.shares import split_epoch
+from gpuslab.sampling.order import Blocking, Layout, Order, default_blocking
+from gpuslab.sampling.permutations import permuted, shuffled, spread
+from gpuslab.sampling.shares import split_epoch
 
 
 def order_of(n_rows, block=1, window=2**20, offset=0, subset=None, shuffle=True, seed=0, equal=True):

@@ -118,7 +118,7 @@ def test_the_order_is_pinned():
 @pytest.mark.parametrize("options", [{}, {"drop_last": True}, {"max_tokens": 900}, {"shuffle": "full"}])
 def test_no_batch_exceeds_what_is_known_beforehand(options):
     batches = numbered(np.random.RandomState(1).lognormal(4, 0.6, 505).astype(int), batch_size=8, **options)
-    known = {(rows, length) for rows, (length,) in zip(*batches._itinerary.buckets.extents())}
+    known = {(rows, length) for rows, (length,) in zip(*batches._sampler.buckets.extents())}
     dropped = set()
     for _ in range(12):
         epoch = list(batches)

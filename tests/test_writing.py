@@ -12,7 +12,7 @@ import zarr
 
 import gpuslab
 from gpuslab import GpuslabError
-from gpuslab.writing.conversion import convert
+from gpuslab.tools.writing.conversion import convert
 from tests import support
 from tests.support import PEAK_RSS, assert_same, command_line, run_python, sample
 
@@ -130,8 +130,8 @@ def test_shuffle_is_true_aligned_and_the_same_at_any_memory(tmp_path):
 def test_memory_stays_within_host_memory(tmp_path):
     np.lib.format.open_memmap(tmp_path / "big.npy", "w+", "f4", (100_000, 1000))
     program = f"""{PEAK_RSS}
-import sys, gpuslab.writing.zarr
-from gpuslab.writing.conversion import convert
+import sys, gpuslab.tools.writing.zarr_sink
+from gpuslab.tools.writing.conversion import convert
 before = peak_rss()
 convert(sys.argv[1:2], sys.argv[2], **{{**{DEFAULTS}, "shuffle": 0}})
 print(peak_rss() - before)"""

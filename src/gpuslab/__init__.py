@@ -3,21 +3,21 @@
 import importlib
 from typing import TYPE_CHECKING, Any, List
 
-from gpuslab import framework
+from gpuslab import framework, pickles  # noqa: F401 (which lets old pickles load)
 from gpuslab.errors import GpuslabError, GpuslabWarning
 
 if TYPE_CHECKING:
     from gpuslab.api import load, open
-    from gpuslab.arrays.batches import batches
-    from gpuslab.arrays.sequences import sequences
-    from gpuslab.calculator import plan
-    from gpuslab.counters import stats
+    from gpuslab.common.counters import stats
+    from gpuslab.common.settings import configure
     from gpuslab.diagnosis.diagnose import diagnose
     from gpuslab.graph.estimate.functions import estimate, max_batch_size, reserve
     from gpuslab.graph.feed import Feed
-    from gpuslab.jobs.checkpoint import Checkpoint
-    from gpuslab.settings import configure
-    from gpuslab.writing.writer import create
+    from gpuslab.loader.batches import batches
+    from gpuslab.loader.sequences import sequences
+    from gpuslab.tools.calculator import plan
+    from gpuslab.tools.writing.writer import create
+    from gpuslab.training.checkpoint import Checkpoint
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,20 +40,20 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Checkpoint": "jobs.checkpoint",
+    "Checkpoint": "training.checkpoint",
     "Feed": "graph.feed",
-    "batches": "arrays.batches",
-    "configure": "settings",
-    "create": "writing.writer",
+    "batches": "loader.batches",
+    "configure": "common.settings",
+    "create": "tools.writing.writer",
     "diagnose": "diagnosis.diagnose",
     "estimate": "graph.estimate.functions",
     "load": "api",
     "max_batch_size": "graph.estimate.functions",
     "open": "api",
-    "plan": "calculator",
+    "plan": "tools.calculator",
     "reserve": "graph.estimate.functions",
-    "sequences": "arrays.sequences",
-    "stats": "counters",
+    "sequences": "loader.sequences",
+    "stats": "common.counters",
 }
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
-from gpuslab.arrays.lazy import LazyArray
-from gpuslab.arrays.opening import open_view
+from gpuslab.common.sizes import Size, parse_size
 from gpuslab.framework import choose
-from gpuslab.sizes import Size, parse_size
+from gpuslab.loader.lazy import LazyArray
+from gpuslab.loader.opening import open_view
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike

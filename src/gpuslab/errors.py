@@ -9,7 +9,9 @@ import itertools
 import sys
 import traceback
 import warnings
-from typing import Sequence
+from typing import Sequence, Set
+
+from gpuslab.runtime import owned
 
 
 class GpuslabError(Exception):
@@ -77,13 +79,14 @@ class GpuslabWarning(UserWarning):
     """The run is right, but slower than it could be, or not quite what may be expected."""
 
 
-_warned: set[str] = set()
+class _Warned(Set[str]):
+    """What this process has been warned about."""
 
 
 def warn_once(message: str, *, about: str) -> None:
     """Warn unless this process has already warned `about` the same thing."""
-    if about not in _warned:
-        _warned.add(about)
+    if about not in owned(_Warned):
+        owned(_Warned).add(about)
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         own = itertools.takewhile(lambda frame: frame.f_globals.get("__name__", "").startswith("gpuslab"), frames)
         warnings.warn(message, GpuslabWarning, stacklevel=len(list(own)) + 1)  # the user's line

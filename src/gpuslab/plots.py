@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, Iterator, cast
 
 import numpy as np
 
 import gpuslab
-from gpuslab.arrays.epochs import Epochs
-from gpuslab.arrays.itinerary import Position
-from gpuslab.arrays.ragged import RaggedItinerary
-from gpuslab.display.figures import Figure, drawing
+from gpuslab.common.rows import as_vector
+from gpuslab.common.sizes import MiB, Size
+from gpuslab.display.drawing import Figure, drawing
 from gpuslab.display.html import BLUE, GREEN, ORANGE, RED
 from gpuslab.errors import WrongTypeError
-from gpuslab.sizes import MiB, Size
-from gpuslab.timeline import Recording
+from gpuslab.loader.epochs import Epochs
+from gpuslab.sampling.bucket_sampler import BucketSampler
+from gpuslab.sampling.epoch_sampler import Position
+from gpuslab.tools.timeline import Recording
 
 __all__ = ["memory", "shuffle_quality", "timeline"]
 
@@ -54,7 +56,7 @@ def shuffle_quality(feed: Epochs[Any]) -> Figure:
     """The rows of an epoch's first batches, and how well they would mix ten sorted classes. Reads nothing."""
     if not isinstance(feed, Epochs):
         raise WrongTypeError(f"Pass a gpuslab.Feed or gpuslab.batches, not a {type(feed).__name__}.")
-    batches, n_rows, order = list(_first_batches(feed)), cast(Any, feed._arrays[0])["shape"][0], feed._itinerary.order
+    batches, n_rows, order = list(_first_batches(feed)), cast(Any, feed._arrays[0])["shape"][0], feed._sampler.order
     random = np.random.default_rng(0)
     true = [random.choice(order.n_rows, len(rows), replace=False) for rows in batches]
     true = true if order.subset is None else [order.subset[rows] for rows in true]
@@ -73,13 +75,13 @@ def shuffle_quality(feed: Epochs[Any]) -> Figure:
 
 
 def _first_batches(feed: Epochs[Any]) -> Iterator[np.ndarray]:
-    itinerary, start = feed._itinerary, Position(feed.epoch)
-    size = itinerary.batch_size
+    sampler, start = feed._sampler, Position(feed.epoch)
+    size = sampler.batch_size
     count = min(len(feed), max(1, _MOST_ROWS // size))
-    if isinstance(itinerary, RaggedItinerary):
-        yield from (parcel.rows for parcel, _ in zip(itinerary.parcels(start), range(count)))
+    if isinstance(sampler, BucketSampler):
+        yield from (as_vector(request.rows) for request in itertools.islice(sampler.requests(start, 0, int), count))
         return
-    windows = itinerary.split(start).windows(itinerary.rank, 0, min(count * size, itinerary.n_rows(start)))
+    windows = sampler.split(start).windows(sampler.rank, 0, min(count * size, sampler.n_rows(start)))
     rows = np.concatenate(list(windows))
     yield from np.split(rows, range(size, len(rows), size))
 

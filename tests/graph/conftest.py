@@ -1,8 +1,6 @@
 import pytest
 
-from gpuslab.device.ledger import ledger
-from gpuslab.reading import staging
-from tests.graph.framework import DEVICE, IS_THEANO, ON_NUMBA, change_flags, theano
+from tests.graph.framework import DEVICE, IS_THEANO, change_flags, theano
 
 ONLY_FOR_THEANO = ["test_checkpoint.py", "test_device_failures.py", "test_estimate.py", "test_released.py"]
 collect_ignore = [] if IS_THEANO else ONLY_FOR_THEANO
@@ -16,15 +14,6 @@ def the_device_started():
 
 
 @pytest.fixture(autouse=True)
-def rewrites_may_not_fail(no_leftovers):
+def rewrites_may_not_fail():
     with change_flags(on_opt_error="raise", on_shape_error="raise"):
         yield
-
-
-@pytest.fixture(autouse=True)
-def datasets_that_numba_keeps_have_no_share():
-    if ON_NUMBA:
-        staging._wanted_and_held.clear()
-        for claim in ledger._claims:
-            claim.is_dormant = True
-            claim.release()

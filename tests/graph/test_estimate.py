@@ -1,4 +1,3 @@
-import gc
 import json
 import re
 
@@ -10,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpuslab
-from gpuslab import counters
+from gpuslab import runtime
 from gpuslab.device.ledger import ledger
 from tests.support import Spent, run_python, sample
 
@@ -107,8 +106,7 @@ def test_batches_of_datasets_and_feeds_count_and_their_slabs_dont():
 @pytest.fixture
 def small_device(monkeypatch):
     """The device's real report can't be made this small."""
-    monkeypatch.setattr(ledger, "_free_at_first_use", lambda: 16 * MiB)
-    monkeypatch.setattr(ledger, "_reserved", 0)
+    monkeypatch.setattr(ledger(), "_measure", lambda backend: 16 * MiB)
 
 
 @pytest.mark.parametrize("told_by", ["the same function", "another function", "a feed's function", "reserve", "a size"])
@@ -116,7 +114,7 @@ def test_the_slab_leaves_room_for_the_model(small_device, layer, told_by):
     x, i = gpuslab.load(np.ones((50_000, 100)), dtype="float32"), T.lscalar()
     function = theano.function([i], x[i : i + 10].sum())
     function(0)
-    assert ledger._held_bytes() > 7.5 * MiB
+    assert ledger().held_bytes() > 7.5 * MiB
     if told_by == "reserve":
         gpuslab.reserve(layer, (2500, 100))
     elif told_by == "a size":
@@ -127,7 +125,7 @@ def test_the_slab_leaves_room_for_the_model(small_device, layer, told_by):
     else:
         large = theano.function([i], wide_layer(x[i : i + 2500]))
     (large if told_by == "the same function" else function)(0)
-    assert 2 * MiB < ledger._held_bytes() < 16 * MiB - 2500 * 4400
+    assert 2 * MiB < ledger().held_bytes() < 16 * MiB - 2500 * 4400
 
 
 def test_room_is_left_before_the_first_allocation(small_device):
@@ -141,10 +139,8 @@ def test_room_is_left_before_the_first_allocation(small_device):
 def test_a_run_never_exceeds_its_plan(n_rows, columns, memory, batch_size, uses_feed):
     arrays = sample((n_rows, columns)), sample(n_rows, "int32")
     plan = gpuslab.plan(*arrays, memory=memory, batch_size=batch_size)
+    runtime.renew()
     gpuslab.configure(memory=plan.budget_bytes)
-    gc.collect()
-    ledger.reap()
-    counters.totals.slab_bytes_peak = 0
     if uses_feed:
         with gpuslab.Feed(*arrays, batch_size=batch_size) as feed:
             assert len(list(feed)) == len(feed)

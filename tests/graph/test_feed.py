@@ -216,7 +216,7 @@ def test_nothing_is_left_behind(tmp_path, memory, how):
     gc.disable()
     try:
         feed.close() if how == "close" else (feed := None)
-        assert (reader_threads(), ledger._held_bytes()) == ([], 0)
+        assert (reader_threads(), ledger().held_bytes()) == ([], 0)
     finally:
         gc.enable()
     with pytest.raises(AssertionError, match="not in the feed's slab"):

@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpuslab
-from gpuslab.device.buffer import RowBuffer
+from gpuslab.device.choice import backend_for
 from gpuslab.device.ledger import ledger
-from gpuslab.device.memory import memory_for
+from gpuslab.device.resident import ResidentRows
 from tests.graph.framework import DEVICE, T, theano
 from tests.graph.test_variable import one_pass, slicer
 from tests.support import FORMATS, Spent, assert_same, run_python, sample, write_hdf5, write_npy
@@ -144,14 +144,16 @@ def test_a_lower_budget_takes_effect():
     one_pass(rows, len(X), B)
     gpuslab.configure(memory=X.nbytes // 4)
     assert_same(one_pass(rows, len(X), B), X)
-    assert ledger._held_bytes() <= X.nbytes // 4
+    assert ledger().held_bytes() <= X.nbytes // 4
 
 
 def test_a_dropped_dataset_is_freed_by_theanos_thread_and_not_the_collectors(monkeypatch):
     gpuslab.configure(memory=X.nbytes)
     slicer(gpuslab.load(X))(0, 5)
     freed_on = []
-    monkeypatch.setattr(RowBuffer, "__del__", lambda self: freed_on.append(threading.current_thread()), raising=False)
+    monkeypatch.setattr(
+        ResidentRows, "__del__", lambda self: freed_on.append(threading.current_thread()), raising=False
+    )
     collector = threading.Thread(target=gc.collect)
     collector.start(), collector.join()
     assert freed_on == []
@@ -163,7 +165,7 @@ def test_a_dropped_dataset_is_freed_by_theanos_thread_and_not_the_collectors(mon
 
 @pytest.mark.parametrize("order", ["in order", "random batches", "random rows"])
 def test_several_allocations(monkeypatch, order):
-    monkeypatch.setitem(ledger._largest_allocation, memory_for(), X.nbytes // 7)
+    monkeypatch.setattr(backend_for(), "largest_allocation", lambda: X.nbytes // 7)
     run = checked_pass(gpuslab.load(X, memory=X.nbytes), order)
     assert run() == (X.nbytes, 8)
     assert run() == (0, 0)
@@ -256,4 +258,4 @@ def test_any_dataset_format_budget_and_accesses(data):
                     call()
             else:
                 assert_same(call(), wanted_rows)
-                assert wanted_rows.size == 0 or ledger._held_bytes() <= budget
+                assert wanted_rows.size == 0 or ledger().held_bytes() <= budget

@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 import gpuslab
-from gpuslab.cli.options import source_options, storage_option
-from gpuslab.cli.output import json_option, show
+from gpuslab.cli.printing import json_option, show
+from gpuslab.cli.source_options import source_options, storage_option
 
 _device_option = click.option(
     "--device", help="As Theano names it: cuda1, opencl0:0. Default: as THEANO_FLAGS, or cuda."
@@ -53,7 +53,7 @@ def bench(path: str, as_json: bool, **options: Any) -> None:
     Example:
       gpuslab bench data.h5:/images --batch-size 64
     """
-    from gpuslab.throughput import measure
+    from gpuslab.tools.throughput import measure
 
     show(measure(path, **options), as_json)
 
@@ -71,7 +71,7 @@ def info(path: str, as_json: bool, **options: Any) -> None:
       gpuslab info data.h5
       gpuslab info images.zarr --stats
     """
-    from gpuslab.arrays.contents import contents
+    from gpuslab.loader.contents import contents
 
     show(contents(path, **options), as_json)
 
@@ -97,6 +97,6 @@ def convert(as_json: bool, **options: Any) -> None:
       gpuslab convert train_f.npy train_t.npy train.h5 --shuffle 0
       gpuslab convert part*.npy all.npy
     """
-    from gpuslab.writing import conversion
+    from gpuslab.tools.writing import conversion
 
     show(conversion.convert(**options), as_json)

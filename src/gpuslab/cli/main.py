@@ -9,12 +9,12 @@ from typing import NoReturn
 import click
 
 import gpuslab
-from gpuslab.cli import data, jobs
+from gpuslab.cli import data, running
 from gpuslab.errors import WriteError
 
 
 @click.group(
-    commands=[data.plan, data.info, data.convert, data.bench, jobs.doctor, jobs.run],
+    commands=[data.plan, data.info, data.convert, data.bench, running.doctor, running.run],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(gpuslab.__version__, prog_name="gpuslab")

@@ -1,1 +1,1 @@
-"""The slab: memory on the device, and the ledger that divides it. Theano is imported on first use."""
+"""The back ends, the slab, and the ledger that divides a device's memory. Theano is imported on first use."""

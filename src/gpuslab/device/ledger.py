@@ -1,7 +1,7 @@
 """The process's one account of slab memory.
 
-It owns every allocation, so that the garbage collector never frees one on a reader thread: a dead dataset's memory
-goes back at the next call from Theano's thread.
+It owns every allocation, so that the garbage collector never frees one on a worker thread. What it needs from the
+layers above, such as the room for a function, is handed down as numbers.
 """
 
 from __future__ import annotations
@@ -14,24 +14,26 @@ import sys
 import threading
 import warnings
 import weakref
-from typing import Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
-from gpuslab import counters, settings
-from gpuslab.device import cells
-from gpuslab.device.buffer import RowBuffer
-from gpuslab.device.failures import is_lack_of_memory
-from gpuslab.device.memory import Memory, memory_for
+from gpuslab.common import counters, settings
+from gpuslab.common.sizes import MiB, format_size
+from gpuslab.device.backend import Backend
+from gpuslab.device.choice import backend_for
 from gpuslab.device.sharing import own_share
 from gpuslab.errors import GpuslabWarning
+from gpuslab.pickles import stable_name
 from gpuslab.planning.budget import default_budget, divide, slab_shares
-from gpuslab.planning.slab import SlabPlan, plan_slab
-from gpuslab.sizes import MiB, format_size
+from gpuslab.planning.slab_size import PIECE_BYTES, SlabPlan, plan_slab
+from gpuslab.runtime import owned
 
 _WORTH_GROWING = 1.25  # growing costs a new allocation and a second upload
+_USES_BETWEEN_LOOKS = 16  # at whether another process has given memory back
 
 
+@stable_name
 class Allowance:
     """The `memory=` of one `load`, shared by all its slices."""
 
@@ -53,226 +55,253 @@ class Need(NamedTuple):
         return self.n_rows * self.row_bytes
 
 
-class Holding(NamedTuple):
-    plan: SlabPlan
-    resident: RowBuffer
-    window: RowBuffer
+class Entry:
+    """One slab's line in the ledger.
 
+    `allocate(need, plan)` gives its contents, which have `close` and `nbytes`. Only the ledger refers to those for
+    longer than a call, and they must not refer to the entry's owner.
+    """
 
-class Claim:
-    """One dataset's line in the ledger. Only the ledger refers to its `holding` for longer than a call."""
-
-    def __init__(self, memory: Memory, need: Need, allowance: Allowance) -> None:
-        self.memory = memory
-        self.need = need
-        self.allowance = allowance
-        self.holding: Holding | None = None
-        self.allocation_number = 0  # changes whenever `holding` does
+    def __init__(
+        self, backend: Backend, need: Need, allowance: Allowance, allocate: Callable[..., Any], era: int
+    ) -> None:
+        self.backend, self.need, self.allowance, self.allocate = backend, need, allowance, allocate
+        self.contents: Any = None
+        self.plan = SlabPlan(0, 0, 1, 0)
         self.last_needed_whole = 0
         self.largest_request = 0
-        self.on_release: Callable[[], None] = lambda: None
+        self.batch_bytes = 0  # of the latest; the next may be on the device beside it
         self.is_dead = False
-        self.made_in_cell = self.used_in_cell = cells.current()
         self.is_dormant = False  # it has no share until it is used again
+        self.made_in_era = self.used_in_era = era
         self.settled_at: tuple[int, int] | None = None
 
-    @property
-    def held_bytes(self) -> int:
-        return self.holding.plan.slab_bytes if self.holding else 0
-
     def release(self) -> None:
-        self.on_release()
-        self.holding = None
+        if self.contents is not None:
+            contents, self.contents, self.plan = self.contents, None, SlabPlan(0, 0, 1, 0)
+            contents.close()
+            self.backend.free_unused()
 
 
 class Ledger:
+    """Divides the budget between all slabs. Hold `lock` while an entry's contents are in use."""
+
     def __init__(self) -> None:
-        self.lock = threading.RLock()  # hold it while a holding is in use
-        self._claims: list[Claim] = []
+        self.lock = threading.RLock()
+        self.era = 0  # a slab that was last used in an era before another's birth gives way to it
+        self._entries: list[Entry] = []
         self._revision = 0
         self._clock = itertools.count(1)
-        self._measured: tuple[int, int] | None = None  # settings.revision, the free bytes
+        self._theanos_thread: int | None = None  # known from the first allocation on
+        self._measured: tuple[int, int] | None = None  # the settings' revision, and the free bytes without slabs
+        self._last_seen_free = 0
         self._reserved = 0
-        self._ceiling = sys.maxsize  # lowered when the device refuses an allocation
-        self._forecast: Callable[[int], int] = lambda free: 0
-        self._largest_allocation: dict[Memory, int] = {}
+        self._function_rooms: Sequence[int] = ()
+        self._ceiling = sys.maxsize  # lowered when the device has less than it said
+        self._largest_allocation: dict[Backend, int] = {}
 
-    def open_claim(self, owner: object, memory: Memory, need: Need, allowance: Allowance) -> Claim:
+    def add(
+        self, owner: object, backend: Backend, need: Need, allowance: Allowance, allocate: Callable[..., Any]
+    ) -> Entry:
         """Ask for a share for as long as `owner` lives. Allocates nothing."""
-        claim = Claim(memory, need, allowance)
+        entry = Entry(backend, need, allowance, allocate, self.era)
         with self.lock:
-            self._claims.append(claim)
-        weakref.finalize(owner, self._mark_dead, claim).atexit = False
-        return claim
+            self._entries.append(entry)
+        weakref.finalize(owner, self.remove, entry).atexit = False
+        return entry
 
-    def _mark_dead(self, claim: Claim) -> None:
-        claim.is_dead = True
+    def remove(self, entry: Entry) -> None:
+        """Any thread may call this. The memory goes back on Theano's, at once or at its next garbage collection."""
+        entry.is_dead = True
         self._revision += 1
+        self._free_dead()
 
-    def reap(self) -> None:
-        """Free what dead datasets held. Only Theano's thread may call this."""
-        with self.lock:
-            for claim in [claim for claim in self._claims if claim.is_dead]:
-                claim.release()
-                self._claims.remove(claim)
+    def _free_dead(self, phase: str = "stop", details: object = None) -> None:
+        if phase == "stop" and threading.get_ident() == self._theanos_thread:
+            for entry in self._entries:
+                if entry.is_dead:
+                    entry.release()
 
-    def change_need(self, claim: Claim, need: Need, whole: bool = False) -> None:
+    def close(self) -> None:
+        for entry in self._entries:
+            entry.release()
+        if self._free_dead in gc.callbacks:
+            gc.callbacks.remove(self._free_dead)
+
+    def change_need(self, entry: Entry, need: Need, whole: bool = False) -> None:
         with self.lock:
-            claim.release()
-            claim.need, claim.last_needed_whole = need, next(self._clock) if whole else 0
+            entry.release()
+            entry.need, entry.last_needed_whole = need, next(self._clock) if whole else 0
             self._revision += 1
 
-    def reserve(self, nbytes: int) -> None:
-        self._reserved = max(self._reserved, nbytes)
-        self._revision += 1
+    def reserve(self, nbytes: int, backend: Backend) -> None:
+        """Keep this much free from now on. Slabs that are in the way go at once."""
+        with self.lock:
+            self._reserved = max(self._reserved, nbytes)
+            self._revision += 1
+            if self.held_bytes():
+                if backend.overlaps:  # what Theano has cached since first use is of no use to a larger request
+                    self._measured = settings.revision(), min(self._free_at_first_use(), self._measure(backend))
+                self._make_room(None, 0, self._shares())
 
-    def expect_functions(self, forecast: Callable[[int], int]) -> None:
-        """`forecast(free)` is the room that compiled functions need. It is asked when shares are next worked out."""
-        self._forecast = forecast
-        self._revision += 1
+    def expect_functions(self, rooms: Sequence[int]) -> None:
+        """The bytes that each compiled function needs beside the slabs."""
+        if rooms != self._function_rooms:
+            self._function_rooms = rooms
+            self._revision += 1
 
     def budget(self) -> int:
         return settings.memory() or default_budget(self._free_at_first_use())
 
-    def _free_at_first_use(self) -> int:
-        if self._measured is None or (self._measured[0] != settings.revision and not self._held_bytes()):
-            self._measured = settings.revision, own_share(memory_for())
-        return self._measured[1]
-
-    def free_without_slabs(self) -> int:
-        """What a function could have, since slabs give way."""
-        memory = memory_for()
-        return memory.free_bytes() + (self._held_bytes() if memory.counts_allocations else 0)
-
-    def _beside_the_model(self) -> int:
-        """The budget, or less where the model needs more than the budget leaves."""
-        free = self._free_at_first_use()
-        room = max(self._reserved, self._forecast(free))
-        return max(0, min(self.budget(), self._ceiling, free - room if room else sys.maxsize))
-
-    def is_configured(self, allowance: Allowance) -> bool:
-        return allowance.limit is not None or settings.memory() is not None
-
-    def would_fit(self, claim: Claim) -> bool:
-        with self.lock:
-            return (
-                claim.need.nbytes <= self.limit(claim.allowance)
-                and claim.need.nbytes <= self._fresh_shares(claim)[claim]
-            )
-
     def limit(self, allowance: Allowance) -> int:
         return min(self.budget(), allowance.limit or self.budget())
 
-    def largest_request(self, claim: Claim) -> int:
-        """The most bytes that one array for this claim may have."""
-        if claim.settled_at != (self._revision, settings.revision):
-            if claim.memory not in self._largest_allocation:  # asked once: a slab's own memory isn't free later
-                self._largest_allocation[claim.memory] = claim.memory.largest_allocation()
-            claim.largest_request = min(self.limit(claim.allowance), self._largest_allocation[claim.memory])
-        return claim.largest_request
+    def held_bytes(self, allowance: Allowance | None = None) -> int:
+        return sum(entry.plan.slab_bytes for entry in self._entries if allowance in (None, entry.allowance))
 
-    def provide(self, claim: Claim, whole: bool = False) -> Holding:
-        """The claim's memory, allocated now if need be. `whole` takes from other datasets what all its rows need."""
-        holding, claim.used_in_cell = claim.holding, cells.number
+    def free_without_slabs(self, backend: Backend) -> int:
+        """What a function could have, since slabs give way."""
+        return backend.free_bytes() + self._allocated_bytes(backend)
+
+    def has_room_for_second_batch(self, nbytes: int) -> bool:
+        return nbytes <= PIECE_BYTES or nbytes <= self._free_at_first_use() - self.held_bytes() - self._room()
+
+    def largest_request(self, entry: Entry) -> int:
+        """The most bytes that one array for this entry may have."""
+        if entry.settled_at != (self._revision, settings.revision()):
+            if entry.backend not in self._largest_allocation:  # asked once: a slab's own memory isn't free later
+                self._largest_allocation[entry.backend] = entry.backend.largest_allocation()
+            entry.largest_request = min(self.limit(entry.allowance), self._largest_allocation[entry.backend])
+        return entry.largest_request
+
+    def provide(self, entry: Entry, whole: bool = False) -> Any:
+        """The entry's contents, allocated now if need be. `whole` takes from other slabs what all its rows need."""
+        entry.used_in_era, is_short = self.era, entry.plan.resident_rows < entry.need.n_rows
         if whole:
-            claim.last_needed_whole = next(self._clock)
-        if (
-            holding is None
-            or claim.settled_at != (self._revision, settings.revision)
-            or (whole and holding.plan.resident_rows < claim.need.n_rows)
-        ):
-            del holding
-            return self._settle(claim)
-        return holding
+            entry.last_needed_whole = next(self._clock)
+        elif is_short and entry.backend.overlaps and next(self._clock) % _USES_BETWEEN_LOOKS == 0:
+            self._notice_more_memory(entry.backend)
+        if entry.contents is None or entry.settled_at != (self._revision, settings.revision()) or (whole and is_short):
+            self._settle(entry)
+        return entry.contents
 
-    def _settle(self, claim: Claim) -> Holding:
-        """Where the device has less than it said, all slabs together try again with two thirds."""
-        before = self._ceiling
+    def _allocated_bytes(self, backend: Backend) -> int:
+        in_use = [entry for entry in self._entries if entry.contents is not None and entry.backend is backend]
+        return sum(entry.contents.nbytes for entry in in_use) if backend.counts_allocations else 0
+
+    def _measure(self, backend: Backend) -> int:
+        return own_share(backend) + self._allocated_bytes(backend)
+
+    def _free_at_first_use(self) -> int:
+        if self._measured is None or (self._measured[0] != settings.revision() and not self.held_bytes()):
+            self._measured = settings.revision(), self._measure(backend_for())
+        return self._measured[1]
+
+    def _notice_more_memory(self, backend: Backend) -> None:
+        before, self._last_seen_free = self._last_seen_free, self.free_without_slabs(backend)
+        if self._last_seen_free > before + before // 8:
+            self._measured = settings.revision(), max(self._free_at_first_use(), self._measure(backend))
+            largest = max(self._largest_allocation.get(backend, 0), backend.largest_allocation())
+            self._largest_allocation[backend], self._ceiling, self._revision = largest, sys.maxsize, self._revision + 1
+
+    def _room(self) -> int:
+        """A function that can't run at all takes nothing from the others."""
+        return max([self._reserved, *(room for room in self._function_rooms if room <= self._free_at_first_use())])
+
+    def _beside_the_model(self) -> int:
+        """The budget, or less where the model needs more than the budget leaves."""
+        next_batches = sum(entry.batch_bytes for entry in self._entries if entry.backend.overlaps)
+        left = self._free_at_first_use() - room - next_batches if (room := self._room()) else sys.maxsize
+        return max(0, min(self.budget(), self._ceiling, left))
+
+    def _settle(self, entry: Entry) -> None:
+        """Where the device has less than it said, all slabs together make do with less."""
+        if self._theanos_thread is None:
+            gc.callbacks.append(self._free_dead)
+            self._measured = None  # another process may have come since the planning
+        self._theanos_thread, before = threading.get_ident(), self._ceiling
         while True:
             try:
-                holding = self._allocate(claim)
-                break
+                if (smaller := self._allocate(entry)) is None:
+                    break
             except Exception as error:
-                held = self._held_bytes()
-                smaller = min(self._ceiling, held + self._shares().get(claim, 0)) * 2 // 3
-                if not is_lack_of_memory(error) or smaller < MiB or (claim.last_needed_whole and not held):
+                held = self.held_bytes()
+                smaller = min(self._ceiling, held + self._shares().get(entry, 0)) * 2 // 3
+                if not entry.backend.is_out_of_memory(error) or smaller < MiB or (entry.last_needed_whole and not held):
                     self._ceiling = before
                     raise
             self._ceiling, self._revision = smaller, self._revision + 1
+        if entry.backend.overlaps:
+            self._last_seen_free = self.free_without_slabs(entry.backend)
         if self._ceiling < before:
             message = f"The device refused a slab, so the slabs go on with {format_size(self._ceiling)} in all."
             warnings.warn(message, GpuslabWarning, stacklevel=2)
-        return holding
 
-    def _allocate(self, claim: Claim) -> Holding:
-        self.largest_request(claim)
-        shares = self._fresh_shares(claim)
-        need = claim.need
-        plan = plan_slab(need.n_rows, need.row_bytes, shares[claim], self._largest_allocation[claim.memory])
-        if claim.holding and plan != claim.holding.plan:
-            now_fits = plan.resident_rows == need.n_rows
-            if now_fits or plan.slab_bytes > claim.held_bytes * _WORTH_GROWING:
-                claim.release()
-        self._make_room(claim, 0 if claim.holding else plan.slab_bytes, shares)
-        if claim.holding is None:
-            self._make_room(claim, plan.slab_bytes, shares)
-            claim.allocation_number += 1
-            resident, window = (
-                RowBuffer(claim.memory, n_rows, need.row_shape, need.dtype, plan.rows_per_allocation)
-                for n_rows in (plan.resident_rows, plan.window_rows)
-            )
-            claim.holding = Holding(plan, resident, window)
-            counters.count_slabs(self._held_bytes())
-        claim.settled_at = (self._revision, settings.revision)
-        return claim.holding
+    def _allocate(self, entry: Entry) -> int | None:
+        """Gives a lower ceiling instead, where it is plain that the driver would refuse."""
+        self.largest_request(entry)
+        shares, need, backend = self._fresh_shares(entry), entry.need, entry.backend
+        plan = plan_slab(need.n_rows, need.row_bytes, shares[entry], self._largest_allocation[backend])
+        now_fits = plan.resident_rows == need.n_rows
+        if plan != entry.plan and (now_fits or plan.slab_bytes > entry.plan.slab_bytes * _WORTH_GROWING):
+            entry.release()
+        if entry.contents is not None:
+            self._make_room(entry.allowance, 0, shares)
+        if entry.contents is None:
+            self._make_room(entry.allowance, plan.slab_bytes, shares)
+            free = backend.free_bytes() if backend.overlaps and not entry.last_needed_whole else sys.maxsize
+            smaller = self.held_bytes() + default_budget(free)
+            if plan.slab_bytes > free - free // 16 and smaller < self._ceiling:
+                return smaller
+            entry.contents, entry.plan = entry.allocate(need, plan), plan
+            counters.count_slabs(self.held_bytes())
+        entry.settled_at = (self._revision, settings.revision())
+        return None
 
-    def _held_bytes(self, allowance: Allowance | None = None) -> int:
-        return sum(claim.held_bytes for claim in self._claims if allowance in (None, claim.allowance))
-
-    def _fresh_shares(self, claim: Claim) -> dict[Claim, int]:
-        claim.is_dormant, claim.used_in_cell = False, cells.number
-        for other in self._claims if claim.settled_at is None else ():
-            if other.used_in_cell < claim.made_in_cell:  # perhaps this one's predecessor, which IPython keeps alive
+    def _fresh_shares(self, entry: Entry) -> dict[Entry, int]:
+        entry.is_dormant = False
+        for other in self._entries if entry.settled_at is None else ():
+            if other.used_in_era < entry.made_in_era:  # perhaps this one's predecessor, which a notebook keeps alive
                 other.is_dormant = True
                 other.release()
         shares = self._shares()
-        if claim.settled_at is None and shares[claim] < claim.need.nbytes and len(shares) > 1:
+        if entry.settled_at is None and shares[entry] < entry.need.nbytes and len(shares) > 1:
             gc.collect()  # Theano's graphs are cycles, so datasets that were dropped may still hold shares
             shares = self._shares()
         return shares
 
-    def _shares(self) -> dict[Claim, int]:
-        self.reap()
+    def _shares(self) -> dict[Entry, int]:
+        self._free_dead()
+        self._entries = [entry for entry in self._entries if not entry.is_dead or entry.contents is not None]
         left = budget = self.budget()
-        allowed = {claim.allowance: self.limit(claim.allowance) for claim in self._claims}
-        shares: dict[Claim, int] = {}
+        allowed = {entry.allowance: self.limit(entry.allowance) for entry in self._entries}
+        shares: dict[Entry, int] = {}
         streaming = collections.defaultdict(list)
-        for claim in sorted(
-            (each for each in self._claims if not each.is_dormant), key=lambda claim: -claim.last_needed_whole
-        ):
-            if claim.last_needed_whole and claim.need.nbytes <= min(left, allowed[claim.allowance]):
-                shares[claim] = claim.need.nbytes
-                left -= shares[claim]
-                allowed[claim.allowance] -= shares[claim]
+        for entry in sorted((e for e in self._entries if not e.is_dormant), key=lambda e: -e.last_needed_whole):
+            if entry.last_needed_whole and entry.need.nbytes <= min(left, allowed[entry.allowance]):
+                shares[entry] = entry.need.nbytes
+                left -= shares[entry]
+                allowed[entry.allowance] -= shares[entry]
             else:
-                streaming[claim.allowance].append(claim)
-        wants: dict[Claim, int] = {}
-        for allowance, claims in streaming.items():
-            wants.update(zip(claims, divide(allowed[allowance], [claim.need.nbytes for claim in claims])))
-        is_capped = any(want < claim.need.nbytes for claim, want in wants.items())
+                streaming[entry.allowance].append(entry)
+        wants: dict[Entry, int] = {}
+        for allowance, entries in streaming.items():
+            wants.update(zip(entries, divide(allowed[allowance], [entry.need.nbytes for entry in entries])))
+        is_capped = any(want < entry.need.nbytes for entry, want in wants.items())
         for_slabs = self._beside_the_model()
         streamed = slab_shares(for_slabs, for_slabs - (budget - left), list(wants.values()), is_capped)
         return {**shares, **dict(zip(wants, streamed))}
 
-    def _make_room(self, claim: Claim, nbytes: int, shares: dict[Claim, int]) -> None:
-        """Free the slabs that are furthest over their shares, until `nbytes` more fit."""
-        in_all = max(self._beside_the_model(), sum(shares.values()))
-        for allowance, limit in ((claim.allowance, self.limit(claim.allowance)), (None, in_all)):
-            rivals = [other for other in shares if allowance in (None, other.allowance)]
-            for other in sorted(rivals, key=lambda other: shares[other] - other.held_bytes):
-                if self._held_bytes(allowance) + nbytes <= limit:
+    def _make_room(self, allowance: Allowance | None, nbytes: int, shares: dict[Entry, int]) -> None:
+        """Free the slabs that are furthest over their shares, until `nbytes` more fit the allowance and the budget."""
+        limits = [(allowance, self.limit(allowance))] if allowance else []
+        for payer, limit in [*limits, (None, max(self._beside_the_model(), sum(shares.values())))]:
+            rivals = [other for other in shares if payer in (None, other.allowance)]
+            for other in sorted(rivals, key=lambda other: shares[other] - other.plan.slab_bytes):
+                if self.held_bytes(payer) + nbytes <= limit:
                     break
                 other.release()
 
 
-ledger = Ledger()
+def ledger() -> Ledger:
+    return owned(Ledger)

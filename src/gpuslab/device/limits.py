@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Sequence
 
+from gpuslab.common.sizes import format_size
 from gpuslab.device.ledger import ledger
 from gpuslab.errors import TooLargeError
-from gpuslab.sizes import format_size
 from gpuslab.sources.view import View
 
 _IN_BATCHES = (
@@ -19,10 +19,10 @@ def require_whole_fits(view: View, limit: int, companions: Sequence[View] = ()) 
     if view.nbytes > limit:
         raise too_large(view, view.shape[0], limit)
     total = view.nbytes + sum(other.nbytes for other in companions)
-    if total > ledger.budget():
+    if total > ledger().budget():
         raise TooLargeError(
             f"This function needs the whole of {' and '.join(map(str, (view, *companions)))} at once: "
-            f"{format_size(total)}, and the budget is {format_size(ledger.budget())}. {_IN_BATCHES}"
+            f"{format_size(total)}, and the budget is {format_size(ledger().budget())}. {_IN_BATCHES}"
         )
 
 

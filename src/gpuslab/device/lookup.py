@@ -6,11 +6,11 @@ import os
 import re
 from typing import Any
 
+from gpuslab.common.ram import available_ram
+from gpuslab.device.backend import CPU
 from gpuslab.device.cards import visible_cards
-from gpuslab.device.memory import HOST
 from gpuslab.errors import ArgumentError
 from gpuslab.planning.plan import Card
-from gpuslab.ram import available_ram
 
 
 def theano_flag(name: str) -> str | None:
@@ -21,7 +21,7 @@ def theano_flag(name: str) -> str | None:
 def live_card(device: str | int | None) -> Card:
     name = str((theano_flag("device") or "cuda") if device is None else device)
     if name == "cpu":
-        return Card(name, HOST.free_bytes(), HOST.free_bytes())
+        return Card(name, CPU.free_bytes(), CPU.free_bytes())
     numbered = re.fullmatch(r"(?:cuda|gpu)?(\d*)", name)
     if numbered and (cards := visible_cards()):
         number = int(numbered[1] or 0)

@@ -1,78 +1,81 @@
-"""The rows that stay on the device, each uploaded when it is first wanted."""
+"""The rows that stay on the device."""
 
 from __future__ import annotations
 
-from typing import Callable, Iterable
+from typing import Any, Iterable, Iterator
 
 import numpy as np
 
-from gpuslab.device.buffer import RowBuffer, upload
-from gpuslab.device.memory import Memory
-from gpuslab.planning.slab import PIECE_BYTES
-from gpuslab.reading.jobs import read_rows
-from gpuslab.rows import true_runs
-from gpuslab.sources.view import View
-
-_GRAIN_BYTES = 64  # tiny rows are tracked in groups, or the flags would be as large as the data
-_MISSES_BEFORE_WHOLE_BANDS = 8
+from gpuslab.common import counters
+from gpuslab.common.row_set import RowSet
+from gpuslab.common.rows import groups
+from gpuslab.device.backend import Backend
+from gpuslab.device.ledger import Need
+from gpuslab.planning.slab_size import SlabPlan
 
 
 class ResidentRows:
-    """Knows which of the first `n_rows` have arrived. The buffer is the ledger's, and is passed to each call."""
+    """Room for a dataset's first rows, allocated once. `present` are those that have arrived.
 
-    def __init__(self, view: View, memory: Memory, n_rows: int) -> None:
-        self.n_rows = n_rows
-        self._view = view
-        self._memory = memory
-        self._grain = max(1, _GRAIN_BYTES // view.row_bytes)
-        self._present = np.zeros(-(-n_rows // self._grain), bool)
-        self._n_absent = len(self._present)
-        self._misses = 0
+    It is one `theano.shared` variable, or several where a single allocation would be too large.
+    """
 
-    @property
-    def is_complete(self) -> bool:
-        return self._n_absent == 0
+    def __init__(self, backend: Backend, need: Need, plan: SlabPlan) -> None:
+        self._backend, self._step = backend, plan.rows_per_allocation
+        self.present = RowSet(plan.resident_rows)
+        self._variables: list[Any] = []
+        try:
+            for start in range(0, plan.resident_rows, self._step):
+                shape = (min(self._step, plan.resident_rows - start), *need.row_shape)
+                self._variables.append(backend.as_shared(backend.allocate(shape, need.dtype)))
+                counters.totals().device_allocations += 1
+        except BaseException:
+            self.close()
+            backend.free_unused()
+            raise
 
-    def holds(self, start: int, stop: int) -> bool:
-        return self._n_absent == 0 or bool(self._present[start // self._grain : -(-stop // self._grain)].all())
+    def close(self) -> None:
+        while self._variables:  # a variable may be in a cycle, which would keep the memory until a collection
+            self._variables.pop().container.storage[0] = None
 
-    def fill_run(
-        self, buffer: RowBuffer, start: int, stop: int, pieces: Callable[[int, int], Iterable[tuple[int, np.ndarray]]]
-    ) -> None:
-        if self._wants_whole_bands():
-            start = max(0, self._view.band_start(start))
-            stop = max(stop, self._view.band_start(stop - 1) + self._view.band_rows)
-        base = start // self._grain
-        flags = self._present[base : -(-stop // self._grain)]
-        for first, last in true_runs(~flags):
-            for row, values in pieces((base + first) * self._grain, min((base + last) * self._grain, self.n_rows)):
-                buffer.write(row, values)
-            flags[first:last] = True
-            self._n_absent -= last - first
+    def views(self, start: int, stop: int) -> Iterator[Any]:
+        """These rows, as one view for each allocation that they lie in."""
+        while start < stop:
+            number, offset = divmod(start, self._step)
+            count = min(stop - start, self._step - offset)
+            yield self._array(number)[offset : offset + count]
+            start += count
 
-    def fill_scattered(self, buffer: RowBuffer, rows: np.ndarray) -> None:
-        if self._n_absent == 0:
-            return
-        absent = rows[~self._present[rows // self._grain]]
-        if len(absent) and self._wants_whole_bands():
-            starts = np.unique(self._view.band_start(absent))
-            bands = starts[:, None] + np.arange(self._view.band_rows)
-            absent = np.append(absent, bands.clip(0, self.n_rows - 1))
-        grains = np.unique(absent // self._grain)
-        grains = grains[~self._present[grains]]
-        step = max(1, PIECE_BYTES // (self._grain * self._view.row_bytes))
-        for some in (grains[start : start + step] for start in range(0, len(grains), step)):
-            wanted = (some[:, None] * self._grain + np.arange(self._grain)).ravel()
-            wanted = wanted[wanted < self.n_rows]
-            values = read_rows(self._view, wanted)
-            staged = self._memory.empty(values.shape, values.dtype)
-            upload(self._memory, staged, values)
-            buffer.scatter(wanted, staged)
-            self._present[some] = True
-            self._n_absent -= len(some)
+    def write(self, start: int, values: Any, from_host: bool) -> None:
+        """Keep those of these consecutive rows that belong here."""
+        stop, done = min(start + len(values), self.present.n_rows), 0
+        for view in self.views(start, stop):
+            if from_host:
+                self._backend.wait(self._backend.upload(view, values[done : done + len(view)]))
+            else:
+                view[...] = values[done : done + len(view)]
+            done += len(view)
+        if done:
+            self.present.add_run(start, stop)
 
-    def _wants_whole_bands(self) -> bool:
-        """Once misses prove frequent, keep all that a chunk held rather than decode it again for each row."""
-        self._misses += 1
-        band_rows = self._view.band_rows
-        return self._misses > _MISSES_BEFORE_WHOLE_BANDS and 1 < band_rows <= PIECE_BYTES // self._view.row_bytes
+    def scatter(self, rows: np.ndarray, source: Any) -> None:
+        """Keep those of these rows that belong here and are absent. `source` holds them all, on the device."""
+        new = np.flatnonzero((rows < self.present.n_rows) & ~self.present.holds(rows))
+        distinct, first = np.unique(rows[new], return_index=True)
+        for number, positions, offsets in self._by_allocation(distinct):
+            self._backend.copy_rows(self._array(number), offsets, source, new[first[positions]])
+        self.present.add(distinct)
+
+    def gather(self, rows: np.ndarray, destination: Any, to: np.ndarray) -> None:
+        """`destination[to] = self[rows]`, on the device."""
+        for number, positions, offsets in self._by_allocation(rows):
+            self._backend.copy_rows(destination, to[positions], self._array(number), offsets)
+
+    def _array(self, number: int) -> Any:
+        return self._variables[number].container.storage[0]  # get_value would download it
+
+    def _by_allocation(self, rows: np.ndarray) -> Iterable[tuple[int, Any, np.ndarray]]:
+        if len(self._variables) == 1 and len(rows):
+            return [(0, slice(None), rows)]
+        numbers, offsets = np.divmod(rows, self._step)
+        return [(number, positions, offsets[positions]) for number, positions in groups(numbers)]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Iterator
 
+from gpuslab.common.sizes import MiB, format_size
 from gpuslab.diagnosis.causes import BUSY, CONTEXT_LOST, DATASET, FRAGMENTED, HOST, SETUP, UNKNOWN, WORKSPACE, Cause
 from gpuslab.diagnosis.figures import Figures
 from gpuslab.diagnosis.logs import Excerpt
 from gpuslab.planning.plan import Array, Card, plan_sizes
-from gpuslab.sizes import MiB, format_size
 
 _SUMMARIES = {
     DATASET: "The data is too large to be put on the device whole.",

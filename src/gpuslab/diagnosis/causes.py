@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from gpuslab.common.sizes import GiB, MiB
 from gpuslab.diagnosis.figures import Figures
 from gpuslab.diagnosis.logs import Excerpt
 from gpuslab.diagnosis.signs import FAILURES, NO_MEMORY, first_sign
-from gpuslab.sizes import GiB, MiB
 
 DATASET, WORKSPACE, BUSY, FRAGMENTED = "dataset-too-large", "workspace-too-large", "device-busy", "fragmented"
 CONTEXT_LOST, HOST, SETUP, UNKNOWN = "context-lost", "host-memory", "setup", "unknown"

@@ -6,16 +6,18 @@ import codecs
 import dataclasses
 from typing import BinaryIO
 
+from gpuslab.common.shown import Shown
 from gpuslab.diagnosis import advice
 from gpuslab.diagnosis.causes import UNKNOWN, cause_of
 from gpuslab.diagnosis.figures import Figures, figures_in
 from gpuslab.diagnosis.logs import BLOCK, Scanner
 from gpuslab.errors import WrongTypeError
-from gpuslab.shown import Shown
+from gpuslab.pickles import stable_name
 
 _ENCODINGS = ["utf_8", "utf_16", "latin_1"]  # all that matters is ASCII; PowerShell writes UTF-16
 
 
+@stable_name
 @dataclasses.dataclass(frozen=True, repr=False)
 class Diagnosis(Figures, Shown):
     """What a log's first failure means. The attributes are the keys of `gpuslab doctor LOG --json`.

@@ -7,12 +7,12 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from gpuslab.arrays.indexing import read_to_ram
-from gpuslab.arrays.itinerary import whole_number
-from gpuslab.arrays.opening import open_view
-from gpuslab.display.figures import Figure, drawing
+from gpuslab.common.arguments import whole_number
+from gpuslab.common.sizes import MiB
+from gpuslab.display.drawing import Figure, drawing
 from gpuslab.errors import ArgumentError, NotInstalledError
-from gpuslab.sizes import MiB
+from gpuslab.loader.indexing import read_to_ram
+from gpuslab.loader.opening import open_view
 from gpuslab.sources.view import View
 
 _USUAL_COUNT = {"images": 12, "signals": 6, "table": 2000}

@@ -6,16 +6,16 @@ import re
 import textwrap
 from typing import TYPE_CHECKING, Any, Callable, Iterable
 
-from gpuslab.sizes import format_size
+from gpuslab.common.sizes import format_size
 
 if TYPE_CHECKING:
-    from gpuslab.arrays.contents import Contents
-    from gpuslab.calculator import Plan
     from gpuslab.diagnosis.diagnose import Diagnosis
     from gpuslab.graph.estimate.report import Allocation, Estimate
-    from gpuslab.jobs.installation import Checkup
-    from gpuslab.throughput import Throughput
-    from gpuslab.writing.conversion import Conversion
+    from gpuslab.loader.contents import Contents
+    from gpuslab.tools.calculator import Plan
+    from gpuslab.tools.installation import Checkup
+    from gpuslab.tools.throughput import Throughput
+    from gpuslab.tools.writing.conversion import Conversion
 
 _BAR_WIDTH = 50
 _REMEDIES = {

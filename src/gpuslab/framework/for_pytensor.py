@@ -9,7 +9,7 @@ from typing import Any, Callable, Sequence
 
 import pytensor as core
 import pytensor.tensor as T
-from pytensor.compile.ops import ViewOp, deep_copy_op
+from pytensor.compile.ops import ViewOp
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.features import Feature
 from pytensor.graph.op import Op

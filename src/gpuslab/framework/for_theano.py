@@ -8,7 +8,7 @@ from typing import Any, Callable, Sequence
 import theano as core
 import theano.tensor as T
 from theano import Apply, Constant, Op, Variable
-from theano.compile.ops import Rebroadcast, Shape, Shape_i, ViewOp, deep_copy_op
+from theano.compile.ops import Rebroadcast, Shape, Shape_i, ViewOp
 from theano.gof.graph import inputs as roots_of
 from theano.gof.graph import io_toposort
 from theano.gof.opt import copy_stack_trace

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from gpuslab import settings
+from gpuslab.common import settings
+from gpuslab.common.rows import Rows
+from gpuslab.device.backend import CPU, Backend
 from gpuslab.device.ledger import Allowance, ledger
 from gpuslab.device.limits import require_whole_fits
-from gpuslab.device.memory import HOST, Memory
 from gpuslab.device.slab import Slab
-from gpuslab.reading.jobs import read_rows
-from gpuslab.rows import Rows
+from gpuslab.graph.cells import count_cells
+from gpuslab.graph.failures import diagnosed
+from gpuslab.io.reads import read_rows
+from gpuslab.pickles import stable_name
 from gpuslab.sources.view import View
 
 
@@ -39,6 +42,7 @@ class Handle:
         return str(self._reference())
 
 
+@stable_name
 class Dataset:
     """Its own view, or a constant slice that follows a parent dataset until it is given a view of its own."""
 
@@ -59,7 +63,7 @@ class Dataset:
         self.own_view, self.allowance, self.converts, self.parent, self.index = state
         self._view: View | None = self.own_view
         self.handle = Handle(self)
-        self._slabs: dict[Memory, Slab] = {}
+        self._slabs: dict[Backend, Slab] = {}
         self._slices: weakref.WeakSet[Dataset] = weakref.WeakSet()
         if self.parent is not None:
             self.parent._slices.add(self)
@@ -92,39 +96,39 @@ class Dataset:
             if dataset.own_view is None:
                 dataset._refresh()
 
-    def announce(self, memory: Memory) -> None:
-        """A function that reads this has been compiled: count it when the budget is divided."""
-        self._slab(memory)
-
-    def fetch(self, memory: Memory, rows: Rows) -> Any:
-        slab = self._slabs.get(memory) or self._slab(memory)
+    @diagnosed
+    def fetch(self, backend: Backend, rows: Rows, longer_vector: Callable[[], np.ndarray | None]) -> Any:
+        slab = self._slabs.get(backend) or self.slab(backend)
         if len(rows) == 0:  # as a slice, since BLAS refuses the strides of an array that was made empty
-            return memory.empty((1, *self.view.shape[1:]), self.view.dtype)[:0]
-        return slab.fetch(rows) if slab else read_rows(self.view, rows)
+            return backend.empty((1, *self.view.shape[1:]), self.view.dtype)[:0]
+        return slab.fetch(rows, longer_vector) if slab else read_rows(self.view, rows)
 
-    def whole(self, memory: Memory, companions: Sequence[Dataset]) -> Any:
-        slab = self._slab(memory)
+    @diagnosed
+    def whole(self, backend: Backend, companions: Sequence[Dataset]) -> Any:
+        slab = self.slab(backend)
         if slab:
             return slab.whole([other.view for other in companions])
         return np.require(self.view.in_memory, requirements="A")
 
     def whole_on_host(self, view: View) -> np.ndarray:
         """For a graph that no rewrite has seen."""
-        if self._needs_slab(HOST):
-            require_whole_fits(view, ledger.limit(self.allowance))
+        if self._needs_slab(CPU):
+            require_whole_fits(view, ledger().limit(self.allowance))
         return read_rows(view, range(view.shape[0]))
 
-    def _slab(self, memory: Memory) -> Slab | None:
-        if not self._needs_slab(memory):
-            self._slabs.pop(memory, None)
-        elif memory not in self._slabs:
-            self._slabs[memory] = Slab(self.view, memory, self.allowance)
-        return self._slabs.get(memory)
+    def slab(self, backend: Backend) -> Slab | None:
+        """From the first call on, it counts when the budget is divided."""
+        if not self._needs_slab(backend):
+            self._slabs.pop(backend, None)
+        elif backend not in self._slabs:
+            count_cells()
+            self._slabs[backend] = Slab(self.view, backend, self.allowance)
+        return self._slabs.get(backend)
 
-    def _needs_slab(self, memory: Memory) -> bool:
+    def _needs_slab(self, backend: Backend) -> bool:
         """On the CPU an ndarray is used where it lies, as `theano.shared` does, unless a budget is to be kept."""
         view = self.view
-        if memory.is_gpu or view.in_memory is None or view.casts != (view.source.dtype,):
+        if backend.is_gpu or view.in_memory is None or view.casts != (view.source.dtype,):
             return True
         return self.configured_limit is not None
 

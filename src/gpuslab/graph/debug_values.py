@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from gpuslab.arrays.lazy import LazyArray
+from gpuslab.common.sizes import MiB
 from gpuslab.framework import fw
 from gpuslab.graph.dataset import Dataset
-from gpuslab.reading.jobs import read_rows
-from gpuslab.sizes import MiB
+from gpuslab.io.reads import read_rows
+from gpuslab.loader.lazy import LazyArray
+from gpuslab.pickles import stable_name
 
 _WHOLE_UP_TO = 32 * MiB
 _HEAD_ROWS = 1024
 _HEAD_BYTES = 256 * MiB
 
 
+@stable_name
 class DatasetTag(fw.Scratchpad):
     """Offers a small dataset whole, and a large one's first rows. They are read only if Theano asks."""
 

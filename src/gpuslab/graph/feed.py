@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 import sys
-import threading
-import weakref
-from typing import TYPE_CHECKING, Any, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Sequence
 
 import numpy as np
 
-from gpuslab.arrays.epochs import Epochs, Supply
-from gpuslab.arrays.itinerary import Position
-from gpuslab.arrays.routes import open_pipeline
-from gpuslab.arrays.sequences import Sequences
-from gpuslab.device.failures import diagnosed
+from gpuslab.common.row_set import RowSet
+from gpuslab.common.sizes import Size, format_size
+from gpuslab.device.feed_variable import FeedVariable
 from gpuslab.device.ledger import Allowance, ledger
-from gpuslab.device.slab import Slab
-from gpuslab.device.stage import Stage
+from gpuslab.device.slab import SMALL_BATCH_BYTES, Slab
+from gpuslab.device.uploader import Piece, Target, Uploader
 from gpuslab.errors import RowIndexError, TooLargeError, WrongTypeError
 from gpuslab.framework import choose, fw
+from gpuslab.graph.cells import count_cells
+from gpuslab.graph.dataset import Dataset
 from gpuslab.graph.estimate import stand_ins
-from gpuslab.graph.supplies import FromHost, FromSlabs
+from gpuslab.graph.estimate.forecast import forecast
+from gpuslab.graph.failures import diagnosed
 from gpuslab.graph.variable import DatasetVariable
-from gpuslab.planning.slab import batches_per_piece
-from gpuslab.reading.jobs import read_rows
-from gpuslab.reading.pipeline import Parcel
-from gpuslab.reading.workers import Task
-from gpuslab.sizes import Size, format_size
+from gpuslab.io.prefetcher import Batch
+from gpuslab.io.reads import read_samples
+from gpuslab.io.workers import Task
+from gpuslab.loader.epoch_reads import epoch_reads
+from gpuslab.loader.epochs import Epochs
+from gpuslab.loader.sequences import Sequences
+from gpuslab.planning.slab_size import batches_per_piece
+from gpuslab.sampling.epoch_sampler import Position, Sampler
 
 if TYPE_CHECKING:
     from gpuslab.graph.estimate.report import Estimate
@@ -36,6 +39,11 @@ STALE = "This batch index is not in the feed's slab. Use each index inside the l
 
 class Feed(Epochs[Any]):
     __doc__ = f"""Epochs of batch indices. `batch[k]` is array k's batch number `index`, to be used in `givens`.
+
+    >>> feed = gpuslab.Feed(np.ones((10, 3), "float32"), batch_size=4)
+    >>> total = theano.function([feed.index], feed.batch[0].sum())
+    >>> [float(total(i)) for i in feed]
+    [12.0, 12.0, 6.0]
 
     {Epochs.__doc__}"""
 
@@ -50,34 +58,39 @@ class Feed(Epochs[Any]):
         return super().__new__(SequenceFeed if is_ragged else cls)
 
     def _set_up(self, arrays: tuple[Any, ...]) -> None:
-        self._narrow_views = [view.narrowest() for view in self._views]
-        self._allowances = [x._dataset.allowance if isinstance(x, DatasetVariable) else Allowance() for x in arrays]
-        self._stages, dtypes = self._make_stages()
-        if any(stage.need.row_bytes == 0 for stage in self._stages):
+        count_cells()
+        self._narrow_columns = [column.narrowest() for column in self._columns]
+        # A loaded array's dataset has the slab that its slices use too.
+        self._datasets = [
+            x._dataset if isinstance(x, DatasetVariable) else Dataset(column.view, Allowance(), converts=False)
+            for x, column in zip(arrays, self._columns)
+        ]
+        self._inputs, dtypes = self._make_inputs()
+        if any(each.need.row_bytes == 0 for each in self._inputs):
             raise WrongTypeError("An array of this feed has empty rows. Leave it out.")
-        self._slabs: list[Slab] = []
-        self._piece_batches = 0
+        self._slabs: list[Slab | None] = []
+        self._resident: list[RowSet | None] = []  # of each slab, when the uploader began
+        self._uploaded: list[int] = []  # the numbers of the arrays that it reads
+        self._piece_batches = 1
         self._held, self._held_rows = range(0), np.empty(0, np.int64)
         self._build_graph(dtypes)
-        self._release = weakref.finalize(self, _release, self._stages, self._slabs, threading.get_ident())
-        self._release.atexit = False
 
-    def _make_stages(self) -> tuple[list[Stage], list[np.dtype]]:
+    def _make_inputs(self) -> tuple[list[FeedVariable], list[np.dtype]]:
         """With the dtypes that the graph is to see."""
         if self._transform:
-            examples = self._transformed_example()
-            stages = [Stage(a.shape[1:], np.dtype(a.dtype.name), self._allowances[0]) for a in examples]
-            return stages, [array.dtype for array in examples]
-        stages = [Stage(v.shape[1:], v.dtype, a) for v, a in zip(self._narrow_views, self._allowances)]
-        return stages, [view.dtype for view in self._views]
+            examples, allowance = self._transformed_example(), self._datasets[0].allowance
+            inputs = [FeedVariable(a.shape[1:], np.dtype(a.dtype.name), allowance) for a in examples]
+            return inputs, [array.dtype for array in examples]
+        inputs = [FeedVariable(c.shape[1:], c.dtype, d.allowance) for c, d in zip(self._narrow_columns, self._datasets)]
+        return inputs, [column.dtype for column in self._columns]
 
     def _transformed_example(self) -> list[np.ndarray]:
         """The graph needs dtypes and ranks now, and only running the transform tells them."""
-        rows = range(min(self._itinerary.batch_size, self._views[0].shape[0]))
-        parcel, finish = Parcel(0, 0, np.array(rows), [read_rows(view, rows) for view in self._views]), self._finisher()
+        rows = np.arange(min(self._sampler.batch_size, self._columns[0].shape[0]))
+        batch, finish = Batch(0, 0, rows, [read_samples(column, rows) for column in self._columns]), self._finisher()
         assert finish is not None
-        Task([lambda: finish(parcel)]).wait()
-        return list(parcel.arrays)
+        Task([partial(finish, batch)]).wait()
+        return list(batch.arrays)
 
     def _build_graph(self, dtypes: list[np.dtype]) -> None:
         self.index = fw.T.lscalar("index")
@@ -87,27 +100,27 @@ class Feed(Epochs[Any]):
             self.batch, self.slab = self._expressions(dtypes)
         if fw.computes_test_values():
             self.index.tag.test_value = 0
-            for stage, *variables in zip(self._stages, self.batch, self.slab):
-                shape = stage.variable.tag.gpuslab_stand_in(self._largest_rows, ())
+            for each, *variables in zip(self._inputs, self.batch, self.slab):
+                shape = each.variable.tag.gpuslab_stand_in(self._largest_rows, ())
                 for variable in variables:
                     variable.tag.test_value = np.zeros(shape, variable.dtype)
 
     @property
     def _largest_rows(self) -> int:
-        return min(self._itinerary.batch_size, self._itinerary.n_rows(Position()))
+        return min(self._sampler.batch_size, self._sampler.n_rows(Position()))
 
     def _expressions(self, dtypes: list[np.dtype]) -> tuple[tuple[fw.TensorVariable, ...], ...]:
-        size = fw.core.shared(np.int64(self._itinerary.batch_size), name="gpuslab batch size")
+        size = fw.core.shared(np.int64(self._sampler.batch_size), name="gpuslab batch size")
         size.tag.gpuslab_stand_in = stand_ins.BatchSize(self._largest_rows)
-        piece = batches_per_piece(self._largest_rows * sum(s.need.row_bytes for s in self._stages), sys.maxsize)
+        piece = batches_per_piece(self._largest_rows * sum(i.need.row_bytes for i in self._inputs), sys.maxsize)
         start, batch, slab = (self.index - self._first) * size, [], []
-        for stage, dtype in zip(self._stages, dtypes):
-            staged = stand_ins.Staged(min(piece, len(self)) * self._largest_rows, stage.need.row_shape)
-            stage.variable.tag.gpuslab_stand_in = staged
-            rows = fw.T.as_tensor_variable(stage.variable)
+        for each, dtype in zip(self._inputs, dtypes):
+            staged = stand_ins.Staged(min(piece, len(self)) * self._largest_rows, each.need.row_shape)
+            each.variable.tag.gpuslab_stand_in = staged
+            rows = fw.T.as_tensor_variable(each.variable)
             checked_start = fw.Assert(STALE)(start, start >= 0, start < rows.shape[0])
-            batch.append(own_copy(rows[checked_start : checked_start + size], stage, dtype))
-            slab.append(own_copy(rows, stage, dtype))
+            batch.append(as_dtype(rows[checked_start : checked_start + size], dtype))
+            slab.append(as_dtype(rows, dtype))
         return tuple(batch), tuple(slab)
 
     def __iter__(self) -> Iterator[int]:
@@ -129,8 +142,8 @@ class Feed(Epochs[Any]):
         """The dataset's row numbers in this batch."""
         if int(index) not in self._held:
             raise RowIndexError(STALE)
-        start = (int(index) - self._held.start) * self._itinerary.batch_size
-        return self._held_rows[start : start + self._itinerary.batch_size].copy()
+        start = (int(index) - self._held.start) * self._sampler.batch_size
+        return self._held_rows[start : start + self._sampler.batch_size].copy()
 
     def check(self, fn: Any, *examples: Any, memory: Size | None = None) -> Estimate:
         """Estimate `fn` on the worst batch of any epoch, and raise a MemoryError now if that won't fit.
@@ -151,8 +164,9 @@ class Feed(Epochs[Any]):
 
     def close(self) -> None:
         super().close()
-        self._narrow_views = []
-        self._release()
+        for each in self._inputs:
+            each.close()
+        self._narrow_columns, self._datasets, self._slabs, self._inputs = [], [], [], []
 
     def _next_index(self) -> int:
         return self._position.epoch * len(self) + self._position.batch
@@ -160,53 +174,109 @@ class Feed(Epochs[Any]):
     def _upcoming(self) -> range:
         """The indices on the device from the next one on, after a refill if there is none."""
         index = self._next_index()
-        if index not in self._held or not all(stage.is_showing for stage in self._stages):
+        if index not in self._held or not all(each.is_showing for each in self._inputs):
             if index in self._held:  # another dataset needed the memory
                 self._forget()
-            with ledger.lock:
+            with ledger().lock:
                 self._refill(index)
         return range(index, self._held.stop)
 
     @diagnosed
     def _refill(self, index: int) -> None:
         self._hide()
-        supply, position, size = self._supply(self._start), self._position, self._itinerary.batch_size
-        n_rows = min(self._piece_batches * size, self._itinerary.n_rows(position) - position.batch * size)
-        rows = supply.fill(self._stages, position.epoch, n_rows)
+        self._require_same_data()
+        forecast().tell_ledger()
+        if self._readers and self._uploader_is_outdated():
+            self._forget()
+        uploader, position = self._reader(self._start), self._position
+        n_left = self._sampler.n_batches(position) - position.batch
+        piece_bytes = sum(each.need.nbytes for each in self._inputs)
+        # The next epoch may never come, so its first piece is uploaded only where the wait for it would show.
+        is_wanted = n_left > self._piece_batches or piece_bytes >= SMALL_BATCH_BYTES
+        can_overlap = any(each.backend.overlaps for each in self._inputs)
+        piece = uploader.take(
+            position.epoch, is_wanted and can_overlap and ledger().has_room_for_second_batch(piece_bytes)
+        )
+        for each, array in zip(self._inputs, self._arrays_of(piece)):
+            each.show(array)
         self._first.set_value(index)
-        for stage in self._stages:
-            stage.show(n_rows)
-        self._held, self._held_rows = range(index, index + -(-n_rows // size)), rows
+        self._held, self._held_rows = range(index, index + min(self._piece_batches, n_left)), piece.rows
+
+    def _arrays_of(self, piece: Piece) -> list[Any]:
+        """For each input."""
+        uploaded, none = dict(zip(self._uploaded, piece.arrays)), np.zeros(len(piece.rows), bool)
+        return [
+            slab.assemble(piece.rows, piece.is_uploaded if k in uploaded else none, uploaded.get(k))
+            if slab
+            else uploaded[k]
+            for k, slab in enumerate(self._slabs)
+        ]
 
     def _hide(self) -> None:
         self._held = range(0)
-        for stage in self._stages:
-            stage.hide()
+        for each in self._inputs:
+            each.hide()
 
     def _forget(self) -> None:
         super()._forget()
         self._hide()
 
-    def _data_changed(self) -> None:
-        super()._data_changed()
-        for slab, view in zip(self._slabs, self._narrow_views):
-            slab.swap(view)
+    def _notice_changes(self) -> None:
+        super()._notice_changes()
+        for slab in filter(None, self._slabs):
+            slab.notice_changes()
 
-    def _start(self) -> Supply:
-        self._size_stages()
-        if not self._slabs:
-            self._slabs += self._slabs_if_worthwhile()
-        itinerary, position = self._itinerary, self._position
-        if self._slabs:
-            return FromSlabs(self._slabs, itinerary.windows(position), itinerary.order.shuffle)
+    def _uploader_is_outdated(self) -> bool:
+        """Whether a slab has lost its rows, or all that the uploader reads have become resident."""
+        resident = self._resident_rows()
+        has_arrived = bool(self._uploaded) and all(self._is_resident(resident[k]) for k in self._uploaded)
+        return has_arrived or any(now is not then for now, then in zip(resident, self._resident))
+
+    def _resident_rows(self) -> list[RowSet | None]:
+        return [slab.resident_rows() if slab else None for slab in self._slabs]
+
+    def _is_resident(self, rows: RowSet | None) -> bool:
+        return rows is not None and rows.is_full and rows.n_rows == self._columns[0].shape[0]
+
+    def _start(self) -> Uploader:
+        self._size_pieces()
+        for each in self._inputs:
+            each.make_room()
+        self._slabs = self._choose_slabs()
+        for slab in filter(None, self._slabs):
+            slab.notice_changes()
+        self._resident = self._resident_rows()
+        self._uploaded = [k for k, rows in enumerate(self._resident) if not self._is_resident(rows)]
+        sampler, position, targets = self._sampler, self._position, self._targets()
+        sizes = _piece_sizes(sampler, position, self._piece_batches)
+        if transform := self._finisher():
+            requests, plan = epoch_reads(self._columns, sampler, position, sampler.batch_size, has_transform=True)
+            finish = partial(
+                _conform, transform, [(each.need.row_shape, each.need.dtype.name) for each in self._inputs]
+            )
+            return Uploader(self._columns, targets, requests, plan, sizes, None, finish)
+        columns = [self._narrow_columns[k] for k in self._uploaded]
+        piece_rows = self._piece_batches * sampler.batch_size
+        requests, plan = epoch_reads(
+            columns or self._narrow_columns, sampler, position, piece_rows, has_transform=False
+        )
+        resident = [self._resident[k] or RowSet(0) for k in self._uploaded]
+        plan = plan if columns else plan._replace(wanted_bytes=0, held_bytes=0)
+        return Uploader(columns, [targets[k] for k in self._uploaded], requests, plan, sizes, resident)
+
+    def _choose_slabs(self) -> list[Slab | None]:
+        """For each array that is uploaded. Only rows as they are stored can stay on the device."""
         if self._transform:
-            return FromHost(open_pipeline(self._views, itinerary, position, finish=self._finisher()))
-        return FromHost(open_pipeline(self._narrow_views, itinerary, position, self._piece_batches))
+            return [None] * len(self._inputs)
+        return [dataset.slab(each.backend) for dataset, each in zip(self._datasets, self._inputs)]
 
-    def _size_stages(self) -> None:
+    def _targets(self) -> list[Target]:
+        return [Target(each.backend, each.need.n_rows) for each in self._inputs]
+
+    def _size_pieces(self) -> None:
         batch_rows = self._largest_rows
-        batch_bytes = [batch_rows * stage.need.row_bytes for stage in self._stages]
-        limits = [(sum(batch_bytes), ledger.budget()), *zip(batch_bytes, (s.largest_request for s in self._stages))]
+        batch_bytes = [batch_rows * each.need.row_bytes for each in self._inputs]
+        limits = [(sum(batch_bytes), ledger().budget()), *zip(batch_bytes, (i.largest_request for i in self._inputs))]
         for needed, limit in limits:
             if needed > limit:
                 raise TooLargeError(
@@ -215,18 +285,25 @@ class Feed(Epochs[Any]):
                     "gpuslab.configure(memory=...)."
                 )
         self._piece_batches = min(len(self), *(batches_per_piece(needed, limit) for needed, limit in limits))
-        for stage in self._stages:
-            stage.resize(self._piece_batches * batch_rows)
+        for each in self._inputs:
+            each.resize(self._piece_batches * batch_rows)
 
-    def _slabs_if_worthwhile(self) -> list[Slab]:
-        """Rows stay on the device if all fit. In stored order, a part that fits is worth keeping too."""
-        order, views = self._itinerary.order, self._narrow_views
-        is_at_hand = all(not s.memory.is_gpu and v.in_memory is not None for s, v in zip(self._stages, views))
-        if self._transform or (is_at_hand and not any(map(ledger.is_configured, self._allowances))):
-            return []
-        slabs = [Slab(view, s.memory, a) for view, s, a in zip(views, self._stages, self._allowances)]
-        is_one_scan = not order.shuffle and order.subset is None and self._itinerary.world == 1
-        return slabs if is_one_scan or all(slab.fits() for slab in slabs) else []
+
+def _piece_sizes(sampler: Sampler, position: Position, piece_batches: int) -> Iterator[int]:
+    for here in position.onwards():
+        rows_before, last = sampler.rows_before(here), sampler.n_batches(here)
+        for batch in range(here.batch, last, piece_batches):
+            yield rows_before(min(batch + piece_batches, last)) - rows_before(batch)
+
+
+def _conform(transform: Callable[[Batch], None], expected: Sequence[tuple[tuple[int, ...], str]], batch: Batch) -> None:
+    transform(batch)
+    if (found := [(array.shape[1:], array.dtype.name) for array in batch.arrays]) != expected:
+        raise WrongTypeError(
+            f"transform must give the same row shapes and dtypes for every batch of a Feed. It gave {expected} "
+            f"at first, and then {found}."
+        )
+    batch.arrays = [np.require(array, array.dtype.name, ["C", "A"]) for array in batch.arrays]
 
 
 def estimates() -> Any:
@@ -236,16 +313,5 @@ def estimates() -> Any:
     return functions
 
 
-def own_copy(rows: fw.TensorVariable, stage: Stage, dtype: np.dtype) -> fw.TensorVariable:
-    """A view of the stage would change at the next refill, under anyone who kept it."""
-    if dtype.name != rows.dtype:
-        return fw.T.cast(rows, dtype.name)
-    on_device = rows.transfer(None) if stage.memory.is_gpu else rows
-    return fw.T.as_tensor_variable(fw.deep_copy_op(on_device))
-
-
-def _release(stages: list[Stage], slabs: list[Slab], theanos_thread: int) -> None:
-    slabs.clear()
-    stages.clear()
-    if threading.get_ident() == theanos_thread:  # else the ledger frees the memory at its next use
-        ledger.reap()
+def as_dtype(rows: fw.TensorVariable, dtype: np.dtype) -> fw.TensorVariable:
+    return rows if dtype.name == rows.dtype else fw.T.cast(rows, dtype.name)

@@ -11,9 +11,10 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from gpuslab.arrays.lazy import LazyArray
 from gpuslab.framework import fw
 from gpuslab.graph.dataset import Dataset
+from gpuslab.loader.lazy import LazyArray
+from gpuslab.pickles import stable_name
 
 
 class Indexes:
@@ -32,6 +33,7 @@ class Indexes:
         raise NotImplementedError
 
 
+@stable_name
 class LazySubtensor(Indexes, fw.Subtensor):
     def index(self, inputs: list[Any]) -> tuple[Any, ...]:
         return fw.get_idx_list(inputs, self.idx_list)
@@ -40,6 +42,7 @@ class LazySubtensor(Indexes, fw.Subtensor):
         return fw.Subtensor(self.idx_list)
 
 
+@stable_name
 class Data(fw.Op):
     """A dataset's values.
 
@@ -75,6 +78,7 @@ class Data(fw.Op):
         return f"Data{{{self.dataset}}}"
 
 
+@stable_name
 class ConstantSlice(LazySubtensor):
     """A slice with constant bounds, which is a dataset again."""
 

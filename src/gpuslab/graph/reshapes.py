@@ -10,13 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from gpuslab.common.rows import as_vector
 from gpuslab.errors import ArgumentError
 from gpuslab.framework import fw
 from gpuslab.graph.slab_ops import OnDevice
 from gpuslab.graph.steps import Form, chosen_rows
-from gpuslab.rows import as_vector
+from gpuslab.pickles import stable_name
 
 
+@stable_name
 @fw.runs_in_python
 class Cover(fw.Op):
     """From the old shape, the new shape and the steps' inputs, to three vectors.
@@ -60,6 +62,7 @@ def _resolved(old_shape: list[int], new_shape: list[int]) -> list[int]:
     return resolved
 
 
+@stable_name
 class Cut(OnDevice):
     """From the old rows and `Cover`'s other two vectors, to the batch."""
 
@@ -77,14 +80,14 @@ class Cut(OnDevice):
         block, starts, shape = inputs[0], inputs[1], tuple(inputs[2].tolist())
         size, width = math.prod(shape), math.prod(shape[1:])
         if size == 0:
-            outputs[0][0] = self.memory.empty((max(1, shape[0]), *shape[1:]), block.dtype)[: shape[0]]
+            outputs[0][0] = self.backend.empty((max(1, shape[0]), *shape[1:]), block.dtype)[: shape[0]]
             return
-        elements = self.memory.contiguous(block).reshape((block.size,))
+        elements = self.backend.contiguous(block).reshape((block.size,))
         if (np.diff(starts) == width).all():
             outputs[0][0] = elements[int(starts[0]) : int(starts[0]) + size].reshape(shape)
             return
         unit = int(np.gcd.reduce([width, block.size, *starts]))
         units = (starts[:, None] // unit + np.arange(width // unit)).ravel()
-        batch = self.memory.empty((len(units), unit), block.dtype)
-        self.memory.copy_rows(batch, np.arange(len(units)), elements.reshape((block.size // unit, unit)), units)
+        batch = self.backend.empty((len(units), unit), block.dtype)
+        self.backend.copy_rows(batch, np.arange(len(units)), elements.reshape((block.size // unit, unit)), units)
         outputs[0][0] = batch.reshape(shape)

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpuslab.framework import fw
 from gpuslab.graph.analysis import Variables, rebuilt
-from gpuslab.graph.estimate.forecast import watch
+from gpuslab.graph.estimate.forecast import forecast
 from gpuslab.graph.lazy_ops import ConstantSlice, Data, Indexes
 from gpuslab.graph.pushdown import served_from_slabs
 from gpuslab.graph.scans import datasets_in, with_scans_rewritten
@@ -32,7 +32,7 @@ def _as_stock(node: fw.Apply, inputs: Variables) -> Variables | None:
 
 def _serve_datasets(graph: Any) -> Variables | None:
     if any(hasattr(variable.tag, "gpuslab_stand_in") for variable in graph.inputs):  # a feed's
-        watch(graph)
+        forecast().watch(graph)
     datasets = datasets_in(list(graph.apply_nodes))
     if not datasets and not any(isinstance(node.op, Indexes) for node in graph.apply_nodes):
         return None

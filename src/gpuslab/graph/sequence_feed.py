@@ -7,19 +7,18 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator, NoReturn
 
 import numpy as np
 
-from gpuslab.arrays.ragged import RaggedItinerary, RaggedPipeline
-from gpuslab.device.buffer import upload
-from gpuslab.device.failures import diagnosed
+from gpuslab.columns.ragged import RaggedColumn
+from gpuslab.common.sizes import Size, format_size
+from gpuslab.device.feed_variable import FeedVariable
 from gpuslab.device.ledger import ledger
-from gpuslab.device.stage import Stage
+from gpuslab.device.slab import Slab
+from gpuslab.device.uploader import Piece, Target
 from gpuslab.errors import ArgumentError, TooLargeError
 from gpuslab.framework import fw
 from gpuslab.graph.estimate.stand_ins import Staged
-from gpuslab.graph.feed import STALE, Feed, estimates, own_copy
-from gpuslab.reading.elements import Packed
-from gpuslab.schedule.buckets import Buckets
-from gpuslab.sizes import Size, format_size
-from gpuslab.sources.view import View
+from gpuslab.graph.feed import STALE, Feed, as_dtype, estimates
+from gpuslab.sampling.bucket_sampler import BucketSampler
+from gpuslab.sampling.buckets import Buckets
 
 if TYPE_CHECKING:
     from gpuslab.graph.estimate.report import Estimate
@@ -29,98 +28,102 @@ _FULLEST_TRIED = 6
 
 
 class SequenceFeed(Feed):
-    _itinerary: RaggedItinerary
+    _sampler: BucketSampler
 
-    def _make_stages(self) -> tuple[list[Stage], list[np.dtype]]:
+    def _make_inputs(self) -> tuple[list[FeedVariable], list[np.dtype]]:
         if self._transform:
             raise ArgumentError("A Feed pads sequences on the device, after any transform could run. Use batches.")
-        self._narrow_columns = [c.narrowest() if isinstance(c, View) else c._narrowest() for c in self._columns]
-        stages, dtypes = [], []
-        self._sequence_numbers: list[int | None] = []  # of each stage
-        for column, narrow, allowance in zip(self._columns, self._narrow_columns, self._allowances):
-            if isinstance(column, View):
-                stages.append(Stage(narrow.shape[1:], narrow.dtype, allowance))
-                dtypes.append(column.dtype)
-                self._sequence_numbers.append(None)
-            else:
-                stages += [Stage(narrow.shape[2:], narrow.dtype, allowance, 2), Stage((), _MASK, allowance, 2)]
+        inputs: list[FeedVariable] = []
+        dtypes = []
+        self._first_inputs = []  # of each column
+        self._sequence_numbers: list[int | None] = []  # of each input
+        for column, narrow, dataset in zip(self._columns, self._narrow_columns, self._datasets):
+            self._first_inputs.append(len(inputs))
+            if isinstance(column, RaggedColumn):
+                allowance = dataset.allowance
+                inputs += [
+                    FeedVariable(narrow.shape[2:], narrow.dtype, allowance, 2),
+                    FeedVariable((), _MASK, allowance, 2),
+                ]
                 dtypes += [column.dtype, _MASK]
                 self._sequence_numbers += [len(set(self._sequence_numbers) - {None})] * 2
-        return stages, dtypes
+            else:
+                inputs.append(FeedVariable(narrow.shape[1:], narrow.dtype, dataset.allowance))
+                dtypes.append(column.dtype)
+                self._sequence_numbers.append(None)
+        return inputs, dtypes
 
     @property
     def _largest_rows(self) -> int:
-        return _worst_batches(self._itinerary.buckets)[0][0]
+        return _worst_batches(self._sampler.buckets)[0][0]
 
     def _expressions(self, dtypes: list[np.dtype]) -> tuple[tuple[fw.TensorVariable, ...], ...]:
-        rows, lengths = _worst_batches(self._itinerary.buckets)[0]
+        rows, lengths = _worst_batches(self._sampler.buckets)[0]
         batch, slab = [], []
-        for stage, dtype, number in zip(self._stages, dtypes, self._sequence_numbers):
+        for each, dtype, number in zip(self._inputs, dtypes, self._sequence_numbers):
             sequence = None if number is None else (number, lengths[number])
-            stage.variable.tag.gpuslab_stand_in = Staged(rows, stage.need.row_shape, sequence, self._time_major)
-            staged = fw.T.as_tensor_variable(stage.variable)
+            each.variable.tag.gpuslab_stand_in = Staged(rows, each.need.row_shape, sequence, self._time_major)
+            staged = fw.T.as_tensor_variable(each.variable)
             # The check rides on a bound, since an Assert of the array itself would move it to the host.
             start = fw.Assert(STALE)(self.index - self._first, fw.T.eq(self.index, self._first), staged.shape[0] > 0)
-            batch.append(own_copy(staged[start:], stage, dtype))
-            slab.append(own_copy(staged, stage, dtype))
+            batch.append(as_dtype(staged[start:], dtype))
+            slab.append(as_dtype(staged, dtype))
         return tuple(batch), tuple(slab)
 
-    def close(self) -> None:
-        super().close()
-        self._narrow_columns = []
-
     def _staged_rows(self, rows: Any, lengths: Any) -> list[int]:
-        """What each stage must hold for these batches."""
+        """What each input must hold for these batches."""
         lengths = np.atleast_2d(lengths)
         return [int(np.max(rows if k is None else rows * lengths[:, k])) for k in self._sequence_numbers]
 
-    def _start(self) -> RaggedPipeline:
-        needed = self._staged_rows(*self._itinerary.buckets.extents())
-        sizes = [n * stage.need.row_bytes for n, stage in zip(needed, self._stages)]
-        for size, limit in [(sum(sizes), ledger.budget()), *zip(sizes, (s.largest_request for s in self._stages))]:
+    def _size_pieces(self) -> None:
+        needed = self._staged_rows(*self._sampler.buckets.extents())
+        sizes = [n * each.need.row_bytes for n, each in zip(needed, self._inputs)]
+        for size, limit in [(sum(sizes), ledger().budget()), *zip(sizes, (s.largest_request for s in self._inputs))]:
             if size > limit:
                 raise TooLargeError(
                     f"The largest padded batch takes {format_size(size)}; the budget is {format_size(limit)}. Use "
                     f"max_tokens={max(needed) * limit // size * 7 // 8}, or gpuslab.configure(memory=...)."
                 )
-        for n_rows, stage in zip(needed, self._stages):
-            stage.resize(n_rows)
-        return RaggedPipeline(self._narrow_columns, self._itinerary, self._position)
+        for n_rows, each in zip(needed, self._inputs):
+            each.resize(n_rows)
 
-    @diagnosed
-    def _refill(self, index: int) -> None:
-        self._hide()
-        parcel, stages = self._supply(self._start).take(self._position.epoch), iter(self._stages)
-        for array in parcel.arrays:
-            if isinstance(array, Packed):
-                self._pad(next(stages), array.values, array.lengths, is_data=True)
-                self._pad(next(stages), np.ones(1, _MASK), array.lengths, is_data=False)
+    def _choose_slabs(self) -> list[Slab | None]:
+        return [None] * len(self._columns)
+
+    def _targets(self) -> list[Target]:
+        targets = super()._targets()
+        return [targets[k] for k in self._first_inputs]
+
+    def _arrays_of(self, piece: Piece) -> list[Any]:
+        arrays = []
+        for column, k, values in zip(self._columns, self._first_inputs, piece.arrays):
+            if isinstance(column, RaggedColumn):
+                lengths = column.lengths[piece.rows]
+                arrays += [
+                    self._padded(self._inputs[k], values, lengths),
+                    self._padded(self._inputs[k + 1], None, lengths),
+                ]
             else:
-                stage = next(stages)
-                upload(stage.memory, stage.rows(0, len(array)), array)
-                stage.show(len(array))
-        self._first.set_value(index)
-        self._held, self._held_rows = range(index, index + 1), parcel.rows
+                arrays.append(values)
+        return arrays
 
-    def _pad(self, stage: Stage, values: np.ndarray, lengths: np.ndarray, is_data: bool) -> None:
+    def _padded(self, target: FeedVariable, values: Any, lengths: np.ndarray) -> Any:
         leading = (len(lengths), int(lengths.max(initial=1)))[:: -1 if self._time_major else 1]
-        source = stage.memory.empty((max(1, len(values)), *values.shape[1:]), values.dtype)
-        if len(values):
-            upload(stage.memory, source, values) if is_data else stage.memory.write(source, values)
-        destination = stage.rows(0, math.prod(leading)).reshape(leading + stage.need.row_shape)
-        stage.memory.pad(destination, source, lengths, self._time_major)
-        stage.show(*leading)
+        largest = target.backend.empty((target.need.n_rows, *target.need.row_shape), target.need.dtype)
+        padded = largest[: math.prod(leading)].reshape(leading + target.need.row_shape)
+        target.backend.pad(padded, values, lengths, self._time_major)
+        return padded
 
     def check(self, fn: Any, *examples: Any, memory: Size | None = None) -> Estimate:
         fits_beside = estimates().fit_test(memory)
 
         def trials(batches: list[tuple[int, list[int]]]) -> Iterator[tuple[bool, int, list[int], Estimate]]:
             for rows, lengths in batches:
-                staged = sum(n * s.need.row_bytes for n, s in zip(self._staged_rows(rows, lengths), self._stages))
+                staged = sum(n * s.need.row_bytes for n, s in zip(self._staged_rows(rows, lengths), self._inputs))
                 estimated = estimates().estimate_call(fn, examples, rows, lengths)
                 yield fits_beside(estimated, staged), rows, lengths, estimated
 
-        tried = list(trials(_worst_batches(self._itinerary.buckets)))
+        tried = list(trials(_worst_batches(self._sampler.buckets)))
         fits, rows, lengths, worst = max(tried, key=lambda trial: (not trial[0], trial[3].peak_bytes))
         if not fits:
             problem = (
@@ -132,7 +135,7 @@ class SequenceFeed(Feed):
         return worst
 
     def _refuse(self, problem: str, worst: Estimate, too_many: int, fit: Callable[[list[Any]], bool]) -> NoReturn:
-        buckets = self._itinerary.buckets
+        buckets = self._sampler.buckets
         longest = [max(1, int(lengths.max())) for lengths in buckets.lengths]
 
         def with_tokens(max_tokens: int) -> bool:

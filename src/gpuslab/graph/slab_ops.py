@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+from functools import partial
 from typing import Any, Sequence
 
 import numpy as np
 
-from gpuslab.device.memory import HOST, Memory, memory_for
+from gpuslab.device.backend import CPU, Backend
+from gpuslab.device.choice import backend_for, gpu_backend
 from gpuslab.framework import fw
 from gpuslab.graph.dataset import Dataset
-from gpuslab.graph.estimate.forecast import watch
+from gpuslab.graph.estimate.forecast import forecast
 from gpuslab.graph.steps import Form, chosen_rows
+from gpuslab.pickles import stable_name
 
 
 @fw.runs_in_python
@@ -20,7 +23,7 @@ class OnDevice(fw.Op):
 
     def __init__(self, type: fw.TensorType) -> None:
         self.type = type
-        self.on_gpu = memory_for(type.dtype).is_gpu
+        self.on_gpu = backend_for(type.dtype).is_gpu
 
     def new_output(self) -> fw.Variable:
         return fw.core.gpuarray.GpuArrayType(self.type.dtype, self.type.broadcastable)() if self.on_gpu else self.type()
@@ -29,18 +32,12 @@ class OnDevice(fw.Op):
         """The output as a tensor. Theano's own rewrites then cut the transfer to the host."""
         return fw.T.as_tensor_variable(self(*inputs))
 
-    def prepare_node(self, node: fw.Apply, storage_map: Any, compute_map: Any, impl: Any) -> None:
-        _memories[self.on_gpu] = memory_for() if self.on_gpu else HOST
-
     @property
-    def memory(self) -> Memory:
-        return _memories[self.on_gpu]
+    def backend(self) -> Backend:
+        return gpu_backend() if self.on_gpu else CPU
 
     def do_constant_folding(self, *place: Any) -> bool:
         return False
-
-
-_memories: dict[bool, Memory] = {}  # not kept on the Ops, which are pickled
 
 
 class _FromSlab(OnDevice):
@@ -52,13 +49,13 @@ class _FromSlab(OnDevice):
         return fw.Apply(self, list(map(fw.T.as_tensor_variable, inputs)), [self.new_output()])
 
     def prepare_node(self, node: fw.Apply, storage_map: Any, compute_map: Any, impl: Any) -> None:
-        super().prepare_node(node, storage_map, compute_map, impl)
         if storage_map and hasattr(node, "fgraph"):
-            watch(node.fgraph, storage_map)
+            forecast().watch(node.fgraph, storage_map)
         with contextlib.suppress(IndexError):  # a slice of columns that aren't there yet
-            self.handle.dataset.announce(self.memory)
+            self.handle.dataset.slab(self.backend)
 
 
+@stable_name
 class Fetch(_FromSlab):
     """A copy of the chosen rows. Inputs: the dataset's token, then the steps' inputs."""
 
@@ -69,13 +66,29 @@ class Fetch(_FromSlab):
         self.forms = forms
 
     def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
-        rows = chosen_rows(self.handle.dataset.view.shape[0], self.forms, inputs[1:])
-        outputs[0][0] = self.handle.dataset.fetch(self.memory, rows)
+        forecast().tell_ledger()
+        dataset = self.handle.dataset
+        rows = chosen_rows(dataset.view.shape[0], self.forms, inputs[1:])
+        outputs[0][0] = dataset.fetch(self.backend, rows, partial(self._longer_vector, node, inputs[-1]))
+
+    def _longer_vector(self, node: fw.Apply, index: Any) -> np.ndarray | None:
+        """The vector that the index is cut from: a shared variable, a constant, or an ndarray of the caller's."""
+        if self.forms != ((),):
+            return None
+        variable = node.inputs[1]
+        while variable.owner and variable.owner.inputs and getattr(variable.owner.inputs[0], "ndim", 0) == 1:
+            variable = variable.owner.inputs[0]
+        candidates: list[Any] = [getattr(getattr(variable, "container", variable), "data", None), index.base]
+        for vector in candidates:
+            if hasattr(vector, "dtype") and vector.dtype.kind in "iu" and vector.ndim == 1:
+                return np.asarray(vector)
+        return None
 
     def __str__(self) -> str:
         return f"Fetch{{{self.handle}}}"
 
 
+@stable_name
 class FetchWhole(_FromSlab):
     """All rows, as a view of the slab."""
 
@@ -88,7 +101,8 @@ class FetchWhole(_FromSlab):
         self.companions = tuple(other.handle for other in companions)
 
     def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
-        outputs[0][0] = self.handle.dataset.whole(self.memory, [other.dataset for other in self.companions])
+        forecast().tell_ledger()
+        outputs[0][0] = self.handle.dataset.whole(self.backend, [other.dataset for other in self.companions])
 
     def infer_shape(self, node: fw.Apply, shapes: Sequence[Any]) -> list[tuple[fw.Variable, ...]]:
         return [tuple(DataShape(self.handle.dataset, self.type.ndim)(node.inputs[0], return_list=True))]
@@ -97,6 +111,7 @@ class FetchWhole(_FromSlab):
         return f"FetchWhole{{{self.handle}}}"
 
 
+@stable_name
 @fw.runs_in_python
 class DataShape(fw.Op):
     """A dataset's lengths at the time of the call, since `set_value` may change them."""

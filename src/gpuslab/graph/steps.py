@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
+from gpuslab.common.rows import Rows, checked, pick
 from gpuslab.errors import RowIndexError
 from gpuslab.framework import fw
-from gpuslab.rows import Rows, checked, pick
 
 # Which of start, stop and step a slice has; () for an integer index or a mask.
 Form = Tuple[bool, ...]

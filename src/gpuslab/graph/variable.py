@@ -8,17 +8,18 @@ from typing import Any, Callable, Iterator, NoReturn, Sequence
 import numpy as np
 
 import gpuslab.graph.rewrite  # noqa: F401 (registers the rewrite, also when a variable is unpickled)
-from gpuslab.arrays.lazy import LazyArray
-from gpuslab.arrays.looking import Looks
-from gpuslab.arrays.opening import open_view
+from gpuslab.device.choice import backend_for
 from gpuslab.device.ledger import Allowance
-from gpuslab.device.memory import memory_for
 from gpuslab.errors import ReadOnlyError, WrongTypeError
 from gpuslab.framework import fw
 from gpuslab.graph.analysis import Variables, rebuilt
 from gpuslab.graph.dataset import Dataset
 from gpuslab.graph.debug_values import DatasetTag, set_test_value
 from gpuslab.graph.lazy_ops import ConstantSlice, Data
+from gpuslab.loader.lazy import LazyArray
+from gpuslab.loader.looking import Looks
+from gpuslab.loader.opening import open_view
+from gpuslab.pickles import stable_name
 from gpuslab.sources.view import View
 
 if fw.IS_THEANO:
@@ -34,7 +35,7 @@ def dataset_variable(
     except TypeError as error:
         raise WrongTypeError(f"Theano has no dtype {view.dtype}. Convert with dtype='float32', for example.") from error
     _require_shape(view, tensor_type)
-    memory_for(view.dtype)  # warns now if the GPU didn't start
+    backend_for(view.dtype)  # warns now if the GPU didn't start
     token = fw.core.shared(np.int64(0), name="gpuslab token")
     return _output_of(Data(Dataset(view, Allowance(limit), converts), tensor_type), [token], tensor_type, name)
 
@@ -56,6 +57,7 @@ def _require_shape(view: View, tensor_type: fw.TensorType) -> None:
         )
 
 
+@stable_name
 class DatasetVariable(fw.TensorVariable, Looks):
     """A read-only tensor with the methods of a shared variable. Only the rows that a function uses are read."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from gpuslab.sizes import MiB
+from gpuslab.common.sizes import MiB
 
 _SPARE = 32  # this fraction stays free while datasets stream, so that a small latecomer evicts nothing
 

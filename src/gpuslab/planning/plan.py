@@ -8,12 +8,14 @@ from typing import NamedTuple, Sequence
 
 import numpy as np
 
+from gpuslab.pickles import stable_name
 from gpuslab.planning.budget import default_budget, slab_shares
-from gpuslab.planning.slab import LARGEST_ALLOCATION, SlabPlan, batches_per_piece, plan_slab
+from gpuslab.planning.slab_size import LARGEST_ALLOCATION, SlabPlan, batches_per_piece, plan_slab
 
 _NARROWER = {"float64": "float32", "float32": "float16", "int64": "int32", "int32": "int16", "int16": "uint8"}
 
 
+@stable_name
 class Array(NamedTuple):
     name: str
     shape: tuple[int, ...]
@@ -32,6 +34,7 @@ class Array(NamedTuple):
         return self._replace(dtype=_NARROWER.get(self.dtype, self.dtype))
 
 
+@stable_name
 class Card(NamedTuple):
     name: str
     total_bytes: int

@@ -7,7 +7,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from gpuslab.sizes import MiB
+from gpuslab.common.sizes import MiB
 from gpuslab.sources.protocol import Source
 
 

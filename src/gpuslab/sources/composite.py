@@ -8,8 +8,9 @@ from typing import Callable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
+from gpuslab.common.rows import Rows, as_vector, groups, is_run, pick
 from gpuslab.errors import UnreadableError
-from gpuslab.rows import Rows, as_vector, groups, is_run, pick
+from gpuslab.pickles import stable_name
 from gpuslab.sources.protocol import Source
 
 
@@ -29,6 +30,7 @@ class Composite:
         raise NotImplementedError
 
 
+@stable_name
 class Picked(Composite):
     def __init__(self, inner: Source, rows: Rows) -> None:
         super().__init__(inner, inner.name, len(rows))

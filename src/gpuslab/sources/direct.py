@@ -9,8 +9,8 @@ import weakref
 
 import numpy as np
 
-from gpuslab.ram import available_ram
-from gpuslab.sizes import GiB, KiB, MiB
+from gpuslab.common.ram import available_ram
+from gpuslab.common.sizes import GiB, KiB, MiB
 from gpuslab.sources.files import OpenFile
 
 SMALLEST_READ = 128 * KiB

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from gpuslab.common.sizes import MiB
 from gpuslab.errors import ArrayKeyError
-from gpuslab.sizes import MiB
+from gpuslab.pickles import stable_name
 
 
+@stable_name
 class FieldSource:
     """A row source or a chunk source, as `records` is. A field that is itself an array adds its axes."""
 

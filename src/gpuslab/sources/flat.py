@@ -8,8 +8,8 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from gpuslab.rows import runs_of
-from gpuslab.sizes import KiB, MiB
+from gpuslab.common.rows import runs_of
+from gpuslab.common.sizes import KiB, MiB
 from gpuslab.sources import direct, mapped
 from gpuslab.sources.files import MOST_TARGETS, File, OpenFile
 from gpuslab.sources.protocol import Details, details_of

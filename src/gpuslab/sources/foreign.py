@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from gpuslab.common.sizes import MiB
 from gpuslab.errors import WrongTypeError, warn_once
-from gpuslab.sizes import MiB
+from gpuslab.pickles import stable_name
 from gpuslab.sources.sliceable import SliceableSource
 
 _LARGEST_BAND = 64 * MiB
@@ -23,6 +24,7 @@ def is_array_like(data: Any) -> bool:
     return has_members and isinstance(data.dtype, (np.dtype, str, type)) and not hasattr(data, "iloc")
 
 
+@stable_name
 class ForeignSource(SliceableSource):
     def __init__(self, array: Any) -> None:
         name = f"a {type(array).__module__.partition('.')[0]} {type(array).__name__}"

@@ -8,11 +8,13 @@ from typing import Any, Sequence, cast
 
 import numpy as np
 
+from gpuslab.pickles import stable_name
 from gpuslab.sources import mapped
 from gpuslab.sources.files import OpenFile
 from gpuslab.sources.protocol import Details
 
 
+@stable_name
 class MemorySource:
     chunks = None
 
@@ -61,6 +63,7 @@ def _mapping_under(array: Any) -> np.memmap | None:
     return None
 
 
+@stable_name
 def _map_again(
     path: str, end: int, shape: tuple[int, ...], dtype: np.dtype, offset: int, strides: tuple[int, ...]
 ) -> MemorySource:

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from gpuslab.common.sizes import KiB, MiB
 from gpuslab.errors import UnreadableError
-from gpuslab.sizes import KiB, MiB
 from gpuslab.sources import npy
 from gpuslab.sources.files import File
 from gpuslab.sources.flat import flat_source

@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, Mapping, NamedTuple
 
+from gpuslab.common.rows import Rows
 from gpuslab.errors import ArgumentError
-from gpuslab.rows import Rows
+from gpuslab.pickles import stable_name
 from gpuslab.sources.protocol import Source
 
 
+@stable_name
 @dataclasses.dataclass(frozen=True)
 class Options:
     """The arguments of `gpuslab.open` that choose an array."""
@@ -32,6 +34,7 @@ class Options:
                 raise ArgumentError(f"{reason}. Leave {name}= out.")
 
 
+@stable_name
 class Location(NamedTuple):
     """Enough to open an array again in another process."""
 

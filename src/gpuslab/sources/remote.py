@@ -9,7 +9,6 @@ import threading
 import time
 from typing import Any, Callable, Iterator, Mapping
 
-from gpuslab import settings
 from gpuslab.errors import ArgumentError, MissingFileError, NotInstalledError, UnreadableError
 from gpuslab.sources.files import File
 from gpuslab.sources.magic import ZARR_METADATA
@@ -214,7 +213,6 @@ class RemoteStore(_Endpoint):
 
 
 def open_url(url: str, storage_options: Mapping[str, Any] | None) -> RemoteFile | RemoteStore:
-    settings.expect_latency()
     store = RemoteStore(url, storage_options)
     refusal, info = None, None
     try:

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from gpuslab.pickles import stable_name
 from gpuslab.sources.protocol import chunk_region
 
 
+@stable_name
 class SliceableSource:
     """A row source where `chunks` is None, else a chunk source."""
 

@@ -10,16 +10,19 @@ from typing import Any, Sequence, cast
 
 import numpy as np
 
+from gpuslab.common.rows import as_slice
+from gpuslab.common.sizes import format_size
 from gpuslab.errors import RowIndexError, UnreadableError, WrongTypeError
-from gpuslab.rows import as_slice
-from gpuslab.sizes import format_size
+from gpuslab.pickles import stable_name
 from gpuslab.sources.composite import Picked
 from gpuslab.sources.detect import open_source
 from gpuslab.sources.memory import MemorySource
+from gpuslab.sources.names import is_url
 from gpuslab.sources.options import Location, Options
 from gpuslab.sources.protocol import Source
 
 
+@stable_name
 @dataclasses.dataclass(frozen=True, eq=False)
 class View:
     source: Source
@@ -66,6 +69,10 @@ class View:
         """Whether a stored row is a row of this view, byte for byte."""
         whole_rows = all(taken == range(length) for taken, length in zip(self.axes[1:], self.source.shape[1:]))
         return whole_rows and self.casts == (self.source.dtype,)
+
+    @cached_property
+    def is_remote(self) -> bool:
+        return self.location is not None and any(map(is_url, self.location.paths))
 
     @cached_property
     def band_rows(self) -> int:
@@ -149,6 +156,7 @@ def _is_exact(before: np.dtype, after: np.dtype) -> bool:
     return bool(np.can_cast(before, after)) and not rounds
 
 
+@stable_name
 def _reopen(location: Location, shape: tuple[int, ...], dtype: np.dtype, *selection: Any) -> View:
     whole = View.of(*location)
     if (whole.source.shape, whole.source.dtype) != (shape, dtype):

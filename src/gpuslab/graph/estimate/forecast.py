@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import weakref
+from functools import partial
 from typing import Any, Mapping
 
 from gpuslab.device.ledger import ledger
 from gpuslab.errors import GpuslabError
 from gpuslab.framework import fw
+from gpuslab.runtime import owned
 
 if fw.IS_THEANO:
     from gpuslab.graph.estimate.functions import estimate_graph, room_for
@@ -18,36 +20,53 @@ if fw.IS_THEANO:
 
 @dataclasses.dataclass
 class _Known:
+    graph: weakref.ref
     cells: list[list[Any]]  # hold the inputs during a call
     room: int | None = None
     is_final: bool = False  # the room is that of a real call
 
 
-_graphs: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
+class Forecast:
+    """Estimates each function before the next batch is fetched, and again during its own first call."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, _Known] = {}
+        self._has_changed = False
+
+    def watch(self, graph: Any, storage: Mapping[fw.Variable, list[Any]] | None = None) -> None:
+        if fw.IS_THEANO:  # estimates are of Theano's machine and Ops
+            shared = {x: x.container.storage for x in graph.inputs if hasattr(x, "container")}
+            cells = [(storage or shared).get(variable, [None]) for variable in graph.inputs]
+            self._known[id(graph)] = _Known(weakref.ref(graph, partial(self._forget, id(graph))), cells)
+
+    def _forget(self, key: int, reference: object) -> None:
+        self._known.pop(key, None)
+        self._has_changed = True
+
+    def tell_ledger(self) -> None:
+        for known in self._known.copy().values():
+            if not known.is_final and (known.room is None or all(cell[0] is not None for cell in known.cells)):
+                _estimate(known)
+                self._has_changed = True
+        if self._has_changed:
+            self._has_changed = False
+            ledger().expect_functions(sorted({known.room or 0 for known in self._known.copy().values()}))
 
 
-def watch(graph: Any, storage: Mapping[fw.Variable, list[Any]] | None = None) -> None:
-    if not fw.IS_THEANO:  # estimates are of Theano's machine and Ops
+def forecast() -> Forecast:
+    return owned(Forecast)
+
+
+def _estimate(known: _Known) -> None:
+    graph, values = known.graph(), [cell[0] for cell in known.cells]
+    if graph is None:
         return
-    shared = {x: x.container.storage for x in graph.inputs if hasattr(x, "container")}
-    _graphs[graph] = _Known([(storage or shared).get(variable, [None]) for variable in graph.inputs])
-    ledger.expect_functions(_room)
-
-
-def _room(free: int) -> int:
-    for graph, known in list(_graphs.items()):
-        values = [cell[0] for cell in known.cells]
-        is_called = all(value is not None for value in values)
-        if known.room is None or (is_called and not known.is_final):
-            known.room, known.is_final = max(known.room or 0, _room_for_call(graph, values)), is_called
-            if is_called:  # on the short last batch, perhaps
-                first = [
-                    None if getattr(x, "ndim", 1) == 0 and not hasattr(x, "container") else value
-                    for x, value in zip(graph.inputs, values)
-                ]
-                known.room = max(known.room, _room_for_call(graph, first))
-    # A function that can't run at all takes nothing from the others.
-    return max((known.room or 0 for known in list(_graphs.values()) if (known.room or 0) <= free), default=0)
+    known.is_final = all(value is not None for value in values)
+    known.room = max(known.room or 0, _room_for_call(graph, values))
+    if known.is_final:  # on the short last batch, perhaps
+        is_index = [getattr(x, "ndim", 1) == 0 and not hasattr(x, "container") for x in graph.inputs]
+        first = [None if flag else value for flag, value in zip(is_index, values)]
+        known.room = max(known.room, _room_for_call(graph, first))
 
 
 def _room_for_call(graph: Any, values: list[Any]) -> int:

@@ -9,15 +9,15 @@ from typing import Any, Callable, Sequence
 import numpy as np
 import theano
 
+from gpuslab.common.sizes import Size, format_size, parse_size
+from gpuslab.device.choice import backend_for
 from gpuslab.device.ledger import ledger
-from gpuslab.device.memory import memory_for
 from gpuslab.errors import ArgumentError, TooLargeError, WrongTypeError
 from gpuslab.graph.estimate.report import Estimate, report
 from gpuslab.graph.estimate.rules import RULES
 from gpuslab.graph.estimate.shapes import Shapes
 from gpuslab.graph.estimate.walk import Block, execution_order, is_on_device, walk
 from gpuslab.planning.budget import with_margin
-from gpuslab.sizes import Size, format_size, parse_size
 
 _LARGEST_BATCH = 2**40
 
@@ -58,14 +58,14 @@ def reserve(room: Any, *examples: Any) -> None:
         examples: For a function, as for `estimate`.
     """
     if isinstance(room, (str, numbers.Real)):
-        ledger.reserve(parse_size(room, "room"))  # type: ignore[arg-type]
+        ledger().reserve(parse_size(room, "room"), backend_for())  # type: ignore[arg-type]
     else:
-        ledger.reserve(room_for(estimate(room, *examples)))
+        ledger().reserve(room_for(estimate(room, *examples)), backend_for())
 
 
 def room_for(estimated: Estimate) -> int:
     """What must stay free. A CUDA card has its shared variables deducted already; OpenCL can't count."""
-    return with_margin(estimated.peak_bytes - (estimated.shared_bytes if memory_for().counts_allocations else 0))
+    return with_margin(estimated.peak_bytes - (estimated.shared_bytes if backend_for().counts_allocations else 0))
 
 
 def fit_test(memory: Size | None) -> Callable[..., bool]:
@@ -73,14 +73,14 @@ def fit_test(memory: Size | None) -> Callable[..., bool]:
     if memory is not None:
         limit = parse_size(memory, "memory")
         return lambda estimated, beside=0: estimated.peak_bytes + beside <= limit
-    free, largest = ledger.free_without_slabs(), memory_for().largest_array()
+    free, largest = ledger().free_without_slabs(backend_for()), backend_for().largest_array()
     return lambda estimated, beside=0: room_for(estimated) + beside <= free and estimated.largest_bytes <= largest
 
 
 def describe_memory(memory: Size | None) -> str:
     if memory is not None:
         return f"memory is {format_size(parse_size(memory, 'memory'))}"
-    free, largest = ledger.free_without_slabs(), memory_for().largest_array()
+    free, largest = ledger().free_without_slabs(backend_for()), backend_for().largest_array()
     return f"the device has {format_size(free)} free" + f", {format_size(largest)} in one piece" * (largest < free)
 
 

@@ -10,14 +10,16 @@ from typing import NamedTuple, Sequence
 import theano
 
 import gpuslab
+from gpuslab.common.shown import Shown
 from gpuslab.graph.estimate.walk import Block, Usage
-from gpuslab.shown import Shown
+from gpuslab.pickles import stable_name
 
 _LISTED = 10
 _BOOKKEEPING_BYTES = 1024  # the error flags of the context and of kernels
 _LIBRARIES = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (theano, gpuslab))
 
 
+@stable_name
 class Allocation(NamedTuple):
     nbytes: int
     shape: tuple[int, ...]
@@ -26,6 +28,7 @@ class Allocation(NamedTuple):
     line: str  # "file:number: source" of the user's code that made it, or of the nearest that Theano remembers
 
 
+@stable_name
 @dataclasses.dataclass(frozen=True, repr=False)
 class Estimate(Shown):
     """The device memory of one call. A dataset's slab is not part of it; its batch is.

@@ -40,6 +40,8 @@ class Layouts:
         if not places:
             return None
         source = node.inputs[places[0]]
+        if isinstance(op, T.Subtensor) and hasattr(source.tag, "gpuslab_stand_in"):
+            return None  # a feed's batch counts as a dataset's does, since the piece that it lies in grows with it
         if isinstance(op, T.Reshape) or type(op).__name__ in ("GpuContiguous", "CpuContiguous"):
             return source if self.is_contiguous(source) else None
         strides = self.strides(source)

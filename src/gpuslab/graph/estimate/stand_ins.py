@@ -9,11 +9,15 @@ from typing import NamedTuple, Sequence
 
 import numpy as np
 
+from gpuslab.pickles import stable_name
 
+
+@stable_name
 def zero(rows: int | None, lengths: Sequence[int]) -> np.ndarray:
     return np.zeros((), np.int64)
 
 
+@stable_name
 class BatchSize(NamedTuple):
     usual: int
 
@@ -21,6 +25,7 @@ class BatchSize(NamedTuple):
         return np.array(rows or self.usual, np.int64)
 
 
+@stable_name
 class Staged(NamedTuple):
     rows: int
     row_shape: tuple[int, ...]

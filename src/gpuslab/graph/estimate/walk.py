@@ -10,7 +10,7 @@ import numpy as np
 import theano
 from theano.scan_module.scan_op import Scan
 
-from gpuslab.device.memory import memory_for
+from gpuslab.device.choice import backend_for
 from gpuslab.graph.estimate.scratch import Layouts
 from gpuslab.graph.estimate.shapes import Lengths, Shapes
 
@@ -35,7 +35,7 @@ class Usage(NamedTuple):
 
 
 def is_on_device(variable: theano.Variable) -> bool:
-    return type(variable.type).__name__ == ("GpuArrayType" if memory_for().is_gpu else "TensorType")
+    return type(variable.type).__name__ == ("GpuArrayType" if backend_for().is_gpu else "TensorType")
 
 
 def execution_order(graph: theano.FunctionGraph) -> list[theano.Apply]:

@@ -7,8 +7,8 @@ from typing import Any
 import h5py
 import numpy as np
 
+from gpuslab.common.rows import Rows, simplified
 from gpuslab.errors import ArrayKeyError, UnreadableError, WrongTypeError
-from gpuslab.rows import Rows, simplified
 from gpuslab.sources.axes import permuted
 from gpuslab.sources.memory import MemorySource
 from gpuslab.sources.protocol import Source

@@ -10,8 +10,8 @@ import h5py
 import numpy as np
 from isal import isal_zlib
 
+from gpuslab.common.sizes import MiB
 from gpuslab.errors import UnreadableError, WrongTypeError
-from gpuslab.sizes import MiB
 from gpuslab.sources.files import File
 from gpuslab.sources.flat import flat_source
 from gpuslab.sources.hdf5.conventions import meant_dtype

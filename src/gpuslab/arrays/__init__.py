@@ -1,1 +1,0 @@
-"""What NumPy users hold."""

@@ -1,0 +1,41 @@
+"""Converting stored values to the requested dtype without changing what they mean."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gpuslab.common.rows import Rows
+from gpuslab.errors import ArgumentError
+from gpuslab.sources.view import View
+
+
+def converted(view: View, values: np.ndarray, stored_rows: Rows) -> np.ndarray:
+    """`values` after each of the view's casts that could change one. Assigning the result does any other."""
+    for dtype in view.casts:
+        if not np.can_cast(values.dtype, dtype):
+            values = checked_cast(values, dtype, view.source.name, stored_rows)
+        elif dtype is not view.dtype:
+            values = values.astype(dtype)
+    return values
+
+
+def checked_cast(values: np.ndarray, dtype: np.dtype, name: str, stored_rows: Rows) -> np.ndarray:
+    to_real = values.dtype.kind == "c" and dtype.kind != "c"
+    with np.errstate(all="ignore"):
+        result = (values.real if to_real else values).astype(dtype)
+        if dtype.kind in "fc":
+            changed = np.isinf(result)
+            if changed.any():
+                changed &= np.isfinite(values)
+        else:
+            # The second test catches what a comparison in float64 hides, such as -1 against the largest uint64.
+            changed = (result != values) | (result.astype(values.dtype) != values)
+        if to_real:
+            changed |= values.imag != 0
+    if changed.any():
+        where = np.unravel_index(changed.argmax(), changed.shape)
+        raise ArgumentError(
+            f"Row {stored_rows[int(where[0])]} of {name} holds {values[where]}, which {dtype} can't hold. "
+            "Choose a dtype that can, or cast in the graph if the change is meant."
+        )
+    return result

@@ -1,0 +1,99 @@
+"""Decoding chunks within a share of `host_memory`, and remembering the latest."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import math
+import threading
+import weakref
+from typing import Iterator
+
+import numpy as np
+
+from gpuslab.common import counters, settings
+from gpuslab.common.sizes import format_size
+from gpuslab.errors import TooLargeError
+from gpuslab.runtime import owned
+from gpuslab.sources.protocol import ChunkSource, Source
+
+# Of host_memory, at most. The rest is for the buffer pool.
+_DECODING_SHARE = 1 / 4
+_CACHE_SHARE = 1 / 8
+_BOOKKEEPING_BYTES = 512  # of a cached chunk, which may itself be tiny
+
+
+def chunk_bytes(source: Source) -> int:
+    return math.prod(source.chunks) * source.dtype.itemsize if source.chunks else 0
+
+
+def bytes_reserved(largest_chunk: int, threads: int) -> int:
+    """The part of `host_memory` that decoding and remembering chunks of this size can take."""
+    total = settings.host_memory()
+    decoding = min(2 * largest_chunk * threads, max(total * _DECODING_SHARE, 2 * largest_chunk))
+    return int(min(decoding + total * _CACHE_SHARE, total * 3 / 4))
+
+
+def require_chunk_fits(source: ChunkSource) -> None:
+    if chunk_bytes(source) > settings.host_memory():
+        raise TooLargeError(
+            f"One chunk of {source.name} (shape {source.chunks}) takes {format_size(chunk_bytes(source))}, and "
+            f"host_memory is {format_size(settings.host_memory())}. Raise it with gpuslab.configure(host_memory=...), "
+            "or store the array in smaller chunks."
+        )
+
+
+class _Decoding:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._bytes_in_use = 0
+        self._cache: collections.OrderedDict[tuple[weakref.ref, tuple[int, ...]], np.ndarray]
+        self._cache = collections.OrderedDict()
+        self._cached_bytes = 0
+
+    after_fork = __init__
+
+    @contextlib.contextmanager
+    def room_for(self, source: ChunkSource) -> Iterator[None]:
+        """Wait until one more chunk, stored and decoded, fits. One alone always may go."""
+        needed, allowed = 2 * chunk_bytes(source), settings.host_memory() * _DECODING_SHARE
+        with self._changed:
+            self._changed.wait_for(lambda: self._bytes_in_use == 0 or self._bytes_in_use + needed <= allowed)
+            self._bytes_in_use += needed
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._bytes_in_use -= needed
+                self._changed.notify_all()
+
+    def recall(self, source: ChunkSource, index: tuple[int, ...]) -> np.ndarray | None:
+        key = (weakref.ref(source), index)
+        with self._changed:
+            if key in self._cache:
+                self._cache.move_to_end(key)
+            return self._cache.get(key)
+
+    def remember(self, source: ChunkSource, index: tuple[int, ...], chunk: np.ndarray) -> None:
+        key, allowed = (weakref.ref(source), index), settings.host_memory() * _CACHE_SHARE
+        with self._changed:
+            if key not in self._cache:
+                self._cache[key] = chunk
+                self._cached_bytes += chunk.nbytes + _BOOKKEEPING_BYTES
+            while self._cached_bytes > allowed:
+                self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes + _BOOKKEEPING_BYTES
+
+
+def room_for(source: ChunkSource) -> contextlib.AbstractContextManager[None]:
+    return owned(_Decoding).room_for(source)
+
+
+def decode(source: ChunkSource, index: tuple[int, ...], out: np.ndarray | None, keep: bool) -> np.ndarray:
+    """The chunk, perhaps in `out`. `keep` is for a chunk whose other rows may be asked for soon."""
+    chunk = owned(_Decoding).recall(source, index)
+    if chunk is None:
+        chunk = source.read_chunk(index, out)
+        counters.count_read(chunk.nbytes)
+        if keep and chunk is not out and not source.borrowed:
+            owned(_Decoding).remember(source, index, chunk)
+    return chunk

@@ -1,0 +1,51 @@
+"""What the pipeline needs to know of a kind of sample."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable, NamedTuple, Protocol
+
+import numpy as np
+
+from gpuslab.common.rows import Rows
+from gpuslab.sources.view import View
+
+Job = Callable[[], None]
+
+
+class Layout(NamedTuple):
+    """Which samples lie together in storage."""
+
+    row_bytes: int
+    band_rows: int  # rows that are decoded together
+    band_offset: int  # the first row that starts a band
+    in_ram: bool
+
+
+class Column(Protocol):
+    """The samples of one array. A sample's number is called its row."""
+
+    @property
+    def view(self) -> View | None:
+        """The array that the values are read from, if they lie in one."""
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """With None for an axis whose length differs from sample to sample."""
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    @property
+    def layout(self) -> Layout: ...
+
+    def narrowest(self) -> Column:
+        """The same values in the dtype that should cross the bus."""
+
+    def buffer_shape(self, n_rows: int, rows: Rows) -> tuple[int, ...]:
+        """Of the buffer for a batch. Where all samples have one size, `rows` may be the batch's beginning only."""
+
+    def read_jobs(self, rows: Rows, out: np.ndarray, keep_chunks: bool) -> Iterable[Job]:
+        """Jobs that together fill `out`. `keep_chunks` is for chunks whose other rows may be asked for soon."""
+
+    def served(self, values: np.ndarray, rows: Rows, time_major: bool) -> list[np.ndarray]:
+        """The arrays that a NumPy program gets for a filled buffer."""

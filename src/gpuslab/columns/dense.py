@@ -1,0 +1,39 @@
+"""The column whose samples are the rows of an array."""
+
+from __future__ import annotations
+
+from typing import Iterable
+
+import numpy as np
+
+from gpuslab.columns.column import Job, Layout
+from gpuslab.columns.read_jobs import read_jobs
+from gpuslab.common.rows import Rows
+from gpuslab.pickles import stable_name
+from gpuslab.sources.view import View
+
+
+@stable_name
+class DenseColumn:
+    def __init__(self, view: View) -> None:
+        self.view, self.shape, self.dtype = view, view.shape, view.dtype
+        band_offset = view.band_start(0) % view.band_rows
+        self.layout = Layout(view.row_bytes, view.band_rows, band_offset, view.in_memory is not None)
+
+    def __reduce__(self) -> tuple[type, tuple[View]]:
+        return DenseColumn, (self.view,)
+
+    def __str__(self) -> str:
+        return str(self.view)
+
+    def narrowest(self) -> DenseColumn:
+        return DenseColumn(self.view.narrowest())
+
+    def buffer_shape(self, n_rows: int, rows: Rows) -> tuple[int, ...]:
+        return (n_rows, *self.shape[1:])
+
+    def read_jobs(self, rows: Rows, out: np.ndarray, keep_chunks: bool) -> Iterable[Job]:
+        return read_jobs(self.view, rows, out, keep_chunks)
+
+    def served(self, values: np.ndarray, rows: Rows, time_major: bool) -> list[np.ndarray]:
+        return [values]

@@ -1,0 +1,104 @@
+"""The column whose samples are sequences of different lengths. A buffer holds them end to end, with no padding."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any, Iterable, Union
+
+import numpy as np
+
+from gpuslab.columns.casts import checked_cast
+from gpuslab.columns.column import Job, Layout
+from gpuslab.columns.read_jobs import read_jobs
+from gpuslab.common import counters
+from gpuslab.common.rows import Rows, as_vector
+from gpuslab.common.sizes import format_size
+from gpuslab.errors import UnreadableError
+from gpuslab.pickles import stable_name
+from gpuslab.sources.view import View
+
+
+@stable_name
+class InOneArray:
+    """Elements that lie in one array. A sequence's place is its first row."""
+
+    def __init__(self, view: View) -> None:
+        self.view = view
+        self.name, self.shape, self.dtype = view.source.name, view.shape[1:], view.dtype
+
+    def read(self, places: np.ndarray, lengths: np.ndarray, out: np.ndarray) -> None:
+        rows = np.arange(lengths.sum()) + np.repeat(places - (np.cumsum(lengths) - lengths), lengths)
+        for job in read_jobs(self.view, rows, out, keep_chunks=True):
+            job()
+
+
+@stable_name
+class OneByOne:
+    """Elements in a list of arrays, or in an HDF5 dataset of variable length. A sequence's place is its index."""
+
+    view = None
+
+    def __init__(self, items: Any, name: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self._items = items
+        self.name, self.shape, self.dtype = name, shape, dtype
+
+    def read(self, places: np.ndarray, lengths: np.ndarray, out: np.ndarray) -> None:
+        done = 0
+        for place, length in zip(places.tolist(), lengths.tolist()):
+            try:
+                item = np.asarray(self._items[place])
+            except OSError as error:
+                raise UnreadableError(f"Can't read sequence {place} of {self.name}: {error}") from error
+            if len(item) != length or (length and item.shape[1:] != self.shape):
+                raise UnreadableError(
+                    f"Sequence {place} of {self.name} has shape {item.shape}, where {(length, *self.shape)} belongs."
+                )
+            if length:
+                is_safe = np.can_cast(item.dtype, self.dtype)
+                rows = np.broadcast_to(place, length)
+                out[done : done + length] = item if is_safe else checked_cast(item, self.dtype, self.name, rows)
+            done += length
+        counters.count_read(out.nbytes)
+
+
+Elements = Union[InOneArray, OneByOne]
+
+
+@stable_name
+class RaggedColumn:
+    def __init__(self, elements: Elements, places: np.ndarray, lengths: np.ndarray) -> None:
+        self._elements, self._places, self.lengths = elements, places, lengths
+        self.view, self.dtype = elements.view, elements.dtype
+        self.shape = (len(lengths), None, *elements.shape)
+        self.element_bytes = math.prod(elements.shape) * elements.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.lengths.sum()) * self.element_bytes
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.nbytes // max(1, len(self.lengths)), 1, 0, in_ram=False)
+
+    def __str__(self) -> str:
+        return f"sequences in {self._elements.name} (shape {self.shape}, {self.dtype}, {format_size(self.nbytes)})"
+
+    def narrowest(self) -> RaggedColumn:
+        return RaggedColumn(InOneArray(self.view.narrowest()), self._places, self.lengths) if self.view else self
+
+    def buffer_shape(self, n_rows: int, rows: Rows) -> tuple[int, ...]:
+        assert n_rows == len(rows)
+        return (int(self.lengths[as_vector(rows)].sum()), *self._elements.shape)
+
+    def read_jobs(self, rows: Rows, out: np.ndarray, keep_chunks: bool) -> Iterable[Job]:
+        return [partial(self._elements.read, self._places[as_vector(rows)], self.lengths[as_vector(rows)], out)]
+
+    def served(self, values: np.ndarray, rows: Rows, time_major: bool) -> list[np.ndarray]:
+        """The batch with zeros after each sequence, and its mask."""
+        lengths = self.lengths[as_vector(rows)]
+        is_real = np.arange(lengths.max(initial=1)) < lengths[:, None]
+        mask = np.ascontiguousarray(is_real.T if time_major else is_real, np.float32)
+        padded = np.zeros(mask.shape + values.shape[1:], values.dtype)
+        (padded.swapaxes(0, 1) if time_major else padded)[is_real] = values
+        return [padded, mask]

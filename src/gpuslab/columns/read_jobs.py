@@ -1,0 +1,208 @@
+"""Cutting a request for rows into jobs that threads can run side by side."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import math
+from functools import partial
+from typing import Any, Iterator, Sequence, cast
+
+import numpy as np
+
+from gpuslab.columns import chunks
+from gpuslab.columns.casts import converted
+from gpuslab.columns.column import Job
+from gpuslab.common import counters, settings
+from gpuslab.common.rows import (
+    Rows,
+    as_slice,
+    as_vector,
+    groups,
+    is_run,
+    pick,
+    runs_of,
+    simplified,
+    sorting_order,
+    split_by_block,
+)
+from gpuslab.common.sizes import KiB, MiB
+from gpuslab.errors import GpuslabError, UnreadableError
+from gpuslab.sources.composite import Composite, Leg
+from gpuslab.sources.protocol import ChunkSource, RowSource
+from gpuslab.sources.view import View
+
+_ROW_JOB_BYTES = 4 * MiB
+# A large request has larger jobs, since each costs some work under the GIL.
+_CHUNK_JOB_BYTES = (512 * KiB, 4 * MiB)
+_SMALL_ROW_BYTES = KiB
+_REMOTE_GAP_BYTES = 32 * KiB  # cheaper to fetch than another request is to make
+
+
+def read_jobs(view: View, rows: Rows, out: np.ndarray, keep_chunks: bool = False) -> Iterator[Job]:
+    """Jobs that together fill the C-contiguous `out` with `view[rows]`, decoding each chunk once."""
+    if out.size == 0:
+        return iter(())
+    stored_rows = simplified(pick(view.axes[0], rows))
+    out = out.reshape(len(rows), *map(len, view.axes[1:]))
+    if isinstance(view.source, Composite):
+        return _composite_jobs(view, view.source, stored_rows, out, keep_chunks)
+    if view.source.chunks is None:
+        return _row_jobs(view, stored_rows, out)
+    chunks.require_chunk_fits(cast(ChunkSource, view.source))
+    return _chunk_jobs(view, stored_rows, out, keep_chunks)
+
+
+def can_scatter(view: View) -> bool:
+    return getattr(view.source, "can_scatter", False) and view.is_verbatim and view.row_bytes >= _SMALL_ROW_BYTES
+
+
+def scatter_jobs(view: View, rows: np.ndarray, outs: Sequence[np.ndarray]) -> Iterator[Job]:
+    """Jobs that fill the arrays `outs`, one after another, with `view[rows]`: read in storage order, copied once."""
+    lengths, row_bytes = np.array([len(out) for out in outs]), view.row_bytes
+    assert lengths.sum() == len(rows)
+    assert all(out.flags.c_contiguous and out.nbytes == len(out) * row_bytes for out in outs)
+    origins = np.array([out.ctypes.data for out in outs]) - (np.cumsum(lengths) - lengths) * row_bytes
+    stored_rows = as_vector(pick(view.axes[0], rows))
+    order = sorting_order(stored_rows)
+    stored_rows, addresses = stored_rows[order], np.repeat(origins, lengths)[order] + order * row_bytes
+    step = max(1, _ROW_JOB_BYTES // row_bytes, -(-len(rows) // settings.threads(view.is_remote)))
+    for start in range(0, len(rows), step):
+        yield partial(_scatter, view, stored_rows[start : start + step], addresses[start : start + step], outs)
+
+
+def _scatter(view: View, stored_rows: np.ndarray, addresses: np.ndarray, kept_alive: object) -> None:
+    with _naming_failures(view, stored_rows):
+        cast(Any, view.source).scatter(stored_rows, addresses)
+    counters.count_read(len(stored_rows) * view.row_bytes)
+
+
+@contextlib.contextmanager
+def _naming_failures(view: View, stored_rows: Rows) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, (GpuslabError, MemoryError)) and not isinstance(error, OSError):
+            raise
+        rows = as_vector(stored_rows)
+        raise UnreadableError(f"Can't read rows {rows.min()} to {rows.max()} of {view.source.name}: {error}") from error
+
+
+def _composite_jobs(view: View, source: Composite, stored_rows: Rows, out: np.ndarray, keep: bool) -> Iterator[Job]:
+    band = source.chunks[0] if source.chunks else 1
+    step = band * max(1, _ROW_JOB_BYTES // (band * math.prod(source.shape[1:]) * source.dtype.itemsize))
+    for leg in source.route(stored_rows):
+        for _, some, _ in split_by_block(leg.rows, step):
+            chosen = range(len(leg.rows))[some] if isinstance(some, slice) else some
+            part = Leg(leg.source, pick(leg.rows, chosen), simplified(pick(leg.positions, chosen)))
+            yield partial(_read_leg, view, pick(stored_rows, part.positions), part, out, keep)
+
+
+def _read_leg(view: View, stored_rows: Rows, leg: Leg, out: np.ndarray, keep: bool) -> None:
+    with _naming_failures(view, stored_rows):
+        source = leg.source()
+    there = dataclasses.replace(view, source=source, axes=(range(source.shape[0]), *view.axes[1:]))
+    in_place = isinstance(leg.positions, range)
+    block = (
+        out[as_slice(cast(range, leg.positions))] if in_place else np.empty((len(leg.rows), *out.shape[1:]), out.dtype)
+    )
+    for job in read_jobs(there, leg.rows, block, keep):
+        job()
+    if not in_place:
+        out[leg.positions] = block
+
+
+def _row_jobs(view: View, stored_rows: Rows, out: np.ndarray) -> Iterator[Job]:
+    stored_row_bytes = math.prod(view.source.shape[1:]) * view.source.dtype.itemsize
+    step = max(1, _ROW_JOB_BYTES // stored_row_bytes)
+    if not is_run(stored_rows) and getattr(view.source, "is_remote", False):
+        yield from _remote_jobs(view, as_vector(stored_rows), out, stored_row_bytes)
+        return
+    if not is_run(stored_rows) and view.in_memory is None and stored_row_bytes < _SMALL_ROW_BYTES < len(stored_rows):
+        # Many small rows: those in one stretch of the file share a read.
+        vector = as_vector(stored_rows)
+        for _, positions in groups(vector // step):
+            yield partial(_read_to_positions, view, vector[positions], out, positions)
+        return
+    for start in range(0, len(stored_rows), step):
+        yield partial(_read_from_rows, view, stored_rows[start : start + step], out[start : start + step])
+
+
+def _remote_jobs(view: View, rows: np.ndarray, out: np.ndarray, row_bytes: int) -> Iterator[Job]:
+    """A job for each request, so that all wait side by side. Rows that lie close together share one."""
+    order = sorting_order(rows)
+    ordered = rows[order]
+    is_far = (np.diff(ordered) - 1) * row_bytes > _REMOTE_GAP_BYTES
+    for positions in np.split(order, np.flatnonzero(is_far | (np.diff(ordered * row_bytes // _ROW_JOB_BYTES) > 0)) + 1):
+        yield partial(_read_span, view, rows[positions], out, positions)
+
+
+def _read_span(view: View, stored_rows: np.ndarray, out: np.ndarray, positions: np.ndarray) -> None:
+    span, source = range(stored_rows[0], stored_rows[-1] + 1), cast(RowSource, view.source)
+    block = np.empty((len(span), *source.shape[1:]), source.dtype)
+    with _naming_failures(view, stored_rows):
+        source.read(span.start, span.stop, block)
+    counters.count_read(block.nbytes)
+    out[positions] = converted(view, _columns(view, block)[stored_rows - span.start], stored_rows)
+
+
+def _columns(view: View, block: np.ndarray) -> np.ndarray:
+    index = (slice(None), *map(as_slice, view.axes[1:]))
+    return block[index]
+
+
+def _read_to_positions(view: View, stored_rows: Rows, out: np.ndarray, positions: Any) -> None:
+    block = np.empty((len(stored_rows), *out.shape[1:]), out.dtype)
+    _read_from_rows(view, stored_rows, block)
+    out[positions] = block
+
+
+def _read_from_rows(view: View, stored_rows: Rows, out: np.ndarray) -> None:
+    source = cast(RowSource, view.source)
+    block = out if view.is_verbatim else np.empty((len(stored_rows), *source.shape[1:]), source.dtype)
+    with _naming_failures(view, stored_rows):
+        if is_run(stored_rows):
+            source.read(stored_rows[0], stored_rows[-1] + 1, block)
+        elif hasattr(source, "gather"):
+            source.gather(as_vector(stored_rows), block)
+        else:
+            _gather_by_runs(source, as_vector(stored_rows), block)
+    counters.count_read(block.nbytes)
+    if block is not out:
+        out[...] = converted(view, _columns(view, block), stored_rows)
+
+
+def _gather_by_runs(source: RowSource, rows: np.ndarray, out: np.ndarray) -> None:
+    for start, stop in runs_of(rows):
+        source.read(int(rows[start]), int(rows[start]) + stop - start, out[start:stop])
+
+
+def _chunk_jobs(view: View, stored_rows: Rows, out: np.ndarray, keep: bool) -> Iterator[Job]:
+    source = cast(ChunkSource, view.source)
+    columns = [list(split_by_block(taken, size)) for taken, size in zip(view.axes[1:], source.chunks[1:])]
+    parts = (
+        tuple(zip(band, *column))
+        for band in split_by_block(stored_rows, source.chunks[0])
+        for column in itertools.product(*columns)
+    )
+    job_bytes = min(max(_CHUNK_JOB_BYTES[0], out.nbytes // (4 * settings.threads(view.is_remote))), _CHUNK_JOB_BYTES[1])
+    per_job = max(1, job_bytes // max(chunks.chunk_bytes(source), 4 * KiB))
+    while some := list(itertools.islice(parts, per_job)):
+        yield partial(_read_from_chunks, view, stored_rows, some, out, keep)
+
+
+def _read_from_chunks(view: View, stored_rows: Any, parts: Sequence[Any], out: np.ndarray, keep: bool) -> None:
+    """Each part is a chunk's index, where its values go in `out`, and where they are in the chunk."""
+    source = cast(ChunkSource, view.source)
+    all_rows = slice(0, source.chunks[0], 1)
+    in_place = view.is_verbatim and source.chunks[1:] == source.shape[1:]
+    with chunks.room_for(source):
+        for index, to, within in parts:
+            takes_all_rows = isinstance(within[0], slice) and within[0] == all_rows
+            destination = out[to] if in_place and takes_all_rows else None
+            with _naming_failures(view, stored_rows[to[0]]):
+                chunk = chunks.decode(source, index, destination, keep and not takes_all_rows)
+            if chunk is not destination:
+                out[to] = converted(view, chunk[within], stored_rows[to[0]])
+            del chunk  # or two are alive while the next is decoded

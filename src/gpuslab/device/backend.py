@@ -1,0 +1,107 @@
+"""The few operations that a slab needs from a device. The base class does them for Theano's CPU back end."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import Any, Sequence
+
+import numpy as np
+
+from gpuslab import framework
+from gpuslab.common import counters
+from gpuslab.common.ram import available_ram
+from gpuslab.errors import GpuslabError
+from gpuslab.io.buffer_pool import Pinner
+
+Fence = int  # stands for an upload and all earlier ones; 0 is for those that have ended already
+
+
+class Backend:
+    """Only the thread that calls Theano may use it: libgpuarray has no locks."""
+
+    is_gpu = False
+    counts_allocations = True  # what exists already is not in `free_bytes`
+    overlaps = False  # an upload can run beside the kernels
+    pinner: Pinner | None = None
+    bus_id: str | None = None
+
+    def free_bytes(self) -> int:
+        return available_ram() * 2 // 3  # the page cache and other programs live here too
+
+    def largest_allocation(self) -> int:
+        """For a slab."""
+        return sys.maxsize
+
+    def largest_array(self) -> int:
+        """For Theano."""
+        return sys.maxsize
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, MemoryError) and not isinstance(error, GpuslabError)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+        """An array for a batch, from Theano's own allocator."""
+        return np.empty(shape, dtype)
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+        """An array for a slab. Once nothing refers to it, `free_unused` gives its memory back."""
+        return self.empty(shape, dtype)
+
+    def free_unused(self) -> None:
+        pass
+
+    def as_shared(self, array: Any) -> Any:
+        variable = framework.fw.shared_on_host(array[:0], "gpuslab slab")
+        variable.container.storage[0] = array  # past DebugMode's check for NaNs, since nothing is written yet
+        return variable
+
+    def contiguous(self, array: Any) -> Any:
+        return np.ascontiguousarray(array)
+
+    def upload(self, destination: Any, values: np.ndarray) -> Fence:
+        """Begin to copy contiguous values, after all that was queued so far. Use the result only after `wait`."""
+        assert destination.shape == values.shape  # a device compares byte counts only
+        started = time.perf_counter()
+        fence = self._write(destination, values)
+        counters.spent("uploading", started)
+        counters.totals().bytes_uploaded += values.nbytes
+        return fence
+
+    def upload_new(self, parts: Sequence[np.ndarray], capacity: int = 0) -> tuple[Any, Fence]:
+        """One array of host buffers that the caller gives up.
+
+        It is cut from one of `capacity` rows, since libgpuarray keeps a block for each larger size that it has seen.
+        """
+        if not self.is_gpu and len(parts) == 1:
+            counters.totals().bytes_uploaded += parts[0].nbytes
+            return parts[0], 0
+        n_rows, done, fence = sum(map(len, parts)), 0, 0
+        array = self.empty((max(1, n_rows, capacity), *parts[0].shape[1:]), parts[0].dtype)[:n_rows]
+        for part in filter(len, parts):
+            fence = max(fence, self.upload(array[done : done + len(part)], part))
+            done += len(part)
+        return array, fence
+
+    def wait(self, fence: Fence) -> None:
+        """Make the kernels that are queued from now on wait for an upload. The host goes on."""
+
+    def _write(self, destination: Any, values: np.ndarray) -> Fence:
+        destination[...] = values
+        return 0
+
+    def copy_rows(self, destination: Any, to: np.ndarray, source: Any, rows: np.ndarray) -> None:
+        """`destination[to] = source[rows]`, for C-contiguous arrays, rows that are in range, and `to` ascending."""
+        if to[-1] - to[0] == len(to) - 1:
+            source.take(rows, axis=0, out=destination[to[0] : to[-1] + 1], mode="clip")  # with no temporary
+        else:
+            destination[to] = source[rows]
+
+    def pad(self, destination: Any, source: Any, lengths: np.ndarray, time_major: bool) -> None:
+        """Lay out sequences that lie end to end, each followed by zeros. With no `source`, lay out their mask."""
+        by_rows = destination.swapaxes(0, 1) if time_major else destination
+        destination[...] = 0
+        by_rows[np.arange(by_rows.shape[1]) < lengths[:, None]] = 1 if source is None else source
+
+
+CPU = Backend()

@@ -1,0 +1,35 @@
+"""The back end that Theano is using."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from gpuslab import framework
+from gpuslab.device.backend import CPU, Backend
+from gpuslab.errors import warn_once
+
+
+def backend_for(dtype: Any = "float32") -> Backend:
+    """Where `theano.shared` would put an array of this dtype."""
+    if framework.fw.gpu_has_started():
+        return CPU if np.dtype(dtype).kind == "c" else gpu_backend()
+    if (device := getattr(framework.fw.core.config, "device", "cpu")) != "cpu":
+        warn_once(
+            f"Theano was asked for device={device}, but the GPU did not start, and the program runs on "
+            "the CPU. Theano logged the reason when it was imported.",
+            about="falling back to the CPU",
+        )
+    return CPU
+
+
+@functools.lru_cache(maxsize=None)
+def gpu_backend() -> Backend:
+    """There is one for Theano's context, and it lives as long."""
+    from gpuslab.device.cuda import CudaBackend
+    from gpuslab.device.gpuarray import GpuArrayBackend
+
+    context = framework.fw.core.gpuarray.get_context(None)
+    return CudaBackend(context) if context.kind == b"cuda" else GpuArrayBackend(context)

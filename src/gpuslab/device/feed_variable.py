@@ -1,0 +1,59 @@
+"""The shared variable through which a feed's function reads its batches."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Callable, NamedTuple
+
+import numpy as np
+
+from gpuslab.device.choice import backend_for
+from gpuslab.device.ledger import Allowance, Need, ledger
+
+
+class _Shown(NamedTuple):
+    """For the ledger, which counts the piece. Its memory is from Theano's allocator."""
+
+    close: Callable[[], None]
+    nbytes: int = 0
+
+
+class FeedVariable:
+    """`variable` points at the present piece of one array. No piece is ever refilled, so a batch can be a view of it.
+
+    For sequences a row is an element, and the variable has two `leading` axes.
+    """
+
+    def __init__(self, row_shape: tuple[int, ...], dtype: np.dtype, allowance: Allowance, leading: int = 1) -> None:
+        self.backend, self._ledger = backend_for(dtype), ledger()
+        self.need = Need(0, row_shape, dtype)
+        nothing = self.backend.empty((1,) * leading + row_shape, dtype)[:0]
+        self.variable = self.backend.as_shared(nothing)
+        self.hide = partial(self.variable.set_value, nothing, borrow=True)
+        shown = _Shown(self.hide)
+        self._entry = self._ledger.add(self, self.backend, self.need, allowance, lambda need, plan: shown)
+
+    @property
+    def is_showing(self) -> bool:
+        return len(self.variable.container.storage[0]) > 0
+
+    @property
+    def largest_request(self) -> int:
+        return self._ledger.largest_request(self._entry)
+
+    def resize(self, n_rows: int) -> None:
+        if n_rows != self.need.n_rows:
+            self.need = self.need._replace(n_rows=n_rows)
+            self._entry.batch_bytes = self.need.nbytes
+            self._ledger.change_need(self._entry, self.need, whole=True)
+
+    def make_room(self) -> None:
+        """Hold the ledger's lock from here to `show`."""
+        self._ledger.provide(self._entry, whole=True)
+
+    def show(self, array: Any) -> None:
+        self.make_room()
+        self.variable.set_value(array, borrow=True)
+
+    def close(self) -> None:
+        self._ledger.remove(self._entry)

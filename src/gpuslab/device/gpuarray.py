@@ -1,0 +1,102 @@
+"""The back end that libgpuarray offers by itself. It serves OpenCL, and CUDA's builds on it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+from functools import cached_property
+from typing import Any, Iterator
+
+import numpy as np
+import pygpu
+import theano.gpuarray
+from pygpu.gpuarray import GpuArray, GpuArrayException, GpuKernel
+
+from gpuslab.common.ram import available_ram
+from gpuslab.device.backend import Backend, Fence
+from gpuslab.device.kernels import KERNELS, WORDS
+from gpuslab.planning.slab_size import LARGEST_ALLOCATION
+
+_OUT_OF_MEMORY = re.compile(r"out.of.(host.)?memory|allocat|buffer.size|out.of.resources|cache size", re.IGNORECASE)
+
+
+class GpuArrayBackend(Backend):
+    is_gpu = True
+    counts_allocations = False
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+        self._kernels: dict[tuple[str, int], GpuKernel] = {}
+
+    def free_bytes(self) -> int:
+        """OpenCL can't tell what is free, and its device memory may be this machine's RAM."""
+        return min(self._context.total_gmem, available_ram())
+
+    def largest_allocation(self) -> int:
+        return min(LARGEST_ALLOCATION, self.largest_array())
+
+    def largest_array(self) -> int:
+        """On OpenCL `free_gmem` is that limit."""
+        return max(self._context.free_gmem, self._context.largest_memblock)
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        is_refusal = isinstance(error, GpuArrayException) and _OUT_OF_MEMORY.search(str(error))
+        return bool(is_refusal) or super().is_out_of_memory(error)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> GpuArray:
+        return pygpu.empty(shape, dtype, context=self._context)
+
+    def as_shared(self, array: GpuArray) -> Any:
+        return theano.gpuarray.gpuarray_shared_constructor(array, name="gpuslab slab", borrow=True, target=None)
+
+    def contiguous(self, array: GpuArray) -> GpuArray:
+        return array if array.flags.c_contiguous else array.copy()
+
+    def _write(self, destination: GpuArray, values: np.ndarray) -> Fence:
+        destination.write(values)
+        return 0
+
+    def copy_rows(self, destination: GpuArray, to: np.ndarray, source: GpuArray, rows: np.ndarray) -> None:
+        row_bytes = math.prod(source.shape[1:]) * source.itemsize
+        word = next(
+            size for size in WORDS if not (row_bytes % size or destination.offset % size or source.offset % size)
+        )
+        row_words = row_bytes // word
+        # A card wants neighbouring threads on neighbouring words; a CPU wants each on a long stretch.
+        if self._context.maxlsize0 <= 1024:
+            span, across = 1, min(256, 1 << (row_words - 1).bit_length())
+            local = (across, 256 // across)
+        else:
+            span, local = 4096, (1, 16)
+        blocks = (min(-(-row_words // (span * local[0])), 1024), min(-(-len(rows) // local[1]), 65535))
+        with self._indices(np.concatenate([to, rows])) as pairs:
+            arguments = (destination, destination.offset // word, source, source.offset // word, pairs)
+            self._kernel("copy_rows", word)(*arguments, len(rows), row_words, span, gs=blocks, ls=local)
+
+    def pad(self, destination: GpuArray, source: GpuArray | None, lengths: np.ndarray, time_major: bool) -> None:
+        elements, step = (self._one, 0) if source is None else (source, 1)
+        assert elements.offset == 0
+        length, element_bytes = destination.shape[not time_major], math.prod(elements.shape[1:]) * elements.itemsize
+        word = next(size for size in WORDS if not (element_bytes % size or destination.offset % size))
+        strides, words = (1, len(lengths)) if time_major else (length, 1), element_bytes // word
+        blocks = (min(-(-length * words // 128), 1024), min(len(lengths), 65535))
+        with self._indices(np.append(0, np.cumsum(lengths))) as edges:
+            arguments = (destination, destination.offset // word, elements, step, edges)
+            self._kernel("pad", word)(*arguments, len(lengths), length, *strides, words, gs=blocks, ls=(128, 1))
+
+    @cached_property
+    def _one(self) -> GpuArray:
+        return pygpu.array(np.ones(1, np.float32), context=self._context)
+
+    @contextlib.contextmanager
+    def _indices(self, vector: np.ndarray) -> Iterator[GpuArray]:
+        """For a kernel that is launched within the block."""
+        yield pygpu.array(vector, np.int64, context=self._context)
+
+    def _kernel(self, name: str, word: int) -> GpuKernel:
+        if (name, word) not in self._kernels:
+            code, types = KERNELS[name]
+            code = code.replace("WORD", WORDS[word])
+            self._kernels[name, word] = GpuKernel(code, name, types, context=self._context, have_small=word < 4)
+        return self._kernels[name, word]

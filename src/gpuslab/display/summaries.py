@@ -1,0 +1,138 @@
+"""Each object's view in Jupyter. None reads any data."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import sys
+from typing import Any, Callable
+
+import numpy as np
+
+from gpuslab.common import settings
+from gpuslab.common.sizes import format_size
+from gpuslab.device.cards import visible_cards
+from gpuslab.device.choice import backend_for
+from gpuslab.display import html, text
+from gpuslab.loader.contents import layout_warnings
+from gpuslab.planning.budget import default_budget
+from gpuslab.sampling.bucket_sampler import BucketSampler
+from gpuslab.sources.protocol import details_of
+from gpuslab.sources.view import View
+
+_MOST_ATTRIBUTES = 8
+
+
+def _fit(view: View) -> str:
+    budget = settings.memory()
+    if budget is None and ("theano" in sys.modules or "pytensor" in sys.modules):
+        budget = default_budget(backend_for().free_bytes())
+    elif budget is None and (cards := visible_cards()):
+        budget = default_budget(cards[0].free_bytes)
+    if not budget:
+        return "no card found; see gpuslab.plan(..., memory=...)"
+    nbytes = view.narrowest().nbytes
+    if nbytes <= budget:
+        return f"fits the budget of {format_size(budget)}"
+    return f"doesn't fit: {nbytes / budget:,.1f} times the budget of {format_size(budget)}, so it streams"
+
+
+def _dataset(dataset: Any) -> str:
+    view, details = dataset._view, details_of(dataset._view.source)
+    stored, chunks, attributes = view.source.shape, view.source.chunks, []
+    for name in itertools.islice(details.attributes, _MOST_ATTRIBUTES):
+        with contextlib.suppress(OSError, TypeError):  # of a type that h5py can't read
+            attributes.append(f"{name}: {details.attributes[name]}"[:80])
+    facts = [
+        ("Shape", text.lengths(view.shape)),
+        ("Type", view.dtype.name),
+        ("Size", f"{format_size(view.nbytes)}, {format_size(view.row_bytes)} a row"),
+        ("Chunks", ", ".join(filter(None, [text.lengths(chunks), details.compression])) or "none"),
+        ("Device", _fit(view)),
+        ("Attributes", "\n".join(attributes)),
+    ]
+    whole, cell = ((shape[0], math.prod(shape[1:])) for shape in (stored, chunks or stored))
+    count = math.prod(-(-length // size) for length, size in zip(stored, chunks or ()))
+    caption = f"chunks as stored: {count:,}; rows go down" if chunks else "stored in one piece"
+    drawing = html.grid(whole, cell, (96, 168), caption)
+    notes = "".join(map(html.paragraph, layout_warnings(view)))
+    return html.card(view.source.name, html.side_by_side(drawing, html.facts(facts)), notes)
+
+
+def _sequences(sequences: Any) -> str:
+    spread = np.percentile(sequences.lengths, [0, 50, 100]) if len(sequences) else None
+    facts = [
+        ("Shape", text.lengths(sequences.shape)),
+        ("Type", sequences.dtype.name),
+        ("Size", format_size(sequences.nbytes)),
+        ("Lengths", spread is not None and "from {:,.0f}, median {:,.0f}, to {:,.0f}".format(*spread)),
+    ]
+    return html.card(f"Sequences in {sequences._elements.name}", html.facts(facts))
+
+
+def _plan(plan: Any) -> str:
+    parts = {f"{name} {format_size(nbytes)}": nbytes for name, nbytes in text.card_parts(plan).items()}
+    memory = html.bar(parts, [html.BLUE, html.ORANGE, html.RED, f"{html.GREY}66"])
+    n_rows = max(array.shape[0] for array in plan.arrays)
+    slabs = html.grid((1, n_rows), (1, plan.rows_per_slab), (16, 858), f"the dataset, in slabs: {plan.n_slabs:,}")
+    return html.card(
+        text.plan_verdict(plan), memory, slabs, html.facts(text.plan_facts(plan), code=["Flags", "Python"])
+    )
+
+
+def _epochs(epochs: Any) -> str:
+    sampler, done, settings = epochs._sampler, epochs._position.batch, epochs._settings
+    blocking, shuffle = sampler.order.blocking, settings["shuffle"]
+    order = f"blocks of {blocking.block_rows:,} rows, mixed in windows of {blocking.window_rows:,}"
+    order = (
+        "by buckets of like lengths"
+        if isinstance(sampler, BucketSampler)
+        else order
+        if blocking.block_rows > 1
+        else "a true shuffle"
+    )
+    bounds = [f"{sampler.batch_size:,} rows", settings["max_tokens"] and f"{settings['max_tokens']:,} tokens"]
+    facts = [
+        ("Arrays", "\n".join(f"{text.lengths(array['shape'])} {array['dtype']}" for array in epochs._arrays)),
+        ("Batches", f"{len(epochs):,} an epoch, of at most {' and '.join(filter(None, bounds))}"),
+        ("Order", f"{order}; seed {settings['seed']}" if shuffle else "as stored"),
+        ("Rank", sampler.world > 1 and f"{sampler.rank} of {sampler.world}"),
+    ]
+    left = len(epochs) - done
+    progress = html.bar({f"{done:,} served": done, f"{left:,} to come": left}, [html.BLUE, f"{html.GREY}66"])
+    return html.card(f"{type(epochs).__name__}, in epoch {epochs.epoch}", progress, html.facts(facts))
+
+
+def _estimate(estimate: Any) -> str:
+    call = estimate.peak_bytes - estimate.shared_bytes
+    parts = {
+        f"shared variables {format_size(estimate.shared_bytes)}": estimate.shared_bytes,
+        f"the call {format_size(call)}": call,
+    }
+    largest, doubles = (
+        html.table(text.ALLOCATION_HEADERS, text.allocation_rows(some))
+        for some in (estimate.allocations, estimate.float64[:3])
+    )
+    notes = [html.paragraph(text.FLOAT64_NOTE), doubles] if estimate.float64 else []
+    return html.card(text.estimate_verdict(estimate), html.bar(parts, [html.BLUE, html.ORANGE]), largest, *notes)
+
+
+def _diagnosis(diagnosis: Any) -> str:
+    return html.card(
+        f"{diagnosis.kind}: {diagnosis.summary}", html.facts(text.diagnosis_facts(diagnosis), ["Evidence"])
+    )
+
+
+_VIEWS: dict[str, Callable[[Any], str]] = {
+    "Diagnosis": _diagnosis,
+    "Epochs": _epochs,
+    "Estimate": _estimate,
+    "Looks": _dataset,
+    "Plan": _plan,
+    "Sequences": _sequences,
+}
+
+
+def html_of(value: Any) -> str:
+    return next(_VIEWS[kind.__name__] for kind in type(value).__mro__ if kind.__name__ in _VIEWS)(value)

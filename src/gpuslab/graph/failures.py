@@ -1,0 +1,31 @@
+"""A device's own errors, raised again with what they mean."""
+
+from __future__ import annotations
+
+import functools
+import traceback
+from typing import Any, Callable, TypeVar, cast
+
+from gpuslab.device.choice import backend_for
+from gpuslab.errors import DeviceError, DeviceMemoryError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def diagnosed(function: Function) -> Function:
+    @functools.wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        try:
+            return function(*arguments, **options)
+        except Exception as error:
+            if not type(error).__module__.startswith("pygpu"):
+                raise
+            from gpuslab.diagnosis.diagnose import diagnose
+
+            diagnosis = diagnose(
+                "".join(traceback.format_exception(type(error), error, error.__traceback__, chain=False))
+            )
+            kind = DeviceMemoryError if backend_for().is_out_of_memory(error) else DeviceError
+            raise kind(f"{error}\n{diagnosis}") from error
+
+    return cast(Function, call)

@@ -1,0 +1,1 @@
+"""Running reads on the worker threads, ahead of their use and within `host_memory`."""

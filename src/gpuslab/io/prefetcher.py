@@ -1,0 +1,200 @@
+"""The only read-ahead: it runs requests on the workers, and hands their batches and errors over in order."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from functools import partial
+from typing import Callable, Iterable, Iterator, NamedTuple, Sequence, cast
+
+import numpy as np
+
+from gpuslab.columns.column import Column, Job
+from gpuslab.columns.dense import DenseColumn
+from gpuslab.columns.read_jobs import scatter_jobs
+from gpuslab.common.rows import Rows, as_vector
+from gpuslab.io.buffer_pool import BufferPool, Pinner
+from gpuslab.io.read_plan import GROUP_BYTES, ReadMethod, ReadPlan, is_remote
+from gpuslab.io.window_buffers import Window, WindowBuffers
+from gpuslab.io.workers import Task
+from gpuslab.runtime import owned
+from gpuslab.sampling.request import Request
+
+# Tells from the latest request that was begun whether the one after it is worth reading yet.
+GoOn = Callable[[Request], bool]
+
+
+class Batch:
+    """Some rows, and their values in each column."""
+
+    __slots__ = ("arrays", "epoch", "number", "rows")
+
+    def __init__(self, epoch: int, number: int, rows: Rows, arrays: Sequence[np.ndarray]) -> None:
+        self.epoch, self.number, self.rows, self.arrays = epoch, number, rows, arrays
+
+
+class _Group(NamedTuple):
+    """Batches that are complete when a task is."""
+
+    batches: collections.deque[Batch]
+    task: Task
+
+
+class Prefetcher:
+    """All tasks are queued by the consumer's thread. After an error or an interrupt, close it.
+
+    Args:
+        finish: Runs on a worker thread, on each filled batch.
+        pinner: For buffers in page-locked memory.
+        recycles: The consumer of `read` is done with each part when it asks for the next.
+    """
+
+    def __init__(
+        self,
+        columns: Sequence[Column],
+        requests: Iterator[Request],
+        plan: ReadPlan,
+        finish: Callable[[Batch], None] | None = None,
+        pinner: Pinner | None = None,
+        recycles: bool = False,
+    ) -> None:
+        self._columns, self._requests, self._plan = columns, requests, plan
+        self._finish, self._pinner, self._recycles = finish, pinner, recycles
+        self._remote, self._pool = is_remote(columns), owned(BufferPool)
+        self._pool.hold(self, plan.wanted_bytes, plan.held_bytes)
+        buffered = {k: c.narrowest() for k, c in enumerate(columns) if plan.methods[k] is ReadMethod.BUFFERED}
+        self._windows = WindowBuffers(buffered, plan.window_rows, plan.n_windows, self._remote) if buffered else None
+        self._begun: collections.deque[tuple[Request, Window | None]] = collections.deque()  # and not wholly queued
+        self._latest: Request | None = None
+        self._n_queued = 0  # batches of the first begun request
+        self._groups: collections.deque[_Group] = collections.deque()
+        self._open: tuple[Batch, list[Task]] | None = None  # a batch that goes on in the next request
+        self._served, self._n_served = Batch(0, 0, range(0), ()), 0
+        self._tasks: list[Task] = []
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether its threads are gone, as after a fork."""
+        return bool(self._tasks) and self._tasks[-1].is_abandoned
+
+    def take(self, go_on: GoOn) -> Batch:
+        """The next batch, which must exist."""
+        while True:
+            if self._groups and not self._groups[0].batches:
+                self._groups.popleft()
+            self.read_ahead(go_on)
+            while not self._groups:
+                self._queue_group()
+            self._groups[0].task.wait()
+            if self._groups[0].batches:
+                return self._groups[0].batches.popleft()
+
+    def read(self, n_rows: int, go_on: GoOn) -> Iterator[Sequence[np.ndarray]]:
+        """The next rows of each column, in as many parts as they lie in batches."""
+        while n_rows:
+            if self._n_served == len(self._served.rows):
+                for k in range(len(self._served.arrays) if self._recycles else 0):
+                    self._pool.recycle(self._served.arrays[k])
+                self._served.arrays = ()
+                self._served, self._n_served = self.take(go_on), 0
+            start, size = self._n_served, len(self._served.rows)
+            self._n_served = stop = min(start + n_rows, size)
+            n_rows -= stop - start
+            yield self._served.arrays if stop - start == size else [array[start:stop] for array in self._served.arrays]
+
+    def read_ahead(self, go_on: GoOn) -> None:
+        while len(self._groups) < self._plan.depth and (self._begun or self._begin_request(go_on)):
+            self._queue_group()
+        if self._windows and len(self._begun) < self._plan.n_windows:
+            self._begin_request(go_on)
+
+    def close(self) -> None:
+        while self._tasks:
+            self._tasks.pop().cancel()
+        if self._windows:
+            self._windows.close()
+        self._groups.clear()
+        self._begun.clear()
+        self._open, self._served.arrays = None, ()
+        self._pool.release(self)
+
+    def _begin_request(self, go_on: GoOn) -> bool:
+        request = next(self._requests, None) if self._latest is None or go_on(self._latest) else None
+        if request is not None:
+            self._latest = request
+            if len(request.rows):
+                self._begun.append((request, self._windows.load(request) if self._windows else None))
+        return request is not None
+
+    def _queue_group(self) -> None:
+        if not self._begun:
+            has_more = self._begin_request(lambda latest: True)
+            assert has_more
+            return
+        (request, window), first = self._begun[0], self._n_queued
+        edges = request.edges[first : first + self._plan.group_size + 1]
+        self._n_queued += len(edges) - 1
+        if self._n_queued == len(request.edges) - 1:
+            self._begun.popleft()
+            self._n_queued = 0
+
+        batches: collections.deque[Batch] = collections.deque()
+        parts, earlier = [], []
+        for number, (start, stop) in enumerate(zip(edges, edges[1:]), request.number + first):
+            part = slice(max(start, 0), min(stop, len(request.rows)))
+            rows = request.rows[part]
+            batch, tasks = self._open or (Batch(request.epoch, number, rows, self._buffers(stop - start, rows)), [])
+            if len(rows) == stop - start:
+                parts.append((part, batch.arrays))
+            else:
+                batch.rows = np.append(batch.rows, rows) if self._open else rows
+                parts.append((part, [array[part.start - start : part.stop - start] for array in batch.arrays]))
+            earlier += tasks
+            self._open = (batch, tasks) if stop > part.stop else None
+            if not self._open:
+                batches.append(batch)
+        task = self._task(self._jobs(request.rows, window, parts), window.tasks[:1] if window else ())
+        if window:
+            window.tasks.append(task)
+        if self._open:
+            self._open[1].append(task)
+        if batches and (self._finish or earlier):
+            task = self._task([partial(self._finish, b) for b in batches] if self._finish else [], [*earlier, task])
+        if batches:
+            self._groups.append(_Group(batches, task))
+
+    def _buffers(self, n_rows: int, rows: Rows) -> list[np.ndarray]:
+        return [self._pool.empty(c.buffer_shape(n_rows, rows), c.dtype, self._pinner) for c in self._columns]
+
+    def _task(self, jobs: Iterable[Job], after: Sequence[Task]) -> Task:
+        task = Task(jobs, urgent=bool(self._windows), after=after, remote=self._remote)  # ahead of the next window
+        self._tasks = [*(other for other in self._tasks if not other.finished), task]
+        return task
+
+    def _jobs(
+        self, rows: Rows, window: Window | None, parts: list[tuple[slice, Sequence[np.ndarray]]]
+    ) -> Iterator[Job]:
+        """Each part is a stretch of `rows`, and the stretches of a batch's arrays that it fills."""
+        jobs: list[Iterable[Job]] = []
+        gathers = []
+        for k, (column, method) in enumerate(zip(self._columns, self._plan.methods)):
+            if method is ReadMethod.DIRECT:
+                jobs += [column.read_jobs(rows[part], outs[k], self._plan.keeps_chunks) for part, outs in parts]
+            elif method is ReadMethod.SCATTERED:
+                all_parts = as_vector(rows[parts[0][0].start : parts[-1][0].stop])
+                jobs.append(scatter_jobs(cast(DenseColumn, column).view, all_parts, [outs[k] for _, outs in parts]))
+            elif window:
+                step = max(1, GROUP_BYTES // max(1, column.layout.row_bytes))
+                for part, outs in parts:
+                    slots, starts = window.slots[part], range(0, len(outs[k]), step)
+                    gathers += [(window.buffers[k], slots[at : at + step], outs[k][at : at + step]) for at in starts]
+        bundles = [gathers] if self._plan.group_size > 1 else [[gather] for gather in gathers]
+        return itertools.chain([partial(_gather, bundle) for bundle in bundles if bundle], *jobs)
+
+
+def _gather(gathers: list[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> None:
+    for buffer, slots, out in gathers:
+        if buffer.dtype == out.dtype:
+            buffer.take(slots, axis=0, out=out, mode="clip")  # "raise" would go through a temporary
+        else:
+            out[...] = buffer[slots]

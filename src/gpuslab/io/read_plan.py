@@ -1,0 +1,124 @@
+"""How a prefetcher reads its columns, and how far ahead. No choice here changes the order of rows."""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple, Sequence
+
+from gpuslab.columns import chunks
+from gpuslab.columns.column import Column
+from gpuslab.columns.dense import DenseColumn
+from gpuslab.columns.read_jobs import can_scatter
+from gpuslab.common import settings
+from gpuslab.common.ram import require_ram
+from gpuslab.common.sizes import MiB, format_size
+from gpuslab.errors import TooLargeError, warn_once
+from gpuslab.io.buffer_pool import BufferPool
+from gpuslab.runtime import owned
+from gpuslab.sampling.order import GOOD_READ_BYTES
+from gpuslab.sources.view import View
+
+GROUP_BYTES = 4 * MiB  # handed to a thread at once
+_GROUP_BATCHES = 64
+_AHEAD_BYTES = 24 * MiB
+
+
+class ReadMethod(enum.Enum):
+    """How a column's rows get into batches."""
+
+    DIRECT = enum.auto()  # each batch reads its own
+    SCATTERED = enum.auto()  # a window's blocks are read straight into all its batches
+    BUFFERED = enum.auto()  # a window is read into a buffer, and batches gather from that
+
+
+class ReadPlan(NamedTuple):
+    methods: Sequence[ReadMethod]
+    wanted_bytes: int
+    held_bytes: int
+    depth: int  # groups under way at once, with the one that is being served
+    group_size: int = 1  # batches that are one task
+    window_rows: int = 0  # the most that a window buffer must hold
+    n_windows: int = 1
+    keeps_chunks: bool = True  # that are read directly, for the batches that want their other rows
+
+
+def plan_batches(columns: Sequence[Column], batch_bytes: int) -> ReadPlan:
+    """For requests of one batch each."""
+    wanted = (2 * settings.threads(is_remote(columns)) + 1) * batch_bytes
+    depth = max(1, allowance(columns, wanted) // max(1, batch_bytes) - 1)
+    return ReadPlan([ReadMethod.DIRECT] * len(columns), wanted, (depth + 1) * batch_bytes, depth)
+
+
+def plan_windows(
+    columns: Sequence[Column], window_rows: int, batch_rows: int, shuffled: bool, may_scatter: bool, grouped: bool
+) -> ReadPlan:
+    """For requests of up to `window_rows`. Without `grouped`, each batch is a task of its own."""
+    row_bytes = max(1, sum(column.layout.row_bytes for column in columns))
+    require_ram(batch_rows * row_bytes, "One batch", "Use a smaller batch_size.")
+    # Scattering saves a copy, but allocates a window's batches at once.
+    scatters = may_scatter and grouped and 4 * (window_rows + batch_rows) * row_bytes <= settings.host_memory()
+    methods = [_method(column, shuffled, scatters) for column in columns]
+    buffer_bytes = window_rows * _buffered_row_bytes(columns, methods)
+    group_bytes = min(GROUP_BYTES, settings.host_memory() // 16)
+    if buffer_bytes:  # so that what is gathered ahead stays within a window
+        group_bytes = min(group_bytes, window_rows * row_bytes // 8)
+    group_size = min(max(1, group_bytes // (batch_rows * row_bytes)), _GROUP_BATCHES) if grouped else 1
+    if ReadMethod.SCATTERED in methods:
+        group_size = window_rows // batch_rows + 2
+    group_bytes = min(group_size * batch_rows, window_rows + batch_rows) * row_bytes
+    depth = max(2, min(_AHEAD_BYTES // group_bytes, 2 * settings.threads(is_remote(columns))))
+    wanted = 2 * buffer_bytes + (depth + 1) * group_bytes
+    allowed = allowance(columns, wanted)
+    n_windows = 2 if 2 * (buffer_bytes + group_bytes) <= allowed else 1
+    depth = max(1, min(depth, (allowed - n_windows * buffer_bytes) // group_bytes - 1))
+    held = n_windows * buffer_bytes + (depth + 1) * group_bytes
+    return ReadPlan(methods, wanted, held, depth, group_size, window_rows, n_windows)
+
+
+def require_window_fits(columns: Sequence[Column], window_rows: int) -> None:
+    nbytes = window_rows * _buffered_row_bytes(columns, [_method(column, True, False) for column in columns])
+    if nbytes > settings.host_memory():
+        raise TooLargeError(
+            f"A shuffle window of {window_rows:,} rows takes {format_size(nbytes)}, and host_memory is "
+            f"{format_size(settings.host_memory())}. Raise that with gpuslab.configure(host_memory=...), or pass "
+            f"window_rows={max(1, window_rows * settings.host_memory() // nbytes // 3)}, which gives another order."
+        )
+
+
+def _method(column: Column, shuffled: bool, scatters: bool) -> ReadMethod:
+    layout = column.layout
+    lies_in_blocks = shuffled and not layout.in_ram and layout.row_bytes < GOOD_READ_BYTES
+    if not (layout.band_rows > 1 if column.view and column.view.source.chunks else lies_in_blocks):
+        return ReadMethod.DIRECT
+    can = scatters and isinstance(column, DenseColumn) and can_scatter(column.view)
+    return ReadMethod.SCATTERED if can else ReadMethod.BUFFERED
+
+
+def _buffered_row_bytes(columns: Sequence[Column], methods: Sequence[ReadMethod]) -> int:
+    return sum(c.narrowest().layout.row_bytes for c, method in zip(columns, methods) if method is ReadMethod.BUFFERED)
+
+
+def is_remote(columns: Sequence[Column]) -> bool:
+    return any(column.view.is_remote for column in columns if column.view)
+
+
+def allowance(columns: Sequence[Column], wanted: int, least: int = 0, owner: object = None) -> int:
+    """The bytes of buffers that a prefetcher of these columns may hold."""
+    largest_chunk = max((chunks.chunk_bytes(column.view.source) for column in columns if column.view), default=0)
+    reserved = chunks.bytes_reserved(largest_chunk, settings.threads(is_remote(columns)))
+    return owned(BufferPool).allowance(wanted, reserved, least, owner)
+
+
+def part_of_band(view: View, band_rows: int, row_bytes: int, allowed: int) -> int:
+    """The rows to read at once: the band, or with a warning the largest even part of it that is allowed."""
+    times = -(-band_rows // max(1, allowed // row_bytes))
+    if times > 1:
+        band_bytes = band_rows * row_bytes
+        warn_once(
+            f"{view.source.name} has chunks of shape {view.source.chunks}, so its rows are decoded in bands of "
+            f"{format_size(band_bytes)}. A band doesn't fit host_memory ({format_size(settings.host_memory())}), and "
+            f"each chunk will be decoded {times} times a pass. Raise host_memory to {format_size(2 * band_bytes)} with "
+            "gpuslab.configure, or store the array in chunks of a few whole rows.",
+            about=f"repeated decoding of {view.source.name}",
+        )
+    return -(-band_rows // times)

@@ -1,0 +1,39 @@
+"""Reading rows that are needed now."""
+
+from __future__ import annotations
+
+import itertools
+import time
+
+import numpy as np
+
+from gpuslab.columns.column import Column
+from gpuslab.columns.dense import DenseColumn
+from gpuslab.common import counters
+from gpuslab.common.rows import Rows
+from gpuslab.io.workers import Task
+from gpuslab.sources.view import View
+
+
+def read_rows(view: View, rows: Rows) -> np.ndarray:
+    return read_samples(DenseColumn(view), rows)
+
+
+def read_samples(column: Column, rows: Rows, out: np.ndarray | None = None) -> np.ndarray:
+    """On this thread if it is one job, else on the worker threads, ahead of their other work."""
+    if out is None:
+        out = np.empty(column.buffer_shape(len(rows), rows), column.dtype)
+    jobs = iter(column.read_jobs(rows, out, keep_chunks=True))
+    first = list(itertools.islice(jobs, 2))
+    if len(first) == 1:
+        started = time.perf_counter()
+        first[0]()
+        counters.spent("reading", started)
+        counters.spent("waiting", started)
+    elif first:
+        task = Task(itertools.chain(first, jobs), urgent=True, remote=bool(column.view and column.view.is_remote))
+        try:
+            task.wait()
+        finally:
+            task.cancel()
+    return out

@@ -1,0 +1,60 @@
+"""Windows of rows, read in storage order so that batches can be gathered from them in any order."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from typing import NamedTuple, Sequence
+
+import numpy as np
+
+from gpuslab.columns.column import Column
+from gpuslab.common.rows import as_vector, simplified, sorting_order
+from gpuslab.io.workers import Task
+from gpuslab.sampling.request import Request
+
+
+class Window(NamedTuple):
+    """A request's rows on their way into buffers."""
+
+    stored_rows: np.ndarray  # ascending, as they lie in the buffers
+    slots: np.ndarray  # where each of the request's rows is in the buffers
+    buffers: dict[int, np.ndarray]  # by the column's number
+    tasks: list[Task]  # the first fills the buffers, and all must finish before they are filled again
+
+
+class WindowBuffers:
+    """Keeps the latest `n_windows` windows of some columns."""
+
+    def __init__(self, columns: dict[int, Column], most_rows: int, n_windows: int, remote: bool) -> None:
+        self._columns, self._most_rows, self._n_windows, self._remote = columns, most_rows, n_windows, remote
+        self._is_borrowed = any(column.view.source.borrowed for column in columns.values() if column.view)
+        self._windows: collections.deque[Window] = collections.deque()
+
+    def load(self, request: Request) -> Window:
+        """Takes the oldest window's buffers, so all gathers from that must have been queued."""
+        by_row = sorting_order(as_vector(request.rows))
+        stored_rows, slots = as_vector(request.rows)[by_row], np.empty_like(by_row)
+        slots[by_row] = np.arange(len(by_row))
+        if self._windows and not self._is_borrowed and np.array_equal(self._windows[-1].stored_rows, stored_rows):
+            tasks = self._windows[-1].tasks  # data that fits one window is read once, for all epochs
+            tasks[1:] = [task for task in tasks[1:] if not task.finished]
+            return self._windows[-1]._replace(slots=slots)
+
+        earlier: Sequence[Task] = ()
+        if len(self._windows) == self._n_windows:
+            _, _, buffers, earlier = self._windows.popleft()
+        else:
+            buffers = {k: np.empty((self._most_rows, *c.shape[1:]), c.dtype) for k, c in self._columns.items()}
+        largest, rows = max(column.layout.row_bytes for column in self._columns.values()), simplified(stored_rows)
+        jobs = itertools.chain.from_iterable(
+            # A small array's chunks hold many rows, which the next windows will want.
+            column.read_jobs(rows, buffers[k][: len(rows)], keep_chunks=column.layout.row_bytes * 4 < largest)
+            for k, column in self._columns.items()
+        )
+        self._windows.append(Window(stored_rows, slots, buffers, [Task(jobs, after=earlier, remote=self._remote)]))
+        return self._windows[-1]
+
+    def close(self) -> None:
+        while self._windows:
+            self._windows.pop().tasks[0].cancel()

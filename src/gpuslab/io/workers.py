@@ -1,0 +1,223 @@
+"""The worker threads: one pool for local storage, and a larger one for servers.
+
+Not a ThreadPoolExecutor: that one finishes its whole queue before the interpreter may exit, and keeps idle threads.
+These are daemons that end when there has been nothing to do for a moment.
+"""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import concurrent.futures
+import threading
+import time
+from typing import Iterable
+
+from gpuslab.columns.column import Job
+from gpuslab.common import counters, settings
+from gpuslab.runtime import owned
+
+_SECONDS_IDLE = 0.5
+_SECONDS_TO_FINISH = 2
+
+
+class Task:
+    """Jobs that run in any order on the worker threads. The first error ends them, and the tasks that wait for them.
+
+    Tasks start in the order that they become ready, urgent ones first. One is ready when all in `after` have finished.
+    Those must be on the same pool, which `remote` chooses.
+    """
+
+    def __init__(
+        self, jobs: Iterable[Job], urgent: bool = False, after: Iterable[Task] = (), remote: bool = False
+    ) -> None:
+        self._jobs = iter(jobs)
+        self._next = next(self._jobs, None)  # None once no more jobs will start
+        self._urgent = urgent
+        self._running = 0
+        self._n_awaited = 0
+        self._followers: list[Task] = []
+        self._error: BaseException | None = None
+        self._finished = threading.Event()
+        self._pool = owned(_Workers).pools[remote]
+        self._pool.add(self, after)
+
+    def wait(self) -> None:
+        """Return once every job has run, or raise what one of them raised."""
+        if not self._finished.is_set():
+            started = time.perf_counter()
+            self._finished.wait()
+            counters.spent("waiting", started)
+        if self._error is not None:
+            raise self._error
+
+    def cancel(self) -> None:
+        """Start no more jobs. Those under way go on, so their buffers can't be used again until `finished`."""
+        if not self.is_abandoned:
+            with self._pool.lock:
+                if not self.finished:
+                    self._error = self._error or concurrent.futures.CancelledError()
+                    self._pool.withdraw(self)
+
+    @property
+    def finished(self) -> bool:
+        return self._finished.is_set()
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether this is a task from before a fork or the exit, which no thread works on any more."""
+        return self._pool.is_abandoned
+
+
+class _Pool:
+    def __init__(self, remote: bool) -> None:
+        self.is_abandoned = False
+        self._is_remote = remote
+        self.lock = threading.RLock()  # the garbage collector may cancel a task on a thread that holds it
+        self.tasks: collections.deque[Task] = collections.deque()
+        self._work_arrived = threading.Condition(self.lock)
+        self._threads: set[threading.Thread] = set()
+        self._idle: set[threading.Thread] = set()
+        self._size = 0
+
+    def add(self, task: Task, after: Iterable[Task]) -> None:
+        self._size = settings.threads(self._is_remote)
+        with self.lock:
+            for earlier in after:
+                if earlier.finished:
+                    task._error = task._error or earlier._error
+                else:
+                    task._n_awaited += 1
+                    earlier._followers.append(task)
+            self._enqueue_if_ready(task)
+
+    def _enqueue_if_ready(self, task: Task) -> None:
+        if task._n_awaited or task.finished:
+            return
+        if task._next is None or task._error is not None:
+            self.withdraw(task)
+            return
+        place = sum(queued._urgent for queued in self.tasks) if task._urgent else len(self.tasks)
+        self.tasks.insert(place, task)
+        self._recruit()
+
+    def _recruit(self) -> None:
+        """Get one more thread working. It recruits the next if jobs remain, so the caller pays for one at most."""
+        if self._idle:
+            self._work_arrived.notify()
+            return
+        self._threads = {thread for thread in self._threads if thread.is_alive()}  # Ctrl-C can cut `start` short
+        if len(self._threads) < self._size:
+            thread = threading.Thread(target=self._work, name="gpuslab-worker", daemon=True)
+            self._threads.add(thread)
+            thread.start()
+
+    def withdraw(self, task: Task) -> None:
+        task._next, task._jobs = None, iter(())
+        if task in self.tasks:
+            self.tasks.remove(task)
+        if task._running == 0 and not task.finished:
+            task._finished.set()
+            followers, task._followers = task._followers, []
+            for follower in followers:
+                follower._error = follower._error or task._error
+                follower._n_awaited -= 1
+                self._enqueue_if_ready(follower)
+
+    def _work(self) -> None:
+        while self._run_one_job():
+            pass
+
+    def _run_one_job(self) -> bool:
+        this = threading.current_thread()
+        with self.lock:
+            if not self.tasks and this in self._threads:
+                self._idle.add(this)
+                if not self._work_arrived.wait(_SECONDS_IDLE) and not self.tasks:
+                    self._threads.discard(this)
+                self._idle.discard(this)
+                return True
+            if this not in self._threads or len(self._threads) > self._size:
+                self._threads.discard(this)
+                if self.tasks:
+                    self._recruit()
+                return False
+            task = self.tasks[0]
+            job = self._take_job(task)
+            if self.tasks:
+                self._recruit()
+        started = time.perf_counter()
+        try:
+            job()
+        except BaseException as error:
+            task._error = task._error or error
+        counters.spent("reading", started)
+        del job  # it holds the buffer, which the waiting thread may expect to own alone
+        with self.lock:
+            task._running -= 1
+            if task._error is not None or task._next is None:
+                self.withdraw(task)
+        return True
+
+    def _take_job(self, task: Task) -> Job:
+        job = task._next
+        assert job is not None
+        task._running += 1
+        try:
+            following = next(task._jobs, None)
+        except BaseException as error:
+            task._error, following = task._error or error, None
+        if following is None or task._next is None:
+            self.withdraw(task)
+        else:
+            task._next = following
+        return job
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.tasks) or len(self._idle) < len(self._threads)
+
+    def dismiss(self) -> None:
+        """Doesn't wait long for a thread that is stuck."""
+        with self.lock:
+            # The garbage collector may call this on a worker thread, which must not wait for the others.
+            if self.tasks or threading.current_thread() in self._threads:
+                return
+            threads, self._threads, self._idle = self._threads, set(), set()
+            self._work_arrived.notify_all()
+        deadline = time.monotonic() + _SECONDS_TO_FINISH
+        for thread in threads:
+            if thread.is_alive() and thread is not threading.current_thread():
+                thread.join(max(0, deadline - time.monotonic()))
+
+
+class _Workers:
+    def __init__(self) -> None:
+        self.pools = _Pool(remote=False), _Pool(remote=True)
+
+    def after_fork(self) -> None:
+        for pool in self.pools:
+            pool.is_abandoned = True
+        self.pools = _Pool(remote=False), _Pool(remote=True)
+
+    def close(self) -> None:
+        """Let running jobs end before the libraries under them shut down."""
+        for pool in self.pools:
+            with pool.lock:
+                for task in list(pool.tasks):
+                    task.cancel()
+            pool.dismiss()
+        self.after_fork()  # a later exit handler reads again what was cancelled here
+
+
+def dismiss() -> None:
+    """End the worker threads now, unless there is work for them."""
+    for pool in owned(_Workers).pools:
+        pool.dismiss()
+
+
+def is_busy() -> bool:
+    return any(pool.is_busy for pool in owned(_Workers).pools)
+
+
+atexit.register(lambda: owned(_Workers).close())

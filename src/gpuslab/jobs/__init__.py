@@ -1,1 +1,0 @@
-"""Keeping a run alive: checkpoints, restarts and the check of an installation."""

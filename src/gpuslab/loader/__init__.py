@@ -1,0 +1,1 @@
+"""What NumPy users hold: the lazy array, sequences, and epochs of batches."""

@@ -1,0 +1,56 @@
+"""Shuffled batches as NumPy arrays."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Callable, Iterator, Sequence, Tuple
+
+import numpy as np
+
+from gpuslab.columns.column import Column
+from gpuslab.columns.dense import DenseColumn
+from gpuslab.io.prefetcher import Batch, Prefetcher
+from gpuslab.loader.epoch_reads import epoch_reads
+from gpuslab.loader.epochs import Epochs
+from gpuslab.pickles import stable_name
+
+Arrays = Tuple[np.ndarray, ...]
+
+
+@stable_name
+class batches(Epochs[Arrays]):
+    __doc__ = f"""Epochs of batches, each a tuple with one ndarray for each array. They are the caller's to keep.
+
+    >>> images, labels = np.zeros((10, 784), "float32"), np.arange(10)
+    >>> [x.shape for x, y in gpuslab.batches(images, labels, batch_size=4)]
+    [(4, 784), (4, 784), (2, 784)]
+
+    {Epochs.__doc__}"""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_itinerary" in state:  # of version 0.1
+            self._sampler = state["_itinerary"]
+            self._columns = [getattr(column, "_column", None) or DenseColumn(column) for column in state["_columns"]]
+        self._own_readers()
+
+    def __iter__(self) -> Iterator[Arrays]:
+        return self._pass(self._take)
+
+    def _take(self) -> tuple[Arrays, int]:
+        epoch = self._position.epoch  # of the next one, which may never come, one window is read
+        return tuple(self._reader(self._start).take(lambda latest: latest.epoch <= epoch).arrays), 1
+
+    def _start(self) -> Prefetcher:
+        columns, finish = self._columns, self._finisher()
+        requests, plan = epoch_reads(columns, self._sampler, self._position, self._sampler.batch_size, bool(finish))
+        if not all(isinstance(column, DenseColumn) for column in columns):
+            finish = partial(_serve, columns, self._time_major, finish)
+        return Prefetcher(columns, requests, plan, finish)
+
+
+def _serve(columns: Sequence[Column], time_major: bool, then: Callable[[Batch], None] | None, batch: Batch) -> None:
+    pairs = zip(columns, batch.arrays)
+    batch.arrays = [array for column, values in pairs for array in column.served(values, batch.rows, time_major)]
+    if then:
+        then(batch)

@@ -1,0 +1,106 @@
+"""What a file holds: `gpuslab info`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Iterator, NamedTuple
+
+import numpy as np
+
+from gpuslab.columns.chunks import chunk_bytes
+from gpuslab.common import settings
+from gpuslab.common.sizes import KiB, MiB, format_size
+from gpuslab.errors import ArrayKeyError, GpuslabError
+from gpuslab.loader.opening import open_view
+from gpuslab.loader.reductions import describe
+from gpuslab.sources.names import is_path, is_url, resolve, without_secrets
+from gpuslab.sources.protocol import details_of
+from gpuslab.sources.view import View
+
+_SMALL = 64 * MiB  # one shuffle window, so no layout is slow
+_WIDEST_BAND = 12 * MiB  # the largest window holds 16 of these
+
+
+class Entry(NamedTuple):
+    key: str
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+    nbytes: int | None = None
+    chunks: tuple[int, ...] | None = None
+    compression: str | None = None
+    absent_chunks: int | None = None  # not counted behind a URL
+    warnings: tuple[str, ...] = ()
+    stats: dict[str, float | None] | None = None
+    error: str | None = None
+
+
+class Contents(NamedTuple):
+    path: str
+    arrays: list[Entry]
+
+
+def arrays_in(source: Any, options: dict[str, Any]) -> dict[str | None, View | GpuslabError]:
+    """By key. One that can't be read doesn't hide the others."""
+    try:
+        view = open_view(source, **options)
+        return {view.location and view.location.options.key: view}
+    except ArrayKeyError as error:
+        if not error.choices:
+            raise
+        keys = set(error.choices)
+    paths = [resolve(name)[0] for name in ([source] if is_path(source) else source)]
+    paths = [path for each in paths for path in ([each] if isinstance(each, str) else each)]
+    for path in paths if len(paths) > 1 else ():  # a key that only some shards have is reported, not hidden
+        keys.update(filter(None, arrays_in(path, options)))
+    found: dict[str | None, View | GpuslabError] = {}
+    for key in sorted(keys):
+        try:
+            found[key] = open_view(paths, **{**options, "key": key})
+        except GpuslabError as error:
+            found[key] = error
+    return found
+
+
+def contents(path: str, stats: bool, **options: Any) -> Contents:
+    found = arrays_in(path, options).items()
+    return Contents(without_secrets(path), [_entry(key or "", view, stats, is_url(path)) for key, view in found])
+
+
+def _entry(key: str, view: View | GpuslabError, with_stats: bool, is_remote: bool) -> Entry:
+    if not isinstance(view, View):
+        return Entry(key, error=str(view))
+    details = details_of(view.source)
+    entry = Entry(key, view.shape, view.dtype.name, view.nbytes, view.source.chunks, details.compression)
+    entry = entry._replace(warnings=tuple(layout_warnings(view)))
+    try:
+        is_countable = not is_remote and view.location and len(view.location.paths) == 1
+        entry = entry._replace(absent_chunks=details.count_absent() if is_countable else None)
+        return entry._replace(stats=_overall(view) if with_stats else None)
+    except (GpuslabError, OSError, ValueError) as error:
+        return entry._replace(error=str(error))
+
+
+def layout_warnings(view: View) -> Iterator[str]:
+    source, remedy = view.source, "gpuslab convert SRC DST.zarr stores chunks of whole rows."
+    band_bytes = min(view.band_rows, view.shape[0]) * view.row_bytes
+    if details_of(source).is_transposed:
+        yield "Fortran order, or samples along a later axis: a row lies all over the file. gpuslab convert SRC DST.npy."
+    elif chunk_bytes(source) > settings.host_memory():
+        yield f"One chunk is larger than host_memory. Raise GPUSLAB_HOST_MEMORY; then {remedy}"
+    elif source.chunks and view.band_rows > 1 and any(c < n for c, n in zip(source.chunks[1:], source.shape[1:])):
+        yield f"Chunks cut across rows, so reading one row decodes {format_size(band_bytes)}. {remedy}"
+    elif source.chunks and view.band_rows > 1 and band_bytes > _WIDEST_BAND and view.nbytes > _SMALL:
+        yield f"Chunks of {format_size(band_bytes)} are too large to shuffle well. {remedy}"
+    elif source.chunks and chunk_bytes(source) < 16 * KiB and view.nbytes > _SMALL:
+        yield f"Chunks of {format_size(chunk_bytes(source))} are slow to read. {remedy}"
+    if view.dtype == np.float64:
+        yield "float64 takes twice the disk and memory of float32. gpuslab convert SRC DST --dtype float32."
+
+
+def _overall(view: View) -> dict[str, float | None]:
+    """None for what JSON can't hold."""
+    figures = describe(view, by_column=False)._asdict()
+    return {
+        name: (int if name == "nans" else float)(value) if math.isfinite(value) else None
+        for name, value in figures.items()
+    }

@@ -1,0 +1,257 @@
+"""What `batches` and `Feed` share: the arguments, the position in the epochs, and the life of the readers."""
+
+from __future__ import annotations
+
+import weakref
+from functools import partial
+from typing import Any, Callable, Generic, Iterator, Mapping, Protocol, Sequence, TypeVar
+
+from gpuslab.columns.column import Column
+from gpuslab.columns.dense import DenseColumn
+from gpuslab.common.arguments import whole_number
+from gpuslab.common.shown import ShownInJupyter
+from gpuslab.errors import ArgumentError, warn_once
+from gpuslab.io import workers
+from gpuslab.io.changes import ChangeDetector
+from gpuslab.io.prefetcher import Batch
+from gpuslab.loader import state
+from gpuslab.loader.epoch_reads import require_windows_fit
+from gpuslab.loader.opening import open_view
+from gpuslab.loader.progress import Progress
+from gpuslab.loader.samplers import choose_sampler
+from gpuslab.loader.sequences import Sequences
+from gpuslab.loader.transforms import apply_transform
+from gpuslab.sampling.epoch_sampler import Position
+
+Item = TypeVar("Item")
+Self = TypeVar("Self", bound="Epochs")
+
+
+class Reader(Protocol):
+    """A prefetcher, or something that owns one."""
+
+    @property
+    def is_abandoned(self) -> bool: ...
+
+    def close(self) -> None: ...
+
+
+class Epochs(Generic[Item], ShownInJupyter):
+    """Each pass of a `for` loop is the next epoch, or the rest of one that was left early.
+
+    Args:
+        arrays: Paths, arrays, results of `open` or `load`, or slices of those, all with the same number of rows. A
+            result of `sequences` is served as two arrays: the padded batch and its mask.
+        batch_size: Rows in a batch, for each rank.
+        max_tokens: For sequences, the most rows times padded length in a batch. With it, `batch_size` is optional.
+        time_major: Sequences and their masks have time as their first axis, as `theano.scan` wants it.
+        shuffle: True reads blocks in random order and mixes their rows in a window. "full" is a true permutation at
+            any size, and slow on disk. False keeps the stored order.
+        seed: With the epoch, it fixes the order on every machine.
+        drop_last: Leave out an epoch's short last batch.
+        shard: (rank, world), or "auto" to ask MPI, Slurm or torchrun. Each rank gets, and reads, its own rows.
+        equal_shards: True gives all ranks the same number of rows, and leaves a few out of each epoch. False gives
+            every row to exactly one rank, as an evaluation needs.
+        rows: Row numbers, which may repeat, or a mask. An epoch is these rows only.
+        transform: Called on the worker threads as `transform(*arrays, rng)` for each batch, with a NumPy generator
+            that depends on seed, epoch, rank and batch. It returns the arrays to serve, with the same number of rows.
+        block_rows, window_rows: The shuffle's sizes. They default from the storage's layout.
+        progress: Show a progress bar: True, False, or "auto" for only on a terminal or in Jupyter.
+        storage_options: For fsspec, for those arrays that are URLs.
+    """
+
+    def __init__(
+        self,
+        *arrays: Any,
+        batch_size: int | None = None,
+        max_tokens: int | None = None,
+        time_major: bool = False,
+        shuffle: bool | str = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        shard: tuple[int, int] | str | None = None,
+        equal_shards: bool = True,
+        rows: Any = None,
+        transform: Callable[..., Any] | None = None,
+        block_rows: int | None = None,
+        window_rows: int | None = None,
+        progress: bool | str = "auto",
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        if progress not in (True, False, "auto"):
+            raise ArgumentError(f"progress={progress!r} is not one of True, False and 'auto'.")
+        if transform is not None and not callable(transform):
+            raise ArgumentError(f"transform={transform!r} must be a function of the batch's arrays and a generator.")
+        self._columns: Sequence[Column] = [
+            a._column if isinstance(a, Sequences) else DenseColumn(open_view(a, storage_options=storage_options))
+            for a in arrays
+        ]
+        self._variables = [(a, column.view) for a, column in zip(arrays, self._columns) if hasattr(a, "set_value")]
+        if (max_tokens is not None or time_major) and not any(isinstance(array, Sequences) for array in arrays):
+            raise ArgumentError("max_tokens= and time_major= are for sequences. Pass a result of gpuslab.sequences.")
+        max_tokens = None if max_tokens is None else whole_number(max_tokens, "max_tokens", 1)
+        sizes = {
+            "batch_size": batch_size,
+            "max_tokens": max_tokens,
+            "block_rows": block_rows,
+            "window_rows": window_rows,
+        }
+        self._sampler = choose_sampler(self._columns, shuffle, seed, drop_last, shard, equal_shards, rows, **sizes)
+        shuffle = "full" if shuffle == "full" else bool(shuffle)
+        self._position = Position()
+        self._handed_out: Position | None = None  # the position, while a loop and not a state has set it
+        require_windows_fit(self._columns, self._sampler, self._position)
+        self._transform = transform
+        self._time_major = bool(time_major)
+        self._progress = progress
+        self._settings = state.settings_of(self._sampler, shuffle, max_tokens)
+        self._given_sizes = [
+            name for name, size in (("block_rows", block_rows), ("window_rows", window_rows)) if size is not None
+        ]
+        self._arrays = [{**state.describe(column), "fingerprint": None} for column in self._columns]
+        self._changes: list[ChangeDetector] = []
+        self._is_closed = False
+        self._loops = 0
+        self._after_item: list[Callable[[], None]] | None = None  # a list while several batches are out at once
+        self._own_readers()
+        self._set_up(arrays)
+
+    def _own_readers(self) -> None:
+        self._readers: list[Reader] = []  # at most one; a list, so that the finalizer can see it
+        weakref.finalize(self, _stop, self._readers).atexit = False
+
+    def _set_up(self, arrays: tuple[Any, ...]) -> None:
+        """For subclasses, which so needn't repeat the arguments."""
+
+    @property
+    def epoch(self) -> int:
+        """The number of epochs finished. It advances when a loop runs to its end."""
+        return self._position.epoch
+
+    def __len__(self) -> int:
+        """The batches in a whole epoch, on this rank."""
+        return self._sampler.n_batches(Position())
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch handed out, fit for JSON. Any rank's state serves for all ranks."""
+        return state.saved(self._sampler, self._position, self._settings, self._described_arrays())
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Go on from a saved position, also with another number of ranks. Reads none of the batches before it."""
+        self._require_open()
+        blocking = self._sampler.order.blocking
+        settings = {**self._settings, **{name: getattr(blocking, name) for name in self._given_sizes}}
+        sampler, position = state.restored(saved, self._sampler, settings, self._described_arrays())
+        require_windows_fit(self._columns, sampler, position)
+        self._forget()
+        self._sampler, self._position = sampler, position
+        self._loops += 1
+
+    def close(self) -> None:
+        """Stop the readers, and let go of memory and files. `state_dict` still works."""
+        self._is_closed = True
+        self._loops += 1
+        self._forget()
+        self._columns, self._variables, self._changes = [], [], []
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        shapes = ", ".join(f"{array['dtype']} {array['shape']}" for array in self._arrays)
+        position = f"epoch {self.epoch}, batch {self._position.batch} of {len(self)}"
+        return f"<gpuslab {type(self).__name__} of {shapes}: {position}>"
+
+    def _pass(self, take: Callable[[], tuple[Item, int]]) -> Iterator[Item]:
+        """One loop. `take` gives what comes at the present position, and how many batches that is."""
+        self._require_open()
+        self._notice_changes()
+        self._loops += 1
+        loop, start = self._loops, self._position
+        last, rows_before = self._sampler.n_batches(start), self._sampler.rows_before(start)
+        if start.batch >= last > 0 and self._handed_out is start:
+            message = "This loop is empty: the one before took the epoch's last batch, but wasn't run to its end."
+            warn_once(f"{message} zip and islice do that. Pass all arrays to one feed.", about="empty loops")
+        progress = self._progress_bar(rows_before(min(start.batch, last)), rows_before(last))
+        try:
+            while (done := self._position.batch) < last:
+                item, n_batches = take()
+                self._position = self._handed_out = Position(start.epoch, done + n_batches, start.earlier)
+                if progress:
+                    progress.advance(rows_before(done + n_batches) - rows_before(done))
+                self._after_item = [] if n_batches > 1 else None
+                yield item
+                del item
+                if loop != self._loops:
+                    raise ArgumentError("This loop was overtaken by another, by load_state_dict or by close.")
+                waiting, self._after_item = self._after_item, None
+                for call in waiting or ():
+                    call()
+        except BaseException:
+            if loop == self._loops:
+                _stop(self._readers)
+            raise
+        finally:
+            if self._after_item:
+                warn_once("A loop over slabs() was left before a save that was due. Call save() again.", about="saves")
+            self._after_item = None
+            if progress:
+                progress.close()
+        self._position = Position(start.epoch + 1)
+
+    def _when_served(self, call: Callable[[], None]) -> None:
+        """Call it once the position is true: inside a range of `slabs`, that is ahead of the batches trained on."""
+        if self._after_item is None:
+            call()
+        elif call not in self._after_item:
+            self._after_item.append(call)
+
+    def _progress_bar(self, rows_done: int, n_rows: int) -> Progress | None:
+        return Progress(self.epoch, rows_done, n_rows, self._progress == "auto") if self._progress else None
+
+    def _reader(self, start: Callable[[], Any]) -> Any:
+        """The running reader, or a new one from the present position."""
+        if self._readers and self._readers[0].is_abandoned:
+            self._readers.pop().close()
+        if not self._readers:
+            self._readers.append(start())
+        return self._readers[0]
+
+    def _finisher(self) -> Callable[[Batch], None] | None:
+        return self._transform and partial(apply_transform, self._transform, self._sampler, self._time_major)
+
+    def _forget(self) -> None:
+        """Drop all that was read ahead."""
+        _stop(self._readers)
+
+    def _require_same_data(self) -> None:
+        for variable, view in self._variables:
+            if open_view(variable) is not view:
+                raise ArgumentError(f"{variable} was given other data with set_value. Make a new feed for that.")
+
+    def _notice_changes(self) -> None:
+        self._require_same_data()
+        changed = any(detector.has_changed(0, 0) for detector in self._changes)
+        if changed:
+            self._forget()
+        if changed or not self._changes:
+            views = [column.view for column in self._columns if isinstance(column, DenseColumn)]
+            self._changes = [ChangeDetector(view, 0) for view in views if view.source.borrowed and view.nbytes]
+
+    def _described_arrays(self) -> list[dict[str, Any]]:
+        for array, column in zip(self._arrays, self._columns):
+            array["fingerprint"] = array["fingerprint"] or state.fingerprint(column)
+        return self._arrays
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise ArgumentError("This feed is closed. Make a new one, and give it this one's state_dict().")
+
+
+def _stop(readers: list[Reader]) -> None:
+    if readers:
+        readers.pop().close()
+        workers.dismiss()

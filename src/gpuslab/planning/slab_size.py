@@ -1,0 +1,42 @@
+"""The size of one dataset's slab."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from gpuslab.common.sizes import GiB, MiB
+
+# libgpuarray's kernels may address an allocation with 32 bits, and give wrong rows past that in silence.
+LARGEST_ALLOCATION = 4 * GiB - 1
+PIECE_BYTES = 8 * MiB  # enough to reach the speed of the bus or the disk
+
+
+class SlabPlan(NamedTuple):
+    resident_rows: int  # the dataset's first rows, which stay once uploaded
+    window_rows: int  # the part that is refilled as a scan passes through the other rows
+    rows_per_allocation: int
+    row_bytes: int
+
+    @property
+    def slab_bytes(self) -> int:
+        return (self.resident_rows + self.window_rows) * self.row_bytes
+
+
+def plan_slab(n_rows: int, row_bytes: int, budget: int, largest_allocation: int = LARGEST_ALLOCATION) -> SlabPlan:
+    """Lay a dataset out in `budget` bytes.
+
+    What doesn't fit keeps a fixed part resident, since under a repeated scan eviction by age would never hit.
+    """
+    rows_per_allocation = largest_allocation // max(1, row_bytes)
+    if row_bytes == 0 or rows_per_allocation == 0:
+        return SlabPlan(0, 0, 1, row_bytes)
+    capacity = budget // row_bytes
+    if n_rows <= capacity:
+        return SlabPlan(n_rows, 0, rows_per_allocation, row_bytes)
+    window_rows = min(capacity // 8, PIECE_BYTES // row_bytes, rows_per_allocation)
+    return SlabPlan(capacity - window_rows, window_rows, rows_per_allocation, row_bytes)
+
+
+def batches_per_piece(batch_bytes: int, budget: int) -> int:
+    """How many of a feed's batches go to the device at once."""
+    return max(1, min(PIECE_BYTES, budget // 8) // batch_bytes)

@@ -1,1 +1,0 @@
-"""Threads that fill host buffers with rows, within `host_memory`."""

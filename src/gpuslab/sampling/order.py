@@ -1,0 +1,71 @@
+"""The settings that fix the order of rows, and their defaults for a storage layout."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Sequence
+
+import numpy as np
+
+from gpuslab.columns.column import Column, Layout
+from gpuslab.common.sizes import KiB, MiB
+from gpuslab.pickles import stable_name
+
+# These decide the default order, so they stay as they are.
+GOOD_READ_BYTES = 256 * KiB
+_WINDOW_BYTES = (64 * MiB, 192 * MiB)
+_MOST_WINDOW_ROWS = 2**20  # or the window's row numbers would outweigh its rows
+_BLOCKS_WANTED = 96
+_BLOCKS_WHERE_ROWS_ARE_FREE = 256
+
+# With fewer in a window, batches from a file sorted into ten classes have under 97% of a true shuffle's entropy.
+BLOCKS_NEEDED = 16
+
+
+@stable_name
+class Blocking(NamedTuple):
+    block_rows: int
+    block_offset: int  # the first row that starts a block; not 0 for a slice that begins inside a chunk
+    window_rows: int
+
+
+@stable_name
+class Order(NamedTuple):
+    n_rows: int  # of an epoch
+    subset: np.ndarray | None
+    shuffle: bool
+    seed: int
+    blocking: Blocking
+    equal_shards: bool
+
+
+def leading_layout(layouts: Sequence[Layout]) -> Layout:
+    """The array that blocks must suit. A small one, such as the labels, is cheap to read in any order."""
+    largest = max(layout.row_bytes for layout in layouts)
+    large = [layout for layout in layouts if layout.row_bytes * 4 >= largest]
+    return max(large, key=lambda layout: (layout.band_rows, not layout.in_ram, layout.row_bytes))
+
+
+def leading_column(columns: Sequence[Column]) -> Column:
+    layouts = [column.layout for column in columns]
+    return columns[layouts.index(leading_layout(layouts))]
+
+
+def default_blocking(
+    layouts: Sequence[Layout], n_rows: int, world: int, block_rows: int | None, window_rows: int | None
+) -> Blocking:
+    lead, row_bytes = leading_layout(layouts), max(1, sum(layout.row_bytes for layout in layouts))
+    bands = 1 if lead.in_ram else -(-GOOD_READ_BYTES // max(1, lead.band_rows * lead.row_bytes))
+    if window_rows is None:
+        wanted = _BLOCKS_WANTED * (block_rows or lead.band_rows) * row_bytes
+        window_bytes = min(max(wanted, _WINDOW_BYTES[0]), _WINDOW_BYTES[1])
+        window_rows = max(1, min(window_bytes // row_bytes, _MOST_WINDOW_ROWS))
+    if block_rows is not None:
+        return Blocking(block_rows, 0, window_rows)
+    # Ranks share chunks out whole, so that none decodes another's.
+    if n_rows <= window_rows and (world == 1 or lead.band_rows == 1):
+        return Blocking(1, 0, window_rows)
+    mixed_rows = min(window_rows, n_rows // world)
+    bands = max(1, min(bands, mixed_rows // (_BLOCKS_WHERE_ROWS_ARE_FREE * lead.band_rows)))
+    if lead.band_rows > window_rows:
+        return Blocking(window_rows, 0, window_rows)
+    return Blocking(bands * lead.band_rows, lead.band_offset, window_rows)

@@ -1,0 +1,1 @@
+"""The programs around the loader: plan, convert, doctor and bench."""

@@ -1,0 +1,52 @@
+"""Cutting appended rows into chunks, which the worker threads encode and write."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from functools import partial
+
+import numpy as np
+
+from gpuslab.common import settings
+from gpuslab.io.workers import Task
+from gpuslab.tools.writing.sink import Layout, Sink
+
+
+class Appender:
+    def __init__(self, sink: Sink, layout: Layout) -> None:
+        self._sink, self._layout = sink, layout
+        self._chunk, self._filled, self.n_rows = self._empty(), 0, 0
+        self._writes: collections.deque[Task] = collections.deque()
+        self._most_writes = min(2 * settings.threads(), settings.host_memory() // 16 // max(1, self._chunk.nbytes))
+
+    def _empty(self) -> np.ndarray:
+        return np.empty((self._layout.chunk_rows, *self._layout.row_shape), self._layout.dtype)
+
+    def append(self, rows: np.ndarray) -> None:
+        while len(rows):
+            count = min(len(rows), len(self._chunk) - self._filled)
+            self._chunk[self._filled : self._filled + count] = rows[:count]
+            rows, self._filled, self.n_rows = rows[count:], self._filled + count, self.n_rows + count
+            if self._filled == len(self._chunk):
+                self._hand_over(self._most_writes)
+
+    def _hand_over(self, most_writes: int) -> None:
+        if self._chunk[: self._filled].size:
+            write = partial(self._sink.write, self.n_rows - self._filled, self._chunk[: self._filled])
+            self._writes.append(Task([write], urgent=True))
+        while len(self._writes) > most_writes:
+            self._writes[0].wait()
+            self._writes.popleft()
+        self._chunk, self._filled = self._empty(), 0
+
+    def finish(self) -> None:
+        self._hand_over(0)
+        self._sink.finish(self.n_rows)
+
+    def abandon(self) -> None:
+        """Returns once no thread writes any more."""
+        for task in self._writes:
+            task.cancel()
+            with contextlib.suppress(Exception):
+                task.wait()

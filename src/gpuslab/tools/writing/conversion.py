@@ -1,0 +1,161 @@
+"""`gpuslab convert`."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import Any, Mapping, NamedTuple, Sequence
+
+import numpy as np
+from tqdm import tqdm
+
+from gpuslab.columns.casts import checked_cast
+from gpuslab.errors import ArgumentError, ExistsError
+from gpuslab.io.scan import scan
+from gpuslab.loader.contents import arrays_in
+from gpuslab.loader.opening import open_view
+from gpuslab.sources.names import in_natural_order, is_url, resolve, without_secrets
+from gpuslab.sources.protocol import details_of
+from gpuslab.sources.view import View
+from gpuslab.tools.writing.output import Output
+from gpuslab.tools.writing.shuffling import shuffled_pieces
+
+# These describe how the source is stored, and would make other programs misread the copy.
+_OF_THE_LAYOUT = re.compile(r"MATLAB_.*|_Netcdf4.*|_NCProperties|_nc3_strict|(DIMENSION|REFERENCE)_LIST")
+_OF_ITS_CLASS = {"CLASS", "NAME", "VERSION", "EXTDIM", "FLAVOR", "PYTABLES_FORMAT_VERSION"}
+
+
+class Written(NamedTuple):
+    key: str
+    source: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Conversion(NamedTuple):
+    path: str
+    arrays: list[Written]
+    not_carried: list[str]
+
+
+def convert(
+    sources: Sequence[str],
+    destination: str,
+    *,
+    dtype: str | None,
+    chunk_rows: int | None,
+    compression: str | None,
+    shuffle: int | None,
+    force: bool,
+    **options: Any,
+) -> Conversion:
+    output = Output(destination, chunk_rows, compression, force)
+    views, lost = _chosen(sources, output, options)
+    if dtype is not None:  # the data, and not its labels
+        stored = max(views.values(), key=lambda view: view.nbytes).dtype
+        views = {key: view.astype(dtype) if view.dtype == stored else view for key, view in views.items()}
+    if shuffle is not None and len(lengths := {view.shape[0]: key for key, view in views.items()}) > 1:
+        listed = " and ".join(f"{key} has {n_rows:,}" for n_rows, key in lengths.items())
+        raise ArgumentError(f"Arrays that are shuffled together need the same number of rows, but {listed}.")
+    for view in views.values():
+        _require_apart(view, output.path)
+
+    output.begin()
+    total = sum(view.nbytes for view in views.values()) * (1 if shuffle is None else 2)
+    with output.discarded_on_failure(), tqdm(total=total, unit="B", unit_scale=True, disable=None) as bar:
+        for key, view in views.items():
+            appender = output.add(key, view.shape[1:], view.dtype, view.shape[0], _fill_value(view, output, lost))
+            if not view.nbytes:
+                pieces: Any = [np.empty(view.shape, view.dtype)]
+            elif shuffle is None:
+                pieces = (piece for _, piece in scan(view))
+            else:
+                pieces = shuffled_pieces(view, shuffle, output.scratch, bar.update)
+            for piece in pieces:
+                appender.append(piece)
+                bar.update(piece.nbytes)
+            appender.finish()
+            _carry_attributes(view, key, output, shuffle is not None, lost)
+    output.publish()
+    written = [Written(key, view.source.name, view.shape, view.dtype.name) for key, view in views.items()]
+    return Conversion(str(output.path), written, list(dict.fromkeys(lost)))
+
+
+def _chosen(sources: Sequence[str], output: Output, options: dict[str, Any]) -> tuple[dict[str, View], list[str]]:
+    """The arrays by their keys in the output, and those that can't be read."""
+    holds_one = output.format == "npy" or bool(output.key)
+    is_shards = len(sources) > 1 and (holds_one or len({re.sub(r"\d+", "0", name) for name in sources}) == 1)
+    if is_shards and list(sources) == sorted(sources):  # as a shell expands a pattern
+        sources = in_natural_order(sources)
+    views: dict[str, View] = {}
+    lost = []
+    for source in [sources] if is_shards else sources:
+        found = {None: open_view(source, **options)} if holds_one else arrays_in(source, options)
+        if not (holds_one or options.get("key") or resolve(sources[0] if is_shards else source)[1]):  # a whole file
+            lost += _groups_without_arrays(found)
+        for key, view in found.items():
+            if not isinstance(view, View):
+                lost.append(f"{key}: {view}")
+                continue
+            stem = "data" if is_shards else Path(without_secrets(str(source))).stem.replace("*", "") or "data"
+            is_alone = len(found) == 1 and (is_shards or len(sources) == 1)
+            key = output.key or ("" if is_alone and not key and output.format != "hdf5" else key or stem)
+            if any(f"{a}/".startswith(f"{b}/") for other in views for a, b in ((key, other), (other, key))):
+                raise ArgumentError(f"Two arrays would be named {key!r}. To join them, write to {output.path}:/{key}.")
+            views[key.strip("/")] = view
+    if not views:
+        raise ArgumentError(f"Nothing can be converted. {' '.join(lost)}")
+    return views, lost
+
+
+def _groups_without_arrays(found: Mapping[Any, Any]) -> list[str]:
+    details = [details_of(view.source) for view in found.values() if isinstance(view, View)]
+    carried = {group for each in details for group in each.groups()}
+    groups = details[0].all_groups() if details else {}
+    return [
+        f"the attribute {name!r} of the group /{group}"
+        for group in groups
+        if group not in carried
+        for name in groups[group]
+    ]
+
+
+def _require_apart(view: View, destination: Path) -> None:
+    for name in [*(view.location.paths if view.location else ()), *details_of(view.source).other_files]:
+        source = Path(os.path.realpath(name))
+        is_same = destination.exists() and source.exists() and source.samefile(destination)
+        if not is_url(name) and (is_same or source in destination.parents or destination in source.parents):
+            raise ExistsError(f"{destination} is the source, or lies in or around it. Choose another name.")
+
+
+def _fill_value(view: View, output: Output, lost: list[str]) -> Any:
+    value = details_of(view.source).fill_value
+    if value is None or np.asarray(value).dtype.names:
+        return None
+    try:
+        if output.format != "npy":
+            return checked_cast(np.atleast_1d(value), view.dtype, "", range(1))[0]
+    except ArgumentError:
+        pass
+    if value != 0:
+        lost.append(f"the fill value {value} of {view.source.name}")
+    return None
+
+
+def _carry_attributes(view: View, key: str, output: Output, is_shuffled: bool, lost: list[str]) -> None:
+    assert view.location is not None
+    details, options = details_of(view.source), view.location.options
+    rows_moved = is_shuffled or options.axis or options.split or len(view.location.paths) > 1
+    outdated = {"split"} if rows_moved else set()
+    outdated |= {"_ARRAY_DIMENSIONS", "DIMENSION_LABELS"} if options.axis else set()
+    for place, attributes in [*details.groups().items(), (None, details.attributes)]:
+        for name in attributes:
+            try:
+                is_there = place is None or (key and f"/{key}".startswith(f"/{place}".rstrip("/") + "/"))
+                is_of_the_layout = _OF_THE_LAYOUT.fullmatch(name) or (name in _OF_ITS_CLASS and "CLASS" in attributes)
+                if is_of_the_layout or name in outdated or not is_there:
+                    raise ValueError
+                output.container.set_attribute(key if place is None else place, name, attributes[name])
+            except (OSError, TypeError, ValueError):
+                lost.append(f"the attribute {name!r} of {view.source.name if place is None else f'the group /{place}'}")

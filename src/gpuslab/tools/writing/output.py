@@ -1,0 +1,139 @@
+"""A file or a store that is being written under another name, and appears whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any, Iterator
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from gpuslab.common import atomic, settings
+from gpuslab.common.arguments import whole_number
+from gpuslab.common.sizes import MiB, format_size
+from gpuslab.errors import ArgumentError, ExistsError, GpuslabError, TooLargeError, WriteError
+from gpuslab.sources.magic import is_zarr
+from gpuslab.sources.names import is_path, is_url
+from gpuslab.tools.writing.appending import Appender
+from gpuslab.tools.writing.sink import Container, Layout
+
+_FORMATS = {".npy": "npy", ".h5": "hdf5", ".hdf5": "hdf5", ".hdf": "hdf5", ".zarr": "zarr"}
+# The first is the default.
+_COMPRESSIONS = {
+    "npy": ["none"],
+    "hdf5": ["none", "gzip", "lzf", "lz4", "zstd"],
+    "zarr": ["lz4", "zstd", "gzip", "none"],
+}
+
+
+class Output:
+    def __init__(self, name: Any, chunk_rows: int | None, compression: str | None, force: bool) -> None:
+        """Checks the arguments. Nothing is written before `begin`."""
+        text = os.path.expanduser(os.fsdecode(name)) if is_path(name) else ""
+        match = re.fullmatch(r"(?is)(.*(\.npy|\.h5|\.hdf5?|\.zarr))/*(?::/*(.*))?", text)
+        if match is None or is_url(text):
+            raise ArgumentError("The name to write to must be a local path that ends in .npy, .h5 or .zarr.")
+        self.path, self.format, self.key = Path(os.path.realpath(match[1])), _FORMATS[match[2].lower()], match[3]
+        self._chunk_rows = None if chunk_rows is None else whole_number(chunk_rows, "chunk_rows", 1)
+        self._compression, self._force = compression or _COMPRESSIONS[self.format][0], force
+        if self._compression not in _COMPRESSIONS[self.format]:
+            raise ArgumentError(
+                f"{self.format} has no compression {compression!r}: {', '.join(_COMPRESSIONS[self.format])}."
+            )
+        if self.format == "npy" and (self.key or chunk_rows):
+            raise ArgumentError("An npy file has neither keys nor chunks. Write to .h5 or .zarr.")
+        self._require_free()
+        self.scratch = self.path.with_name(f".{self.path.name}.partial")
+        self._lock = FileLock(self.scratch / "lock", timeout=0, thread_local=False)
+        self._appenders: list[Appender] = []
+        self.container: Container
+
+    @property
+    def is_open(self) -> bool:
+        return self._lock.is_locked
+
+    def _require_free(self) -> None:
+        if self.path.is_dir() and not is_zarr(self.path):
+            raise ExistsError(f"{self.path} is a folder, and no Zarr store. Choose another name.")
+        if self.path.exists() and not self._force:
+            raise ExistsError(
+                f"{self.path} exists. Choose another name, or replace all of it with --force or force=True."
+            )
+
+    @contextlib.contextmanager
+    def discarded_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.discard()
+            if isinstance(error, OSError) and not isinstance(error, GpuslabError):
+                raise WriteError(f"{self.path} can't be written: {error}. Nothing of it was kept.") from error
+            raise
+
+    def begin(self) -> None:
+        with self.discarded_on_failure():
+            self.scratch.mkdir(exist_ok=True)
+            try:
+                self._lock.acquire()
+            except Timeout:
+                raise ExistsError(f"Something else is writing {self.path}. Wait for it.") from None
+            for name in ("new", "old"):  # what a killed run left
+                shutil.rmtree(self.scratch / name, ignore_errors=True)
+            self.container = _container(self.format)(self.scratch / "new")
+
+    def add(
+        self, key: str, row_shape: tuple[int, ...], dtype: np.dtype, n_rows: int | None = None, fill_value: Any = None
+    ) -> Appender:
+        if key and {"", ".", ".."} & set(key.split("/")):
+            raise ArgumentError(f"{key!r} can't be a key. Give a name such as 'train/images'.")
+        row_bytes = math.prod(row_shape) * dtype.itemsize
+        chunk_rows = self._chunk_rows or max(1, min(MiB // max(1, row_bytes), n_rows or MiB))
+        if chunk_rows * row_bytes > min(settings.host_memory() // 4, 1024 * MiB):
+            raise TooLargeError(
+                f"A chunk of {chunk_rows:,} rows takes {format_size(chunk_rows * row_bytes)}, and may take a quarter "
+                "of host_memory, and 1 GiB at most. Use fewer rows, or raise GPUSLAB_HOST_MEMORY."
+            )
+        is_flat = (self._chunk_rows is None and self._compression == "none") or not row_bytes
+        compression = self._compression if row_bytes else "none"
+        layout = Layout(row_shape, dtype, chunk_rows, compression, fill_value, n_rows if is_flat else None)
+        self._appenders.append(Appender(self.container.add(key, layout), layout))
+        return self._appenders[-1]
+
+    def publish(self) -> None:
+        """Call each appender's `finish` first."""
+        with self.discarded_on_failure():
+            self.container.close()
+            self._require_free()
+            if self.path.exists():  # the old data must not go before the new is on the disk
+                atomic.publish(self.scratch / "new", self.path, aside=self.scratch / "old")
+            else:
+                os.rename(self.scratch / "new", self.path)
+        self.discard()
+
+    def discard(self) -> None:
+        if self.is_open:
+            for appender in self._appenders:
+                appender.abandon()
+            with contextlib.suppress(Exception):
+                self.container.close()
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            self._lock.release()
+
+
+def _container(format: str) -> Any:
+    if format == "hdf5":
+        from gpuslab.tools.writing.hdf5_sink import Hdf5File
+
+        return Hdf5File
+    if format == "zarr":
+        from gpuslab.tools.writing.zarr_sink import ZarrFolder
+
+        return ZarrFolder
+    from gpuslab.tools.writing.npy_sink import NpyFile
+
+    return NpyFile

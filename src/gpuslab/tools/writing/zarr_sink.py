@@ -1,0 +1,80 @@
+"""Writing Zarr format 2, which every release of zarr-python reads."""
+
+from __future__ import annotations
+
+import collections
+import json
+from pathlib import Path
+from typing import Any
+
+import numcodecs
+import numpy as np
+from isal import isal_zlib
+
+from gpuslab.tools.writing.sink import Layout, Sink
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return value.decode()
+    if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.names and value.dtype.char not in "gG":
+        return value.tolist()
+    raise TypeError(f"JSON has no {type(value).__name__}")
+
+
+def _fill(value: Any) -> Any:
+    if isinstance(value, complex):
+        return [_fill(value.real), _fill(value.imag)]
+    return json.dumps(value) if isinstance(value, float) and not np.isfinite(value) else value
+
+
+class ZarrFolder:
+    def __init__(self, path: Path) -> None:
+        self._root = path
+        self._attributes: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+
+    def add(self, key: str, layout: Layout) -> Sink:
+        folder, compression = self._root / key, layout.compression
+        folder.mkdir(parents=True)
+        for group in Path(key).parents:
+            (self._root / group / ".zgroup").write_text(json.dumps({"zarr_format": 2}))
+        codec = (
+            numcodecs.Zlib(1)
+            if compression == "gzip"
+            else None
+            if compression == "none"
+            else numcodecs.Blosc(compression, 5 if compression == "lz4" else 3)
+        )
+
+        def write(row: int, block: np.ndarray) -> None:
+            block = layout.padded(block)
+            stored = (
+                isal_zlib.compress(block.data, 2)
+                if compression == "gzip"
+                else codec.encode(block)
+                if codec
+                else block.data
+            )
+            (folder / f"{row // layout.chunk_rows}{'.0' * len(layout.row_shape)}").write_bytes(stored)
+
+        def finish(n_rows: int) -> None:
+            metadata = {
+                "zarr_format": 2,
+                "shape": [n_rows, *layout.row_shape],
+                "chunks": [layout.chunk_rows, *(max(1, length) for length in layout.row_shape)],
+                "dtype": layout.dtype.str,
+                "order": "C",
+                "compressor": codec and codec.get_config(),
+                "filters": None,
+                "fill_value": _fill(np.asarray(layout.fill_value).item()),
+            }
+            (folder / ".zarray").write_text(json.dumps(metadata, indent=2))
+
+        return Sink(write, finish)
+
+    def set_attribute(self, key: str, name: str, value: Any) -> None:
+        self._attributes[key][name] = json.loads(json.dumps(value, default=_plain))
+
+    def close(self) -> None:
+        for key, attributes in self._attributes.items():
+            (self._root / key / ".zattrs").write_text(json.dumps(attributes, indent=2))

@@ -1,0 +1,65 @@
+"""A directory of checkpoints. Each is an npz file: a JSON manifest and one npy member a variable, all under CRC-32."""
+
+from __future__ import annotations
+
+import io
+import json
+import re
+import zipfile
+from pathlib import Path
+from typing import Any, Iterable
+
+import numpy as np
+
+from gpuslab.common.atomic import publish
+from gpuslab.errors import ArgumentError
+
+VERSION = 1
+_MANIFEST = "checkpoint.json"
+
+
+class DamagedError(Exception):
+    pass
+
+
+def checkpoints_in(directory: Path) -> list[Path]:
+    """The oldest first."""
+    return sorted(
+        (path for path in directory.glob("*") if re.fullmatch(r"checkpoint-\d+\.npz", path.name)), key=_number
+    )
+
+
+def _number(path: Path) -> int:
+    return int(path.stem.rpartition("-")[2])
+
+
+def write(directory: Path, contents: dict[str, Any], arrays: Iterable[tuple[str, np.ndarray]]) -> None:
+    """Hold the directory's lock."""
+    path = directory / f"checkpoint-{max(map(_number, checkpoints_in(directory)), default=0) + 1:08}.npz"
+    partial, names = directory / ".partial", []
+    try:
+        with zipfile.ZipFile(partial, "w") as archive:
+            for number, (name, array) in enumerate(arrays):
+                names.append(name)
+                with archive.open(f"{number}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array, allow_pickle=False)
+            archive.writestr(_MANIFEST, json.dumps({"version": VERSION, **contents, "variables": names}))
+        publish(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    with open(path, "rb") as file:  # a file that can't be opened isn't damaged
+        try:
+            archive = zipfile.ZipFile(file)
+            manifest = json.loads(archive.read(_MANIFEST))
+            if manifest["version"] == VERSION:
+                members = (io.BytesIO(archive.read(f"{k}.npy")) for k in range(len(manifest["variables"])))
+                arrays = (np.lib.format.read_array(member, allow_pickle=False) for member in members)
+                return manifest, dict(zip(manifest["variables"], arrays))
+        except MemoryError:
+            raise
+        except Exception as error:  # zipfile has an error for each place that can be damaged
+            raise DamagedError(f"{path} is damaged ({error})") from error
+    raise ArgumentError(f"{path} has version {manifest['version']!r}, not {VERSION}. Upgrade gpuslab.")

@@ -1,0 +1,93 @@
+"""`gpuslab run`: a job on a free card, started again where that can help."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import os
+import signal
+import sys
+import tempfile
+from pathlib import Path
+from typing import Sequence
+
+from gpuslab.common import counters, settings
+from gpuslab.common.sizes import Size, format_size, parse_size
+from gpuslab.device.cards import NvidiaCard, visible_cards
+from gpuslab.device.lookup import live_card, theano_flag
+from gpuslab.diagnosis.causes import BUSY, CONTEXT_LOST, WORKSPACE
+from gpuslab.diagnosis.diagnose import Diagnosis, diagnosis_of
+from gpuslab.errors import ArgumentError
+from gpuslab.planning.budget import default_budget
+from gpuslab.training import places
+from gpuslab.training.child import ENDING, run_child, signals_held
+
+_LONGEST_PAUSE = 300
+_SECONDS_BETWEEN_LOOKS = 0.5
+
+
+def supervise(command: Sequence[str], wait_for: Size | None, restarts: int, pause: float) -> int:
+    """The last run's exit status."""
+    if not math.isfinite(pause):
+        raise ArgumentError("--pause must be a number of seconds.")
+    cards = visible_cards()
+    largest = max((card.total_bytes for card in cards), default=0)
+    if wait_for and not cards:
+        raise ArgumentError("--wait-for needs an NVIDIA card, and NVML finds none. Check nvidia-smi.")
+    least_free = parse_size(wait_for, "--wait-for", largest) if wait_for else 0
+    if least_free > largest:
+        raise ArgumentError(f"--wait-for {wait_for} would wait for ever: the largest card has {format_size(largest)}.")
+    with signals_held(), contextlib.ExitStack() as kept:
+        flags = [os.environ.get("THEANO_FLAGS"), places.take_compile_flag(kept)]
+        if cards and (theano_flag("device") or "").startswith("cuda"):
+            flags.append("device=cuda")  # the job sees one card only
+        peak_file = Path(kept.enter_context(tempfile.TemporaryDirectory()), "peak")
+        variables = {"PYTHONUNBUFFERED": "1", **os.environ, counters.PEAK_FILE: str(peak_file)}
+        variables["THEANO_FLAGS"] = ",".join(filter(None, flags))
+        budget = settings.memory()
+        for n_restarts in itertools.count():
+            peak_file.write_text("")
+            with contextlib.ExitStack() as held:
+                card = _wait_for_card(least_free, held) if cards else None
+                outcome = run_child(command, {**variables, "CUDA_VISIBLE_DEVICES": card.uuid} if card else variables)
+            if outcome.status == 0 or outcome.was_told_to_end:
+                break
+            diagnosis = diagnosis_of(outcome.log)
+            _say(f"the job ended with status {outcome.status}. {diagnosis}")
+            if diagnosis.kind not in (BUSY, CONTEXT_LOST, WORKSPACE) or diagnosis.repeats or n_restarts == restarts:
+                _say(f"giving up after {restarts} restarts." if n_restarts == restarts else "a restart wouldn't help.")
+                break
+            if diagnosis.kind == WORKSPACE:
+                peaks = list(map(int, peak_file.read_text().split()))
+                budget = max(1, (max(peaks, default=0) or budget or _usual_budget(card, diagnosis)) // 2)
+                variables["GPUSLAB_MEMORY"] = variables[settings.MEMORY_LIMIT] = str(budget)
+                _say(f"the slabs now get GPUSLAB_MEMORY={budget} ({format_size(budget)}).")
+            seconds = min(pause * 2 ** min(n_restarts, 30), max(pause, _LONGEST_PAUSE))
+            _say(f"restart {n_restarts + 1} of {restarts} in {seconds:g} s.")
+            _sleep(seconds)
+    return outcome.status
+
+
+def _usual_budget(card: NvidiaCard | None, diagnosis: Diagnosis) -> int:
+    return default_budget(card.free_bytes if card else diagnosis.total_bytes or live_card("cpu").free_bytes)
+
+
+def _wait_for_card(least_free: int, held: contextlib.ExitStack) -> NvidiaCard:
+    card = places.take_card(least_free, held)
+    if card is None:
+        _say("waiting for a card that no other job has" + f", with {format_size(least_free)} free" * bool(least_free))
+    while card is None:
+        _sleep(_SECONDS_BETWEEN_LOOKS)
+        card = places.take_card(least_free, held)
+    _say(f"running on {card.name} ({card.uuid}), with {format_size(card.free_bytes)} free.")
+    return card
+
+
+def _sleep(seconds: float) -> None:
+    if received := signal.sigtimedwait(ENDING, seconds):
+        raise SystemExit(128 + received.si_signo)
+
+
+def _say(message: str) -> None:
+    print(f"gpuslab: {message}", file=sys.stderr, flush=True)
