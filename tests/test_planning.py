@@ -91,3 +91,16 @@ def test_cgroup_limits(tmp_path, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert list(cgroup_allowances(tmp_path)) == [500]
+
+
+@pytest.mark.parametrize(
+    ("hard", "high", "left"), [("max", 900, 200), (1000, 900, 200), (800, 900, 100), (1000, "max", 300), (1000, 600, 0)]
+)
+def test_the_lower_of_a_cgroups_two_limits_counts(tmp_path, hard, high, left):
+    group = tmp_path / "sys/fs/cgroup/job"
+    for folder in (group, tmp_path / "proc/self"):
+        folder.mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text("0::/job\n")
+    for name, value in {"max": hard, "high": high, "current": 700, "stat": "anon 700"}.items():
+        (group / f"memory.{name}").write_text(f"{value}\n")
+    assert min(cgroup_allowances(tmp_path)) == left

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from pathlib import Path
 from typing import Iterator
 
@@ -10,11 +11,12 @@ import psutil
 from gpuslab.errors import TooLargeError
 from gpuslab.sizes import MiB, format_size
 
-# (mount point, limit file, usage file, the statistics that count reclaimable page cache)
-_CGROUP_V2 = ("sys/fs/cgroup", "memory.max", "memory.current", ("inactive_file", "active_file"))
+# (mount point, limit files, usage file, the statistics that count reclaimable page cache)
+# Above memory.high nothing is killed, but the kernel throttles the process.
+_CGROUP_V2 = ("sys/fs/cgroup", ("memory.max", "memory.high"), "memory.current", ("inactive_file", "active_file"))
 _CGROUP_V1 = (
     "sys/fs/cgroup/memory",
-    "memory.limit_in_bytes",
+    ("memory.limit_in_bytes",),
     "memory.usage_in_bytes",
     ("total_inactive_file", "total_active_file"),
 )
@@ -38,9 +40,10 @@ def cgroup_allowances(root: Path) -> Iterator[int]:
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        mount, limit_file, usage_file, cache_names = _CGROUP_V1 if controllers else _CGROUP_V2
+        mount, limit_files, usage_file, cache_names = _CGROUP_V1 if controllers else _CGROUP_V2
         relative = Path(group.lstrip("/"))
-        for folder in (root / mount / level for level in (relative, *relative.parents)):
+        folders = (root / mount / level for level in (relative, *relative.parents))
+        for folder, limit_file in itertools.product(folders, limit_files):
             try:
                 limit = int((folder / limit_file).read_text())
                 usage = int((folder / usage_file).read_text())
