@@ -68,6 +68,10 @@ ALLOC = raised("main", NO_MEMORY) + node(
 NOT_STARTED = "ERROR (theano.gpuarray): Could not initialize pygpu, support disabled\n"
 KALDI = "ERROR (nnet3-train:Add():cu-matrix.cc:9) cudaError_t 2 : \"out of memory\" returned from 'cudaMalloc()'\n"
 ACTIVE = "LOG (nnet3-train:Pick():cu-device.cc:9) The active GPU is [0]: Tesla K20 free:{}M, used:{}M, total:5000M,\n"
+MAPPED = "Mapped name None to device cuda0: {} (0000:01:00.0)\n"
+REFUSED = raised("main", "RuntimeError: GpuKernel_init error 3: nvrtcCompileProgram: NVRTC_ERROR_INVALID_OPTION")
+NO_HANDLE = "RuntimeError: ('Error creating cudnn handle. This can be a sign of a too old driver.', {})"
+NO_CONTEXT = "pygpu.gpuarray.GpuArrayException: b'cuEventCreate: CUDA_ERROR_INVALID_CONTEXT: invalid device context'"
 
 # The log, its kind, and figures that it must give.
 CASES = {
@@ -137,6 +141,15 @@ CASES = {
         {},
     ),
     "CNMeM": ("initCnmem: cnmemInit call failed! Reason=CNMEM_STATUS_OUT_OF_MEMORY. numdev=1", "setup", {}),
+    "refused architecture": (REFUSED, "setup", {"repeats": False}),
+    "cuDNN handle": (
+        NOT_STARTED + raised("_make_handle", NO_HANDLE.format(4)),
+        "setup",
+        {"alternative": "device-busy"},
+    ),
+    "no room for cuDNN": (NOT_STARTED + raised("_make_handle", NO_HANDLE.format(2)), "device-busy", {}),
+    "second thread": (raised("run", NO_CONTEXT), "setup", {"repeats": True}),
+    "a thread after the failure": (ALLOC + NO_CONTEXT, "workspace-too-large", {"repeats": False}),
     "fork": (old(4096, 0, 0, "initialization error"), "setup", {}),
     "Kaldi, shared": (ACTIVE.format(900, 4100) + KALDI, "device-busy", {"other_bytes": 4100 * MiB, "backend": "kaldi"}),
     "Kaldi, alone": (ACTIVE.format(4900, 100) + KALDI, "workspace-too-large", {"alternative": None}),
@@ -271,6 +284,44 @@ def test_kind_and_figures(case, form):
     assert {name: getattr(diagnosis, name) for name in ["kind", *figures]} == {"kind": kind, **figures}
     assert bool(diagnosis.evidence) == bool(diagnosis.remedies) == (kind != "unknown")
     assert bool(diagnosis.alternative) == bool(diagnosis.how_to_tell)
+
+
+OBSTACLES = [
+    (REFUSED, "too old or too new for the card, or the card has compute capability 10"),
+    (MAPPED.format("Some Card") + REFUSED, "too old or too new"),
+    *(
+        (MAPPED.format(name) + REFUSED, "too new for this card")
+        for name in ["Tesla V100-SXM2-16GB", "GeForce GTX 1080 Ti", "Quadro P5000"]
+    ),
+    *(
+        (MAPPED.format(name) + REFUSED, "too old for this card")
+        for name in ["NVIDIA H100 PCIe", "Quadro RTX 5000", "GeForce GTX 1660", "A100-SXM4-40GB"]
+    ),
+    *((MAPPED.format(name) + REFUSED, "capability 10 and up") for name in ["NVIDIA B200", "NVIDIA GeForce RTX 5090"]),
+    ("nvrtc: error: invalid value for --gpu-architecture (-arch)", "too old or too new"),
+    ("GpuArrayException: b'cuLinkAddData: CUDA_ERROR_UNSUPPORTED_PTX_VERSION'", "too new for the driver"),
+    (NOT_STARTED + raised("_make_handle", NO_HANDLE.format(1)), "its handle could not be created"),
+    (raised("_make_handle", NO_HANDLE.format(1)), "its handle could not be created"),
+    (raised("run", NO_CONTEXT), "second thread"),
+    (raised("run", "GpuArrayException: b'invalid device context'"), "second thread"),
+    ("GpuArrayException: b'nvrtcCompileProgram: NVRTC_ERROR_COMPILATION'", "The GPU never started"),
+]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_what_keeps_theano_off_the_card_is_named(form):
+    for text, words in OBSTACLES:
+        diagnosis = gpuslab.diagnose(FORMS[form](text))
+        assert (diagnosis.kind, words in diagnosis.summary) == ("setup", True), text
+
+
+@pytest.mark.parametrize(
+    "error", ["No cuda device available", "cuDevicePrimaryCtxRetain: CUDA_ERROR_DEVICE_UNAVAILABLE"]
+)
+def test_a_refused_context_may_be_the_compute_mode(error):
+    assert "prohibited" in str(
+        gpuslab.diagnose(NOT_STARTED + raised("init_dev", f"GpuArrayException: b'{error}'")).remedies
+    )
 
 
 def test_remedies_have_their_numbers():

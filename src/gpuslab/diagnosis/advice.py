@@ -43,6 +43,10 @@ _SETUP_REMEDIES = {
     ),
     "could not be imported|no module|installed version|api version": "Install pygpu 0.7.6 from conda-forge.",
     "old gpu back|sandbox.cuda": "Use Theano 1.0.5 with device=cuda, in place of device=gpu.",
+    "no cuda device available": (
+        "With device=cuda, libgpuarray hides why each card failed: it may be full, or in the exclusive or prohibited "
+        "compute mode. device=cuda0 shows the reason."
+    ),
     "driver|no_?device|no cuda|ordinal|number of gpus": (
         "Check that nvidia-smi lists the card, and that CUDA_VISIBLE_DEVICES and device= name it."
     ),
@@ -104,6 +108,8 @@ def _busy(figures: Figures, log: Excerpt) -> Iterator[str]:
     yield f"See what holds {held} with gpuslab doctor. A desktop, a notebook or a dead job's process may."
     wait = f" --wait-for {figures.total_bytes * 3 // 4 // MiB}MiB" if figures.total_bytes else ""
     yield f"Take a free card, or wait for one: gpuslab run{wait} -- COMMAND"
+    if log.find("unavailable"):
+        yield "A card in the prohibited compute mode is unavailable even when idle. gpuslab doctor shows the mode."
 
 
 def _fragmented(figures: Figures, log: Excerpt) -> Iterator[str]:

@@ -47,6 +47,9 @@ def _failed_start(log: Excerpt) -> Cause:
         if inner := first_sign(FAILURES, log.text, cause):
             log.cite(*inner[:2])
             return Cause(cause)
+    if log.find("error creating cudnn handle", cite=True):
+        # Theano blames the driver for any status, and adds its number: 2 is CUDNN_STATUS_ALLOC_FAILED.
+        return Cause(BUSY, SETUP) if log.find(r"too old driver\.', 2\)") else Cause(SETUP, BUSY)
     if log.find("preallocat|cnmem|gmem", cite=True):
         return Cause(SETUP, BUSY)
     return Cause(BUSY, SETUP) if log.find("out_?of_?memory|alloc_failed|allocation failed", cite=True) else Cause(SETUP)

@@ -7,9 +7,10 @@ import dataclasses
 from typing import BinaryIO
 
 from gpuslab.diagnosis import advice
-from gpuslab.diagnosis.causes import UNKNOWN, cause_of
+from gpuslab.diagnosis.causes import SETUP, UNKNOWN, cause_of
 from gpuslab.diagnosis.figures import Figures, figures_in
 from gpuslab.diagnosis.logs import BLOCK, Scanner
+from gpuslab.diagnosis.obstacles import obstacle_in
 from gpuslab.errors import WrongTypeError
 from gpuslab.shown import Shown
 
@@ -66,13 +67,14 @@ def diagnosis_of(scanner: Scanner) -> Diagnosis:
         return Diagnosis()
     figures = figures_in(log)
     cause = cause_of(log, figures)
+    obstacle = obstacle_in(log) if cause.kind == SETUP else None
     return Diagnosis(
         **vars(figures),
         kind=cause.kind,
-        summary=advice.summary(cause.kind, figures),
-        remedies=advice.remedies(cause.kind, figures, log),
+        summary=obstacle.summary if obstacle else advice.summary(cause.kind, figures),
+        remedies=obstacle.remedies if obstacle else advice.remedies(cause.kind, figures, log),
         evidence=log.evidence,
         alternative=cause.alternative,
         how_to_tell=advice.how_to_tell(cause),
-        repeats=bool(log.find(advice.FAULTY_KERNEL)),
+        repeats=bool(log.find(advice.FAULTY_KERNEL) or (obstacle and obstacle.repeats)),
     )
