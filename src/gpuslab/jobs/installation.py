@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import importlib.metadata
 import json
+import os
 import platform
+import re
 import subprocess
 import sys
 from typing import Iterator, Mapping, NamedTuple
@@ -14,11 +16,19 @@ import psutil
 from packaging.specifiers import SpecifierSet
 
 from gpuslab.device.cards import NvidiaCard, visible_cards
+from gpuslab.device.lookup import card_for, theano_device
 from gpuslab.diagnosis.diagnose import diagnose
+from gpuslab.diagnosis.toolkits import Version, card_mismatch, dotted, driver_mismatch
 from gpuslab.sizes import format_size
 
 _BESIDE_THEANO = {"python": "<3.11", "theano": ">=1.0.5", "numpy": "<1.24", "setuptools": "<81", "pygpu": ">=0.7,<0.8"}
 _SECONDS_FOR_THE_TRIAL = 600
+_SECONDS_FOR_A_LIBRARY = 60
+# Each loads a library by the name that libgpuarray uses, and prints its CUDA version, if it tells.
+_VERSION_PROGRAMS = {
+    "libcuda.so": "library.cuDriverGetVersion(byref(a)) or print(a.value // 1000, a.value // 10 % 100)",
+    "libnvrtc.so": "library.nvrtcVersion(byref(a), byref(b)) or print(a.value, b.value)",
+}
 
 
 class Finding(NamedTuple):
@@ -36,13 +46,7 @@ def check_installation() -> Checkup:
     for name in _BESIDE_THEANO:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
-    cards = visible_cards()
-    findings = [
-        *version_findings(versions),
-        *(each for k, card in enumerate(cards) for each in _card_findings(k, card)),
-    ]
-    if not cards:
-        findings.append(Finding("warning", "NVML finds no NVIDIA card."))
+    findings = [*version_findings(versions), *cuda_findings()]
     if "theano" in versions:
         findings += _trial_findings()
     return Checkup(all(finding.level != "problem" for finding in findings), findings)
@@ -62,11 +66,78 @@ def version_findings(versions: Mapping[str, str]) -> Iterator[Finding]:
         yield Finding("warning", "pygpu is not installed, so Theano can't use a GPU. conda-forge has it.")
 
 
-def _card_findings(number: int, card: NvidiaCard) -> Iterator[Finding]:
-    heat = "" if card.celsius is None else f", {card.celsius} C"
-    memory = f"{format_size(card.free_bytes)} of {format_size(card.total_bytes)} free"
+def cuda_findings() -> Iterator[Finding]:
+    """The cards, and what keeps Theano off each. That is a problem only for the card that Theano is set to use."""
+    if not (cards := visible_cards()):
+        setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+        among = "" if setting is None else f" in CUDA_VISIBLE_DEVICES={setting!r}"
+        yield Finding("warning", f"NVML finds no NVIDIA card{among}.")
+        return
+    device = theano_device() or ""
+    wanted = None
+    if asked := re.fullmatch(r"cuda(\d*)", device):
+        wanted = card_for(asked[1], cards)
+        if wanted is None:
+            yield Finding("warning", f"Theano is set to device={device}, and NVML finds no card of that number.")
+    if cards[0].is_number_guessed:
+        yield Finding(
+            "warning", "CUDA doesn't tell its order of cards, so these numbers follow the bus, and Theano's may differ."
+        )
+    level = "problem" if wanted else "warning"
+    versions: dict[str, Version | None] = {}
+    for library in _VERSION_PROGRAMS:
+        try:
+            versions[library] = _library_version(library)
+        except OSError:
+            yield Finding("warning", f"{library} doesn't load by that name. Put it in a folder of LD_LIBRARY_PATH.")
+    driver, nvrtc = versions.get("libcuda.so"), versions.get("libnvrtc.so")
+    if driver and nvrtc:
+        mismatch = driver_mismatch(driver, nvrtc)
+        fits = Finding("ok", f"NVRTC {dotted(nvrtc)}, and a driver for CUDA {dotted(driver)}")
+        yield Finding(level, mismatch) if mismatch else fits
+    for card in cards:
+        yield from _card_findings(card)
+        for obstacle in _obstacles(card, nvrtc):
+            yield Finding(level if card is wanted else "warning", f"Theano can't use card {card.number}. {obstacle}")
+
+
+def _library_version(library: str) -> Version | None:
+    """None where it doesn't tell, and an OSError where it doesn't load. A broken one can crash the process."""
+    start = f"from ctypes import *; library, a, b = CDLL({library!r}), c_int(), c_int(); print('loaded', flush=True)"
+    command = [sys.executable, "-I", "-S", "-c", f"{start}; {_VERSION_PROGRAMS[library]}"]
+    try:
+        output = subprocess.run(command, capture_output=True, errors="replace", timeout=_SECONDS_FOR_A_LIBRARY).stdout
+    except subprocess.TimeoutExpired:
+        return None
+    if "loaded" not in output:
+        raise OSError(library)
+    told = re.search(r"loaded\n(\d+) (\d+)", output)
+    return (int(told[1]), int(told[2])) if told else None
+
+
+def _obstacles(card: NvidiaCard, nvrtc: Version | None) -> Iterator[str]:
+    if card.is_prohibited:
+        yield (
+            "It is in the prohibited compute mode. "
+            f"An administrator can change that with: nvidia-smi -i {card.nvml_index} -c DEFAULT"
+        )
+    if card.capability and (mismatch := card_mismatch(card.capability, nvrtc)):
+        yield mismatch
+
+
+def _card_findings(card: NvidiaCard) -> Iterator[Finding]:
+    number = card.number
+    facts = [
+        card.name,
+        f"{format_size(card.free_bytes)} of {format_size(card.total_bytes)} free",
+        card.celsius is not None and f"{card.celsius} C",
+        card.is_exclusive and "exclusive mode",
+        card.capability and f"compute capability {dotted(card.capability)}",
+        card.mig_path and f"MIG instance {card.uuid}",
+        card.nvml_index != number and f"GPU {card.nvml_index} in nvidia-smi",
+    ]
     level = "warning" if card.free_bytes < card.total_bytes / 2 else "ok"
-    yield Finding(level, f"Card {number}: {card.name}, {memory}{heat}" + ", exclusive mode" * card.is_exclusive)
+    yield Finding(level, f"Card {number}: {', '.join(str(fact) for fact in facts if fact)}")
     for pid, nbytes in card.processes.items():
         name = "not visible from here"
         with contextlib.suppress(psutil.Error):

@@ -11,7 +11,7 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock, Timeout
 
-from gpuslab.device.cards import NvidiaCard, visible_cards
+from gpuslab.device.cards import NvidiaCard, allowed_cards
 from gpuslab.device.lookup import theano_flag
 
 
@@ -25,8 +25,8 @@ def _locked(path: Path, held: contextlib.ExitStack) -> bool:
 
 def take_card(least_free: int, held: contextlib.ExitStack) -> NvidiaCard | None:
     """The card with most free memory that no other job of this user has, or None while there is none."""
-    for card in sorted(visible_cards(), key=lambda card: -card.free_bytes):
-        is_open = card.free_bytes >= least_free and not (card.is_exclusive and card.processes)
+    for card in sorted(allowed_cards(), key=lambda card: -card.free_bytes):
+        is_open = card.free_bytes >= least_free and card.takes_a_process
         if is_open and _locked(platformdirs.user_cache_path("gpuslab") / "locks" / f"{card.uuid}.lock", held):
             return card
     return None

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Sequence
 
 from gpuslab import counters, settings
-from gpuslab.device.cards import NvidiaCard, visible_cards
-from gpuslab.device.lookup import live_card, theano_flag
+from gpuslab.device.cards import NvidiaCard, allowed_cards
+from gpuslab.device.lookup import live_card, theano_device
 from gpuslab.diagnosis.causes import BUSY, CONTEXT_LOST, WORKSPACE
 from gpuslab.diagnosis.diagnose import Diagnosis, diagnosis_of
 from gpuslab.errors import ArgumentError
@@ -31,7 +31,7 @@ def supervise(command: Sequence[str], wait_for: Size | None, restarts: int, paus
     """The last run's exit status."""
     if not math.isfinite(pause):
         raise ArgumentError("--pause must be a number of seconds.")
-    cards = visible_cards()
+    cards = _usable_cards()
     largest = max((card.total_bytes for card in cards), default=0)
     if wait_for and not cards:
         raise ArgumentError("--wait-for needs an NVIDIA card, and NVML finds none. Check nvidia-smi.")
@@ -40,7 +40,7 @@ def supervise(command: Sequence[str], wait_for: Size | None, restarts: int, paus
         raise ArgumentError(f"--wait-for {wait_for} would wait for ever: the largest card has {format_size(largest)}.")
     with signals_held(), contextlib.ExitStack() as kept:
         flags = [os.environ.get("THEANO_FLAGS"), places.take_compile_flag(kept)]
-        if cards and (theano_flag("device") or "").startswith("cuda"):
+        if cards and (theano_device() or "").startswith("cuda"):
             flags.append("device=cuda")  # the job sees one card only
         peak_file = Path(kept.enter_context(tempfile.TemporaryDirectory()), "peak")
         variables = {"PYTHONUNBUFFERED": "1", **os.environ, counters.PEAK_FILE: str(peak_file)}
@@ -67,6 +67,16 @@ def supervise(command: Sequence[str], wait_for: Size | None, restarts: int, paus
             _say(f"restart {n_restarts + 1} of {restarts} in {seconds:g} s.")
             _sleep(seconds)
     return outcome.status
+
+
+def _usable_cards() -> list[NvidiaCard]:
+    cards = allowed_cards()
+    if cards and all(card.is_prohibited for card in cards):
+        raise ArgumentError(
+            "Every card is in the prohibited compute mode, so the job would wait for ever. An administrator can "
+            "change that with nvidia-smi -c DEFAULT. To run without a card, set CUDA_VISIBLE_DEVICES to nothing."
+        )
+    return [card for card in cards if not card.is_prohibited]
 
 
 def _usual_budget(card: NvidiaCard | None, diagnosis: Diagnosis) -> int:
