@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 from gpuslab.device.memory import Memory
-from gpuslab.ranks import ranks_on_this_machine
+from gpuslab.ranks import cards_of_the_job, ranks_on_this_machine, ranks_with_the_same_cards
 
 
 def own_share(memory: Memory) -> int:
     """Ranks start together, and each would see all of it free."""
-    n_ranks = ranks_on_this_machine()
-    if n_ranks > 1 and memory.is_gpu:
-        from gpuslab.device.cards import processes_beside
-
-        # Each rank's context exists from its import of Theano on, but one may be late: so at least an even spread.
-        if seen := processes_beside(memory.bus_id):  # type: ignore[union-attr]
-            n_processes, n_cards = seen
-            n_ranks = min(n_ranks, max(n_processes, -(-n_ranks // n_cards)))
+    n_ranks = _ranks_on_card(memory.bus_id) if memory.is_gpu else ranks_on_this_machine()  # type: ignore[union-attr]
     return memory.free_bytes() // n_ranks
+
+
+def _ranks_on_card(bus_id: str | None) -> int:
+    if bus_id is None:  # OpenCL, which Slurm's binding of NVIDIA cards may not reach
+        return ranks_on_this_machine()
+    if (most := ranks_with_the_same_cards()) == 1:
+        return 1
+    from gpuslab.device.cards import processes_beside
+
+    if (seen := processes_beside(bus_id)) is None:
+        return most
+    n_processes, n_cards = seen
+    # Each rank's context exists from its import of Theano on, but one may be late: so at least an even spread.
+    allotted = cards_of_the_job()
+    spread = -(-ranks_on_this_machine() // allotted) if allotted else -(-most // n_cards)
+    return min(most, max(n_processes, spread))
