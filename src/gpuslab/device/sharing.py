@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
-from gpuslab.common.ranks import ranks_on_this_machine
+from gpuslab.common.ranks import cards_of_the_job, ranks_on_this_machine, ranks_with_the_same_cards
 from gpuslab.device.backend import Backend
 
 
-def own_share(memory: Backend) -> int:
+def own_share(backend: Backend) -> int:
     """Ranks start together, and each would see all of it free."""
-    n_ranks = ranks_on_this_machine()
-    if n_ranks > 1 and memory.is_gpu:
-        from gpuslab.device.cards import processes_beside
+    n_ranks = _ranks_on_card(backend.bus_id) if backend.is_gpu else ranks_on_this_machine()
+    return backend.free_bytes() // n_ranks
 
-        # Each rank's context exists from its import of Theano on, but one may be late: so at least an even spread.
-        if seen := processes_beside(memory.bus_id):
-            n_processes, n_cards = seen
-            n_ranks = min(n_ranks, max(n_processes, -(-n_ranks // n_cards)))
-    return memory.free_bytes() // n_ranks
+
+def _ranks_on_card(bus_id: str | None) -> int:
+    if bus_id is None:  # OpenCL, which Slurm's binding of NVIDIA cards may not reach
+        return ranks_on_this_machine()
+    if (most := ranks_with_the_same_cards()) == 1:
+        return 1
+    from gpuslab.device.cards import processes_beside
+
+    if (seen := processes_beside(bus_id)) is None:
+        return most
+    n_processes, n_cards = seen
+    # Each rank's context exists from its import of Theano on, but one may be late: so at least an even spread.
+    allotted = cards_of_the_job()
+    spread = -(-ranks_on_this_machine() // allotted) if allotted else -(-most // n_cards)
+    return min(most, max(n_processes, spread))

@@ -57,7 +57,8 @@ def plan(
         batch_size: Rows in a batch.
         memory: The card's free memory, or a percentage of the live card's. Default: all that the live card has free.
         reserve: The part of that to leave to the model, as a size or a percentage. Default: the loader's headroom.
-        device: The live card, as Theano names it ("cuda1", "opencl0:0", "cpu"). Default: as in THEANO_FLAGS.
+        device: The live card, as Theano names it ("cuda1", "opencl0:0", "cpu"). Default: as in THEANO_FLAGS or
+            .theanorc.
         storage_options: For fsspec, with a URL.
     """
     arrays, calls = _arrays(sources, shape, dtype, storage_options)
