@@ -43,15 +43,15 @@ def host_peak_of(train, inputs):
     return peak + sum(array.nbytes for array in held)
 
 
-def measured_and_estimated(folder):
+def measured_and_estimated(folder, names=SIZES):
     device = DeviceBytes(folder)
     import theano
 
     from examples import models
 
-    for name, sizes in SIZES.items():
+    for name in names:
         train, inputs_for = getattr(models, name)()
-        for size in sizes:
+        for size in SIZES[name]:
             inputs = inputs_for(*size)
             estimate = gpuslab.estimate(train, *(array.shape for array in inputs))
             train(*inputs)

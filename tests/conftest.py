@@ -1,46 +1,65 @@
 import importlib.util
 import subprocess
-import threading
 from pathlib import Path
 
 import hypothesis
 import pytest
 
-import tests.support  # noqa: F401
 from gpuslab import runtime
+from gpuslab.io import workers
 from tests.compiler import compile_quickly
+from tests.support import RUNS_ALL, examples, threads_left
 
 compile_quickly()
 hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+    "seeded",
+    max_examples=examples(100),
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
 
 
-# These need the many packages of environment.yml, or take minutes on any one device.
-NOT_PORTABLE = {"examples", "test_formats.py", "test_remote.py"}
 collect_ignore = [] if importlib.util.find_spec("pytensor") else ["test_other_frameworks.py"]
+
+ON_A_DEVICE = {"graph", "device"}
+OF_THE_BACKEND = {"test_device_failures.py", "test_feed.py", "test_sequence_feed.py", "test_slab.py"}
+NEED_MANY_PACKAGES = {"examples", "test_formats.py", "test_remote.py"}  # which only environment.yml has
+# Each tells from the parts of a file's path whether it runs.
+SELECTIONS = {
+    "graph": lambda parts: parts & ON_A_DEVICE,
+    "backend": lambda parts: parts & OF_THE_BACKEND,
+    "host": lambda parts: parts & OF_THE_BACKEND or not parts & ON_A_DEVICE,
+    "portable": lambda parts: not parts & NEED_MANY_PACKAGES,
+}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--only", choices=["graph", "portable"], help="the tests that depend on the device, or on Python")
+    parser.addoption("--only", choices=SELECTIONS, help="the tests that depend on the device, or on Python")
 
 
 def pytest_ignore_collect(collection_path, config):
     only, parts = config.getoption("--only"), set(collection_path.relative_to(config.rootpath).parts)
-    if collection_path.is_file() and only:
-        return ("graph" not in parts if only == "graph" else bool(NOT_PORTABLE & parts)) or None
-    return None
+    return (only and collection_path.is_file() and not SELECTIONS[only](parts)) or None
+
+
+def pytest_collection_modifyitems(config, items):
+    if not RUNS_ALL:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.fixture(autouse=True)
 def fresh_runtime(monkeypatch):
     for name in ("GPUSLAB_MEMORY", "GPUSLAB_HOST_MEMORY", "GPUSLAB_THREADS"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(workers, "_SECONDS_IDLE", 3600)  # or a leaked thread would end before anyone looks
     runtime.renew()
     yield
     runtime.renew()
-    assert [thread for thread in threading.enumerate() if thread.name.startswith("gpuslab")] == []
+    assert threads_left() == []
 
 
 @pytest.fixture(scope="session")

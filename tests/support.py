@@ -5,15 +5,45 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import threading
+import time
+import traceback
 
 import h5py
 import hdf5plugin  # noqa: F401 (h5py needs its filters, and before netCDF4 offers others)
 import numcodecs
 import numpy as np
+import pytest
 import tensorstore
 import zarr
 
 import gpuslab
+from gpuslab.io import workers
+
+RUNS_ALL = bool(os.environ.get("GPUSLAB_ALL_TESTS"))
+
+
+def slow(*values):
+    """A case for `scripts/test --all` only. A quicker case of the same test must make the same kind of check."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def examples(count):
+    """For a property test: all of them under `scripts/test --all`, and else a quarter."""
+    return count if RUNS_ALL else count // 4
+
+
+def threads_left():
+    """Those that run gpuslab's code, whatever their names."""
+    stacks = {ident: traceback.extract_stack(frame) for ident, frame in sys._current_frames().items()}
+    ours = {ident for ident, stack in stacks.items() if any(f.filename.startswith(gpuslab.__path__[0]) for f in stack)}
+    others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
+    return [thread for thread in others if thread.ident in ours or thread.name.startswith("gpuslab")]
+
+
+def wait_for_workers():
+    while workers.is_busy():
+        time.sleep(0.001)
 
 
 def sample(shape, dtype="float32", seed=0):

@@ -23,9 +23,11 @@ from tests.support import (
     PEAK_RSS,
     Spent,
     assert_same,
+    examples,
     python_command,
     run_python,
     sample,
+    threads_left,
     write_hdf5,
     write_npy,
     write_zarr2,
@@ -40,10 +42,6 @@ SMALL = {"batch_size": 32, "block_rows": 7, "window_rows": 150}
 def ids_of(batches):
     """The row numbers in a pass over (IDS, ...)."""
     return [row for batch in batches for row in batch[0].tolist()]
-
-
-def reader_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("gpuslab")]
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -64,7 +62,7 @@ def test_arrays_stay_aligned_and_the_order_ignores_the_format(tmp_path, name, op
 
 
 @given(st.data())
-@settings(max_examples=100)
+@settings(max_examples=examples(100))
 @pytest.mark.filterwarnings("ignore:This loop is empty")
 def test_any_settings_against_numpy(tmp_path_factory, data):
     draw = data.draw
@@ -400,17 +398,19 @@ def test_nothing_is_left_behind(tmp_path, how, name):
         if how in ("break", "exception"):
             with contextlib.suppress(KeyError):
                 for _ in batches:
+                    assert threads_left()
                     if how == "exception":
                         raise KeyError
                     break
-            assert reader_threads() == []
+            assert threads_left() == []
         else:
             list(batches)
+            assert threads_left()
         if how == "close":
             batches.close()
         else:
             del batches
-        assert reader_threads() == []
+        assert threads_left() == []
         assert str(path) not in [file.path for file in psutil.Process().open_files()]
     finally:
         gc.enable()

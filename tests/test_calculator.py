@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpuslab
-from tests.support import FORMATS, Spent, command_line, run_python, sample
+from tests.support import FORMATS, Spent, command_line, examples, run_python, sample
 
 MiB = 2**20
 needs_pygpu = pytest.mark.skipif(not importlib.util.find_spec("pygpu"), reason="pip has no pygpu")
 
 
-@settings(max_examples=400)
+@settings(max_examples=examples(400))
 @given(
     shape=st.lists(st.integers(1, 10**5), min_size=1, max_size=3),
     memory=st.integers(2, 2**36),

@@ -14,7 +14,7 @@ import gpuslab
 from gpuslab.diagnosis import logs, signs
 from gpuslab.diagnosis.diagnose import diagnose_file
 from gpuslab.tools.installation import version_findings
-from tests.support import command_line
+from tests.support import command_line, examples
 
 MiB, GiB = 2**20, 2**30
 NO_MEMORY = "pygpu.gpuarray.GpuArrayException: b'cuMemAlloc: CUDA_ERROR_OUT_OF_MEMORY: out of memory'"
@@ -346,7 +346,7 @@ def test_a_long_log_takes_little_memory(line):
     assert (kind, peak < 16 * MiB) == ("workspace-too-large", True)
 
 
-@settings(max_examples=300)
+@settings(max_examples=examples(300))
 @given(st.lists(st.sampled_from([text for text, _, _ in CASES.values()]) | st.text(max_size=9), max_size=4), st.data())
 def test_any_text_gets_an_answer(parts, data):
     text = "".join(parts)
@@ -358,7 +358,7 @@ def test_any_text_gets_an_answer(parts, data):
 def test_the_quick_search_hides_no_wording(sign):
     without_lookarounds = re.sub(r"\(\?<?!(?:[^()]|\([^()]*\))*\)", "", sign.pattern.pattern)
 
-    @settings(max_examples=5)
+    @settings(max_examples=examples(5))
     @given(st.from_regex(without_lookarounds, fullmatch=True))
     def holds_the_literal(text):
         assert sign.literal in text

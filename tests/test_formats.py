@@ -26,7 +26,7 @@ from hypothesis import strategies as st
 import gpuslab
 from gpuslab import GpuslabError, GpuslabWarning
 from tests import support
-from tests.support import FORMATS, PEAK_RSS, assert_same, python_command, run_python, sample
+from tests.support import FORMATS, PEAK_RSS, assert_same, examples, python_command, run_python, sample
 
 X = sample((60, 5, 4))
 SOME = [59, 3, 3, 20, 21, 0]
@@ -45,7 +45,7 @@ def test_axis(tmp_path, format, axis):
     assert_reads(gpuslab.open(FORMATS[format](tmp_path, X), axis=axis), np.moveaxis(X, axis, 0))
 
 
-@settings(max_examples=200)
+@settings(max_examples=examples(200))
 @given(
     st.permutations(range(3)), st.lists(st.slices(9), min_size=3, max_size=3), st.lists(st.integers(0, 99), max_size=6)
 )

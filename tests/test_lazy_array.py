@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import gpuslab
-from tests.support import FORMATS, WRITES_SHARDS, Spent, assert_same, sample, write_npy, write_zarr2
+from tests.support import FORMATS, WRITES_SHARDS, Spent, assert_same, examples, sample, write_npy, write_zarr2
 
 SHAPE = (24, 5, 4)
 DATA = sample(SHAPE)
@@ -54,7 +54,7 @@ def test_named_indices(array, index):
 
 
 @given(st.data())
-@settings(max_examples=150)
+@settings(max_examples=examples(150))
 def test_any_chain_of_basic_indices(array, data):
     lazy, expected = array, DATA
     for _ in range(3):
@@ -65,7 +65,7 @@ def test_any_chain_of_basic_indices(array, data):
 
 
 @given(arrays.integer_array_indices(SHAPE), st.integers(1, 3))
-@settings(max_examples=50)
+@settings(max_examples=examples(50))
 def test_any_integer_arrays(array, index, rank):
     assert_same(array[index[:rank]], DATA[index[:rank]])
 

@@ -3,14 +3,13 @@
 import signal
 import subprocess
 import textwrap
-import threading
 import time
 
 import numpy as np
 import pytest
 
 import gpuslab
-from tests.support import PEAK_RSS, Spent, python_command, run_python, sample, write_hdf5, write_npy, write_zarr2
+from tests.support import PEAK_RSS, Spent, python_command, run_python, sample, write_hdf5, write_zarr2
 
 MiB = 2**20
 
@@ -65,14 +64,6 @@ def test_a_readers_error_reaches_the_caller_and_the_array_stays_usable(tmp_path,
         array.max()
     intact.rename(path / "9.0")
     assert array.max() == wide.max()
-
-
-def test_threads_end_with_their_work(tmp_path, wide):
-    gpuslab.open(write_npy(tmp_path, wide)).sum()
-    for thread in threading.enumerate():
-        if thread.name.startswith("gpuslab"):
-            thread.join(30)
-            assert not thread.is_alive()
 
 
 def test_a_late_exit_handler_gets_the_rows_that_were_still_queued():

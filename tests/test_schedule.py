@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from gpuslab.sampling.order import Blocking, Layout, Order, default_blocking
 from gpuslab.sampling.permutations import permuted, shuffled, spread
 from gpuslab.sampling.shares import split_epoch
+from tests.support import examples
 
 
 def order_of(n_rows, block=1, window=2**20, offset=0, subset=None, shuffle=True, seed=0, equal=True):
@@ -64,7 +65,7 @@ def orders(draw):
     st.lists(st.tuples(st.integers(1, 5), st.integers(1, 40)), max_size=3),
     st.integers(1, 5),
 )
-@settings(max_examples=400)
+@settings(max_examples=examples(400))
 def test_every_row_once_however_the_ranks_change(order, epoch, earlier, world):
     rows = []
     for stage, (earlier_world, taken) in enumerate(earlier):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpuslab
-from tests.support import FORMATS, Spent, assert_same, padded, ragged
+from tests.support import FORMATS, Spent, assert_same, examples, padded, ragged
 
 
 def variable_length(folder, items):
@@ -57,7 +57,7 @@ def test_every_way_to_give_them(tmp_path, way):
     assert_same(mask, padded(items)[1])
 
 
-@settings(max_examples=150)
+@settings(max_examples=examples(150))
 @given(st.data())
 def test_any_settings_against_numpy(data):
     n = data.draw(st.integers(24, 200))

@@ -43,6 +43,10 @@ def open(
         strict: Make a chunk that is absent an error, and not its fill value.
         stored_dtype, shape, offset: Of a file without a header. The first length may be -1.
         storage_options: For fsspec, with a URL.
+
+    >>> np.save("rows.npy", np.arange(12).reshape(4, 3))
+    >>> gpuslab.open("rows.npy")[[3, 0], 1]
+    array([10,  1])
     """
     raw = {"stored_dtype": stored_dtype, "shape": shape, "offset": offset}
     choice = {"field": field, "axis": axis, "split": split, "strict": strict, "storage_options": storage_options}
@@ -70,6 +74,12 @@ def load(
         borrow: False takes a private copy of an ndarray. Files and memmaps are never copied.
         memory: The most device memory that this dataset and its slices may hold, within the process's budget.
         backend: "theano" or "pytensor". Default: the one that the program has imported, or that is installed.
+
+    >>> np.save("rows.npy", np.arange(12, dtype="float32").reshape(4, 3))
+    >>> x, i = gpuslab.load("rows.npy"), theano.tensor.lscalar()
+    >>> total = theano.function([i], x[2 * i : 2 * i + 2].sum())
+    >>> float(total(1))
+    51.0
     """
     view = open_view(source, key, field=field, dtype=dtype, borrow=borrow, **options)
     limit = None if memory is None else parse_size(memory, "memory")

@@ -1,6 +1,7 @@
 """Runs the manual's Python, and its gpuslab commands, on small files with the names that it uses."""
 
 import contextlib
+import doctest
 import re
 import shlex
 from pathlib import Path
@@ -61,6 +62,16 @@ def test_python(page, program, tmp_path):
             s3fs.S3FileSystem(**program["options"]).put("images.zarr", "bucket/images.zarr", recursive=True)
         for block in blocks(page, "python"):
             exec(block, program)
+
+
+@pytest.mark.parametrize("name", [name for name in gpuslab.__all__ if not name.startswith("Gpuslab")])
+def test_a_public_docstring_has_an_example_that_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"gpuslab": gpuslab, "np": np, "theano": theano}
+    result = doctest.DocTestRunner().run(
+        doctest.DocTestParser().get_doctest(getattr(gpuslab, name).__doc__, names, name, None, 0)
+    )
+    assert (result.failed, result.attempted > 0) == (0, True)
 
 
 def test_the_readmes_change(program):

@@ -16,7 +16,7 @@ from theano.sandbox.rng_mrg import MRG_RandomStreams
 from theano.tensor.shared_randomstreams import RandomStreams
 
 import gpuslab
-from tests.support import command_line, python_command, run_python, sample
+from tests.support import command_line, python_command, run_python, sample, slow
 
 DATA = sample((100, 6)) / 120
 
@@ -72,9 +72,10 @@ def start(*arguments, **variables):
     return subprocess.Popen(python_command(PROGRAM, *arguments), stdout=subprocess.PIPE, text=True, env=variables)
 
 
-def test_twenty_kills(tmp_path):
+@pytest.mark.parametrize("n_kills", [2, slow(20)])
+def test_kills(tmp_path, n_kills):
     moments = random.Random(0)
-    for _ in range(20):
+    for _ in range(n_kills):
         with start(tmp_path / "killed", 1, 100) as job:  # saving at every step, so most kills land in a save
             job.stdout.readline()
             time.sleep(moments.uniform(0, 0.03))

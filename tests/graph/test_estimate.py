@@ -11,21 +11,22 @@ from hypothesis import strategies as st
 import gpuslab
 from gpuslab import runtime
 from gpuslab.device.ledger import ledger
-from tests.support import Spent, run_python, sample
+from tests.support import Spent, examples, run_python, sample, slow
 
 MiB = 2**20
 ON_CPU = theano.config.device == "cpu"
 
 
-def test_against_real_runs(tmp_path):
+@pytest.mark.parametrize("models", ["perceptron", slow("convolutional two_layer_gru encoder_decoder")])
+def test_against_real_runs(tmp_path, models):
     program = """
         import json, pathlib, sys
         from benchmarks.estimates import measured_and_estimated
-        for name, size, real, estimate in measured_and_estimated(pathlib.Path(sys.argv[1])):
+        for name, size, real, estimate in measured_and_estimated(pathlib.Path(sys.argv[1]), sys.argv[2:]):
             print(json.dumps([name, size, real, estimate.peak_bytes, estimate.unknown, estimate.float64]))
     """
-    results = list(map(json.loads, run_python(program, tmp_path).splitlines()))
-    assert len(results) == 12
+    results = list(map(json.loads, run_python(program, tmp_path, *models.split()).splitlines()))
+    assert len(results) == 3 * len(models.split())
     python_objects = 64 * 1024 * ON_CPU  # tracemalloc counts those too
     for name, size, real, estimated, unknown, float64 in results:
         assert real - python_objects <= estimated <= 1.15 * real, (name, size)
@@ -106,7 +107,7 @@ def test_batches_of_datasets_and_feeds_count_and_their_slabs_dont():
 @pytest.fixture
 def small_device(monkeypatch):
     """The device's real report can't be made this small."""
-    monkeypatch.setattr(ledger(), "_measure", lambda backend: 16 * MiB)
+    monkeypatch.setattr(ledger(), "_measure", lambda: 16 * MiB)
 
 
 @pytest.mark.parametrize("told_by", ["the same function", "another function", "a feed's function", "reserve", "a size"])
@@ -134,7 +135,7 @@ def test_room_is_left_before_the_first_allocation(small_device):
     assert 0 < gpuslab.stats().slab_bytes_peak < 16 * MiB - 2500 * 4400
 
 
-@settings(max_examples=25)
+@settings(max_examples=examples(25))
 @given(st.integers(50, 3000), st.integers(1, 40), st.integers(20_000, 400_000), st.integers(1, 50), st.booleans())
 def test_a_run_never_exceeds_its_plan(n_rows, columns, memory, batch_size, uses_feed):
     arrays = sample((n_rows, columns)), sample(n_rows, "int32")

@@ -5,7 +5,7 @@ import pytest
 
 import gpuslab
 from tests.graph.framework import T, change_flags, scan, theano, theano_only
-from tests.support import Spent, assert_same, sample, write_npy
+from tests.support import Spent, assert_same, sample, slow, write_npy
 
 X = sample((400, 12))
 Y = sample((400, 1), seed=1)
@@ -87,9 +87,11 @@ REWRITTEN = {
     "advanced indices combined": lambda x, y, a, b, v: (x[v, :4] * x[v, 8:])[:, 0],
     "shape after work": lambda x, y, a, b, v: module_for(x).stack([(x / 2)[3:].flatten().shape[0], x[a:b].shape[0]]),
 }
+OPTIMIZERS = ["fast_run", slow("fast_compile"), None]
 CASES = [
-    *[(name, optimizer) for name in DIRECT for optimizer in ("fast_run", "fast_compile", None)],
-    *[(name, optimizer) for name in REWRITTEN for optimizer in ("fast_run", "fast_compile")],
+    *[(name, "fast_run") for name in {**DIRECT, **REWRITTEN}],
+    *[(name, None) if name in ("slice", "vector", "matrix", "mask", "shape") else slow(name, None) for name in DIRECT],
+    *[(name, "fast_compile") if name == "centred" else slow(name, "fast_compile") for name in {**DIRECT, **REWRITTEN}],
 ]
 
 
@@ -112,7 +114,7 @@ def test_against_numpy(datasets, name, optimizer):
         assert_same(function(a, b, v), expression(X, Y, np.int64(a), b, v))
 
 
-@pytest.mark.parametrize("optimizer", ["fast_run", "fast_compile", None])
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_givens(datasets, optimizer):
     batch, i = T.matrix(), T.lscalar()
     givens = {batch: datasets[0][i * 30 : (i + 1) * 30]}
@@ -120,7 +122,7 @@ def test_givens(datasets, optimizer):
     assert_same(np.concatenate([function(i) for i in range(14)]), X + 1)
 
 
-@pytest.mark.parametrize("optimizer", ["fast_run", "fast_compile", None])
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("row", [400, -401])
 def test_a_row_out_of_range(datasets, optimizer, row):
     i, v = T.lscalar(), T.lvector()
@@ -185,7 +187,7 @@ def test_values_mix_with_theano(datasets):
 
 
 class TestWhole:
-    @pytest.mark.parametrize("optimizer", ["fast_run", "fast_compile", None])
+    @pytest.mark.parametrize("optimizer", OPTIMIZERS)
     @pytest.mark.parametrize(
         "use",
         [
@@ -206,7 +208,7 @@ class TestWhole:
         )
         np.testing.assert_allclose(ours(), plain(), rtol=1e-6)
 
-    @pytest.mark.parametrize("optimizer", ["fast_run", "fast_compile", None])
+    @pytest.mark.parametrize("optimizer", OPTIMIZERS)
     def test_where_it_does_not(self, datasets, optimizer):
         function, spent = (
             theano.function([], datasets[0].mean(0), mode=theano.compile.Mode(optimizer=optimizer)),
@@ -230,7 +232,7 @@ class TestWhole:
 
 
 class TestScan:
-    @pytest.mark.parametrize("optimizer", ["fast_run", "fast_compile"])
+    @pytest.mark.parametrize("optimizer", OPTIMIZERS[:2])
     @pytest.mark.parametrize("passed", ["closure", "non_sequences", "strict", "expression"])
     def test_loss_and_gradient(self, datasets, optimizer, passed):
         def run(x):

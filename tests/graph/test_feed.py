@@ -9,8 +9,8 @@ import pytest
 import gpuslab
 from gpuslab.device.ledger import ledger
 from tests.graph.framework import DEVICE, IS_THEANO, T, theano
-from tests.support import FORMATS, Spent, assert_same, sample, write_npy
-from tests.test_batches import reader_threads
+from tests.graph.test_variable import one_pass, slicer
+from tests.support import FORMATS, Spent, assert_same, sample, threads_left, wait_for_workers, write_npy
 
 N = 1000
 X = sample((N, 6))
@@ -92,9 +92,44 @@ def test_what_fits_is_uploaded_once_in_its_stored_dtype(tmp_path):
     assert gpuslab.stats().bytes_uploaded == gpuslab.stats().bytes_read == X.size
 
 
-def test_in_stored_order_a_part_stays():
+@pytest.mark.parametrize("first", ["slices", "the feed"])
+def test_a_feed_shares_the_slab_of_its_variable(tmp_path, first):
+    gpuslab.configure(memory=2 * X.nbytes)
+    x = gpuslab.load(write_npy(tmp_path, X))
+    feed, rows = gpuslab.Feed(IDS.astype("int16"), x, **SMALL), slicer(x)
+    passes = [
+        lambda: assert_same(one_pass(rows, N), X),
+        lambda: [assert_same(read(i)[1], X[feed.rows(i)]) for i in feed],
+    ]
+    read = reader(feed)
+    for run in passes if first == "slices" else passes[::-1]:
+        run()
+    assert gpuslab.stats().bytes_uploaded == X.nbytes + 2 * N
+
+
+def test_a_feed_sees_a_change_to_rows_that_slices_made_resident():
+    data = X.copy()
+    x = gpuslab.load(data, memory=2 * X.nbytes)
+    one_pass(slicer(x), N)
+    data += 1
+    feed = gpuslab.Feed(x, **SMALL)
+    read = reader(feed)
+    for i in feed:
+        assert_same(read(i)[0], data[feed.rows(i)])
+
+
+def test_the_first_epoch_of_a_feed_that_fits_is_read_ahead(tmp_path):
+    gpuslab.configure(memory=2 * X.nbytes)
+    loop = iter(gpuslab.Feed(write_npy(tmp_path, X), **SMALL))
+    next(loop)
+    wait_for_workers()
+    assert gpuslab.stats().bytes_read >= gpuslab.stats().bytes_uploaded + X[:100].nbytes
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_part_stays(shuffle):
     gpuslab.configure(memory=X.nbytes // 2)
-    feed = gpuslab.Feed(X, batch_size=10, shuffle=False)
+    feed = gpuslab.Feed(X, batch_size=10, shuffle=shuffle)
     list(feed)
     spent = Spent()
     list(feed)
@@ -197,6 +232,17 @@ def test_set_value_is_not_ignored():
         list(feed)
 
 
+def test_set_value_in_mid_epoch_mixes_no_rows():
+    gpuslab.configure(memory=4000)
+    x = gpuslab.load(X)
+    feed = gpuslab.Feed(x, **SMALL)
+    read = reader(feed)
+    with pytest.raises(gpuslab.GpuslabError, match="Make a new feed"):
+        for i in feed:
+            x.set_value(X + 1)
+            assert_same(read(i)[0], X[feed.rows(i)])
+
+
 def test_beside_a_dataset_that_takes_the_whole_budget():
     gpuslab.configure(memory=X.nbytes)
     feed, validate = gpuslab.Feed(X, **SMALL), theano.function([], gpuslab.load(X + 1))
@@ -213,10 +259,11 @@ def test_nothing_is_left_behind(tmp_path, memory, how):
     gpuslab.configure(memory=memory)
     feed = gpuslab.Feed(write_npy(tmp_path, X), **SMALL)
     read, last = reader(feed), list(feed)[-1]
+    assert threads_left()
     gc.disable()
     try:
         feed.close() if how == "close" else (feed := None)
-        assert (reader_threads(), ledger().held_bytes()) == ([], 0)
+        assert (threads_left(), ledger().held_bytes()) == ([], 0)
     finally:
         gc.enable()
     with pytest.raises(AssertionError, match="not in the feed's slab"):

@@ -9,7 +9,7 @@ import pytest
 import gpuslab
 from tests.released import cases
 from tests.released.cases import DATA, STORED
-from tests.released.test_released import VALUES, stored_pickle
+from tests.released.test_released import VALUES, new_pickle, stored_pickle
 from tests.support import assert_same
 
 
@@ -33,7 +33,7 @@ def test_pickles_of_a_variable_and_a_function(tmp_path, made_by):
     if made_by == "the release":
         pickled = stored_pickle(cases.things_with_theano, tmp_path)
     else:
-        pickled = pickle.dumps(cases.things_with_theano(tmp_path))
+        pickled = new_pickle(cases.things_with_theano(tmp_path))
     things, rows = pickle.loads(pickled), DATA[:-10]
     expected = [rows[3:5], rows[[9, 1]], rows.reshape(-1, 8)[3], np.int64(50), rows]
     for actual, wanted in zip(things["function"](3, [9, 1]), expected):

@@ -17,7 +17,17 @@ from gpuslab.device.ledger import ledger
 from gpuslab.device.resident import ResidentRows
 from tests.graph.framework import DEVICE, T, theano
 from tests.graph.test_variable import one_pass, slicer
-from tests.support import FORMATS, Spent, assert_same, run_python, sample, write_hdf5, write_npy
+from tests.support import (
+    FORMATS,
+    Spent,
+    assert_same,
+    examples,
+    run_python,
+    sample,
+    wait_for_workers,
+    write_hdf5,
+    write_npy,
+)
 
 X = sample((4000, 64))
 B = 20
@@ -70,6 +80,27 @@ def test_a_miss_fetches_its_rows_only(tmp_path, start):
     x = gpuslab.load(write_npy(tmp_path, X), memory=X.nbytes // 4)
     slicer(x)(start, start + 5), taker(x)([start + 700, start + 50])
     assert gpuslab.stats().bytes_read == gpuslab.stats().bytes_uploaded == X[:7].nbytes
+
+
+@pytest.mark.parametrize("budget", [X.nbytes, X.nbytes // 4])
+@pytest.mark.parametrize("kept_in", ["a shared variable", "an ndarray"])
+def test_slices_of_a_permutation_are_read_ahead_and_may_change(tmp_path, kept_in, budget):
+    x, perm, i = (
+        gpuslab.load(write_npy(tmp_path, X), memory=budget),
+        np.random.RandomState(0).permutation(4000),
+        T.lscalar(),
+    )
+    shared, take = theano.shared(perm), taker(x)
+    by_index = theano.function([i], x[shared[i * 30 : (i + 1) * 30]])
+    for number in range(134):
+        rows = perm[number * 30 : (number + 1) * 30]
+        assert_same(take(rows) if kept_in == "an ndarray" else by_index(number), X[rows])
+        if number in (5, 100):
+            wait_for_workers()
+            assert gpuslab.stats().bytes_read >= gpuslab.stats().bytes_uploaded + X[:30].nbytes
+        if number == 50:
+            np.random.RandomState(1).shuffle(perm[51 * 30 :])
+            shared.set_value(perm)
 
 
 @pytest.mark.parametrize("step", [1, 3, -3, 7, 150])
@@ -219,7 +250,7 @@ def accesses(draw, n_rows):
 
 
 @given(st.data())
-@settings(max_examples=120)
+@settings(max_examples=examples(120))
 def test_any_dataset_format_budget_and_accesses(data):
     draw = data.draw
     shape = (draw(st.integers(2, 500)), *draw(st.sampled_from([(), (1,), (5,), (3, 11)])))

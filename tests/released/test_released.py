@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -17,6 +18,12 @@ VALUES = json.loads((STORED / "values.json").read_text())
 def stored_pickle(things, folder):
     np.save(folder / "data.npy", DATA)
     return (STORED / f"{things.__name__}.pickle").read_bytes().replace(FOLDER_MARK, bytes(folder))
+
+
+def new_pickle(things):
+    pickled = pickle.dumps(things, protocol=2)
+    assert set(re.findall(rb"c(gpuslab[\w.]*)\n", pickled)) == {b"gpuslab.pickles"}
+    return pickled
 
 
 @pytest.mark.parametrize("name", cases.STORAGE)
@@ -39,7 +46,7 @@ def test_a_feeds_state(kind):
 @pytest.mark.parametrize("made_by", ["the release", "today's code"])
 def test_pickles_without_theano(tmp_path, made_by):
     fresh = cases.things_without_theano(tmp_path)
-    pickled = stored_pickle(cases.things_without_theano, tmp_path) if made_by == "the release" else pickle.dumps(fresh)
+    pickled = stored_pickle(cases.things_without_theano, tmp_path) if made_by == "the release" else new_pickle(fresh)
     things = pickle.loads(pickled)
     assert_same(things["lazy array"], DATA[5:, 1:].astype("float64"))
     assert_same(things["lazy array in RAM"], DATA[::2])

@@ -97,8 +97,21 @@ class RaggedColumn:
     def served(self, values: np.ndarray, rows: Rows, time_major: bool) -> list[np.ndarray]:
         """The batch with zeros after each sequence, and its mask."""
         lengths = self.lengths[as_vector(rows)]
-        is_real = np.arange(lengths.max(initial=1)) < lengths[:, None]
-        mask = np.ascontiguousarray(is_real.T if time_major else is_real, np.float32)
-        padded = np.zeros(mask.shape + values.shape[1:], values.dtype)
-        (padded.swapaxes(0, 1) if time_major else padded)[is_real] = values
+        mask = np.empty(padded_shape(lengths, time_major), np.float32)
+        padded = np.empty(mask.shape + values.shape[1:], values.dtype)
+        pad_sequences(padded, mask, values, lengths, time_major)
         return [padded, mask]
+
+
+def padded_shape(lengths: np.ndarray, time_major: bool) -> tuple[int, ...]:
+    return (len(lengths), int(lengths.max(initial=1)))[:: -1 if time_major else 1]
+
+
+def pad_sequences(
+    padded: np.ndarray, mask: np.ndarray, values: np.ndarray, lengths: np.ndarray, time_major: bool
+) -> None:
+    if time_major:
+        padded, mask = padded.swapaxes(0, 1), mask.T
+    mask[...] = is_real = np.arange(mask.shape[1]) < lengths[:, None]
+    padded[...] = 0
+    padded[is_real] = values

@@ -9,6 +9,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from gpuslab import framework
+from gpuslab.columns.ragged import pad_sequences
 from gpuslab.common import counters
 from gpuslab.common.ram import available_ram
 from gpuslab.errors import GpuslabError
@@ -90,18 +91,22 @@ class Backend:
         destination[...] = values
         return 0
 
-    def copy_rows(self, destination: Any, to: np.ndarray, source: Any, rows: np.ndarray) -> None:
-        """`destination[to] = source[rows]`, for C-contiguous arrays, rows that are in range, and `to` ascending."""
+    def copy_rows(self, destination: Any, to: np.ndarray, source: Any, rows: np.ndarray, other: Any = None) -> None:
+        """`destination[to] = source[rows]`, for C-contiguous arrays and `to` ascending.
+
+        The rows -1, -2 and so on, in this order, stand for all the rows of `other`.
+        """
+        if other is not None:
+            destination[to[rows < 0]] = other
+            to, rows = to[rows >= 0], rows[rows >= 0]
         if to[-1] - to[0] == len(to) - 1:
             source.take(rows, axis=0, out=destination[to[0] : to[-1] + 1], mode="clip")  # with no temporary
         else:
             destination[to] = source[rows]
 
-    def pad(self, destination: Any, source: Any, lengths: np.ndarray, time_major: bool) -> None:
-        """Lay out sequences that lie end to end, each followed by zeros. With no `source`, lay out their mask."""
-        by_rows = destination.swapaxes(0, 1) if time_major else destination
-        destination[...] = 0
-        by_rows[np.arange(by_rows.shape[1]) < lengths[:, None]] = 1 if source is None else source
+    def pad(self, destination: Any, mask: Any, source: Any, lengths: np.ndarray, time_major: bool) -> None:
+        """Lay out sequences that lie end to end, each followed by zeros, and their mask."""
+        pad_sequences(destination, mask, source, lengths, time_major)
 
 
 CPU = Backend()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any, Callable, NamedTuple
 
@@ -46,6 +47,11 @@ class FeedVariable:
             self.need = self.need._replace(n_rows=n_rows)
             self._entry.batch_bytes = self.need.nbytes
             self._ledger.change_need(self._entry, self.need, whole=True)
+
+    def empty(self, leading: tuple[int, ...]) -> Any:
+        """Cut from an array of the largest piece's size, so that Theano's allocator sees one size only."""
+        largest = self.backend.empty((self.need.n_rows, *self.need.row_shape), self.need.dtype)
+        return largest[: math.prod(leading)].reshape(leading + self.need.row_shape)
 
     def make_room(self) -> None:
         """Hold the ledger's lock from here to `show`."""

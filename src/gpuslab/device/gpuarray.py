@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import re
-from functools import cached_property
 from typing import Any, Iterator
 
 import numpy as np
@@ -57,11 +56,14 @@ class GpuArrayBackend(Backend):
         destination.write(values)
         return 0
 
-    def copy_rows(self, destination: GpuArray, to: np.ndarray, source: GpuArray, rows: np.ndarray) -> None:
-        row_bytes = math.prod(source.shape[1:]) * source.itemsize
-        word = next(
-            size for size in WORDS if not (row_bytes % size or destination.offset % size or source.offset % size)
+    def copy_rows(
+        self, destination: GpuArray, to: np.ndarray, source: GpuArray, rows: np.ndarray, other: Any = None
+    ) -> None:
+        arrays, row_bytes = (
+            (destination, source, source if other is None else other),
+            math.prod(source.shape[1:]) * source.itemsize,
         )
+        word = next(size for size in WORDS if not (row_bytes % size or any(array.offset % size for array in arrays)))
         row_words = row_bytes // word
         # A card wants neighbouring threads on neighbouring words; a CPU wants each on a long stretch.
         if self._context.maxlsize0 <= 1024:
@@ -71,23 +73,20 @@ class GpuArrayBackend(Backend):
             span, local = 4096, (1, 16)
         blocks = (min(-(-row_words // (span * local[0])), 1024), min(-(-len(rows) // local[1]), 65535))
         with self._indices(np.concatenate([to, rows])) as pairs:
-            arguments = (destination, destination.offset // word, source, source.offset // word, pairs)
-            self._kernel("copy_rows", word)(*arguments, len(rows), row_words, span, gs=blocks, ls=local)
+            arguments = [argument for array in arrays for argument in (array, array.offset // word)]
+            self._kernel("copy_rows", word)(*arguments, pairs, len(rows), row_words, span, gs=blocks, ls=local)
 
-    def pad(self, destination: GpuArray, source: GpuArray | None, lengths: np.ndarray, time_major: bool) -> None:
-        elements, step = (self._one, 0) if source is None else (source, 1)
-        assert elements.offset == 0
-        length, element_bytes = destination.shape[not time_major], math.prod(elements.shape[1:]) * elements.itemsize
-        word = next(size for size in WORDS if not (element_bytes % size or destination.offset % size))
+    def pad(
+        self, destination: GpuArray, mask: GpuArray, source: GpuArray, lengths: np.ndarray, time_major: bool
+    ) -> None:
+        assert destination.offset == mask.offset == source.offset == 0
+        length, element_bytes = mask.shape[not time_major], math.prod(source.shape[1:]) * source.itemsize
+        word = next(size for size in WORDS if element_bytes % size == 0)
         strides, words = (1, len(lengths)) if time_major else (length, 1), element_bytes // word
         blocks = (min(-(-length * words // 128), 1024), min(len(lengths), 65535))
         with self._indices(np.append(0, np.cumsum(lengths))) as edges:
-            arguments = (destination, destination.offset // word, elements, step, edges)
-            self._kernel("pad", word)(*arguments, len(lengths), length, *strides, words, gs=blocks, ls=(128, 1))
-
-    @cached_property
-    def _one(self) -> GpuArray:
-        return pygpu.array(np.ones(1, np.float32), context=self._context)
+            arguments = (destination, mask, source, edges, len(lengths), length, *strides, words)
+            self._kernel("pad", word)(*arguments, gs=blocks, ls=(128, 1))
 
     @contextlib.contextmanager
     def _indices(self, vector: np.ndarray) -> Iterator[GpuArray]:

@@ -3,14 +3,18 @@
 from pygpu.gpuarray import SIZE, GpuArray
 
 # libgpuarray's own gather (take1) builds its kernel anew at every call, and can't scatter.
+# Row -1 - k is row k of `other`.
 COPY_ROWS = """
 #include "cluda.h"
 KERNEL void copy_rows(GLOBAL_MEM WORD *destination, ga_size destination_offset,
                       GLOBAL_MEM const WORD *source, ga_size source_offset,
+                      GLOBAL_MEM const WORD *other, ga_size other_offset,
                       GLOBAL_MEM const ga_long *pairs, ga_size n_rows, ga_size row_words, ga_size span) {
   for (ga_size i = LID_1 + GID_1 * LDIM_1; i < n_rows; i += LDIM_1 * GDIM_1) {
+    const ga_long row = pairs[n_rows + i];
     GLOBAL_MEM WORD *to = destination + destination_offset + pairs[i] * row_words;
-    GLOBAL_MEM const WORD *from = source + source_offset + pairs[n_rows + i] * row_words;
+    GLOBAL_MEM const WORD *from =
+        row < 0 ? other + other_offset + (-1 - row) * row_words : source + source_offset + row * row_words;
     for (ga_size first = (LID_0 + GID_0 * LDIM_0) * span; first < row_words; first += LDIM_0 * GDIM_0 * span) {
       const ga_size last = first + span < row_words ? first + span : row_words;
       for (ga_size word = first; word < last; word++) to[word] = from[word];
@@ -18,24 +22,24 @@ KERNEL void copy_rows(GLOBAL_MEM WORD *destination, ga_size destination_offset,
   }
 }
 """
-# Sequences that lie end to end, each followed by zeros. With a source_step of 0 every element is the source's first.
+# Sequences that lie end to end, each followed by zeros, and their mask. All three arrays begin where their memory does.
 PAD = """
 #include "cluda.h"
-KERNEL void pad(GLOBAL_MEM WORD *destination, ga_size destination_offset,
-                GLOBAL_MEM const WORD *source, ga_size source_step, GLOBAL_MEM const ga_long *edges,
+KERNEL void pad(GLOBAL_MEM WORD *destination, GLOBAL_MEM ga_float *mask, GLOBAL_MEM const WORD *source,
+                GLOBAL_MEM const ga_long *edges,
                 ga_size n_rows, ga_size length, ga_size row_stride, ga_size time_stride, ga_size element_words) {
   for (ga_size row = GID_1; row < n_rows; row += GDIM_1) {
     const ga_size first = edges[row], real = edges[row + 1] - first;
     for (ga_size i = LID_0 + GID_0 * LDIM_0; i < length * element_words; i += LDIM_0 * GDIM_0) {
-      const ga_size time = i / element_words, word = i % element_words;
-      destination[destination_offset + (row * row_stride + time * time_stride) * element_words + word] =
-          time < real ? source[(first + time) * source_step * element_words + word] : 0;
+      const ga_size time = i / element_words, word = i % element_words, place = row * row_stride + time * time_stride;
+      destination[place * element_words + word] = time < real ? source[(first + time) * element_words + word] : 0;
+      if (word == 0) mask[place] = time < real;
     }
   }
 }
 """
 KERNELS = {
-    "copy_rows": (COPY_ROWS, [GpuArray, SIZE, GpuArray, SIZE, GpuArray, SIZE, SIZE, SIZE]),
-    "pad": (PAD, [GpuArray, SIZE, GpuArray, SIZE, GpuArray, SIZE, SIZE, SIZE, SIZE, SIZE]),
+    "copy_rows": (COPY_ROWS, [*[GpuArray, SIZE] * 3, GpuArray, SIZE, SIZE, SIZE]),
+    "pad": (PAD, [*[GpuArray] * 4, *[SIZE] * 5]),
 }
 WORDS = {8: "ga_ulong", 4: "ga_uint", 2: "ga_ushort", 1: "ga_ubyte"}

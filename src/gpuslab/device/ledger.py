@@ -14,6 +14,7 @@ import sys
 import threading
 import warnings
 import weakref
+from functools import cached_property
 from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
@@ -100,6 +101,11 @@ class Ledger:
         self._ceiling = sys.maxsize  # lowered when the device has less than it said
         self._largest_allocation: dict[Backend, int] = {}
 
+    @cached_property
+    def device(self) -> Backend:
+        """The one whose memory is divided."""
+        return backend_for()
+
     def add(
         self, owner: object, backend: Backend, need: Need, allowance: Allowance, allocate: Callable[..., Any]
     ) -> Entry:
@@ -113,6 +119,8 @@ class Ledger:
     def remove(self, entry: Entry) -> None:
         """Any thread may call this. The memory goes back on Theano's, at once or at its next garbage collection."""
         entry.is_dead = True
+        if entry.contents is not None:  # what was refused may be granted now
+            self._ceiling = sys.maxsize
         self._revision += 1
         self._free_dead()
 
@@ -134,14 +142,14 @@ class Ledger:
             entry.need, entry.last_needed_whole = need, next(self._clock) if whole else 0
             self._revision += 1
 
-    def reserve(self, nbytes: int, backend: Backend) -> None:
+    def reserve(self, nbytes: int) -> None:
         """Keep this much free from now on. Slabs that are in the way go at once."""
         with self.lock:
             self._reserved = max(self._reserved, nbytes)
             self._revision += 1
             if self.held_bytes():
-                if backend.overlaps:  # what Theano has cached since first use is of no use to a larger request
-                    self._measured = settings.revision(), min(self._free_at_first_use(), self._measure(backend))
+                if self.device.overlaps:  # what Theano has cached since first use is of no use to a larger request
+                    self._measured = settings.revision(), min(self._free_at_first_use(), self._measure())
                 self._make_room(None, 0, self._shares())
 
     def expect_functions(self, rooms: Sequence[int]) -> None:
@@ -159,9 +167,9 @@ class Ledger:
     def held_bytes(self, allowance: Allowance | None = None) -> int:
         return sum(entry.plan.slab_bytes for entry in self._entries if allowance in (None, entry.allowance))
 
-    def free_without_slabs(self, backend: Backend) -> int:
+    def free_without_slabs(self) -> int:
         """What a function could have, since slabs give way."""
-        return backend.free_bytes() + self._allocated_bytes(backend)
+        return self.device.free_bytes() + self._allocated_bytes()
 
     def has_room_for_second_batch(self, nbytes: int) -> bool:
         return nbytes <= PIECE_BYTES or nbytes <= self._free_at_first_use() - self.held_bytes() - self._room()
@@ -185,22 +193,22 @@ class Ledger:
             self._settle(entry)
         return entry.contents
 
-    def _allocated_bytes(self, backend: Backend) -> int:
-        in_use = [entry for entry in self._entries if entry.contents is not None and entry.backend is backend]
-        return sum(entry.contents.nbytes for entry in in_use) if backend.counts_allocations else 0
+    def _allocated_bytes(self) -> int:
+        in_use = [entry for entry in self._entries if entry.contents is not None and entry.backend is self.device]
+        return sum(entry.contents.nbytes for entry in in_use) if self.device.counts_allocations else 0
 
-    def _measure(self, backend: Backend) -> int:
-        return own_share(backend) + self._allocated_bytes(backend)
+    def _measure(self) -> int:
+        return own_share(self.device) + self._allocated_bytes()
 
     def _free_at_first_use(self) -> int:
         if self._measured is None or (self._measured[0] != settings.revision() and not self.held_bytes()):
-            self._measured = settings.revision(), self._measure(backend_for())
+            self._measured = settings.revision(), self._measure()
         return self._measured[1]
 
     def _notice_more_memory(self, backend: Backend) -> None:
-        before, self._last_seen_free = self._last_seen_free, self.free_without_slabs(backend)
+        before, self._last_seen_free = self._last_seen_free, self.free_without_slabs()
         if self._last_seen_free > before + before // 8:
-            self._measured = settings.revision(), max(self._free_at_first_use(), self._measure(backend))
+            self._measured = settings.revision(), max(self._free_at_first_use(), self._measure())
             largest = max(self._largest_allocation.get(backend, 0), backend.largest_allocation())
             self._largest_allocation[backend], self._ceiling, self._revision = largest, sys.maxsize, self._revision + 1
 
@@ -232,7 +240,7 @@ class Ledger:
                     raise
             self._ceiling, self._revision = smaller, self._revision + 1
         if entry.backend.overlaps:
-            self._last_seen_free = self.free_without_slabs(entry.backend)
+            self._last_seen_free = self.free_without_slabs()
         if self._ceiling < before:
             message = f"The device refused a slab, so the slabs go on with {format_size(self._ceiling)} in all."
             warnings.warn(message, GpuslabWarning, stacklevel=2)

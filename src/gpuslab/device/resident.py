@@ -66,10 +66,18 @@ class ResidentRows:
             self._backend.copy_rows(self._array(number), offsets, source, new[first[positions]])
         self.present.add(distinct)
 
-    def gather(self, rows: np.ndarray, destination: Any, to: np.ndarray) -> None:
-        """`destination[to] = self[rows]`, on the device."""
-        for number, positions, offsets in self._by_allocation(rows):
-            self._backend.copy_rows(destination, to[positions], self._array(number), offsets)
+    def gather(self, rows: np.ndarray, destination: Any, is_uploaded: np.ndarray, uploaded: Any) -> None:
+        """`destination[...] = self[rows]`, on the device, but with `uploaded` for the rows that it holds."""
+        own = np.flatnonzero(~is_uploaded)
+        for number, positions, offsets in self._by_allocation(rows[own]):
+            to = own[positions]
+            if uploaded is not None:  # in the same launch, which would take longer than a small copy
+                numbers = -np.cumsum(is_uploaded)
+                numbers[to] = offsets
+                to = np.union1d(to, np.flatnonzero(is_uploaded)) if len(to) < len(own) else np.arange(len(rows))
+                offsets = numbers[to]
+            self._backend.copy_rows(destination, to, self._array(number), offsets, uploaded)
+            uploaded = None
 
     def _array(self, number: int) -> Any:
         return self._variables[number].container.storage[0]  # get_value would download it

@@ -147,9 +147,7 @@ class Slab:
             return uploaded
         batch = self._backend.empty((len(rows), *self._view.shape[1:]), self._view.dtype)
         self._fill_scattered(contents, rows[others])
-        resident.gather(rows[others], batch, others)
-        if len(others) < len(rows):
-            self._backend.copy_rows(batch, np.flatnonzero(is_uploaded), uploaded, np.arange(len(uploaded)))
+        resident.gather(rows, batch, is_uploaded, uploaded)
         return batch
 
     def notice_changes(self, first_row: int = 0, n_rows: int = 0) -> None:

@@ -43,7 +43,11 @@ class Diagnosis(Figures, Shown):
 
 
 def diagnose(text: str) -> Diagnosis:
-    """Explain the first GPU or memory failure in a log. The kind is "unknown" where there is none."""
+    """Explain the first GPU or memory failure in a log. The kind is "unknown" where there is none.
+
+    >>> gpuslab.diagnose("GpuArrayException: cuStreamSynchronize: CUDA_ERROR_LAUNCH_FAILED").kind
+    'context-lost'
+    """
     if not isinstance(text, str):
         raise WrongTypeError(f"diagnose takes a log's text, not a {type(text).__name__}. Read or decode it first.")
     scanner = Scanner()

@@ -227,9 +227,9 @@ class Feed(Epochs[Any]):
             slab.notice_changes()
 
     def _uploader_is_outdated(self) -> bool:
-        """Whether a slab has lost its rows, or all that the uploader reads have become resident."""
+        """Whether a slab has lost its rows, or an array that the uploader reads has become resident."""
         resident = self._resident_rows()
-        has_arrived = bool(self._uploaded) and all(self._is_resident(resident[k]) for k in self._uploaded)
+        has_arrived = any(self._is_resident(resident[k]) for k in self._uploaded)
         return has_arrived or any(now is not then for now, then in zip(resident, self._resident))
 
     def _resident_rows(self) -> list[RowSet | None]:

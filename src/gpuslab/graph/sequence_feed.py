@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING, Any, Callable, Iterator, NoReturn
 
 import numpy as np
 
-from gpuslab.columns.ragged import RaggedColumn
+from gpuslab.columns.ragged import RaggedColumn, padded_shape
 from gpuslab.common.sizes import Size, format_size
 from gpuslab.device.feed_variable import FeedVariable
 from gpuslab.device.ledger import ledger
@@ -99,20 +98,12 @@ class SequenceFeed(Feed):
         for column, k, values in zip(self._columns, self._first_inputs, piece.arrays):
             if isinstance(column, RaggedColumn):
                 lengths = column.lengths[piece.rows]
-                arrays += [
-                    self._padded(self._inputs[k], values, lengths),
-                    self._padded(self._inputs[k + 1], None, lengths),
-                ]
+                padded, mask = (each.empty(padded_shape(lengths, self._time_major)) for each in self._inputs[k : k + 2])
+                self._inputs[k].backend.pad(padded, mask, values, lengths, self._time_major)
+                arrays += [padded, mask]
             else:
                 arrays.append(values)
         return arrays
-
-    def _padded(self, target: FeedVariable, values: Any, lengths: np.ndarray) -> Any:
-        leading = (len(lengths), int(lengths.max(initial=1)))[:: -1 if self._time_major else 1]
-        largest = target.backend.empty((target.need.n_rows, *target.need.row_shape), target.need.dtype)
-        padded = largest[: math.prod(leading)].reshape(leading + target.need.row_shape)
-        target.backend.pad(padded, values, lengths, self._time_major)
-        return padded
 
     def check(self, fn: Any, *examples: Any, memory: Size | None = None) -> Estimate:
         fits_beside = estimates().fit_test(memory)

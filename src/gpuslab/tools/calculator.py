@@ -60,6 +60,10 @@ def plan(
         device: The live card, as Theano names it ("cuda1", "opencl0:0", "cpu"). Default: as in THEANO_FLAGS or
             .theanorc.
         storage_options: For fsspec, with a URL.
+
+    >>> plan = gpuslab.plan(shape=(34126, 187500), memory="4GiB", batch_size=128)
+    >>> plan.fits, plan.batches_per_slab
+    (False, 32)
     """
     arrays, calls = _arrays(sources, shape, dtype, storage_options)
     batch_size = None if batch_size is None else whole_number(batch_size, "batch_size", 1)

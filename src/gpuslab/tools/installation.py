@@ -172,6 +172,14 @@ def _trial_findings() -> Iterator[Finding]:
         yield Finding("warning", "Theano runs on the CPU. For a GPU, set THEANO_FLAGS=device=cuda.")
     else:
         yield Finding("problem", f"Theano was asked for device={result['asked']}, and runs on the CPU.\n{reason}")
+    if result["pins"]:
+        yield Finding("ok", "Uploads overlap the kernels, from page-locked memory.")
+    elif result["pins"] is not None:
+        yield Finding(
+            "warning",
+            "Host memory can't be page-locked, so uploads are plain copies, which are slower and make the program "
+            "wait. Check the free RAM, host_memory, and the container's limit on locked memory (ulimit -l).",
+        )
     if result["is_right"]:
         yield Finding("ok", "Rows came back right through a slab.")
     else:

@@ -5,6 +5,7 @@ import json
 import numpy as np
 
 import gpuslab
+from gpuslab.planning.slab_size import PIECE_BYTES
 
 
 def main() -> None:
@@ -17,7 +18,8 @@ def main() -> None:
     doubled = theano.function([start], variable[start : start + 16] * 2)
     is_right = all(np.array_equal(doubled(row), data[row : row + 16] * 2) for row in range(0, len(data), 16))
     name = theano.gpuarray.get_context(None).devname.strip() if backend_for().is_gpu else None
-    print(json.dumps({"asked": theano.config.device, "name": name, "is_right": is_right}))
+    pins = None if (pinner := backend_for().pinner) is None else pinner(PIECE_BYTES) is not None
+    print(json.dumps({"asked": theano.config.device, "name": name, "is_right": is_right, "pins": pins}))
 
 
 if __name__ == "__main__":

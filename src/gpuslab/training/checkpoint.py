@@ -34,6 +34,13 @@ class Checkpoint:
     Attributes:
         values: A dict for your own JSON values, which is saved and restored too.
         steps: The calls of `step` so far, those of earlier runs included.
+
+    >>> count = theano.shared(0)
+    >>> train = theano.function([], updates={count: count + 1})
+    >>> checkpoint = gpuslab.Checkpoint("run", [train], every_steps=100)
+    >>> checkpoint.restore()
+    False
+    >>> _ = train(), checkpoint.step()
     """
 
     def __init__(

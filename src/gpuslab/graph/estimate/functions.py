@@ -29,6 +29,11 @@ def estimate(fn: Any, *examples: Any) -> Estimate:
         fn: What `theano.function` gave.
         examples: An example value, or a shape as a tuple, for each input. Scalar inputs at the end may be left out,
             and count as 0. A function on a `Feed` is taken at the feed's largest batch.
+
+    >>> x = theano.tensor.fmatrix()
+    >>> gram = theano.function([x], x.dot(x.T))
+    >>> gpuslab.estimate(gram, (1000, 10)).largest_bytes
+    4000000
     """
     return estimate_call(fn, examples)
 
@@ -40,6 +45,11 @@ def max_batch_size(fn: Any, *examples: Any, memory: Size | None = None) -> int:
         fn, examples: As for `estimate`. None in a shape marks the batch's axis; without one, it is the first axis of
             each array. Slices of datasets and a feed's batches count as having that many rows.
         memory: The device memory for the function, its shared variables included. Default: what the device has.
+
+    >>> x = theano.tensor.fmatrix()
+    >>> gram = theano.function([x], x.dot(x.T))
+    >>> 900 < gpuslab.max_batch_size(gram, (None, 10), memory="4MB") < 1000
+    True
     """
     at = functools.partial(estimate_with_rows, fn, examples)
     fits = fit_test(memory)
@@ -56,11 +66,13 @@ def reserve(room: Any, *examples: Any) -> None:
     Args:
         room: A size such as "1GiB", or a compiled function.
         examples: For a function, as for `estimate`.
+
+    >>> gpuslab.reserve("400MiB")
     """
     if isinstance(room, (str, numbers.Real)):
-        ledger().reserve(parse_size(room, "room"), backend_for())  # type: ignore[arg-type]
+        ledger().reserve(parse_size(room, "room"))  # type: ignore[arg-type]
     else:
-        ledger().reserve(room_for(estimate(room, *examples)), backend_for())
+        ledger().reserve(room_for(estimate(room, *examples)))
 
 
 def room_for(estimated: Estimate) -> int:
@@ -73,14 +85,14 @@ def fit_test(memory: Size | None) -> Callable[..., bool]:
     if memory is not None:
         limit = parse_size(memory, "memory")
         return lambda estimated, beside=0: estimated.peak_bytes + beside <= limit
-    free, largest = ledger().free_without_slabs(backend_for()), backend_for().largest_array()
+    free, largest = ledger().free_without_slabs(), backend_for().largest_array()
     return lambda estimated, beside=0: room_for(estimated) + beside <= free and estimated.largest_bytes <= largest
 
 
 def describe_memory(memory: Size | None) -> str:
     if memory is not None:
         return f"memory is {format_size(parse_size(memory, 'memory'))}"
-    free, largest = ledger().free_without_slabs(backend_for()), backend_for().largest_array()
+    free, largest = ledger().free_without_slabs(), backend_for().largest_array()
     return f"the device has {format_size(free)} free" + f", {format_size(largest)} in one piece" * (largest < free)
 
 

@@ -39,6 +39,11 @@ def create(
         chunk_rows: Default: about 1 MiB.
         compression: "none", "gzip", "lz4" or "zstd"; for HDF5 also "lzf". Default: lz4 for Zarr, else none.
         force: Replace the whole file or store, if there is one.
+
+    >>> with gpuslab.create("rows.npy", 3, "float32") as writer:
+    ...     writer.append(np.ones((5, 3)))
+    >>> gpuslab.open("rows.npy").shape
+    (5, 3)
     """
     shape = tuple(whole_number(length, "each length of row_shape", 1) for length in np.atleast_1d(row_shape).tolist())
     output = Output(path, chunk_rows, compression, force)

@@ -1,0 +1,69 @@
+"""Whether uploads hide behind kernels, on the simulated card. Its clock is a model, and so is every figure here."""
+
+import numpy as np
+import theano
+import theano.tensor as T
+
+import gpuslab
+from benchmarks.measure import report
+from tests.simulated_card import Card
+
+COLUMNS, HIDDEN, N_BATCHES = 1024, 8, 48
+WAYS = ["load", "load, x[perm[a:b]]", "Feed", "Feed, in order", "sequences"]
+
+
+def training_step(inputs, batch, targets):
+    weights = theano.shared(np.full((COLUMNS, HIDDEN), 0.01, "float32"))
+    cost = T.sqr(T.dot(batch, weights) - targets[:, None]).sum()
+    return theano.function(inputs, cost, updates={weights: weights - np.float32(1e-9) * T.grad(cost, weights)})
+
+
+def epoch_of(way, x, y, size):
+    """A function that trains for one epoch. `x` and `y` are a path and an array, or for "resident" two arrays."""
+    i = T.lscalar()
+    rows = slice(i * size, (i + 1) * size)
+    if way == "sequences":
+        feed = gpuslab.Feed(gpuslab.sequences(x, lengths=[16] * (len(y) // 16)), batch_size=size // 16)
+        step = training_step([feed.index], feed.batch[0].reshape((size, COLUMNS)), feed.batch[1].reshape((size,)))
+    elif way.startswith("Feed"):
+        feed = gpuslab.Feed(x, y, batch_size=size, shuffle=way == "Feed")
+        step = training_step([feed.index], *feed.batch)
+    else:
+        feed, load = range(N_BATCHES), theano.shared if way == "resident" else gpuslab.load
+        rows = theano.shared(np.random.RandomState(0).permutation(len(y)))[rows] if "perm" in way else rows
+        step = training_step([i], load(x)[rows], load(y)[rows])
+    return lambda: [step(index) for index in feed]
+
+
+def modelled_step(card, epoch):
+    """The seconds of a step in the second and third epochs, and the share of their bytes that were pageable."""
+    epoch()
+    before = {name: card[name] for name in ("clock", "pageable_bytes", "pinned_bytes")}
+    epoch(), epoch()
+    seconds, pageable, pinned = (card[name] - value for name, value in before.items())
+    return seconds / (2 * N_BATCHES), pageable / max(1, pageable + pinned)
+
+
+def ratios(folder, size, compute_over_upload, ways=WAYS):
+    """For each way, its step over the longer of a resident step and the pinned upload, and the pageable share."""
+    card, batch_bytes = Card(), size * COLUMNS * 4
+    x = np.random.RandomState(0).rand(N_BATCHES * size, COLUMNS).astype("float32")
+    np.save(folder / "x.npy", x)
+    upload = batch_bytes / card["pinned_rate"]
+    card["flops"] = 4 * size * COLUMNS * HIDDEN / (upload * compute_over_upload)
+    resident, _ = modelled_step(card, epoch_of("resident", x, x[:, 0].copy(), size))
+    gpuslab.configure(memory=x.nbytes // 12)
+    for way in ways:
+        step, pageable = modelled_step(card, epoch_of(way, folder / "x.npy", x[:, 0].copy(), size))
+        yield way, step / max(resident, upload), pageable
+
+
+def on_the_simulated_card(folder):
+    rows = []
+    for size in (16, 256, 1024):
+        for balance in (0.25, 1, 4):
+            measured = list(ratios(folder, size, balance))
+            cells = [f"{ratio:.2f}" for _, ratio, _ in measured]
+            rows.append((f"{size * COLUMNS // 256} KiB", balance, *cells, f"{max(each[2] for each in measured):.1%}"))
+    title = "MODELLED: a streamed step over the longer of a resident step and the pinned upload (target: 1.15)"
+    report(title, ["batch", "products over upload", *WAYS, "pageable (target: 5%)"], rows)
