@@ -1,4 +1,4 @@
-"""The CUDA back end, on the simulated card. Times are those of its modelled clock, which no load on this machine moves."""
+"""The CUDA back end, on the simulated card. Times are those of its modelled clock, which no real load moves."""
 
 import gc
 import os
@@ -142,7 +142,7 @@ def test_a_card_that_fills_gives_a_smaller_slab_which_grows_again(card, budget):
 def test_slabs_live_in_the_preallocated_block():
     flags, memory = "gpuarray.preallocate=0.9", str(256 * MiB)
     output = run_program("slabs_live_in_the_preallocated_block", flags, CARD_MEMORY=memory)
-    slab_mib, newly_allocated_mib, refusals = map(int, output.split())
+    slab_mib, newly_allocated_mib, refusals = map(int, output.split()[-3:])
     assert (slab_mib > 100, newly_allocated_mib, refusals) == (True, 0, 0)
 
 
