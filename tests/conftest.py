@@ -30,6 +30,7 @@ NEED_MANY_PACKAGES = {"examples", "test_formats.py", "test_remote.py"}  # which 
 # Each tells from the parts of a file's path whether it runs.
 SELECTIONS = {
     "graph": lambda parts: parts & ON_A_DEVICE,
+    "graph-and-examples": lambda parts: parts & {"examples", *ON_A_DEVICE},
     "backend": lambda parts: parts & OF_THE_BACKEND,
     "host": lambda parts: parts & OF_THE_BACKEND or not parts & ON_A_DEVICE,
     "portable": lambda parts: not parts & NEED_MANY_PACKAGES,

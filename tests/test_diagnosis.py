@@ -14,7 +14,7 @@ import gpuslab
 from gpuslab.diagnosis import logs, signs
 from gpuslab.diagnosis.diagnose import diagnose_file
 from gpuslab.tools.installation import version_findings
-from tests.support import command_line, examples
+from tests.support import command_line, examples, slow
 
 MiB, GiB = 2**20, 2**30
 NO_MEMORY = "pygpu.gpuarray.GpuArrayException: b'cuMemAlloc: CUDA_ERROR_OUT_OF_MEMORY: out of memory'"
@@ -337,7 +337,7 @@ def test_a_failure_at_a_blocks_edge(before_the_edge):
     assert gpuslab.diagnose(text) == gpuslab.diagnose(ALLOC)
 
 
-@pytest.mark.parametrize("line", [b"step 17, loss 0.25, GPU memory 3 GB\n", b"cuda"])
+@pytest.mark.parametrize("line", [b"step 17, loss 0.25, GPU memory 3 GB\n", slow(b"cuda")])
 def test_a_long_log_takes_little_memory(line):
     log = io.BytesIO(line * (24 * MiB // len(line)) + b"\n" + ALLOC.encode())
     tracemalloc.start()

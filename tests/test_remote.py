@@ -14,7 +14,7 @@ import gpuslab
 from gpuslab import GpuslabError
 from gpuslab.sources import remote
 from tests import servers, support
-from tests.support import FORMATS, assert_same, command_line, run_python, sample
+from tests.support import FORMATS, assert_same, command_line, run_python, sample, slow
 
 X = sample((60, 5, 4))
 STORED = [
@@ -108,7 +108,7 @@ def test_only_the_needed_ranges_are_fetched(tmp_path, web, format):
     assert web.sent < data.nbytes / 16
 
 
-@pytest.mark.parametrize("fault", [500, 503, 429, "drop", "silence"])
+@pytest.mark.parametrize("fault", [500, 503, 429, "drop", slow("silence")])
 @pytest.mark.parametrize("format", ["npy", "hdf5, gzip", "zarr 2"])
 def test_failures_are_retried_and_never_read_as_fill(tmp_path, web, monkeypatch, format, fault):
     monkeypatch.setattr(remote, "ATTEMPTS", 3)

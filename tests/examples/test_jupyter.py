@@ -157,6 +157,7 @@ x, row, feed, batch
             assert run(f"print({epoch} and {epoch})") == "True"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_notebooks(path, tmp_path, monkeypatch):
     monkeypatch.setenv("POCL_MEMORY_LIMIT", "1")

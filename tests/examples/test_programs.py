@@ -11,6 +11,7 @@ import pytest
 
 import gpuslab
 from examples import digits
+from tests.simulated_card import WITH_CARD
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -38,6 +39,7 @@ def test_a_program_gives_what_its_twin_gives(tmp_path, name):
     assert results[0]["error"] < 0.2
 
 
+@pytest.mark.slow
 def test_two_ranks_train_as_one_and_resume_as_three(tmp_path):
     batches = []
     for world, steps in ((2, 20), (3, 30)):
@@ -54,6 +56,16 @@ def test_two_ranks_train_as_one_and_resume_as_three(tmp_path):
         errors = scores / scores.sum(1, keepdims=True) - np.eye(10)[labels[rows].astype(int)]
         weights -= 0.5 * images[rows].T @ errors / len(rows)
     np.testing.assert_allclose(ranks[0]["weights"], weights, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_demo_finds_a_cuda_card_and_trains_where_theano_shared_fails(tmp_path):
+    without_a_device = ["env", "THEANO_FLAGS=" + ",".join(os.environ["THEANO_FLAGS"].split(",")[-2:])]
+    output = run(
+        WITH_CARD, *without_a_device, "scripts/demo", "--rows", 480, "--folder", tmp_path, CARD_MEMORY=str(2**28)
+    )
+    assert "device=cuda\n   fails: GpuArrayException: b'cuMemAlloc: CUDA_ERROR_OUT_OF_MEMORY" in output
+    assert float(re.findall(r"held-out accuracy ([\d.]+)%", output)[-1]) > 50
 
 
 def test_the_wheel_runs_the_main_job_outside_the_checkout(tmp_path):

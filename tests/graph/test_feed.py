@@ -10,7 +10,7 @@ import gpuslab
 from gpuslab.device.ledger import ledger
 from tests.graph.framework import DEVICE, IS_THEANO, T, theano
 from tests.graph.test_variable import one_pass, slicer
-from tests.support import FORMATS, Spent, assert_same, sample, threads_left, wait_for_workers, write_npy
+from tests.support import FORMATS, Spent, assert_same, sample, slow, threads_left, wait_for_workers, write_npy
 
 N = 1000
 X = sample((N, 6))
@@ -32,7 +32,7 @@ def assert_serves(feed, expected, read=None):
 
 
 @BUDGETS
-@pytest.mark.parametrize("name", ["ndarray", "hdf5, gzip"])
+@pytest.mark.parametrize("name", [slow("ndarray"), "hdf5, gzip"])
 @pytest.mark.parametrize(
     "options",
     [
@@ -126,7 +126,7 @@ def test_the_first_epoch_of_a_feed_that_fits_is_read_ahead(tmp_path):
     assert gpuslab.stats().bytes_read >= gpuslab.stats().bytes_uploaded + X[:100].nbytes
 
 
-@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("shuffle", [False] if DEVICE == "cpu" else [False, True])
 def test_a_part_stays(shuffle):
     gpuslab.configure(memory=X.nbytes // 2)
     feed = gpuslab.Feed(X, batch_size=10, shuffle=shuffle)

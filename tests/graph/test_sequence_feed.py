@@ -56,6 +56,7 @@ def test_check_reports_sequences_that_dont_fit_alone():
 
 
 @theano_only
+@pytest.mark.slow
 @pytest.mark.skipif(not DEVICE.startswith("opencl"), reason="only PoCL can be made a 1 GiB device")
 def test_the_example_of_a_late_long_batch():
     output = run_python("from examples import long_tracks; long_tracks.main(epochs=1)", POCL_MEMORY_LIMIT="1")

@@ -11,7 +11,7 @@ import pytest
 
 import gpuslab
 from tests.graph.framework import ON_NUMBA, T, on_device, scan, softmax, theano, theano_only
-from tests.support import FORMATS, Spent, assert_same, run_python, sample, write_npy
+from tests.support import FORMATS, Spent, assert_same, run_python, sample, slow, write_npy
 from tests.test_sources import DTYPES
 
 X = sample((200, 6))
@@ -85,7 +85,9 @@ def test_name_and_broadcastable():
 
 
 class TestSetValue:
-    @pytest.mark.parametrize("name", ["ndarray", "npy", "hdf5, gzip", "zarr 3, blosc", "h5py dataset"])
+    @pytest.mark.parametrize(
+        "name", ["ndarray", slow("npy"), "hdf5, gzip", slow("zarr 3, blosc"), slow("h5py dataset")]
+    )
     @pytest.mark.parametrize("shape", [(200, 6), (150, 6), (310, 4)], ids=str)
     def test_swaps_under_a_compiled_function(self, tmp_path, name, shape):
         x = gpuslab.load(X, memory=2000)

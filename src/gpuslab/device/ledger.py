@@ -171,8 +171,15 @@ class Ledger:
         """What a function could have, since slabs give way."""
         return self.device.free_bytes() + self._allocated_bytes()
 
-    def has_room_for_second_batch(self, nbytes: int) -> bool:
-        return nbytes <= PIECE_BYTES or nbytes <= self._free_at_first_use() - self.held_bytes() - self._room()
+    def may_upload_ahead(self, nbytes: int) -> bool:
+        """Whether a second piece of this size can cross the bus beside the kernels, and has room."""
+        return self.device.overlaps and nbytes <= max(
+            PIECE_BYTES, self._free_at_first_use() - self.held_bytes() - self._room()
+        )
+
+    def would_fit(self, entry: Entry) -> bool:
+        with self.lock:
+            return entry.need.nbytes <= self._fresh_shares(entry)[entry]
 
     def largest_request(self, entry: Entry) -> int:
         """The most bytes that one array for this entry may have."""

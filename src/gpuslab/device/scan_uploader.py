@@ -6,50 +6,82 @@ import collections
 import contextlib
 from typing import Any
 
+from gpuslab.common.row_set import RowSet
 from gpuslab.device.backend import Backend, Fence
+from gpuslab.device.ledger import ledger
 from gpuslab.io.scan import Scan
 from gpuslab.planning.slab_size import PIECE_BYTES
+from gpuslab.sampling.detectors import ScanDetector
 from gpuslab.sources.view import View
 
 
 class ScanUploader:
-    """Keeps consecutive pieces on the device. Unlike a feed's, they needn't match the slices, which may overlap."""
+    """Keeps consecutive pieces on the device. Unlike a feed's they needn't match the batches, which may overlap."""
 
-    def __init__(self, view: View, backend: Backend, start: int) -> None:
-        self._backend, self._n_rows = backend, view.shape[0]
+    def __init__(self, view: View, backend: Backend) -> None:
+        self._view, self._backend, self._detector = view, backend, ScanDetector()
         # A piece would keep its whole band's buffer from being used again, and there may be room for one only.
         self._copies = view.band_rows * view.row_bytes > 4 * PIECE_BYTES
-        self.scan = Scan(view, range(start, self._n_rows), None if self._copies else backend.pinner, self._copies)
+        self._scan: Scan | None = None
         self._pieces: collections.deque[tuple[range, Any, Fence]] = collections.deque()
-        self.frontier = start  # the first row that isn't uploaded
+        self._frontier = -1  # the first row that isn't uploaded
 
-    def reaches(self, row: int) -> bool:
-        """Whether going on leads to this row and those after it."""
-        return (
-            (self._pieces[0][0].start if self._pieces else self.frontier) <= row <= self.frontier == self.scan.position
-        )
-
-    def upload(self, stop: int, capacity: int) -> None:
-        rows = range(self.frontier, min(stop, self._n_rows))
-        if rows and self.reaches(rows.start):
-            parts = [values.copy() if self._copies else values for (values,) in self.scan.read(len(rows))]
-            self._pieces.append((rows, *self._backend.upload_new(parts, capacity)))
-            self.frontier = rows.stop
-
-    def upload_ahead(self, stop: int, capacity: int) -> None:
+    def pieces(self, start: int, stop: int, absent: int, present: RowSet, most_rows: int) -> list[tuple[range, Any]]:
+        """Note a slice. Gives pieces of up to `most_rows` that hold its rows from `absent` on, or none."""
+        if not (scanned := self._detector.observe(start, stop)):
+            return []
+        size, horizon = stop - start, min(stop + 2 * scanned, self._view.shape[0])
+        # Rows that are uploaded for nothing cost more than rows read for nothing, so pieces wait for more evidence.
+        piece_rows = size * max(1, min(scanned - 2 * size, most_rows) // size)
+        first = absent if absent < stop else present.n_rows
+        if first < horizon and not self._reaches(first) and self._is_worth_moving(absent, stop, piece_rows, present):
+            self.close()
+            pinner = None if self._copies else self._backend.pinner
+            self._scan, self._frontier = (
+                Scan(self._view, range(first, self._view.shape[0]), pinner, self._copies),
+                first,
+            )
+        if self._scan is None:
+            return []
+        self._scan.horizon = horizon
+        self.drop_before(start)
+        is_needed = absent < stop and self._reaches(absent)
+        if is_needed and self._frontier < stop:
+            self._upload(max(stop, (start if self._frontier == absent else self._frontier) + piece_rows), most_rows)
         with contextlib.suppress(Exception):  # the call that needs these rows will meet the error again
-            self.upload(stop, capacity)
+            if stop <= self._frontier < stop + piece_rows and ledger().may_upload_ahead(size * self._view.row_bytes):
+                self._upload(self._frontier - (self._frontier - stop) % size + piece_rows, most_rows)
+            elif stop <= self._frontier < horizon and not self._pieces:
+                self._scan.read_ahead()
+        needed = [piece for piece in self._pieces if is_needed and piece[0].start < stop and absent < piece[0].stop]
+        self._backend.wait(needed[-1][2] if needed else 0)
+        return [(rows, array) for rows, array, _ in needed]
 
     def drop_before(self, row: int) -> None:
         while self._pieces and self._pieces[0][0].stop <= row:
             self._pieces.popleft()
 
-    def pieces(self, start: int, stop: int) -> list[tuple[range, Any]]:
-        """Those that hold some of these rows, ready for kernels."""
-        found = [piece for piece in self._pieces if piece[0].start < stop and start < piece[0].stop]
-        self._backend.wait(max((fence for _, _, fence in found), default=0))
-        return [(rows, array) for rows, array, _ in found]
-
     def close(self) -> None:
-        self.scan.close()
+        if self._scan:
+            self._scan.close()
+        self._scan = None
         self._pieces.clear()
+
+    def _reaches(self, row: int) -> bool:
+        """Whether going on leads to this row. After an error, the scan is past the frontier."""
+        oldest = self._pieces[0][0].start if self._pieces else self._frontier
+        return self._scan is not None and oldest <= row <= self._frontier == self._scan.position
+
+    def _is_worth_moving(self, absent: int, stop: int, piece_rows: int, present: RowSet) -> bool:
+        if absent == stop:  # to where the resident rows end, if there is no gap before
+            return present.is_full
+        is_repeat = self._scan is not None and stop <= self._frontier < min(stop + 3 * piece_rows, self._view.shape[0])
+        is_gap = absent < present.n_rows and present.holds_run(stop, min(2 * stop - absent, present.n_rows))
+        return not (is_repeat or is_gap)
+
+    def _upload(self, stop: int, capacity: int) -> None:
+        rows = range(self._frontier, min(stop, self._view.shape[0]))
+        if self._scan and rows and self._reaches(rows.start):
+            parts = [values.copy() if self._copies else values for (values,) in self._scan.read(len(rows))]
+            self._pieces.append((rows, *self._backend.upload_new(parts, capacity)))
+            self._frontier = rows.stop

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, Callable, Sequence
+from typing import Any, Sequence
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from gpuslab.common.rows import Rows
 from gpuslab.device.backend import CPU, Backend
 from gpuslab.device.ledger import Allowance, ledger
 from gpuslab.device.limits import require_whole_fits
+from gpuslab.device.permutation_uploader import LongerVector
 from gpuslab.device.slab import Slab
 from gpuslab.graph.cells import count_cells
 from gpuslab.graph.failures import diagnosed
@@ -97,7 +98,7 @@ class Dataset:
                 dataset._refresh()
 
     @diagnosed
-    def fetch(self, backend: Backend, rows: Rows, longer_vector: Callable[[], np.ndarray | None]) -> Any:
+    def fetch(self, backend: Backend, rows: Rows, longer_vector: LongerVector) -> Any:
         slab = self._slabs.get(backend) or self.slab(backend)
         if len(rows) == 0:  # as a slice, since BLAS refuses the strides of an array that was made empty
             return backend.empty((1, *self.view.shape[1:]), self.view.dtype)[:0]

@@ -12,7 +12,7 @@ from gpuslab.common.row_set import RowSet
 from gpuslab.common.sizes import Size, format_size
 from gpuslab.device.feed_variable import FeedVariable
 from gpuslab.device.ledger import Allowance, ledger
-from gpuslab.device.slab import SMALL_BATCH_BYTES, Slab
+from gpuslab.device.slab import Slab
 from gpuslab.device.uploader import Piece, Target, Uploader
 from gpuslab.errors import RowIndexError, TooLargeError, WrongTypeError
 from gpuslab.framework import choose, fw
@@ -28,7 +28,7 @@ from gpuslab.io.workers import Task
 from gpuslab.loader.epoch_reads import epoch_reads
 from gpuslab.loader.epochs import Epochs
 from gpuslab.loader.sequences import Sequences
-from gpuslab.planning.slab_size import batches_per_piece
+from gpuslab.planning.slab_size import SMALL_BATCH_BYTES, batches_per_piece
 from gpuslab.sampling.epoch_sampler import Position, Sampler
 
 if TYPE_CHECKING:
@@ -193,10 +193,7 @@ class Feed(Epochs[Any]):
         piece_bytes = sum(each.need.nbytes for each in self._inputs)
         # The next epoch may never come, so its first piece is uploaded only where the wait for it would show.
         is_wanted = n_left > self._piece_batches or piece_bytes >= SMALL_BATCH_BYTES
-        can_overlap = any(each.backend.overlaps for each in self._inputs)
-        piece = uploader.take(
-            position.epoch, is_wanted and can_overlap and ledger().has_room_for_second_batch(piece_bytes)
-        )
+        piece = uploader.take(position.epoch, is_wanted and ledger().may_upload_ahead(piece_bytes))
         for each, array in zip(self._inputs, self._arrays_of(piece)):
             each.show(array)
         self._first.set_value(index)
@@ -268,7 +265,10 @@ class Feed(Epochs[Any]):
         """For each array that is uploaded. Only rows as they are stored can stay on the device."""
         if self._transform:
             return [None] * len(self._inputs)
-        return [dataset.slab(each.backend) for dataset, each in zip(self._datasets, self._inputs)]
+        slabs = [dataset.slab(each.backend) for dataset, each in zip(self._datasets, self._inputs)]
+        # The CPU has no bus to spare, and mixing resident rows into a shuffled batch would only add a copy.
+        is_any_part_useful = ledger().device.is_gpu or not self._sampler.order.shuffle
+        return [slab if slab and (is_any_part_useful or slab.fits()) else None for slab in slabs]
 
     def _targets(self) -> list[Target]:
         return [Target(each.backend, each.need.n_rows) for each in self._inputs]

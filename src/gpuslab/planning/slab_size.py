@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpuslab.common.sizes import GiB, MiB
+from gpuslab.common.sizes import GiB, KiB, MiB
 
 # libgpuarray's kernels may address an allocation with 32 bits, and give wrong rows past that in silence.
 LARGEST_ALLOCATION = 4 * GiB - 1
 PIECE_BYTES = 8 * MiB  # enough to reach the speed of the bus or the disk
+SMALL_BATCH_BYTES = 128 * KiB  # below this, a transfer's latency outweighs a copy on the device
 
 
 class SlabPlan(NamedTuple):
     resident_rows: int  # the dataset's first rows, which stay once uploaded
-    window_rows: int  # the part that is refilled as a scan passes through the other rows
+    window_rows: int  # room for the pieces in which a scan passes through the other rows
     rows_per_allocation: int
     row_bytes: int
 

@@ -18,8 +18,3 @@ class Request(NamedTuple):
     edges: Sequence[int]
     epoch: int = 0
     number: int = 0  # of the first batch, within its epoch
-
-    @classmethod
-    def in_batches(cls, rows: Rows, batch_rows: int, epoch: int = 0, number: int = 0) -> Request:
-        """A request that shares no batch with another."""
-        return cls(rows, [*range(0, len(rows), batch_rows), len(rows)], epoch, number)
