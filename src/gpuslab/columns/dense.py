@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Iterable
 
 import numpy as np
@@ -17,8 +18,11 @@ from gpuslab.sources.view import View
 class DenseColumn:
     def __init__(self, view: View) -> None:
         self.view, self.shape, self.dtype = view, view.shape, view.dtype
-        band_offset = view.band_start(0) % view.band_rows
-        self.layout = Layout(view.row_bytes, view.band_rows, band_offset, view.in_memory is not None)
+
+    @cached_property
+    def layout(self) -> Layout:
+        view = self.view
+        return Layout(view.row_bytes, view.band_rows, view.band_start(0) % view.band_rows, view.in_memory is not None)
 
     def __reduce__(self) -> tuple[type, tuple[View]]:
         return DenseColumn, (self.view,)

@@ -13,6 +13,7 @@ DEFAULT_HOST_MEMORY = 512 * MiB
 MEMORY_LIMIT = "_GPUSLAB_MEMORY_LIMIT"  # from `gpuslab run`, whose smaller budget must win over `configure` too
 
 _UNCHANGED: Any = object()
+_LOCAL_THREADS = min(max(4, 2 * (os.cpu_count() or 1)), 16)  # so that some decode while others wait for the disk
 _REMOTE_THREADS = 64  # each is one request in flight
 
 
@@ -82,5 +83,4 @@ def host_memory() -> int:
 
 
 def threads(remote: bool = False) -> int:
-    # More than the cores, so that some decode while others wait for the disk.
-    return _setting("threads") or (_REMOTE_THREADS if remote else min(max(4, 2 * (os.cpu_count() or 1)), 16))
+    return _setting("threads") or (_REMOTE_THREADS if remote else _LOCAL_THREADS)

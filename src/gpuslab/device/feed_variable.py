@@ -30,13 +30,14 @@ class FeedVariable:
         self.need = Need(0, row_shape, dtype)
         nothing = self.backend.empty((1,) * leading + row_shape, dtype)[:0]
         self.variable = self.backend.as_shared(nothing)
-        self.hide = partial(self.variable.set_value, nothing, borrow=True)
+        self._cell = self.variable.container.storage  # set_value's checks would take longer than a small step
+        self.hide = partial(self._cell.__setitem__, 0, nothing)
         shown = _Shown(self.hide)
         self._entry = self._ledger.add(self, self.backend, self.need, allowance, lambda need, plan: shown)
 
     @property
     def is_showing(self) -> bool:
-        return len(self.variable.container.storage[0]) > 0
+        return len(self._cell[0]) > 0
 
     @property
     def largest_request(self) -> int:
@@ -54,12 +55,12 @@ class FeedVariable:
         return largest[: math.prod(leading)].reshape(leading + self.need.row_shape)
 
     def make_room(self) -> None:
-        """Hold the ledger's lock from here to `show`."""
         self._ledger.provide(self._entry, whole=True)
 
     def show(self, array: Any) -> None:
+        """Hold the ledger's lock."""
         self.make_room()
-        self.variable.set_value(array, borrow=True)
+        self._cell[0] = array
 
     def close(self) -> None:
         self._ledger.remove(self._entry)

@@ -71,7 +71,7 @@ class Feed(Epochs[Any]):
         self._slabs: list[Slab | None] = []
         self._resident: list[RowSet | None] = []  # of each slab, when the uploader began
         self._uploaded: list[int] = []  # the numbers of the arrays that it reads
-        self._piece_batches = 1
+        self._n_batches, self._piece_batches = len(self), 1
         self._held, self._held_rows = range(0), np.empty(0, np.int64)
         self._build_graph(dtypes)
 
@@ -169,7 +169,7 @@ class Feed(Epochs[Any]):
         self._narrow_columns, self._datasets, self._slabs, self._inputs = [], [], [], []
 
     def _next_index(self) -> int:
-        return self._position.epoch * len(self) + self._position.batch
+        return self._position.epoch * self._n_batches + self._position.batch
 
     def _upcoming(self) -> range:
         """The indices on the device from the next one on, after a refill if there is none."""
@@ -196,11 +196,13 @@ class Feed(Epochs[Any]):
         piece = uploader.take(position.epoch, is_wanted and ledger().may_upload_ahead(piece_bytes))
         for each, array in zip(self._inputs, self._arrays_of(piece)):
             each.show(array)
-        self._first.set_value(index)
+        self._first.container.storage[0] = np.array(index, np.int64)
         self._held, self._held_rows = range(index, index + min(self._piece_batches, n_left)), piece.rows
 
     def _arrays_of(self, piece: Piece) -> list[Any]:
         """For each input."""
+        if not any(self._slabs):
+            return list(piece.arrays)
         uploaded, none = dict(zip(self._uploaded, piece.arrays)), np.zeros(len(piece.rows), bool)
         return [
             slab.assemble(piece.rows, piece.is_uploaded if k in uploaded else none, uploaded.get(k))

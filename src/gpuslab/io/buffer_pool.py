@@ -33,7 +33,7 @@ class BufferPool:
     def __init__(self) -> None:
         self.revision = 0  # changes when allowances may have
         self._shares: dict[int, tuple[int, int]] = {}  # the bytes wanted and held, by the owner's id
-        self._held_bytes = 0
+        self._held_bytes = self._most_spare_bytes = 0
         self._spare: dict[tuple[bool, int], list[np.ndarray]] = collections.defaultdict(list)  # by (pinned, bytes)
         self._lent: dict[int, tuple[weakref.ref, bool, np.ndarray]] = {}
 
@@ -51,7 +51,7 @@ class BufferPool:
     def release(self, owner: object) -> None:
         if self._shares.pop(id(owner), None):
             self._shares_changed()
-            self._drop_spare(keep_pinned=True)
+            self._drop_spare(self._held_bytes, pinned=False)
 
     def _shares_changed(self) -> None:
         self._held_bytes = sum(held for _, held in self._shares.copy().values())
@@ -91,20 +91,16 @@ class BufferPool:
     def _stock(self, size: int, pinner: Pinner | None) -> bool:
         """See to it that there is a spare buffer of this kind."""
         if not self._spare[pinner is not None, size]:
-            if sum(key[1] * len(spare) for key, spare in self._spare.copy().items()) > self._most_spare_bytes:
-                self._drop_spare(keep_pinned=False)
+            self._most_spare_bytes = max(self._held_bytes, settings.host_memory() // 16)
+            self._drop_spare(self._most_spare_bytes, pinner is not None)
             if pinner is None:
                 self._spare[False, size] += _pageable(size, self._held_bytes)
             else:
                 if (memory := pinner(size)) is None:
-                    self._drop_spare(keep_pinned=False)
+                    self._drop_spare(0, pinned=True)
                     memory = pinner(size)
                 self._spare[True, size] += [] if memory is None else [memory]
         return bool(self._spare[pinner is not None, size])
-
-    @property
-    def _most_spare_bytes(self) -> int:
-        return max(self._held_bytes, settings.host_memory() // 16)
 
     def _take_back(self, watcher: weakref.ref) -> None:
         if lent := self._lent.pop(id(watcher), None):
@@ -113,10 +109,13 @@ class BufferPool:
             if len(spare) * len(memory) < (self._most_spare_bytes if is_pinned else self._held_bytes):
                 spare.append(memory)
 
-    def _drop_spare(self, keep_pinned: bool) -> None:
-        for (is_pinned, _), spare in self._spare.copy().items():
-            if not (is_pinned and keep_pinned):
-                spare.clear()
+    def _drop_spare(self, down_to: int, pinned: bool) -> None:
+        kinds = sorted((key for key in self._spare.copy() if key[0] == pinned), reverse=True)
+        excess = sum(key[1] * len(self._spare[key]) for key in kinds) - down_to
+        for key in kinds:
+            count = min(len(self._spare[key]), max(0, -(-excess // key[1])))
+            del self._spare[key][:count]
+            excess -= count * key[1]
 
     def close(self) -> None:
         self._lent.clear()

@@ -22,8 +22,8 @@ if fw.IS_THEANO:
 class _Known:
     graph: weakref.ref
     cells: list[list[Any]]  # hold the inputs during a call
+    shows_calls: bool
     room: int | None = None
-    is_final: bool = False  # the room is that of a real call
 
 
 class Forecast:
@@ -31,23 +31,28 @@ class Forecast:
 
     def __init__(self) -> None:
         self._known: dict[int, _Known] = {}
+        self._pending: dict[int, _Known] = {}  # whose room may still grow
         self._has_changed = False
 
     def watch(self, graph: Any, storage: Mapping[fw.Variable, list[Any]] | None = None) -> None:
         if fw.IS_THEANO:  # estimates are of Theano's machine and Ops
             shared = {x: x.container.storage for x in graph.inputs if hasattr(x, "container")}
             cells = [(storage or shared).get(variable, [None]) for variable in graph.inputs]
-            self._known[id(graph)] = _Known(weakref.ref(graph, partial(self._forget, id(graph))), cells)
+            reference = weakref.ref(graph, partial(self._forget, id(graph)))
+            self._known[id(graph)] = self._pending[id(graph)] = _Known(reference, cells, storage is not None)
 
     def _forget(self, key: int, reference: object) -> None:
         self._known.pop(key, None)
+        self._pending.pop(key, None)
         self._has_changed = True
 
     def tell_ledger(self) -> None:
-        for known in self._known.copy().values():
-            if not known.is_final and (known.room is None or all(cell[0] is not None for cell in known.cells)):
-                _estimate(known)
-                self._has_changed = True
+        for key, known in self._pending.copy().items() if self._pending else ():
+            is_called = all(cell[0] is not None for cell in known.cells)
+            if (is_called or known.room is None) and (graph := known.graph()) is not None:
+                known.room, self._has_changed = max(known.room or 0, _room(graph, known.cells, is_called)), True
+                if is_called or not known.shows_calls:
+                    del self._pending[key]
         if self._has_changed:
             self._has_changed = False
             ledger().expect_functions(sorted({known.room or 0 for known in self._known.copy().values()}))
@@ -57,16 +62,13 @@ def forecast() -> Forecast:
     return owned(Forecast)
 
 
-def _estimate(known: _Known) -> None:
-    graph, values = known.graph(), [cell[0] for cell in known.cells]
-    if graph is None:
-        return
-    known.is_final = all(value is not None for value in values)
-    known.room = max(known.room or 0, _room_for_call(graph, values))
-    if known.is_final:  # on the short last batch, perhaps
-        is_index = [getattr(x, "ndim", 1) == 0 and not hasattr(x, "container") for x in graph.inputs]
-        first = [None if flag else value for flag, value in zip(is_index, values)]
-        known.room = max(known.room, _room_for_call(graph, first))
+def _room(graph: Any, cells: list[list[Any]], is_called: bool) -> int:
+    values = [cell[0] for cell in cells]
+    # The call may be on the short last batch, so the first is tried too.
+    first = [
+        None if getattr(x, "ndim", 1) == 0 and not hasattr(x, "container") else v for x, v in zip(graph.inputs, values)
+    ]
+    return max(_room_for_call(graph, each) for each in ([values, first] if is_called else [values]))
 
 
 def _room_for_call(graph: Any, values: list[Any]) -> int:
