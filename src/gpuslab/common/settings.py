@@ -45,7 +45,7 @@ def configure(
         memory: Device memory for all datasets together, in bytes or as text ("3GiB"). Default: GPUSLAB_MEMORY,
             else what is free at first use, less headroom for the model.
         host_memory: RAM for reading ahead and decoding. Default: GPUSLAB_HOST_MEMORY, else 512 MiB.
-        threads: Reader threads. Default: GPUSLAB_THREADS, else twice the cores, from 4 to 16; 64 for URLs.
+        threads: Worker threads. Default: GPUSLAB_THREADS, else twice the cores, from 4 to 16; 64 for URLs.
 
     >>> gpuslab.configure(memory="3GiB", threads=4)
     >>> gpuslab.configure(memory=None)

@@ -115,8 +115,8 @@ class Feed(Epochs[Any]):
         piece = batches_per_piece(self._largest_rows * sum(i.need.row_bytes for i in self._inputs), sys.maxsize)
         start, batch, slab = (self.index - self._first) * size, [], []
         for each, dtype in zip(self._inputs, dtypes):
-            staged = stand_ins.Staged(min(piece, len(self)) * self._largest_rows, each.need.row_shape)
-            each.variable.tag.gpuslab_stand_in = staged
+            shape = stand_ins.Staged(min(piece, len(self)) * self._largest_rows, each.need.row_shape)
+            each.variable.tag.gpuslab_stand_in = shape
             rows = fw.T.as_tensor_variable(each.variable)
             checked_start = fw.Assert(STALE)(start, start >= 0, start < rows.shape[0])
             batch.append(as_dtype(rows[checked_start : checked_start + size], dtype))

@@ -62,20 +62,20 @@ class SequenceFeed(Feed):
         for each, dtype, number in zip(self._inputs, dtypes, self._sequence_numbers):
             sequence = None if number is None else (number, lengths[number])
             each.variable.tag.gpuslab_stand_in = Staged(rows, each.need.row_shape, sequence, self._time_major)
-            staged = fw.T.as_tensor_variable(each.variable)
+            piece = fw.T.as_tensor_variable(each.variable)
             # The check rides on a bound, since an Assert of the array itself would move it to the host.
-            start = fw.Assert(STALE)(self.index - self._first, fw.T.eq(self.index, self._first), staged.shape[0] > 0)
-            batch.append(as_dtype(staged[start:], dtype))
-            slab.append(as_dtype(staged, dtype))
+            start = fw.Assert(STALE)(self.index - self._first, fw.T.eq(self.index, self._first), piece.shape[0] > 0)
+            batch.append(as_dtype(piece[start:], dtype))
+            slab.append(as_dtype(piece, dtype))
         return tuple(batch), tuple(slab)
 
-    def _staged_rows(self, rows: Any, lengths: Any) -> list[int]:
+    def _padded_rows(self, rows: Any, lengths: Any) -> list[int]:
         """What each input must hold for these batches."""
         lengths = np.atleast_2d(lengths)
         return [int(np.max(rows if k is None else rows * lengths[:, k])) for k in self._sequence_numbers]
 
     def _size_pieces(self) -> None:
-        needed = self._staged_rows(*self._sampler.buckets.extents())
+        needed = self._padded_rows(*self._sampler.buckets.extents())
         sizes = [n * each.need.row_bytes for n, each in zip(needed, self._inputs)]
         for size, limit in [(sum(sizes), ledger().budget()), *zip(sizes, (s.largest_request for s in self._inputs))]:
             if size > limit:
@@ -110,9 +110,9 @@ class SequenceFeed(Feed):
 
         def trials(batches: list[tuple[int, list[int]]]) -> Iterator[tuple[bool, int, list[int], Estimate]]:
             for rows, lengths in batches:
-                staged = sum(n * s.need.row_bytes for n, s in zip(self._staged_rows(rows, lengths), self._inputs))
+                piece = sum(n * s.need.row_bytes for n, s in zip(self._padded_rows(rows, lengths), self._inputs))
                 estimated = estimates().estimate_call(fn, examples, rows, lengths)
-                yield fits_beside(estimated, staged), rows, lengths, estimated
+                yield fits_beside(estimated, piece), rows, lengths, estimated
 
         tried = list(trials(_worst_batches(self._sampler.buckets)))
         fits, rows, lengths, worst = max(tried, key=lambda trial: (not trial[0], trial[3].peak_bytes))

@@ -15,7 +15,7 @@ from gpuslab.sources.protocol import Source
 
 
 class Leg(NamedTuple):
-    source: Callable[[], Source]  # may open a file, so it is for a reader thread to call
+    source: Callable[[], Source]  # may open a file, so it is for a worker thread to call
     rows: Rows
     positions: Rows  # among the rows asked for
 
