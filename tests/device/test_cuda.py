@@ -75,7 +75,7 @@ def test_uploads_hide_behind_kernels(card, tmp_path, compute_over_upload):
     ],
 )
 def test_weights_are_those_of_theano_shared(order, flags):
-    pinned_peak = float(run_program("trains_as_theano_shared", flags, CARD_ORDER=order))
+    pinned_peak = float(run_program("trains_as_theano_shared", flags, CARD_ORDER=order).split()[-1])
     assert 3 * MiB < pinned_peak <= 3 * MiB + 8 * MiB  # the user's own array, and host_memory
 
 
@@ -104,7 +104,7 @@ def test_reserve_frees_memory_at_once(card):
 @pytest.mark.parametrize("collected_by", ["this thread", "another thread"])
 @pytest.mark.parametrize("kind", ["load", "Feed"])
 def test_a_dropped_dataset_is_free_for_the_model(card, kind, collected_by):
-    user = scanner(gpuslab.load(LARGE)) if kind == "load" else iter(gpuslab.Feed(LARGE, batch_size=256))
+    user = scanner(gpuslab.load(LARGE)) if kind == "load" else iter(gpuslab.Feed(gpuslab.load(LARGE), batch_size=256))
     user() if kind == "load" else next(user)
     assert ledger().held_bytes() > 200 * MiB
     box, user = [user], None
@@ -113,6 +113,21 @@ def test_a_dropped_dataset_is_free_for_the_model(card, kind, collected_by):
         thread.start(), thread.join()
     box.clear(), gc.collect()
     require_room(card, 460 * MiB)
+
+
+@pytest.mark.parametrize("kind", ["load", "Feed"])
+def test_large_batches_fit_a_tight_card_and_go_back_too(card, kind):
+    card["taken"], size, i = 384 * MiB, 23 * 1024, T.lscalar()
+    allocated, x = card["allocated"], gpuslab.load(LARGE[: 7 * size])
+    feed = gpuslab.Feed(x, batch_size=size) if kind == "Feed" else range(7)
+    batch = feed.batch[0] if kind == "Feed" else x[i * size : (i + 1) * size]
+    step = theano.function([feed.index if kind == "Feed" else i], batch[-1])
+    for _ in range(2):
+        for index in feed:
+            assert step(index)[0] == (feed.rows(index)[-1] if kind == "Feed" else (index + 1) * size - 1)
+    del x, feed, batch, step
+    gc.collect()
+    assert (card["refusals"], card["allocated"] <= allocated + 4 * MiB) == (0, True)
 
 
 def test_a_result_that_points_into_a_slab_keeps_it(card):

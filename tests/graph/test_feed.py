@@ -127,9 +127,9 @@ def test_the_first_epoch_of_a_feed_that_fits_is_read_ahead(tmp_path):
 
 
 @pytest.mark.parametrize("shuffle", [False] if DEVICE == "cpu" else [False, True])
-def test_a_part_stays(shuffle):
+def test_a_part_stays(tmp_path, shuffle):
     gpuslab.configure(memory=X.nbytes // 2)
-    feed = gpuslab.Feed(X, batch_size=10, shuffle=shuffle)
+    feed = gpuslab.Feed(write_npy(tmp_path, X), batch_size=10, shuffle=shuffle)
     list(feed)
     spent = Spent()
     list(feed)
@@ -222,6 +222,21 @@ def test_an_array_changed_between_epochs(memory):
         for i in feed:
             assert_same(read(i)[0], data[feed.rows(i)])
         data += 1
+
+
+def test_a_borrowed_array_that_does_not_fit_is_read_anew_in_each_epoch():
+    gpuslab.configure(memory=X.nbytes // 2)
+    feed = gpuslab.Feed(X, **SMALL)
+    list(feed)
+    spent = Spent()
+    list(feed)
+    assert spent.bytes_uploaded == X.nbytes
+
+
+def test_a_subset_takes_no_slab_for_rows_that_it_lacks(tmp_path):
+    gpuslab.configure(memory=X.nbytes // 2)
+    list(gpuslab.Feed(write_npy(tmp_path, X), rows=IDS[-100:], **SMALL))
+    assert gpuslab.stats().slab_bytes_peak <= X[-100:].nbytes
 
 
 def test_set_value_is_not_ignored():

@@ -103,6 +103,14 @@ def test_slices_of_a_permutation_are_read_ahead_and_may_change(tmp_path, kept_in
             shared.set_value(perm)
 
 
+def test_permutations_whose_last_batches_are_all_resident(tmp_path):
+    take = taker(gpuslab.load(write_npy(tmp_path, X[:201]), memory=X[:180].nbytes))
+    for epoch in range(8):
+        perm = np.random.RandomState(epoch).permutation(201)
+        for a in range(0, 201, 4):
+            assert_same(take(perm[a : a + 4]), X[perm[a : a + 4]])
+
+
 @pytest.mark.parametrize("step", [1, 3, -3, 7, 150])
 def test_many_misses_on_a_stepped_slice_of_chunks(tmp_path, step):
     part = np.s_[5::step] if step > 0 else np.s_[::step]

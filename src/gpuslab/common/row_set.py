@@ -45,6 +45,6 @@ class RowSet:
         place = slice(start >> 3, (stop >> 3) + 1)
         bits = np.unpackbits(self._bits[place], bitorder="little")
         run = bits[start & 7 :][: stop - start]
-        self._n_absent -= len(run) - np.count_nonzero(run)
-        run[:] = 1
+        n_new, run[:] = len(run) - np.count_nonzero(run), 1
         self._bits[place] = np.packbits(bits, bitorder="little")
+        self._n_absent -= n_new  # last, so that an interrupt can't make the set seem full

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
-from typing import Any, Sequence
+from typing import Any, Iterable
 
 import numpy as np
 
@@ -42,8 +42,11 @@ class Backend:
         return isinstance(error, MemoryError) and not isinstance(error, GpuslabError)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
-        """An array for a batch, from Theano's own allocator."""
+        """An array for a batch or a piece. Its memory is used again once nothing refers to it."""
         return np.empty(shape, dtype)
+
+    def copy(self, array: Any, dtype: np.dtype) -> Any:
+        return array.astype(dtype, order="C")
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
         """An array for a slab. Once nothing refers to it, `free_unused` gives its memory back."""
@@ -69,18 +72,20 @@ class Backend:
         counters.totals().bytes_uploaded += values.nbytes
         return fence
 
-    def upload_new(self, parts: Sequence[np.ndarray], capacity: int = 0) -> tuple[Any, Fence]:
-        """One array of host buffers that the caller gives up.
+    def upload_new(self, parts: Iterable[np.ndarray], n_rows: int, capacity: int) -> tuple[Any, Fence]:
+        """One array of host buffers that the caller gives up, which have `n_rows` in all.
 
-        It is cut from one of `capacity` rows, since libgpuarray keeps a block for each larger size that it has seen.
+        It is cut from one of `capacity` rows, so that pieces of different lengths can have the same memory in turn.
         """
-        if not self.is_gpu and len(parts) == 1:
-            counters.totals().bytes_uploaded += parts[0].nbytes
-            return parts[0], 0
-        n_rows, done, fence = sum(map(len, parts)), 0, 0
-        array = self.empty((max(1, n_rows, capacity), *parts[0].shape[1:]), parts[0].dtype)[:n_rows]
-        for part in filter(len, parts):
-            fence = max(fence, self.upload(array[done : done + len(part)], part))
+        array, done, fence = None, 0, 0
+        for part in parts:
+            if not self.is_gpu and len(part) == n_rows:
+                counters.totals().bytes_uploaded += part.nbytes
+                return part, 0
+            if array is None:
+                array = self.empty((max(1, n_rows, capacity), *part.shape[1:]), part.dtype)[:n_rows]
+            if len(part):
+                fence = max(fence, self.upload(array[done : done + len(part)], part))
             done += len(part)
         return array, fence
 

@@ -10,17 +10,20 @@ from typing import Any, Iterator
 
 import numpy as np
 import theano
-from pygpu.gpuarray import GpuArray
+from pygpu.gpuarray import GpuArray, GpuArrayException
 
 from gpuslab.common import settings
+from gpuslab.common.sizes import MiB
 from gpuslab.device.backend import Fence
 from gpuslab.device.cuda_driver import NO_TIMING, NON_BLOCKING, Driver
+from gpuslab.device.cuda_memory import DriverMemory
 from gpuslab.device.gpuarray import GpuArrayBackend
 from gpuslab.device.pinning import PinnedMemory, is_pinned
 from gpuslab.io.buffer_pool import BufferPool
 from gpuslab.planning.slab_size import PIECE_BYTES
 from gpuslab.runtime import owned
 
+_SMALLEST_OWN_BATCH = MiB
 _MOST_TRANSFERS = 16  # that the host may be ahead of the card
 
 
@@ -28,9 +31,11 @@ _MOST_TRANSFERS = 16  # that the host may be ahead of the card
 class _Transfer:
     """The card's reading of a host buffer. It keeps both ends from being used again too soon."""
 
+    stream: int
     event: int
     values: np.ndarray
     destination: GpuArray | None  # None once Theano's stream waits for the event
+    is_recorded: bool = False
 
 
 class CudaBackend(GpuArrayBackend):
@@ -48,7 +53,7 @@ class CudaBackend(GpuArrayBackend):
         self._spare_events: list[int] = []
         self._transfers: dict[Fence, _Transfer] = {}
         self._fences = itertools.count(1)
-        self._allocations: dict[int, int] = {}  # from libgpuarray's record to the address
+        self._memory = DriverMemory(self._driver, context)
         # Otherwise libgpuarray copies on a second stream, which knows nothing of this one.
         self._has_one_stream = theano.config.gpuarray.single_stream
 
@@ -65,23 +70,32 @@ class CudaBackend(GpuArrayBackend):
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> GpuArray:
         """From the driver, since libgpuarray never gives memory back. Only in its preallocated block do parts merge."""
+        if self._fits_preallocated(math.prod(shape) * dtype.itemsize):
+            return super().empty(shape, dtype)
+        return self._memory.allocate(shape, dtype)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> GpuArray:
+        """Large batches are from the driver too, or libgpuarray would keep them when their dataset is gone."""
         nbytes = math.prod(shape) * dtype.itemsize
-        if theano.config.gpuarray.preallocate > 0 and nbytes <= self._cached_block():
-            return self.empty(shape, dtype)
-        address = self._driver.create("cuMemAlloc_v2", nbytes)
-        array, record = self._driver.wrap(address, shape, dtype, nbytes)
-        self._allocations[record] = address
-        return array
+        is_small = nbytes < _SMALLEST_OWN_BATCH or self._fits_preallocated(nbytes)
+        array = None if is_small else self._memory.recycled(shape, dtype)
+        return super().empty(shape, dtype) if array is None else array
+
+    def copy(self, array: GpuArray, dtype: np.dtype) -> GpuArray:
+        copy = self.empty(array.shape, dtype)
+        copy[...] = array
+        return copy
+
+    def _fits_preallocated(self, nbytes: int) -> bool:
+        return theano.config.gpuarray.preallocate > 0 and nbytes <= self._cached_block()
 
     def free_unused(self) -> None:
-        for fence in list(self._transfers):
-            self._retire(fence, even_if_lost=True)
+        for fence in [fence for fence, each in self._transfers.copy().items() if each.is_recorded]:
+            with contextlib.suppress(GpuArrayException):  # the next call will tell of a lost context
+                self._retire(fence)
+        owned(BufferPool).trim()
         self.pinner.free_unused()
-        for record in list(self._allocations):
-            if record in self._allocations and not self._driver.has_arrays(record):
-                address = self._allocations.pop(record)
-                self._driver.release(record)
-                self._driver.attempt("cuMemFree_v2", address)  # which waits for the kernels
+        self._memory.free_unused()
 
     def _write(self, destination: GpuArray, values: np.ndarray) -> Fence:
         if not self._has_one_stream:
@@ -112,27 +126,35 @@ class CudaBackend(GpuArrayBackend):
     def _copy(self, destination: GpuArray, offset: int, values: np.ndarray) -> Fence:
         assert destination.flags.c_contiguous and values.flags.c_contiguous
         address = destination.gpudata + offset
-        self._driver.call("cuMemcpyHtoDAsync_v2", address, values.ctypes.data, values.nbytes, self._copy_stream)
-        return self._record(self._copy_stream, values, destination)
+        with self._transfer(self._copy_stream, values, destination) as fence:
+            self._driver.call("cuMemcpyHtoDAsync_v2", address, values.ctypes.data, values.nbytes, self._copy_stream)
+        return fence
 
-    def _record(self, stream: int, values: np.ndarray, destination: GpuArray | None) -> Fence:
+    @contextlib.contextmanager
+    def _transfer(self, stream: int, values: np.ndarray, destination: GpuArray | None) -> Iterator[Fence]:
+        """For the work that is queued within the block. Both ends are held first, in case of an interrupt."""
+        earlier = self._transfers.copy().items()
+        awaited = [(fence, each.values.nbytes) for fence, each in earlier if each.destination is None]
         event = self._spare_events.pop() if self._spare_events else self._driver.create("cuEventCreate", NO_TIMING)
-        self._driver.call("cuEventRecord", event, stream)
-        awaited = [
-            (fence, each.values.nbytes) for fence, each in self._transfers.copy().items() if each.destination is None
-        ]
         fence = next(self._fences)
-        self._transfers[fence] = _Transfer(event, values, destination)
+        self._transfers[fence] = transfer = _Transfer(stream, event, values, destination)
+        yield fence
+        self._record(transfer)
         # The host waits only for what the kernels wait for anyway. Waiting for more would end the overlap.
         most_bytes = settings.host_memory() // 16
         while len(awaited) > _MOST_TRANSFERS or sum(nbytes for _, nbytes in awaited) > most_bytes:
             self._retire(awaited.pop(0)[0])
-        return fence
 
-    def _retire(self, fence: Fence, even_if_lost: bool = False) -> None:
+    def _record(self, transfer: _Transfer) -> None:
+        self._driver.call("cuEventRecord", transfer.event, transfer.stream)
+        transfer.is_recorded = True
+
+    def _retire(self, fence: Fence) -> None:
         """Wait on the host, after which the buffer may be filled again."""
         if transfer := self._transfers.get(fence):
-            (self._driver.attempt if even_if_lost else self._driver.call)("cuEventSynchronize", transfer.event)
+            if not transfer.is_recorded:
+                self._record(transfer)
+            self._driver.call("cuEventSynchronize", transfer.event)
             if self._transfers.pop(fence, None):
                 self._spare_events.append(transfer.event)
 
@@ -155,9 +177,8 @@ class CudaBackend(GpuArrayBackend):
             with super()._indices(vector) as array:
                 yield array
             return
-        array, record = self._driver.wrap(staged.ctypes.data, staged.shape, staged.dtype, staged.nbytes)
+        record = self._driver.adopt(staged.ctypes.data, staged.nbytes)
+        array = self._driver.array(record, staged.shape, staged.dtype)
         self._driver.release(record)
-        try:
+        with self._transfer(self._driver.theanos_stream, staged, None):
             yield array
-        finally:
-            self._record(self._driver.theanos_stream, staged, None)

@@ -70,12 +70,14 @@ class Driver:
         self.call(name, ctypes.byref(handle), *arguments)
         return handle.value or 0
 
-    def wrap(self, address: int, shape: tuple[int, ...], dtype: np.dtype, nbytes: int) -> tuple[GpuArray, int]:
-        """An array over memory that libgpuarray doesn't own, and a reference to its record, for `release`."""
-        record = self._make_buffer(self._context.ptr, address, nbytes)
-        if not record:
+    def adopt(self, address: int, nbytes: int) -> int:
+        """A record for memory that libgpuarray doesn't own. The caller has one reference to it, for `release`."""
+        if not (record := self._make_buffer(self._context.ptr, address, nbytes)):
             raise GpuArrayException("cuda_make_buf: the context can't make events")
-        return pygpu.gpuarray.from_gpudata(record, 0, dtype, shape, self._context), record
+        return record
+
+    def array(self, record: int, shape: tuple[int, ...], dtype: np.dtype) -> GpuArray:
+        return pygpu.gpuarray.from_gpudata(record, 0, dtype, shape, self._context)
 
     def has_arrays(self, record: int) -> bool:
         """Python's own count wouldn't do: some of Theano's Ops make views that refer to the record alone."""

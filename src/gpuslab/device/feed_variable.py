@@ -13,7 +13,7 @@ from gpuslab.device.ledger import Allowance, Need, ledger
 
 
 class _Shown(NamedTuple):
-    """For the ledger, which counts the piece. Its memory is from Theano's allocator."""
+    """For the ledger, which counts the piece. The back end recycles its memory."""
 
     close: Callable[[], None]
     nbytes: int = 0
@@ -50,7 +50,7 @@ class FeedVariable:
             self._ledger.change_need(self._entry, self.need, whole=True)
 
     def empty(self, leading: tuple[int, ...]) -> Any:
-        """Cut from an array of the largest piece's size, so that Theano's allocator sees one size only."""
+        """Cut from an array of the largest piece's size, so that all pieces can have the same memory in turn."""
         largest = self.backend.empty((self.need.n_rows, *self.need.row_shape), self.need.dtype)
         return largest[: math.prod(leading)].reshape(leading + self.need.row_shape)
 

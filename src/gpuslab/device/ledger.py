@@ -71,7 +71,7 @@ class Entry:
         self.plan = SlabPlan(0, 0, 1, 0)
         self.last_needed_whole = 0
         self.largest_request = 0
-        self.batch_bytes = 0  # of the latest; the next may be on the device beside it
+        self.batch_bytes = 0  # of the latest; two more may be on the device beside it
         self.is_dead = False
         self.is_dormant = False  # it has no share until it is used again
         self.made_in_era = self.used_in_era = era
@@ -148,6 +148,7 @@ class Ledger:
             self._reserved = max(self._reserved, nbytes)
             self._revision += 1
             if self.held_bytes():
+                self.device.free_unused()
                 if self.device.overlaps:  # what Theano has cached since first use is of no use to a larger request
                     self._measured = settings.revision(), min(self._free_at_first_use(), self._measure())
                 self._make_room(None, 0, self._shares())
@@ -171,11 +172,13 @@ class Ledger:
         """What a function could have, since slabs give way."""
         return self.device.free_bytes() + self._allocated_bytes()
 
+    def has_room_for(self, nbytes: int) -> bool:
+        """Whether an array of this size fits beside the slabs and the functions."""
+        return nbytes <= max(PIECE_BYTES, self._free_at_first_use() - self.held_bytes() - self._room())
+
     def may_upload_ahead(self, nbytes: int) -> bool:
-        """Whether a second piece of this size can cross the bus beside the kernels, and has room."""
-        return self.device.overlaps and nbytes <= max(
-            PIECE_BYTES, self._free_at_first_use() - self.held_bytes() - self._room()
-        )
+        """It takes room for the next piece, and for the present one while resident rows are mixed in."""
+        return self.device.overlaps and self.has_room_for(2 * nbytes)
 
     def would_fit(self, entry: Entry) -> bool:
         with self.lock:
@@ -225,8 +228,9 @@ class Ledger:
 
     def _beside_the_model(self) -> int:
         """The budget, or less where the model needs more than the budget leaves."""
-        next_batches = sum(entry.batch_bytes for entry in self._entries if entry.backend.overlaps)
-        left = self._free_at_first_use() - room - next_batches if (room := self._room()) else sys.maxsize
+        batches = sum(entry.batch_bytes for entry in self._entries if entry.backend.overlaps)
+        room = max(self._room(), self._reserved + batches * bool(self._reserved))  # an estimate has its batch already
+        left = self._free_at_first_use() - room - 2 * batches if room else sys.maxsize
         return max(0, min(self.budget(), self._ceiling, left))
 
     def _settle(self, entry: Entry) -> None:

@@ -31,6 +31,7 @@ class ScanUploader:
         if not (scanned := self._detector.observe(start, stop)):
             return []
         size, horizon = stop - start, min(stop + 2 * scanned, self._view.shape[0])
+        nbytes = size * self._view.row_bytes
         # Rows that are uploaded for nothing cost more than rows read for nothing, so pieces wait for more evidence.
         piece_rows = size * max(1, min(scanned - 2 * size, most_rows) // size)
         first = absent if absent < stop else present.n_rows
@@ -45,11 +46,12 @@ class ScanUploader:
             return []
         self._scan.horizon = horizon
         self.drop_before(start)
-        is_needed = absent < stop and self._reaches(absent)
+        # A batch that is partly resident takes a second array if it comes through a piece.
+        is_needed = absent < stop and self._reaches(absent) and (absent == start or ledger().has_room_for(nbytes))
         if is_needed and self._frontier < stop:
             self._upload(max(stop, (start if self._frontier == absent else self._frontier) + piece_rows), most_rows)
         with contextlib.suppress(Exception):  # the call that needs these rows will meet the error again
-            if stop <= self._frontier < stop + piece_rows and ledger().may_upload_ahead(size * self._view.row_bytes):
+            if stop <= self._frontier < stop + piece_rows and ledger().may_upload_ahead(nbytes):
                 self._upload(self._frontier - (self._frontier - stop) % size + piece_rows, most_rows)
             elif stop <= self._frontier < horizon and not self._pieces:
                 self._scan.read_ahead()
@@ -82,6 +84,6 @@ class ScanUploader:
     def _upload(self, stop: int, capacity: int) -> None:
         rows = range(self._frontier, min(stop, self._view.shape[0]))
         if self._scan and rows and self._reaches(rows.start):
-            parts = [values.copy() if self._copies else values for (values,) in self._scan.read(len(rows))]
-            self._pieces.append((rows, *self._backend.upload_new(parts, capacity)))
+            parts = (values.copy() if self._copies else values for (values,) in self._scan.read(len(rows)))
+            self._pieces.append((rows, *self._backend.upload_new(parts, len(rows), capacity)))
             self._frontier = rows.stop

@@ -154,7 +154,8 @@ class Slab:
         if piece := contents.permutations.foreseen(rows):
             return self.assemble(rows, piece.is_uploaded, piece.arrays[0] if piece.arrays else None)
         batch = self.assemble(rows, np.zeros(len(rows), bool), None)
-        contents.permutations.observe(rows, longer_vector, self.resident_rows())
+        contents = self._contents()  # others, if the slab's share has changed meanwhile
+        contents.permutations.observe(rows, longer_vector, contents.resident.present)
         return batch
 
     def _fetch_run(self, contents: _Contents, start: int, stop: int, dtype: np.dtype) -> Any:
@@ -174,7 +175,7 @@ class Slab:
             if split < (end := min(stop, rows.stop)):
                 views.append(array[max(split - rows.start, 0) : end - rows.start])
         if views and len(views[0]) == stop - start:
-            return views[0].astype(dtype, order="C")
+            return self._backend.copy(views[0], dtype)
         batch, done = self._backend.empty((stop - start, *self._view.shape[1:]), self._view.dtype), 0
         for view in views:
             batch[done : done + len(view)] = view
@@ -190,6 +191,7 @@ class Slab:
         if is_all_resident or (self._misses.at_hand is not None and not (is_small and self._backend.is_gpu)):
             return []
         # The slab's window is room for two pieces of small batches. A large batch is a piece of its own.
-        most_rows = (self._entry.plan.window_rows or PIECE_BYTES // row_bytes) // 2 if is_small else stop - start
+        window_rows = self._entry.plan.window_rows or min(PIECE_BYTES // row_bytes, present.n_rows // 8)
+        most_rows = window_rows // 2 if is_small else stop - start
         absent = split if present.holds_run(start, split) else start
         return contents.scans.pieces(start, stop, absent, present, most_rows)

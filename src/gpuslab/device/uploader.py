@@ -89,7 +89,10 @@ class Uploader:
         rows, is_uploaded = self._cutter.next_piece()
         self._prefetcher.read_ahead(go_on)
         parts = list(self._prefetcher.read(np.count_nonzero(is_uploaded), go_on))
-        sent = [target.backend.upload_new(each, target.capacity) for target, each in zip(self._targets, zip(*parts))]
+        sent = [
+            target.backend.upload_new(each, sum(map(len, each)), target.capacity)
+            for target, each in zip(self._targets, zip(*parts))
+        ]
         return Piece(rows, is_uploaded, [array for array, _ in sent], max((fence for _, fence in sent), default=0))
 
 

@@ -268,9 +268,15 @@ class Feed(Epochs[Any]):
         if self._transform:
             return [None] * len(self._inputs)
         slabs = [dataset.slab(each.backend) for dataset, each in zip(self._datasets, self._inputs)]
-        # The CPU has no bus to spare, and mixing resident rows into a shuffled batch would only add a copy.
-        is_any_part_useful = ledger().device.is_gpu or not self._sampler.order.shuffle
-        return [slab if slab and (is_any_part_useful or slab.fits()) else None for slab in slabs]
+        return [slab if slab and (self._keeps_a_part(k) or slab.fits()) else None for k, slab in enumerate(slabs)]
+
+    def _keeps_a_part(self, k: int) -> bool:
+        """Whether the first rows of an array that doesn't fit are worth keeping."""
+        order, view = self._sampler.order, self._datasets[k].view
+        if order.subset is not None or not order.shuffle:
+            return order.subset is None and self._sampler.world == 1
+        # The CPU has no bus to spare. And without a variable, the user has no set_value to tell of a small change.
+        return ledger().device.is_gpu and not (view.source.borrowed and all(view is not v for _, v in self._variables))
 
     def _targets(self) -> list[Target]:
         return [Target(each.backend, each.need.n_rows) for each in self._inputs]

@@ -51,7 +51,13 @@ class BufferPool:
     def release(self, owner: object) -> None:
         if self._shares.pop(id(owner), None):
             self._shares_changed()
-            self._drop_spare(self._held_bytes, pinned=False)
+            self.trim()
+
+    def trim(self) -> None:
+        """Keep what the prefetchers may want, and a little page-locked memory for misses."""
+        self._most_spare_bytes = max(self._held_bytes, settings.host_memory() // 16)
+        self._drop_spare(self._held_bytes, pinned=False)
+        self._drop_spare(self._most_spare_bytes, pinned=True)
 
     def _shares_changed(self) -> None:
         self._held_bytes = sum(held for _, held in self._shares.copy().values())

@@ -104,7 +104,8 @@ class Prefetcher:
 
     def read_ahead(self, go_on: GoOn) -> None:
         while len(self._groups) < self._plan.depth and (self._begun or self._begin_request(go_on)):
-            self._queue_group()
+            if self._begun:  # a request may be empty
+                self._queue_group()
         if self._windows and len(self._begun) < self._plan.n_windows:
             self._begin_request(go_on)
 
