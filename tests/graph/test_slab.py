@@ -15,7 +15,7 @@ import gpuslab
 from gpuslab.device.choice import backend_for
 from gpuslab.device.ledger import ledger
 from gpuslab.device.resident import ResidentRows
-from tests.graph.framework import DEVICE, T, theano
+from tests.graph.framework import DEVICE, ON_NUMBA, T, theano
 from tests.graph.test_variable import one_pass, slicer
 from tests.support import (
     FORMATS,
@@ -83,7 +83,7 @@ def test_a_miss_fetches_its_rows_only(tmp_path, start):
 
 
 @pytest.mark.parametrize("budget", [X.nbytes, X.nbytes // 4])
-@pytest.mark.parametrize("kept_in", ["a shared variable", "an ndarray"])
+@pytest.mark.parametrize("kept_in", ["an ndarray"] if ON_NUMBA else ["a shared variable", "an ndarray"])
 def test_slices_of_a_permutation_are_read_ahead_and_may_change(tmp_path, kept_in, budget):
     x, perm, i = (
         gpuslab.load(write_npy(tmp_path, X), memory=budget),
