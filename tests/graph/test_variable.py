@@ -185,6 +185,15 @@ class TestIsolation:
         assert_same(one_pass(slicer(x)), X)
         assert_same(data, X)
 
+    @pytest.mark.parametrize("stride", [5, 10])
+    def test_in_place_ops_leave_the_rows_of_a_scan(self, tmp_path, stride):
+        data, i = sample((2000, 6)), T.lscalar()
+        x = gpuslab.load(write_npy(tmp_path, data), memory=data.nbytes // 4)
+        destroying = theano.function([i], T.inc_subtensor(x[i : i + 10][:, 0], 1))
+        starts = [*range(0, 1500, stride), 1490, 1480, *range(1470, 1990, stride)]
+        kept = [destroying(start) for start in starts]
+        assert_same(kept, [data[start : start + 10] + np.eye(1, 6, dtype="f4") for start in starts])
+
     def test_read_only(self):
         x = gpuslab.load(X)
         with pytest.raises(TypeError):

@@ -45,7 +45,8 @@ class ScanUploader:
         if self._scan is None:
             return []
         self._scan.horizon = horizon
-        self.drop_before(start)
+        while self._pieces and self._pieces[0][0].stop <= start:
+            self._pieces.popleft()
         # A batch that is partly resident takes a second array if it comes through a piece.
         is_needed = absent < stop and self._reaches(absent) and (absent == start or ledger().has_room_for(nbytes))
         if is_needed and self._frontier < stop:
@@ -59,9 +60,12 @@ class ScanUploader:
         self._backend.wait(needed[-1][2] if needed else 0)
         return [(rows, array) for rows, array, _ in needed]
 
-    def drop_before(self, row: int) -> None:
-        while self._pieces and self._pieces[0][0].stop <= row:
-            self._pieces.popleft()
+    def give_up(self, start: int, stop: int) -> Any:
+        """These rows of the first piece, which keeps only those after them."""
+        rows, array, fence = self._pieces.popleft()
+        if stop < rows.stop:
+            self._pieces.appendleft((range(stop, rows.stop), array[stop - rows.start :], fence))
+        return array[start - rows.start : stop - rows.start]
 
     def close(self) -> None:
         if self._scan:

@@ -54,7 +54,7 @@ class Slab:
 
     def _show(self, view: View) -> None:
         self._requested, self._view = view, view.narrowest()
-        self._misses, self._last_stop = Misses(self._view, self._backend), -1
+        self._misses, self._last_stop, self._n_adjacent = Misses(self._view, self._backend), -1, 0
         self._changes: ChangeDetector | None = None
 
     def _need(self) -> Need:
@@ -85,7 +85,7 @@ class Slab:
         return self._ledger.would_fit(self._entry)
 
     def fetch(self, rows: Rows, longer_vector: LongerVector = lambda: None) -> Any:
-        """A copy of these rows: no refill changes it, and nothing done to it changes the slab."""
+        """These rows, for the caller to keep: no refill changes them, and nothing done to them changes the slab."""
         view, dtype = self._view, self._requested.dtype
         if len(rows) * view.row_bytes == 0:
             return self._backend.empty((len(rows), *view.shape[1:]), dtype)
@@ -161,14 +161,14 @@ class Slab:
     def _fetch_run(self, contents: _Contents, start: int, stop: int, dtype: np.dtype) -> Any:
         resident, present = contents.resident, contents.resident.present
         split = min(max(start, present.n_rows), stop)  # the rows before it belong to the resident part
-        follows, self._last_stop = start == self._last_stop, stop
+        self._n_adjacent, self._last_stop = self._n_adjacent + 1 if start == self._last_stop else 0, stop
         pieces = self._scanned_pieces(contents, start, split, stop)
         for rows, array in pieces:
             if not present.holds_run(rows.start, min(rows.stop, present.n_rows)):
                 resident.write(rows.start, array, from_host=False)
-        if follows and pieces and pieces[0][0] == range(start, stop):
-            contents.scans.drop_before(stop)  # the piece is the batch, and needs no copy
-            return pieces[0][1].astype(dtype, "C", copy=False)
+        if self._n_adjacent > 1 and pieces and pieces[0][0].start <= start and stop <= pieces[0][0].stop:
+            # No slice of this scan overlaps another, so the graph can have these rows themselves.
+            return contents.scans.give_up(start, stop).astype(dtype, "C", copy=False)
         self._misses.fill_run(resident, start, split)
         views = list(resident.views(start, split))
         for rows, array in pieces:

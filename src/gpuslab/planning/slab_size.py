@@ -9,7 +9,7 @@ from gpuslab.common.sizes import GiB, KiB, MiB
 # libgpuarray's kernels may address an allocation with 32 bits, and give wrong rows past that in silence.
 LARGEST_ALLOCATION = 4 * GiB - 1
 PIECE_BYTES = 8 * MiB  # enough to reach the speed of the bus or the disk
-SMALL_BATCH_BYTES = 128 * KiB  # below this, a transfer's latency outweighs a copy on the device
+SMALL_BATCH_BYTES = 128 * KiB  # below this, a transfer's latency counts as much as its bytes
 
 
 class SlabPlan(NamedTuple):
