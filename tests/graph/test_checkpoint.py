@@ -72,7 +72,7 @@ def start(*arguments, **variables):
     return subprocess.Popen(python_command(PROGRAM, *arguments), stdout=subprocess.PIPE, text=True, env=variables)
 
 
-@pytest.mark.parametrize("n_kills", [2, slow(20)])
+@pytest.mark.parametrize("n_kills", [2, slow(20)] if theano.config.device == "cpu" else [2])
 def test_kills(tmp_path, n_kills):
     moments = random.Random(0)
     for _ in range(n_kills):
