@@ -125,6 +125,12 @@ def test_a_slab_of_an_earlier_era_gives_way_until_it_is_used(device):
     assert (new.use(), old.use(), new.use()) == (310, 155, 155)
 
 
+def test_a_slab_that_was_only_asked_whether_it_fits_takes_no_share(device):
+    gpuslab.configure(memory=320 * MiB)
+    asked, used = Slab(device, 1000), Slab(device, 1000)
+    assert (ledger().would_fit(asked.entry), used.use(), asked.use()) == (False, 310, 155)
+
+
 def test_only_theanos_thread_frees(device):
     box = [Slab(device, 10)]
     box[0].use()

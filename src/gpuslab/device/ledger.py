@@ -181,8 +181,11 @@ class Ledger:
         return self.device.overlaps and self.has_room_for(2 * nbytes)
 
     def would_fit(self, entry: Entry) -> bool:
+        """One that wouldn't, and has nothing yet, has no share until it is used."""
         with self.lock:
-            return entry.need.nbytes <= self._fresh_shares(entry)[entry]
+            fits = entry.need.nbytes <= self._fresh_shares(entry)[entry]
+            entry.is_dormant = not fits and entry.contents is None
+            return fits
 
     def largest_request(self, entry: Entry) -> int:
         """The most bytes that one array for this entry may have."""
