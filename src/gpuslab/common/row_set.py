@@ -16,6 +16,10 @@ class RowSet:
     def is_full(self) -> bool:
         return self._n_absent == 0
 
+    def holds_all_of(self, n_rows: int) -> bool:
+        """Whether no row of an array of this length is missing."""
+        return self.is_full and self.n_rows == n_rows
+
     def copy(self) -> RowSet:
         copy = RowSet(self.n_rows)
         copy._bits, copy._n_absent = self._bits.copy(), self._n_absent

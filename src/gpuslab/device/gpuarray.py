@@ -59,10 +59,8 @@ class GpuArrayBackend(Backend):
     def copy_rows(
         self, destination: GpuArray, to: np.ndarray, source: GpuArray, rows: np.ndarray, other: Any = None
     ) -> None:
-        arrays, row_bytes = (
-            (destination, source, source if other is None else other),
-            math.prod(source.shape[1:]) * source.itemsize,
-        )
+        arrays = (destination, source, source if other is None else other)
+        row_bytes = math.prod(source.shape[1:]) * source.itemsize
         word = next(size for size in WORDS if not (row_bytes % size or any(array.offset % size for array in arrays)))
         row_words = row_bytes // word
         # A card wants neighbouring threads on neighbouring words; a CPU wants each on a long stretch.

@@ -38,10 +38,8 @@ class ScanUploader:
         if first < horizon and not self._reaches(first) and self._is_worth_moving(absent, stop, piece_rows, present):
             self.close()
             pinner = None if self._copies else self._backend.pinner
-            self._scan, self._frontier = (
-                Scan(self._view, range(first, self._view.shape[0]), pinner, self._copies),
-                first,
-            )
+            self._scan = Scan(self._view, range(first, self._view.shape[0]), pinner, self._copies)
+            self._frontier = first
         if self._scan is None:
             return []
         self._scan.horizon = horizon

@@ -187,7 +187,7 @@ class Slab:
     def _scanned_pieces(self, contents: _Contents, start: int, split: int, stop: int) -> list[tuple[range, Any]]:
         present, row_bytes = contents.resident.present, self._view.row_bytes
         is_small = (stop - start) * row_bytes < SMALL_BATCH_BYTES
-        is_all_resident = present.is_full and present.n_rows == self._view.shape[0]
+        is_all_resident = present.holds_all_of(self._view.shape[0])
         if is_all_resident or (self._misses.at_hand is not None and not (is_small and self._backend.is_gpu)):
             return []
         # The slab's window is room for two pieces of small batches. A large batch is a piece of its own.

@@ -119,8 +119,8 @@ class Feed(Epochs[Any]):
             each.variable.tag.gpuslab_stand_in = shape
             rows = fw.T.as_tensor_variable(each.variable)
             checked_start = fw.Assert(STALE)(start, start >= 0, start < rows.shape[0])
-            batch.append(as_dtype(rows[checked_start : checked_start + size], dtype))
-            slab.append(as_dtype(rows, dtype))
+            batch.append(fw.T.cast(rows[checked_start : checked_start + size], dtype.name))
+            slab.append(fw.T.cast(rows, dtype.name))
         return tuple(batch), tuple(slab)
 
     def __iter__(self) -> Iterator[int]:
@@ -235,7 +235,7 @@ class Feed(Epochs[Any]):
         return [slab.resident_rows() if slab else None for slab in self._slabs]
 
     def _is_resident(self, rows: RowSet | None) -> bool:
-        return rows is not None and rows.is_full and rows.n_rows == self._columns[0].shape[0]
+        return rows is not None and rows.holds_all_of(self._columns[0].shape[0])
 
     def _start(self) -> Uploader:
         self._size_pieces()
@@ -281,10 +281,14 @@ class Feed(Epochs[Any]):
     def _targets(self) -> list[Target]:
         return [Target(each.backend, each.need.n_rows) for each in self._inputs]
 
+    def _bytes_and_limits(self, n_rows: Sequence[int]) -> list[tuple[int, int]]:
+        """What this many rows of each input take, and what they may: first together, then input by input."""
+        sizes = [n * each.need.row_bytes for n, each in zip(n_rows, self._inputs)]
+        return [(sum(sizes), ledger().budget()), *zip(sizes, (each.largest_request for each in self._inputs))]
+
     def _size_pieces(self) -> None:
         batch_rows = self._largest_rows
-        batch_bytes = [batch_rows * each.need.row_bytes for each in self._inputs]
-        limits = [(sum(batch_bytes), ledger().budget()), *zip(batch_bytes, (i.largest_request for i in self._inputs))]
+        limits = self._bytes_and_limits([batch_rows] * len(self._inputs))
         for needed, limit in limits:
             if needed > limit:
                 raise TooLargeError(
@@ -319,7 +323,3 @@ def estimates() -> Any:
     from gpuslab.graph.estimate import functions
 
     return functions
-
-
-def as_dtype(rows: fw.TensorVariable, dtype: np.dtype) -> fw.TensorVariable:
-    return rows if dtype.name == rows.dtype else fw.T.cast(rows, dtype.name)

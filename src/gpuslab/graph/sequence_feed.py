@@ -9,13 +9,12 @@ import numpy as np
 from gpuslab.columns.ragged import RaggedColumn, padded_shape
 from gpuslab.common.sizes import Size, format_size
 from gpuslab.device.feed_variable import FeedVariable
-from gpuslab.device.ledger import ledger
 from gpuslab.device.slab import Slab
 from gpuslab.device.uploader import Piece, Target
 from gpuslab.errors import ArgumentError, TooLargeError
 from gpuslab.framework import fw
 from gpuslab.graph.estimate.stand_ins import Staged
-from gpuslab.graph.feed import STALE, Feed, as_dtype, estimates
+from gpuslab.graph.feed import STALE, Feed, estimates
 from gpuslab.sampling.bucket_sampler import BucketSampler
 from gpuslab.sampling.buckets import Buckets
 
@@ -65,8 +64,8 @@ class SequenceFeed(Feed):
             piece = fw.T.as_tensor_variable(each.variable)
             # The check rides on a bound, since an Assert of the array itself would move it to the host.
             start = fw.Assert(STALE)(self.index - self._first, fw.T.eq(self.index, self._first), piece.shape[0] > 0)
-            batch.append(as_dtype(piece[start:], dtype))
-            slab.append(as_dtype(piece, dtype))
+            batch.append(fw.T.cast(piece[start:], dtype.name))
+            slab.append(fw.T.cast(piece, dtype.name))
         return tuple(batch), tuple(slab)
 
     def _padded_rows(self, rows: Any, lengths: Any) -> list[int]:
@@ -76,8 +75,7 @@ class SequenceFeed(Feed):
 
     def _size_pieces(self) -> None:
         needed = self._padded_rows(*self._sampler.buckets.extents())
-        sizes = [n * each.need.row_bytes for n, each in zip(needed, self._inputs)]
-        for size, limit in [(sum(sizes), ledger().budget()), *zip(sizes, (s.largest_request for s in self._inputs))]:
+        for size, limit in self._bytes_and_limits(needed):
             if size > limit:
                 raise TooLargeError(
                     f"The largest padded batch takes {format_size(size)}; the budget is {format_size(limit)}. Use "

@@ -79,15 +79,13 @@ class Prefetcher:
 
     def take(self, go_on: GoOn) -> Batch:
         """The next batch, which must exist."""
-        while True:
-            if self._groups and not self._groups[0].batches:
-                self._groups.popleft()
-            self.read_ahead(go_on)
-            while not self._groups:
-                self._queue_group()
-            self._groups[0].task.wait()
-            if self._groups[0].batches:
-                return self._groups[0].batches.popleft()
+        if self._groups and not self._groups[0].batches:
+            self._groups.popleft()
+        self.read_ahead(go_on)
+        while not self._groups:
+            self._queue_group()
+        self._groups[0].task.wait()
+        return self._groups[0].batches.popleft()
 
     def read(self, n_rows: int, go_on: GoOn) -> Iterator[Sequence[np.ndarray]]:
         """The next rows of each column, in as many parts as they lie in batches."""

@@ -11,6 +11,7 @@ from gpuslab.columns.column import Column
 from gpuslab.columns.dense import DenseColumn
 from gpuslab.common import counters
 from gpuslab.common.rows import Rows
+from gpuslab.io.read_plan import is_remote
 from gpuslab.io.workers import Task
 from gpuslab.sources.view import View
 
@@ -31,7 +32,7 @@ def read_samples(column: Column, rows: Rows, out: np.ndarray | None = None) -> n
         counters.spent("reading", started)
         counters.spent("waiting", started)
     elif first:
-        task = Task(itertools.chain(first, jobs), urgent=True, remote=bool(column.view and column.view.is_remote))
+        task = Task(itertools.chain(first, jobs), urgent=True, remote=is_remote([column]))
         try:
             task.wait()
         finally:
