@@ -126,7 +126,8 @@ def test_the_slab_leaves_room_for_the_model(small_device, layer, told_by):
     else:
         large = theano.function([i], wide_layer(x[i : i + 2500]))
     (large if told_by == "the same function" else function)(0)
-    assert MiB // 2 < ledger().held_bytes() < 16 * MiB - 2500 * 4400
+    least = MiB // 2 if ledger().device.overlaps else 2 * MiB  # CUDA also leaves room for the batches on their way
+    assert least < ledger().held_bytes() < 16 * MiB - 2500 * 4400
 
 
 def test_room_is_left_before_the_first_allocation(small_device):
