@@ -1,5 +1,6 @@
 """Epochs of NumPy batches."""
 
+import concurrent.futures
 import contextlib
 import gc
 import itertools
@@ -372,6 +373,28 @@ class TestTransform:
         assert_same(self.run(skip=3)[0], first[96:])
         noises = [first[:32], first[32:64], second[:32], self.run(shard=(1, 2))[0][:32]]
         assert len({noise.round(3).tobytes() for noise in noises}) == 4
+
+    @pytest.mark.timeout(60)
+    @pytest.mark.parametrize("threads", [1, 4])
+    @pytest.mark.parametrize("how", ["an index", "a reduction", "a feed", "another thread"])
+    def test_may_read_another_array(self, tmp_path, threads, how):
+        gpuslab.configure(threads=threads, host_memory="4MiB")
+        values = sample((300, 1000))
+        table = gpuslab.open(write_zarr2(tmp_path, values, chunks=(10, 1000)))
+
+        def look_up(ids, rng):
+            if how == "an index":
+                return table[::-1][np.arange(300)][299 - ids]
+            if how == "a reduction":
+                return table.max(0) * 0 + values[ids]
+            if how == "a feed":
+                inner = gpuslab.batches(table, batch_size=100, shuffle=False, transform=lambda x, rng: x)
+                return np.concatenate([x for (x,) in inner])[ids]
+            with concurrent.futures.ThreadPoolExecutor(1) as pool:
+                return pool.submit(np.asarray, table).result()[ids]
+
+        batches = gpuslab.batches(np.arange(300), batch_size=20, shuffle=False, transform=look_up)
+        assert_same(np.concatenate([x for (x,) in batches]), values)
 
     def test_its_error_comes_at_its_batch(self):
         def fail_at_500(ids, rng):

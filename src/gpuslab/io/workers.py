@@ -35,7 +35,7 @@ class Task:
         self._next = next(self._jobs, None)  # None once no more jobs will start
         self._urgent = urgent
         self._running = 0
-        self._n_awaited = 0
+        self._awaited: list[Task] = []
         self._followers: list[Task] = []
         self._error: BaseException | None = None
         self._finished = threading.Event()
@@ -46,6 +46,10 @@ class Task:
         """Return once every job has run, or raise what one of them raised."""
         if not self._finished.is_set():
             started = time.perf_counter()
+            # A job that reads, as a transform may, waits for workers that may all be waiting likewise. So may a thread
+            # that the job has started. The main thread is left out, since Ctrl-C would cut its job short.
+            if threading.current_thread() is not threading.main_thread():
+                self._pool.work_on(self)
             self._finished.wait()
             counters.spent("waiting", started)
         if self._error is not None:
@@ -87,12 +91,12 @@ class _Pool:
                 if earlier.finished:
                     task._error = task._error or earlier._error
                 else:
-                    task._n_awaited += 1
+                    task._awaited.append(earlier)
                     earlier._followers.append(task)
             self._enqueue_if_ready(task)
 
     def _enqueue_if_ready(self, task: Task) -> None:
-        if task._n_awaited or task.finished:
+        if task._awaited or task.finished:
             return
         if task._next is None or task._error is not None:
             self.withdraw(task)
@@ -121,7 +125,7 @@ class _Pool:
             followers, task._followers = task._followers, []
             for follower in followers:
                 follower._error = follower._error or task._error
-                follower._n_awaited -= 1
+                follower._awaited.remove(task)
                 self._enqueue_if_ready(follower)
 
     def _work(self) -> None:
@@ -143,21 +147,36 @@ class _Pool:
                     self._recruit()
                 return False
             task = self.tasks[0]
-            job = self._take_job(task)
+            job = [self._take_job(task)]
             if self.tasks:
                 self._recruit()
+        self._run(task, job)
+        return True
+
+    def work_on(self, task: Task) -> None:
+        """Run this task's jobs on the calling thread, beside any workers that are free."""
+        for earlier in list(task._awaited):
+            self.work_on(earlier)
+            earlier._finished.wait()
+        while True:
+            with self.lock:
+                if task not in self.tasks:
+                    return
+                job = [self._take_job(task)]
+            self._run(task, job)
+
+    def _run(self, task: Task, job: list[Job]) -> None:
+        """Takes the job out of the list: it holds the buffer, which the waiting thread may expect to own alone."""
         started = time.perf_counter()
         try:
-            job()
+            job.pop()()
         except BaseException as error:
             task._error = task._error or error
         counters.spent("reading", started)
-        del job  # it holds the buffer, which the waiting thread may expect to own alone
         with self.lock:
             task._running -= 1
             if task._error is not None or task._next is None:
                 self.withdraw(task)
-        return True
 
     def _take_job(self, task: Task) -> Job:
         job = task._next
