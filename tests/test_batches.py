@@ -314,7 +314,7 @@ class TestState:
             gpuslab.batches(*arrays, **{**SMALL, **options}).load_state_dict(gpuslab.batches(X, **SMALL).state_dict())
 
     @pytest.mark.parametrize(
-        "change", [{"version": 2}, {"batch": 33}, {"epoch": -1}, {"earlier": [3]}, {"arrays": None}, {"world": "2"}]
+        "change", [{"version": 3}, {"batch": 33}, {"epoch": -1}, {"earlier": [3]}, {"arrays": None}, {"world": "2"}]
     )
     def test_refuses_a_damaged_one_and_stays_as_it_was(self, change):
         batches = gpuslab.batches(X, **SMALL)

@@ -30,6 +30,7 @@ _HOMES = [
     ("graph.twins", None, "LazyAdvancedSubtensor LazyBooleanSubtensor LazyShape LazyTake"),
     ("graph.variable", None, "DatasetVariable"),
     ("loader.batches", "arrays.batches", "batches"),
+    ("loader.fingerprints", None, "Fingerprint _Reopener"),
     ("loader.lazy", "arrays.lazy", "LazyArray"),
     ("loader.reductions", "arrays.reductions", "Description"),
     ("loader.sequences", "arrays.sequences", "Sequences"),
@@ -51,6 +52,7 @@ _RENAMED = {"Itinerary": "Sampler", "RaggedItinerary": "BucketSampler"}
 
 _HOME_OF = {name: home for home, _, names in _HOMES for name in names.split()}
 _OLD_MODULES = {f"gpuslab.{name}" for _, old, _ in _HOMES if old for name in (old, old.split(".")[0])}
+_OLD_MODULES.add("gpuslab.reading.changes")
 
 
 def stable_name(pickled: Pickled) -> Pickled:
@@ -61,10 +63,16 @@ def stable_name(pickled: Pickled) -> Pickled:
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("ChangeDetector", "_Sample"):
+        return _Unused
     name = _RENAMED.get(name, name)
     if name not in _HOME_OF:
         raise AttributeError(f"gpuslab has no {name!r}. If a later gpuslab wrote this pickle, upgrade.")
     return getattr(importlib.import_module(f"gpuslab.{_HOME_OF[name]}"), name)
+
+
+class _Unused:
+    """Stands for what version 0.1 kept in a `batches`, and nothing reads any more."""
 
 
 class _OldModules:

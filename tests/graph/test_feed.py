@@ -224,13 +224,45 @@ def test_an_array_changed_between_epochs(memory):
         data += 1
 
 
-def test_a_borrowed_array_that_does_not_fit_is_read_anew_in_each_epoch():
-    gpuslab.configure(memory=X.nbytes // 2)
-    feed = gpuslab.Feed(X, **SMALL)
+@BUDGETS
+@pytest.mark.parametrize("every", [1, 11])
+@pytest.mark.parametrize("transform", [None, lambda x, rng: x], ids=["plain", "transformed"])
+def test_an_array_changed_within_an_epoch(memory, every, transform):
+    gpuslab.configure(memory=memory)
+    data = X.copy()
+    feed = gpuslab.Feed(data, transform=transform, **SMALL)
+    read, expected = reader(feed), gpuslab.batches(IDS, **SMALL)
+    for i, (rows,) in zip(itertools.chain(feed, feed), itertools.chain(expected, expected)):
+        assert_same(read(i)[0], data[rows])
+        if i % every == 0:
+            data[i::40, i % 6] += 1
+
+
+def test_after_a_change_an_array_that_fits_stays_again():
+    gpuslab.configure(memory=2 * X.nbytes)
+    data = X.copy()
+    feed = gpuslab.Feed(data, **SMALL)
+    for _ in feed:
+        data += 1
     list(feed)
     spent = Spent()
     list(feed)
-    assert spent.bytes_uploaded == X.nbytes
+    assert spent.bytes_uploaded == 0
+
+
+def test_a_state_follows_set_value():
+    x = gpuslab.load(X)
+    feed = gpuslab.Feed(x, **SMALL)
+    before = feed.state_dict()
+    x.set_value(X + 1)
+    assert feed.state_dict() == gpuslab.batches(X + 1, **SMALL).state_dict()
+    with pytest.raises(gpuslab.GpuslabError, match="holds other values"):
+        feed.load_state_dict(before)
+
+
+def test_a_plain_shared_variable_is_refused():
+    with pytest.raises(gpuslab.GpuslabError, match="get_value"):
+        gpuslab.Feed(theano.shared(X), **SMALL)
 
 
 def test_a_subset_takes_no_slab_for_rows_that_it_lacks(tmp_path):
@@ -263,9 +295,16 @@ def test_beside_a_dataset_that_takes_the_whole_budget():
     feed, validate = gpuslab.Feed(X, **SMALL), theano.function([], gpuslab.load(X + 1))
     read = reader(feed)
     for i in feed:
-        assert_same(read(i)[0], X[feed.rows(i)])
         assert_same(validate(), X + 1)
+        assert_same(read(i)[0], X[feed.rows(i)])
+    for indices in feed.slabs():
+        validate()
+        for i in indices:
+            assert_same(read(i)[0], X[feed.rows(i)])
     assert gpuslab.stats().slab_bytes_peak <= X.nbytes
+    validate()
+    with pytest.raises(AssertionError, match="not in the feed's slab"):  # after the loop, the piece gives way
+        read(i)
 
 
 @BUDGETS

@@ -218,6 +218,26 @@ class TestBorrowedArrayChanges:
                 assert_same(rows(a, a + 50), data[a : a + 50])
             np.random.RandomState(epoch).shuffle(data)
 
+    @pytest.mark.parametrize("memory", [None, 20_000, 400_000])
+    @pytest.mark.parametrize("dtype", ["float32", "float64"])
+    def test_one_value_changed_before_any_call(self, memory, dtype):
+        data, v = sample((2000, 30), dtype), T.lvector()
+        x, perm = gpuslab.load(data, dtype="float32", memory=memory), np.random.RandomState(0).permutation(2000)
+        rows, take, whole = slicer(x), theano.function([v], x[v]), theano.function([], x[:100])
+        for a in [*range(0, 2000, 50)] * 2:
+            data[a + 7, 3] += a % 350 == 0
+            assert_same(rows(a, a + 50), data[a : a + 50].astype("float32"))
+        for a in range(0, 2000, 50):
+            data[perm[a], 3] += a % 350 == 0
+            assert_same(take(perm[a : a + 50]), data[perm[a : a + 50]].astype("float32"))
+        for _ in range(2):
+            data[99, 29] += 1
+            assert_same(whole(), data[:100].astype("float32"))
+
+    def test_a_private_copy_pays_nothing(self, monkeypatch):
+        monkeypatch.setattr("gpuslab.columns.watched.row_checksums", None)
+        assert_same(one_pass(slicer(gpuslab.load(X, borrow=False, memory=2000)), len(X), 10), X)
+
     def test_a_writable_h5py_dataset(self, tmp_path):
         with h5py.File(tmp_path / "x.h5", "w") as file:
             dataset = file.create_dataset("x", data=X, chunks=(16, 3), compression="gzip")

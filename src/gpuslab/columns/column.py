@@ -38,6 +38,13 @@ class Column(Protocol):
     @property
     def layout(self) -> Layout: ...
 
+    @property
+    def is_borrowed(self) -> bool:
+        """Whether the user holds the values too, and may write to them."""
+
+    @property
+    def in_ram(self) -> bool: ...
+
     def narrowest(self) -> Column:
         """The same values in the dtype that should cross the bus."""
 

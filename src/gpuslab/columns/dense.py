@@ -22,7 +22,15 @@ class DenseColumn:
     @cached_property
     def layout(self) -> Layout:
         view = self.view
-        return Layout(view.row_bytes, view.band_rows, view.band_start(0) % view.band_rows, view.in_memory is not None)
+        return Layout(view.row_bytes, view.band_rows, view.band_start(0) % view.band_rows, self.in_ram)
+
+    @property
+    def is_borrowed(self) -> bool:
+        return self.view.source.borrowed
+
+    @property
+    def in_ram(self) -> bool:
+        return self.view.in_memory is not None
 
     def __reduce__(self) -> tuple[type, tuple[View]]:
         return DenseColumn, (self.view,)

@@ -27,6 +27,14 @@ class InOneArray:
         self.view = view
         self.name, self.shape, self.dtype = view.source.name, view.shape[1:], view.dtype
 
+    @property
+    def is_borrowed(self) -> bool:
+        return self.view.source.borrowed
+
+    @property
+    def in_ram(self) -> bool:
+        return self.view.in_memory is not None
+
     def read(self, places: np.ndarray, lengths: np.ndarray, out: np.ndarray) -> None:
         rows = np.arange(lengths.sum()) + np.repeat(places - (np.cumsum(lengths) - lengths), lengths)
         for job in read_jobs(self.view, rows, out, keep_chunks=True):
@@ -42,6 +50,14 @@ class OneByOne:
     def __init__(self, items: Any, name: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self._items = items
         self.name, self.shape, self.dtype = name, shape, dtype
+
+    @property
+    def is_borrowed(self) -> bool:
+        return self.in_ram or self._items.file.mode != "r"
+
+    @property
+    def in_ram(self) -> bool:
+        return isinstance(self._items, list)
 
     def read(self, places: np.ndarray, lengths: np.ndarray, out: np.ndarray) -> None:
         done = 0
@@ -80,6 +96,14 @@ class RaggedColumn:
     @property
     def layout(self) -> Layout:
         return Layout(self.nbytes // max(1, len(self.lengths)), 1, 0, in_ram=False)
+
+    @property
+    def is_borrowed(self) -> bool:
+        return self._elements.is_borrowed
+
+    @property
+    def in_ram(self) -> bool:
+        return self._elements.in_ram
 
     def __str__(self) -> str:
         return f"sequences in {self._elements.name} (shape {self.shape}, {self.dtype}, {format_size(self.nbytes)})"

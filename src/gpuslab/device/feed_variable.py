@@ -31,13 +31,8 @@ class FeedVariable:
         nothing = self.backend.empty((1,) * leading + row_shape, dtype)[:0]
         self.variable = self.backend.as_shared(nothing)
         self._cell = self.variable.container.storage  # set_value's checks would take longer than a small step
-        self.hide = partial(self._cell.__setitem__, 0, nothing)
-        shown = _Shown(self.hide)
+        self._shown = shown = _Shown(partial(self._cell.__setitem__, 0, nothing))
         self._entry = self._ledger.add(self, self.backend, self.need, allowance, lambda need, plan: shown)
-
-    @property
-    def is_showing(self) -> bool:
-        return len(self._cell[0]) > 0
 
     @property
     def largest_request(self) -> int:
@@ -60,7 +55,17 @@ class FeedVariable:
     def show(self, array: Any) -> None:
         """Hold the ledger's lock."""
         self.make_room()
-        self._cell[0] = array
+        self._cell[0], self._entry.is_in_use = array, True
+
+    def give_way(self) -> None:
+        """From now on, the piece goes when its memory is wanted."""
+        self._entry.is_in_use = False
+        if self._entry.plan.slab_bytes == 0:
+            self._entry.release()
+
+    def hide(self) -> None:
+        self.give_way()
+        self._shown.close()
 
     def close(self) -> None:
         self._ledger.remove(self._entry)

@@ -73,12 +73,15 @@ class Entry:
         self.largest_request = 0
         self.batch_bytes = 0  # of the latest; two more may be on the device beside it
         self.is_dead = False
+        self.is_in_use = False  # a batch that was handed out: it gives up its share, but not its memory
         self.is_dormant = False  # it has no share until it is used again
         self.made_in_era = self.used_in_era = era
         self.settled_at: tuple[int, int] | None = None
 
     def release(self) -> None:
-        if self.contents is not None:
+        if self.is_in_use and not self.is_dead:
+            self.plan = SlabPlan(0, 0, 1, 0)
+        elif self.contents is not None:
             contents, self.contents, self.plan = self.contents, None, SlabPlan(0, 0, 1, 0)
             contents.close()
             self.backend.free_unused()

@@ -12,10 +12,9 @@ from gpuslab.device.backend import Backend
 from gpuslab.device.resident import ResidentRows
 from gpuslab.io.buffer_pool import BufferPool
 from gpuslab.io.reads import read_samples
-from gpuslab.io.scan import scan
+from gpuslab.io.scan import scan_column
 from gpuslab.planning.slab_size import PIECE_BYTES
 from gpuslab.runtime import owned
-from gpuslab.sources.view import View
 
 _MISSES_BEFORE_WHOLE_BANDS = 8
 
@@ -23,8 +22,9 @@ _MISSES_BEFORE_WHOLE_BANDS = 8
 class Misses:
     """Reads the rows that are asked for and no others, until misses on chunks prove frequent."""
 
-    def __init__(self, view: View, backend: Backend) -> None:
-        self._view, self._column, self._backend = view, DenseColumn(view), backend
+    def __init__(self, column: DenseColumn, backend: Backend) -> None:
+        view = column.view
+        self._view, self._column, self._backend = view, column, backend
         self._piece_rows = max(1, PIECE_BYTES // max(1, view.row_bytes))
         self._count = 0
         array = view.in_memory if view.is_verbatim and not backend.pinner else None
@@ -76,4 +76,4 @@ class Misses:
             return [(start, self.at_hand[start:stop])]
         if stop - start <= self._piece_rows:
             return [(start, self._read(range(start, stop)))]
-        return scan(self._view, start, stop)
+        return scan_column(self._column, start, stop)

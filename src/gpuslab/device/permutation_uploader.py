@@ -15,7 +15,6 @@ from gpuslab.device.uploader import Piece, Target, Uploader
 from gpuslab.io.read_plan import plan_batches
 from gpuslab.sampling.detectors import PermutationDetector
 from gpuslab.sampling.request import Request
-from gpuslab.sources.view import View
 
 LongerVector = Callable[[], Optional[np.ndarray]]  # gives the vector that an index may be a slice of
 
@@ -23,8 +22,8 @@ LongerVector = Callable[[], Optional[np.ndarray]]  # gives the vector that an in
 class PermutationUploader:
     """The longer vector is only a guess at what comes: a piece is served only if its rows are those asked for."""
 
-    def __init__(self, view: View, backend: Backend) -> None:
-        self._view, self._backend, self._detector = view, backend, PermutationDetector()
+    def __init__(self, column: DenseColumn, backend: Backend) -> None:
+        self._column, self._view, self._backend, self._detector = column, column.view, backend, PermutationDetector()
         self._uploader: Uploader | None = None
         self._coming, self._size = np.empty(0, np.int64), 0
 
@@ -48,7 +47,7 @@ class PermutationUploader:
             self.close()
             requests = (Request(coming[at : at + size], (0, size)) for at in range(0, len(coming), size))
             sizes = itertools.chain(itertools.repeat(size, len(coming) // size), [len(coming) % size])
-            columns, targets = [DenseColumn(view)], [Target(self._backend, size)]
+            columns, targets = [self._column], [Target(self._backend, size)]
             plan = plan_batches(columns, size * view.row_bytes)
             self._uploader = Uploader(columns, targets, requests, plan, sizes, [present])
             self._coming, self._size = coming, size

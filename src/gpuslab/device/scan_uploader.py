@@ -6,20 +6,21 @@ import collections
 import contextlib
 from typing import Any
 
+from gpuslab.columns.dense import DenseColumn
 from gpuslab.common.row_set import RowSet
 from gpuslab.device.backend import Backend, Fence
 from gpuslab.device.ledger import ledger
 from gpuslab.io.scan import Scan
 from gpuslab.planning.slab_size import PIECE_BYTES
 from gpuslab.sampling.detectors import ScanDetector
-from gpuslab.sources.view import View
 
 
 class ScanUploader:
     """Keeps consecutive pieces on the device. Unlike a feed's they needn't match the batches, which may overlap."""
 
-    def __init__(self, view: View, backend: Backend) -> None:
-        self._view, self._backend, self._detector = view, backend, ScanDetector()
+    def __init__(self, column: DenseColumn, backend: Backend) -> None:
+        view = column.view
+        self._column, self._view, self._backend, self._detector = column, view, backend, ScanDetector()
         # A piece would keep its whole band's buffer from being used again, and there may be room for one only.
         self._copies = view.band_rows * view.row_bytes > 4 * PIECE_BYTES
         self._scan: Scan | None = None
@@ -38,7 +39,7 @@ class ScanUploader:
         if first < horizon and not self._reaches(first) and self._is_worth_moving(absent, stop, piece_rows, present):
             self.close()
             pinner = None if self._copies else self._backend.pinner
-            self._scan = Scan(self._view, range(first, self._view.shape[0]), pinner, self._copies)
+            self._scan = Scan(self._column, range(first, self._view.shape[0]), pinner, self._copies)
             self._frontier = first
         if self._scan is None:
             return []

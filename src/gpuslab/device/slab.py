@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence, cast
 
 import numpy as np
 
+from gpuslab.columns.dense import DenseColumn
+from gpuslab.columns.watched import is_slow_to_check, watch
 from gpuslab.common.row_set import RowSet
 from gpuslab.common.rows import Rows, as_vector, simplified
 from gpuslab.device.backend import Backend
@@ -16,7 +18,7 @@ from gpuslab.device.misses import Misses
 from gpuslab.device.permutation_uploader import LongerVector, PermutationUploader
 from gpuslab.device.resident import ResidentRows
 from gpuslab.device.scan_uploader import ScanUploader
-from gpuslab.io.changes import ChangeDetector
+from gpuslab.errors import warn_once
 from gpuslab.planning.slab_size import PIECE_BYTES, SMALL_BATCH_BYTES, SlabPlan
 from gpuslab.sources.view import View
 
@@ -29,9 +31,10 @@ class _Contents:
         self.nbytes = plan.resident_rows * plan.row_bytes
         self.view: View | None = None  # whose rows it has
 
-    def show(self, view: View, backend: Backend, n_resident: int) -> None:
-        self.view, self.resident.present = view, RowSet(n_resident)
-        self.scans, self.permutations = ScanUploader(view, backend), PermutationUploader(view, backend)
+    def show(self, column: DenseColumn, backend: Backend, n_resident: int) -> None:
+        self.resident.present = RowSet(n_resident)
+        self.scans, self.permutations = ScanUploader(column, backend), PermutationUploader(column, backend)
+        self.view = column.view
 
     def stop_reading(self) -> None:
         if self.view:
@@ -54,8 +57,9 @@ class Slab:
 
     def _show(self, view: View) -> None:
         self._requested, self._view = view, view.narrowest()
-        self._misses, self._last_stop, self._n_adjacent = Misses(self._view, self._backend), -1, 0
-        self._changes: ChangeDetector | None = None
+        self.watch = watch(DenseColumn(self._view))  # through which all rows of a borrowed array must come
+        self._column = cast(DenseColumn, self.watch or DenseColumn(self._view))
+        self._misses, self._last_stop, self._n_adjacent = Misses(self._column, self._backend), -1, 0
 
     def _need(self) -> Need:
         return Need(self._view.shape[0], self._view.shape[1:], self._view.dtype)
@@ -74,12 +78,9 @@ class Slab:
                 self._ledger.change_need(entry, new)
                 self._is_lent = False
 
-    def notice_changes(self, first_row: int = 0, n_rows: int = 0) -> None:
-        """Forget the resident rows if the user has written to the array."""
-        if self._changes is not None and self._changes.has_changed(first_row, n_rows):
+    def drop_outdated_rows(self) -> None:
+        if self.watch and self.watch.is_outdated:
             self.swap(self._requested)
-        if self._changes is None and self._view.source.borrowed:
-            self._changes = ChangeDetector(self._view, n_rows)
 
     def fits(self) -> bool:
         return self._ledger.would_fit(self._entry)
@@ -95,16 +96,42 @@ class Slab:
                 raise too_large(self._requested, len(rows), limit)
             if not (isinstance(rows, range) and rows.step == 1):
                 rows = simplified(rows)
-            self.notice_changes(int(rows[0]), len(rows))
             self._entry.batch_bytes = len(rows) * view.row_bytes
-            contents = self._contents()
-            try:
-                if isinstance(rows, range) and rows.step == 1:
-                    return self._fetch_run(contents, rows.start, rows.stop, dtype)
-                return self._fetch_vector(contents, as_vector(rows), longer_vector).astype(dtype, "C", copy=False)
-            except BaseException:
-                contents.stop_reading()
-                raise
+            if self.watch is None:
+                return self._fetch(rows, longer_vector)
+            return self._checked(rows, partial(self._fetch, rows, longer_vector))
+
+    def _fetch(self, rows: Rows, longer_vector: LongerVector) -> Any:
+        contents, dtype = self._contents(), self._requested.dtype
+        try:
+            if isinstance(rows, range) and rows.step == 1:
+                return self._fetch_run(contents, rows.start, rows.stop, dtype)
+            return self._fetch_vector(contents, as_vector(rows), longer_vector).astype(dtype, "C", copy=False)
+        except BaseException:
+            contents.stop_reading()
+            raise
+
+    def _checked(self, rows: Rows, serve: Callable[[], Any]) -> Any:
+        """What `serve` gives, once that is what the borrowed array holds."""
+        if self.watch is None:
+            return serve()
+        if is_slow_to_check(self._column, len(rows), 1):
+            warn_once(
+                f"{self._view} may be written to, so each batch is read again to check it, which is slow in chunks. "
+                "If you don't change it, open it read-only or pass its path.",
+                about=f"checks of {self._view}",
+            )
+        try:
+            batch = serve()
+            if self.watch.has_changed(rows):
+                del batch
+                self.swap(self._requested)
+                batch = serve()
+                self.watch.has_changed(rows)  # notes the rows that were uploaded as they lie
+        except BaseException:
+            self.swap(self._requested)  # some rows may have arrived unnoted
+            raise
+        return batch
 
     def whole(self, companions: Sequence[View] = ()) -> Any:
         """All rows, which must not be written to. `companions` are other datasets that are needed whole with it."""
@@ -116,14 +143,17 @@ class Slab:
             require_whole_fits(self._requested, limit, companions)
             if self._entry.need != self._need() and self._entry.need.nbytes > limit:
                 self._ledger.change_need(self._entry, self._need())
-            self.notice_changes(0, n_rows)
-            resident = self._contents(whole=True).resident
-            self._misses.fill_run(resident, 0, n_rows)
-            (array,) = resident.views(0, n_rows)
+            array = self._checked(range(n_rows), self._fill_whole)
             if array.dtype != self._requested.dtype:
                 return array.astype(self._requested.dtype)
             self._is_lent = True  # a copy would double the memory; instead this allocation is never refilled
             return array
+
+    def _fill_whole(self) -> Any:
+        resident = self._contents(whole=True).resident
+        self._misses.fill_run(resident, 0, self._view.shape[0])
+        (array,) = resident.views(0, self._view.shape[0])
+        return array
 
     def resident_rows(self) -> RowSet:
         """It is another object whenever the rows are lost. Hold the ledger's lock."""
@@ -147,7 +177,7 @@ class Slab:
     def _contents(self, whole: bool = False) -> _Contents:
         contents = self._ledger.provide(self._entry, whole)
         if contents.view is None:
-            contents.show(self._view, self._backend, min(self._entry.plan.resident_rows, self._view.shape[0]))
+            contents.show(self._column, self._backend, min(self._entry.plan.resident_rows, self._view.shape[0]))
         return contents
 
     def _fetch_vector(self, contents: _Contents, rows: np.ndarray, longer_vector: LongerVector) -> Any:

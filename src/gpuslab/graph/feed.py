@@ -125,7 +125,7 @@ class Feed(Epochs[Any]):
 
     def __iter__(self) -> Iterator[int]:
         """Indices go on counting from epoch to epoch, so that an old one can never mean other rows."""
-        return self._pass(lambda: (self._upcoming().start, 1))
+        return self._pass(lambda: (self._upcoming(1).start, 1))
 
     def slabs(self) -> Iterator[range]:
         """An epoch as ranges of indices. All of a range are on the device until the next range is asked for."""
@@ -133,7 +133,7 @@ class Feed(Epochs[Any]):
         def take() -> tuple[range, int]:
             if self._next_index() in self._held[1:]:
                 self._forget()  # `slab` must begin with the first batch of the range
-            indices = self._upcoming()
+            indices = self._upcoming(sys.maxsize)
             return indices, len(indices)
 
         return self._pass(take)
@@ -171,20 +171,21 @@ class Feed(Epochs[Any]):
     def _next_index(self) -> int:
         return self._position.epoch * self._n_batches + self._position.batch
 
-    def _upcoming(self) -> range:
-        """The indices on the device from the next one on, after a refill if there is none."""
-        index = self._next_index()
-        if index not in self._held or not all(each.is_showing for each in self._inputs):
-            if index in self._held:  # another dataset needed the memory
-                self._forget()
-            with ledger().lock:
-                self._refill(index)
-        return range(index, self._held.stop)
+    def _upcoming(self, most: int) -> range:
+        """Some indices on the device from the next one on, after a refill if there is none or they are outdated."""
+        index, size = self._next_index(), self._sampler.batch_size
+        while True:
+            if index not in self._held:
+                with ledger().lock:
+                    self._refill(index)
+            indices, start = range(index, self._held.stop)[:most], (index - self._held.start) * size
+            if not self._changes.finds_change(self._held_rows[start : start + len(indices) * size]):
+                return indices
+            self._forget()
 
     @diagnosed
     def _refill(self, index: int) -> None:
         self._hide()
-        self._require_same_data()
         forecast().tell_ledger()
         if self._readers and self._uploader_is_outdated():
             self._forget()
@@ -193,6 +194,7 @@ class Feed(Epochs[Any]):
         piece_bytes = sum(each.need.nbytes for each in self._inputs)
         # The next epoch may never come, so its first piece is uploaded only where the wait for it would show.
         is_wanted = n_left > self._piece_batches or piece_bytes >= SMALL_BATCH_BYTES
+        is_wanted = is_wanted and not self._changes.reads_on_demand
         piece = uploader.take(position.epoch, is_wanted and ledger().may_upload_ahead(piece_bytes))
         for each, array in zip(self._inputs, self._arrays_of(piece)):
             each.show(array)
@@ -216,14 +218,14 @@ class Feed(Epochs[Any]):
         for each in self._inputs:
             each.hide()
 
+    def _end_epoch(self) -> None:
+        super()._end_epoch()
+        for each in self._inputs:
+            each.give_way()
+
     def _forget(self) -> None:
         super()._forget()
         self._hide()
-
-    def _notice_changes(self) -> None:
-        super()._notice_changes()
-        for slab in filter(None, self._slabs):
-            slab.notice_changes()
 
     def _uploader_is_outdated(self) -> bool:
         """Whether a slab has lost its rows, or an array that the uploader reads has become resident."""
@@ -243,40 +245,43 @@ class Feed(Epochs[Any]):
             each.make_room()
         self._slabs = self._choose_slabs()
         for slab in filter(None, self._slabs):
-            slab.notice_changes()
+            slab.drop_outdated_rows()
         self._resident = self._resident_rows()
         self._uploaded = [k for k, rows in enumerate(self._resident) if not self._is_resident(rows)]
         sampler, position, targets = self._sampler, self._position, self._targets()
         sizes = _piece_sizes(sampler, position, self._piece_batches)
         if transform := self._finisher():
+            watched, on_demand = self._changes.prepare(self._columns)
             requests, plan = epoch_reads(self._columns, sampler, position, sampler.batch_size, has_transform=True)
             finish = partial(
                 _conform, transform, [(each.need.row_shape, each.need.dtype.name) for each in self._inputs]
             )
-            return Uploader(self._columns, targets, requests, plan, sizes, None, finish)
-        columns = [self._narrow_columns[k] for k in self._uploaded]
+            return Uploader(watched, targets, requests, plan.with_on_demand(on_demand), sizes, None, finish)
+        uploaded, watches = self._uploaded, {k: slab.watch for k, slab in enumerate(self._slabs) if slab}
+        watched, on_demand = self._changes.prepare(self._narrow_columns, watches)
+        columns = [self._narrow_columns[k] for k in uploaded] or self._narrow_columns
         piece_rows = self._piece_batches * sampler.batch_size
-        requests, plan = epoch_reads(
-            columns or self._narrow_columns, sampler, position, piece_rows, has_transform=False
-        )
-        resident = [self._resident[k] or RowSet(0) for k in self._uploaded]
-        plan = plan if columns else plan._replace(wanted_bytes=0, held_bytes=0)
-        return Uploader(columns, [targets[k] for k in self._uploaded], requests, plan, sizes, resident)
+        requests, plan = epoch_reads(columns, sampler, position, piece_rows, has_transform=False)
+        plan = plan.with_on_demand([uploaded.index(k) for k in on_demand])
+        plan = plan if uploaded else plan._replace(methods=[], wanted_bytes=0, held_bytes=0)
+        resident = [self._resident[k] or RowSet(0) for k in uploaded]
+        return Uploader([watched[k] for k in uploaded], [targets[k] for k in uploaded], requests, plan, sizes, resident)
 
     def _choose_slabs(self) -> list[Slab | None]:
         """For each array that is uploaded. Only rows as they are stored can stay on the device."""
         if self._transform:
             return [None] * len(self._inputs)
-        slabs = [dataset.slab(each.backend) for dataset, each in zip(self._datasets, self._inputs)]
-        return [slab if slab and (self._keeps_a_part(k) or slab.fits()) else None for k, slab in enumerate(slabs)]
+        pairs = enumerate(zip(self._datasets, self._inputs))
+        slabs = [dataset.slab(each.backend) if self._changes.may_stay(k) else None for k, (dataset, each) in pairs]
+        return [slab if slab and (self._keeps_a_part or slab.fits()) else None for slab in slabs]
 
-    def _keeps_a_part(self, k: int) -> bool:
+    @property
+    def _keeps_a_part(self) -> bool:
         """Whether the first rows of an array that doesn't fit are worth keeping."""
-        order, view = self._sampler.order, self._datasets[k].view
+        order = self._sampler.order
         if order.subset is not None or not order.shuffle:
             return order.subset is None and self._sampler.world == 1
-        # The CPU has no bus to spare. And without a variable, the user has no set_value to tell of a small change.
-        return ledger().device.is_gpu and not (view.source.borrowed and all(view is not v for _, v in self._variables))
+        return ledger().device.is_gpu  # the CPU has no bus to spare
 
     def _targets(self) -> list[Target]:
         return [Target(each.backend, each.need.n_rows) for each in self._inputs]
@@ -296,7 +301,8 @@ class Feed(Epochs[Any]):
                     f"Use a batch_size of at most {batch_rows * limit // needed:,}, or raise the budget with "
                     "gpuslab.configure(memory=...)."
                 )
-        self._piece_batches = min(len(self), *(batches_per_piece(needed, limit) for needed, limit in limits))
+        most_batches = 1 if self._changes.reads_on_demand else len(self)
+        self._piece_batches = min(most_batches, *(batches_per_piece(needed, limit) for needed, limit in limits))
         for each in self._inputs:
             each.resize(self._piece_batches * batch_rows)
 

@@ -15,6 +15,7 @@ from gpuslab.columns.read_jobs import scatter_jobs
 from gpuslab.common.rows import Rows, as_vector
 from gpuslab.io.buffer_pool import BufferPool, Pinner
 from gpuslab.io.read_plan import GROUP_BYTES, ReadMethod, ReadPlan, is_remote
+from gpuslab.io.reads import read_samples
 from gpuslab.io.window_buffers import Window, WindowBuffers
 from gpuslab.io.workers import Task
 from gpuslab.runtime import owned
@@ -59,7 +60,10 @@ class Prefetcher:
         recycles: bool = False,
     ) -> None:
         self._columns, self._requests, self._plan = columns, requests, plan
-        self._finish, self._pinner, self._recycles = finish, pinner, recycles
+        self._on_demand = [k for k, method in enumerate(plan.methods) if method is ReadMethod.ON_DEMAND]
+        self._finish = None if self._on_demand else finish
+        self._finish_on_demand = finish if self._on_demand else None
+        self._pinner, self._recycles = pinner, recycles
         self._remote, self._pool = is_remote(columns), owned(BufferPool)
         self._pool.hold(self, plan.wanted_bytes, plan.held_bytes)
         buffered = {k: c.narrowest() for k, c in enumerate(columns) if plan.methods[k] is ReadMethod.BUFFERED}
@@ -85,7 +89,12 @@ class Prefetcher:
         while not self._groups:
             self._queue_group()
         self._groups[0].task.wait()
-        return self._groups[0].batches.popleft()
+        batch = self._groups[0].batches.popleft()
+        for k in self._on_demand:
+            read_samples(self._columns[k], batch.rows, batch.arrays[k])
+        if self._finish_on_demand:
+            self._task([partial(self._finish_on_demand, batch)], ()).wait()
+        return batch
 
     def read(self, n_rows: int, go_on: GoOn) -> Iterator[Sequence[np.ndarray]]:
         """The next rows of each column, in as many parts as they lie in batches."""
@@ -182,7 +191,7 @@ class Prefetcher:
             elif method is ReadMethod.SCATTERED:
                 all_parts = as_vector(rows[parts[0][0].start : parts[-1][0].stop])
                 jobs.append(scatter_jobs(cast(DenseColumn, column).view, all_parts, [outs[k] for _, outs in parts]))
-            elif window:
+            elif method is ReadMethod.BUFFERED and window:
                 step = max(1, GROUP_BYTES // max(1, column.layout.row_bytes))
                 for part, outs in parts:
                     slots, starts = window.slots[part], range(0, len(outs[k]), step)

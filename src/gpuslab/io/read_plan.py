@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from typing import NamedTuple, Sequence
+from typing import Container, NamedTuple, Sequence
 
 from gpuslab.columns import chunks
 from gpuslab.columns.column import Column
@@ -29,6 +29,7 @@ class ReadMethod(enum.Enum):
     DIRECT = enum.auto()  # each batch reads its own
     SCATTERED = enum.auto()  # a window's blocks are read straight into all its batches
     BUFFERED = enum.auto()  # a window is read into a buffer, and batches gather from that
+    ON_DEMAND = enum.auto()  # each batch reads its own when it is taken, since they may change until then
 
 
 class ReadPlan(NamedTuple):
@@ -40,6 +41,9 @@ class ReadPlan(NamedTuple):
     window_rows: int = 0  # the most that a window buffer must hold
     n_windows: int = 1
     keeps_chunks: bool = True  # that are read directly, for the batches that want their other rows
+
+    def with_on_demand(self, numbers: Container[int]) -> ReadPlan:
+        return self._replace(methods=[ReadMethod.ON_DEMAND if k in numbers else m for k, m in enumerate(self.methods)])
 
 
 def plan_batches(columns: Sequence[Column], batch_bytes: int) -> ReadPlan:

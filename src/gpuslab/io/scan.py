@@ -12,7 +12,7 @@ from gpuslab.common import settings
 from gpuslab.io.buffer_pool import BufferPool, Pinner
 from gpuslab.io.prefetcher import Prefetcher
 from gpuslab.io.read_plan import ReadMethod, ReadPlan, allowance, part_of_band
-from gpuslab.io.reads import read_rows
+from gpuslab.io.reads import read_samples
 from gpuslab.planning.slab_size import PIECE_BYTES
 from gpuslab.runtime import owned
 from gpuslab.sampling.request import Request
@@ -23,11 +23,14 @@ _DEPTH = 4
 
 def scan(view: View, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, np.ndarray]]:
     """Rows `start` to `stop` as (first row, values), each valid until the next is asked for."""
-    stop = view.shape[0] if stop is None else stop
-    if (stop - start) * view.row_bytes <= min(PIECE_BYTES, settings.host_memory() // 8):
-        yield from [(start, read_rows(view, range(start, stop)))] if start < stop else ()
+    return scan_column(DenseColumn(view), start, view.shape[0] if stop is None else stop)
+
+
+def scan_column(column: DenseColumn, start: int, stop: int) -> Iterator[tuple[int, np.ndarray]]:
+    if (stop - start) * column.view.row_bytes <= min(PIECE_BYTES, settings.host_memory() // 8):
+        yield from [(start, read_samples(column, range(start, stop)))] if start < stop else ()
         return
-    for (values,) in Scan(view, range(start, stop), recycles=True).read(stop - start):
+    for (values,) in Scan(column, range(start, stop), recycles=True).read(stop - start):
         yield start, values
         start += len(values)
 
@@ -38,9 +41,9 @@ class Scan:
     Rows are read ahead up to `horizon`. A scan whose horizon is near begins with small pieces.
     """
 
-    def __init__(self, view: View, rows: range, pinner: Pinner | None = None, recycles: bool = False) -> None:
+    def __init__(self, column: DenseColumn, rows: range, pinner: Pinner | None = None, recycles: bool = False) -> None:
         self.position, self.horizon = rows.start, rows.stop
-        self._column, self._stop, self._pinner, self._recycles = DenseColumn(view), rows.stop, pinner, recycles
+        self._column, self._stop, self._pinner, self._recycles = column, rows.stop, pinner, recycles
         self._prefetchers: list[Prefetcher] = []  # at most one; a list, so that the finalizer can see it
         self._sized_at: object = None
         self._sizes = 0, 0

@@ -28,7 +28,7 @@ class WindowBuffers:
 
     def __init__(self, columns: dict[int, Column], most_rows: int, n_windows: int, remote: bool) -> None:
         self._columns, self._most_rows, self._n_windows, self._remote = columns, most_rows, n_windows, remote
-        self._is_borrowed = any(column.view.source.borrowed for column in columns.values() if column.view)
+        self._is_borrowed = any(column.is_borrowed for column in columns.values())
         self._windows: collections.deque[Window] = collections.deque()
 
     def load(self, request: Request) -> Window:

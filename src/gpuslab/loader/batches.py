@@ -12,6 +12,7 @@ from gpuslab.columns.dense import DenseColumn
 from gpuslab.io.prefetcher import Batch, Prefetcher
 from gpuslab.loader.epoch_reads import epoch_reads
 from gpuslab.loader.epochs import Epochs
+from gpuslab.loader.fingerprints import Fingerprint
 from gpuslab.pickles import stable_name
 
 Arrays = Tuple[np.ndarray, ...]
@@ -27,11 +28,17 @@ class batches(Epochs[Arrays]):
 
     {Epochs.__doc__}"""
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_readers", "_changes")}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if "_itinerary" in state:  # of version 0.1
             self._sampler = state["_itinerary"]
             self._columns = [getattr(column, "_column", None) or DenseColumn(column) for column in state["_columns"]]
+            views = [column.view for column in self._columns]
+            self._variables = {views.index(view): variable for variable, view in state["_variables"]}
+            self._fingerprints = list(map(Fingerprint, self._columns or [None] * len(self._arrays)))  # or closed
         self._own_readers()
 
     def __iter__(self) -> Iterator[Arrays]:
@@ -39,14 +46,19 @@ class batches(Epochs[Arrays]):
 
     def _take(self) -> tuple[Arrays, int]:
         epoch = self._position.epoch  # of the next one, which may never come, one window is read
-        return tuple(self._reader(self._start).take(lambda latest: latest.epoch <= epoch).arrays), 1
+        while True:
+            batch = self._reader(self._start).take(lambda latest: latest.epoch <= epoch)
+            if not self._changes.finds_change(batch.rows):
+                return tuple(batch.arrays), 1
+            self._forget()
 
     def _start(self) -> Prefetcher:
         columns, finish = self._columns, self._finisher()
         requests, plan = epoch_reads(columns, self._sampler, self._position, self._sampler.batch_size, bool(finish))
+        watched, on_demand = self._changes.prepare(columns, copies_late=finish is None)
         if not all(isinstance(column, DenseColumn) for column in columns):
             finish = partial(_serve, columns, self._time_major, finish)
-        return Prefetcher(columns, requests, plan, finish)
+        return Prefetcher(watched, requests, plan.with_on_demand(on_demand), finish)
 
 
 def _serve(columns: Sequence[Column], time_major: bool, then: Callable[[Batch], None] | None, batch: Batch) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from functools import partial
 from typing import Any, Callable, Generic, Iterator, Mapping, Protocol, Sequence, TypeVar
@@ -10,12 +11,13 @@ from gpuslab.columns.column import Column
 from gpuslab.columns.dense import DenseColumn
 from gpuslab.common.arguments import whole_number
 from gpuslab.common.shown import ShownInJupyter
-from gpuslab.errors import ArgumentError, warn_once
+from gpuslab.errors import ArgumentError, RowIndexError, WrongTypeError, warn_once
 from gpuslab.io import workers
-from gpuslab.io.changes import ChangeDetector
 from gpuslab.io.prefetcher import Batch
 from gpuslab.loader import state
+from gpuslab.loader.changes import ChangeGuard
 from gpuslab.loader.epoch_reads import require_windows_fit
+from gpuslab.loader.fingerprints import Fingerprint
 from gpuslab.loader.opening import open_view
 from gpuslab.loader.progress import Progress
 from gpuslab.loader.samplers import choose_sampler
@@ -82,11 +84,13 @@ class Epochs(Generic[Item], ShownInJupyter):
             raise ArgumentError(f"progress={progress!r} is not one of True, False and 'auto'.")
         if transform is not None and not callable(transform):
             raise ArgumentError(f"transform={transform!r} must be a function of the batch's arrays and a generator.")
+        if any(hasattr(array, "set_value") and not hasattr(array, "_view") for array in arrays):
+            raise WrongTypeError("A feed can't follow a plain shared variable. Pass its get_value(), or use load.")
         self._columns: Sequence[Column] = [
             a._column if isinstance(a, Sequences) else DenseColumn(open_view(a, storage_options=storage_options))
             for a in arrays
         ]
-        self._variables = [(a, column.view) for a, column in zip(arrays, self._columns) if hasattr(a, "set_value")]
+        self._variables = {k: array for k, array in enumerate(arrays) if hasattr(array, "set_value")}
         if (max_tokens is not None or time_major) and not any(isinstance(array, Sequences) for array in arrays):
             raise ArgumentError("max_tokens= and time_major= are for sequences. Pass a result of gpuslab.sequences.")
         max_tokens = None if max_tokens is None else whole_number(max_tokens, "max_tokens", 1)
@@ -108,8 +112,8 @@ class Epochs(Generic[Item], ShownInJupyter):
         self._given_sizes = [
             name for name, size in (("block_rows", block_rows), ("window_rows", window_rows)) if size is not None
         ]
-        self._arrays = [{**state.describe(column), "fingerprint": None} for column in self._columns]
-        self._changes: list[ChangeDetector] = []
+        self._arrays = list(map(state.describe, self._columns))
+        self._fingerprints = list(map(Fingerprint, self._columns))
         self._is_closed = False
         self._loops = 0
         self._after_item: list[Callable[[], None]] | None = None  # a list while several batches are out at once
@@ -117,6 +121,7 @@ class Epochs(Generic[Item], ShownInJupyter):
         self._set_up(arrays)
 
     def _own_readers(self) -> None:
+        self._changes = ChangeGuard(self._columns, self._sampler)
         self._readers: list[Reader] = []  # at most one; a list, so that the finalizer can see it
         weakref.finalize(self, _stop, self._readers).atexit = False
 
@@ -134,14 +139,19 @@ class Epochs(Generic[Item], ShownInJupyter):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, fit for JSON. Any rank's state serves for all ranks."""
-        return state.saved(self._sampler, self._position, self._settings, self._described_arrays())
+        self._follow_set_value()
+        arrays = [{**array, "fingerprint": each.value()} for array, each in zip(self._arrays, self._fingerprints)]
+        return state.saved(self._sampler, self._position, self._settings, arrays)
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Go on from a saved position, also with another number of ranks. Reads none of the batches before it."""
         self._require_open()
         blocking = self._sampler.order.blocking
         settings = {**self._settings, **{name: getattr(blocking, name) for name in self._given_sizes}}
-        sampler, position = state.restored(saved, self._sampler, settings, self._described_arrays())
+        columns = [
+            DenseColumn(self._variables[k]._view) if k in self._variables else c for k, c in enumerate(self._columns)
+        ]
+        sampler, position = state.restored(saved, self._sampler, settings, columns)
         require_windows_fit(self._columns, sampler, position)
         self._forget()
         self._sampler, self._position = sampler, position
@@ -152,7 +162,11 @@ class Epochs(Generic[Item], ShownInJupyter):
         self._is_closed = True
         self._loops += 1
         self._forget()
-        self._columns, self._variables, self._changes = [], [], []
+        self._follow_set_value()
+        for each in self._fingerprints:
+            each.close()
+        workers.dismiss()
+        self._columns, self._variables, self._changes = [], {}, ChangeGuard([], self._sampler)
 
     def __enter__(self: Self) -> Self:
         return self
@@ -168,7 +182,9 @@ class Epochs(Generic[Item], ShownInJupyter):
     def _pass(self, take: Callable[[], tuple[Item, int]]) -> Iterator[Item]:
         """One loop. `take` gives what comes at the present position, and how many batches that is."""
         self._require_open()
-        self._notice_changes()
+        self._require_same_data()
+        if self._changes.begin_loop():
+            self._forget()
         self._loops += 1
         loop, start = self._loops, self._position
         last, rows_before = self._sampler.n_batches(start), self._sampler.rows_before(start)
@@ -178,6 +194,7 @@ class Epochs(Generic[Item], ShownInJupyter):
         progress = self._progress_bar(rows_before(min(start.batch, last)), rows_before(last))
         try:
             while (done := self._position.batch) < last:
+                self._require_same_data()
                 item, n_batches = take()
                 self._position = self._handed_out = Position(start.epoch, done + n_batches, start.earlier)
                 if progress:
@@ -200,7 +217,10 @@ class Epochs(Generic[Item], ShownInJupyter):
             self._after_item = None
             if progress:
                 progress.close()
-        self._position = Position(start.epoch + 1)
+        self._end_epoch()
+
+    def _end_epoch(self) -> None:
+        self._position = Position(self._position.epoch + 1)
 
     def _when_served(self, call: Callable[[], None]) -> None:
         """Call it once the position is true: inside a range of `slabs`, that is ahead of the batches trained on."""
@@ -228,23 +248,16 @@ class Epochs(Generic[Item], ShownInJupyter):
         _stop(self._readers)
 
     def _require_same_data(self) -> None:
-        for variable, view in self._variables:
-            if open_view(variable) is not view:
+        for k, variable in self._variables.items():
+            if variable._view is not self._columns[k].view:
                 raise ArgumentError(f"{variable} was given other data with set_value. Make a new feed for that.")
 
-    def _notice_changes(self) -> None:
-        self._require_same_data()
-        changed = any(detector.has_changed(0, 0) for detector in self._changes)
-        if changed:
-            self._forget()
-        if changed or not self._changes:
-            views = [column.view for column in self._columns if isinstance(column, DenseColumn)]
-            self._changes = [ChangeDetector(view, 0) for view in views if view.source.borrowed and view.nbytes]
-
-    def _described_arrays(self) -> list[dict[str, Any]]:
-        for array, column in zip(self._arrays, self._columns):
-            array["fingerprint"] = array["fingerprint"] or state.fingerprint(column)
-        return self._arrays
+    def _follow_set_value(self) -> None:
+        """Data of another shape is left out, since the position can't be meant for it."""
+        for k, variable in self._variables.items():
+            with contextlib.suppress(RowIndexError):  # a slice of columns that are gone
+                if variable._view is not self._columns[k].view and variable._view.shape == self._columns[k].shape:
+                    self._fingerprints[k] = Fingerprint(DenseColumn(variable._view))
 
     def _require_open(self) -> None:
         if self._is_closed:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import sys
 from typing import Any, Sequence, cast
 
 import numpy as np
@@ -23,6 +24,7 @@ class MemorySource:
         self.shape = self.array.shape
         self.dtype = self.array.dtype
         self.borrowed = borrowed
+        self.aliases = _aliases_of(array)
         self.mapping = _mapping_under(array)
         self.name = "an ndarray" if self.mapping is None else f"a memmap of {self.mapping.filename}"
 
@@ -48,10 +50,33 @@ class MemorySource:
         mapping = self.mapping
         # A copy-on-write map holds changes that its file doesn't.
         if mapping is None or mapping.mode == "c" or not mapping.filename or not os.path.exists(mapping.filename):
-            return MemorySource, (self.array, False)
+            return MemorySource, (self.array, self.borrowed)
         offset = mapping.offset + self.array.ctypes.data - mapping.ctypes.data
         end = mapping.offset + mapping.nbytes
         return _map_again, (os.fspath(mapping.filename), end, self.shape, self.dtype, offset, self.array.strides)
+
+
+def array_under(source: Any) -> MemorySource | None:
+    while not isinstance(source, MemorySource) and source is not None:
+        source = getattr(source, "inner", None)
+    return source
+
+
+def is_writable(source: Any) -> bool:
+    """Of a borrowed source. An ndarray can be marked otherwise at any time."""
+    held = array_under(source)
+    return held is None or any(array.flags.writeable for array in held.aliases)
+
+
+def _aliases_of(array: Any) -> list[np.ndarray]:
+    """The array, and those that it is a view of if the program may have them: a read-only view changes with them."""
+    found, is_reachable = [array], False
+    while getattr(array, "base", None) is not None:
+        is_reachable |= sys.getrefcount(array.base) > 2  # the view's reference, and the argument's
+        array = array.base
+        if is_reachable and isinstance(array, np.ndarray):
+            found.append(array)
+    return found
 
 
 def _mapping_under(array: Any) -> np.memmap | None:

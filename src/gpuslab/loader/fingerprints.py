@@ -1,0 +1,147 @@
+"""What tells one array's values from another's in a feed's state. They are the same in any format and at any path.
+
+Saved states depend on every number here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import math
+import os
+from typing import Callable, Iterator
+
+import numpy as np
+from isal.isal_zlib import crc32
+
+from gpuslab.columns.column import Column
+from gpuslab.columns.dense import DenseColumn
+from gpuslab.columns.ragged import RaggedColumn
+from gpuslab.common.sizes import KiB, MiB
+from gpuslab.errors import GpuslabError, warn_once
+from gpuslab.io.reads import read_rows, read_samples
+from gpuslab.io.scan import scan
+from gpuslab.pickles import stable_name
+from gpuslab.sources.names import is_url
+from gpuslab.sources.view import View
+
+_WHOLE_BYTES = 16 * MiB
+_N_PLACES = 64
+_PLACE_BYTES = 128 * KiB
+_ROW_PART_BYTES = 16 * KiB
+_GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly and match no period in the data
+
+
+@stable_name
+class Fingerprint:
+    """One array's. It is worked out when it is first asked for, and each time if the user holds the array."""
+
+    def __init__(self, column: Column | None) -> None:
+        self._column = column
+        self._value: str | None = None
+        self._reopen: Callable[[], View] | None = None
+
+    def value(self) -> str | None:
+        if self._column is not None and (self._value is None or self._column.is_borrowed):
+            self._value = fingerprint(self._column)
+        if self._value is None and self._reopen:
+            with contextlib.suppress(GpuslabError, OSError):
+                self._value = fingerprint(DenseColumn(self._reopen()))
+        if self._value is None:
+            message = "A closed feed's data has changed or can't be read, so its state can't tell that data from other."
+            warn_once(f"{message} Call state_dict() before close().", about="states of closed feeds")
+        return self._value
+
+    def close(self) -> None:
+        """Let go of the data. A file is opened again if the value is asked for, which few programs do."""
+        column = self._column
+        with contextlib.suppress(GpuslabError, OSError):
+            if isinstance(column, DenseColumn) and column.view.location and not column.is_borrowed:
+                self._reopen = _Reopener(column.view)
+            elif column is not None:
+                self._value = self.value()
+        self._column = None
+
+
+@stable_name
+class _Reopener:
+    def __init__(self, view: View) -> None:
+        assert view.location
+        self._paths, self._recipe = view.location.paths, view.__reduce__()
+        self._stamps = self._stamps_now()
+
+    def _stamps_now(self) -> list[tuple[int, ...]]:
+        statuses = [os.stat(path) for path in self._paths if not is_url(path)]
+        return [(status.st_ino, status.st_size, status.st_mtime_ns) for status in statuses]
+
+    def __call__(self) -> View:
+        if self._stamps_now() != self._stamps:
+            raise OSError("changed since")
+        reopen, arguments = self._recipe
+        return reopen(*arguments)
+
+
+def fingerprint(column: Column) -> str:
+    """A checksum of all values of a small array, and of many places in a large one."""
+    checksum = 0
+    for values in _sampled_sequences(column) if isinstance(column, RaggedColumn) else _sampled_rows(column):
+        checksum = crc32(_little_endian(values).data, checksum)
+    return f"{checksum:08x}"
+
+
+def _sampled_rows(column: Column) -> Iterator[np.ndarray]:
+    assert column.view is not None
+    # No cast is checked, since a value that doesn't fit may lie in a row that the feed leaves out.
+    casts, view = column.view.casts, column.view
+    stored = dataclasses.replace(view, casts=(np.dtype(view.source.dtype.name),))
+    places = [[slice(None)]] if view.nbytes <= _WHOLE_BYTES else [_place(view, k) for k in range(_N_PLACES)]
+    for part in map(stored.sliced, places):
+        for values in (values for _, values in scan(part)) if part.in_memory is None else [part.in_memory]:
+            with np.errstate(all="ignore"):
+                for dtype in casts:
+                    values = (values if dtype.kind == "c" else values.real).astype(dtype, copy=False)
+            yield values
+
+
+def _place(view: View, number: int) -> list[slice]:
+    """Some rows, from the array's first to its last, and of long rows a part that moves from place to place."""
+    index, row_bytes = [], view.row_bytes
+    for axis, length in enumerate(view.shape[1:], 1):
+        kept = min(length, max(1, length * _ROW_PART_BYTES // row_bytes))
+        start = int((number * axis * _GOLDEN + 0.5) % 1 * (length - kept + 1))
+        index.append(slice(start, start + kept))
+        row_bytes = row_bytes // length * kept
+    n_rows = min(view.shape[0], _PLACE_BYTES // row_bytes)
+    start = (view.shape[0] - n_rows) * number // (_N_PLACES - 1)
+    return [slice(start, start + n_rows), *index]
+
+
+def _sampled_sequences(column: RaggedColumn) -> Iterator[np.ndarray]:
+    yield column.lengths
+    n_rows, is_small = len(column.lengths), column.nbytes <= _WHOLE_BYTES
+    count = n_rows if is_small else max(1, n_rows * _PLACE_BYTES // column.nbytes)
+    for start in sorted({(n_rows - count) * number // (_N_PLACES - 1) for number in range(_N_PLACES)}):
+        yield read_samples(column, range(start, start + count))
+
+
+def fingerprint_of_version_1(column: Column) -> str:
+    """A hash of about 1 KiB from the middle of four rows."""
+    rows = np.unique([(column.shape[0] - 1) * k // 3 for k in range(4)])
+    if isinstance(column, RaggedColumn):
+        return digest(column.lengths) + digest(read_samples(column, rows))
+    view = column.view
+    assert view is not None
+    for axis in range(1, len(view.shape)):
+        length = view.shape[axis]
+        kept = min(length, max(1, length * KiB // max(1, view.row_bytes)))
+        view = view.sliced([*[slice(None)] * axis, slice((length - kept) // 2, (length + kept) // 2)])
+    return digest(read_rows(view, rows))
+
+
+def digest(array: np.ndarray) -> str:
+    return hashlib.blake2b(_little_endian(array).data, digest_size=8).hexdigest()
+
+
+def _little_endian(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view(np.uint8)
