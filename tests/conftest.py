@@ -25,7 +25,13 @@ hypothesis.settings.load_profile("seeded")
 collect_ignore = [] if importlib.util.find_spec("pytensor") else ["test_other_frameworks.py"]
 
 ON_A_DEVICE = {"graph", "device"}
-OF_THE_BACKEND = {"test_device_failures.py", "test_feed.py", "test_sequence_feed.py", "test_slab.py"}
+OF_THE_BACKEND = {
+    "test_device_failures.py",
+    "test_feed.py",
+    "test_sequence_feed.py",
+    "test_slab.py",
+    "test_state_machine.py",
+}
 NEED_MANY_PACKAGES = {"examples", "test_formats.py", "test_remote.py"}  # which only environment.yml has
 # Each tells from the parts of a file's path whether it runs.
 SELECTIONS = {
