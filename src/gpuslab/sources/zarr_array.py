@@ -12,15 +12,16 @@ from typing import Any, Iterator
 
 import numpy as np
 
-from gpuslab.errors import UnreadableError, WrongTypeError
+from gpuslab.common.sizes import format_size
+from gpuslab.errors import NotInstalledError, UnreadableError, WrongTypeError
 from gpuslab.sources.keys import no_such_key, only_key
 from gpuslab.sources.options import Opened, Options
 from gpuslab.sources.protocol import Details
-from gpuslab.sources.zarr_metadata import Sharding, codec_names, parse_format_2, parse_format_3
+from gpuslab.sources.zarr_extensions import require_understood
+from gpuslab.sources.zarr_grid import ChunkGrid, most_metadata_bytes, read_object
+from gpuslab.sources.zarr_metadata import codec_names, parse_format_2, parse_format_3
 from gpuslab.sources.zarr_stores import Store, joined
 
-_ABSENT = 2**64 - 1  # a shard index's mark for a chunk never written
-_SHARD_INDEXES_KEPT = 16 * 2**20  # bytes
 _DEEPEST = 32  # groups, since a link can make a loop
 
 
@@ -48,7 +49,12 @@ def open_zarr(store: Store, options: Options, borrowed: bool = False) -> Opened:
 
 
 def _json(store: Store, key: str) -> dict[str, Any] | None:
-    text = store.read(key)
+    text = read_object(store, key, most := most_metadata_bytes())
+    if text is not None and len(text) > most:
+        raise UnreadableError(
+            f"{store.name}/{key} holds more than {format_size(most)} of metadata. If that is no damage, raise "
+            "host_memory to four times its size."
+        )
     try:
         return None if text is None else dict(json.loads(text))
     except (RecursionError, TypeError, ValueError) as error:
@@ -92,30 +98,51 @@ def _attributes(store: Store, key: str) -> dict[str, Any]:
     return {}
 
 
+def _groups_around(key: str) -> list[str]:
+    parts = key.split("/") if key else []
+    return ["/".join(parts[:depth]) for depth in range(len(parts))]
+
+
+@contextlib.contextmanager
+def _parsing(name: str) -> Iterator[None]:
+    """Turns what is wrong with a node's metadata into an error that names the node."""
+    try:
+        yield
+    except (NotInstalledError, WrongTypeError) as error:
+        raise type(error)(f"{name} can't be read: {error}") from None
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        reason = f"its metadata lacks or misstates {error}" if isinstance(error, KeyError) else error
+        raise UnreadableError(
+            f"{name} can't be read: {reason}. Write it again as a plain numeric array with Blosc, zstd or gzip."
+        ) from error
+
+
 class ZarrSource:
+    """One array of a store, as a chunk source."""
+
     def __init__(
         self, store: Store, key: str, metadata_key: str, metadata: dict[str, Any], strict: bool, borrowed: bool
     ) -> None:
         self.name = f"{store.name}:/{key}" if key else store.name
         self.borrowed = borrowed
-        try:
-            self._layout = (parse_format_3 if metadata_key.endswith("zarr.json") else parse_format_2)(metadata)
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-            reason = f"its metadata lacks or misstates {error}" if isinstance(error, KeyError) else error
-            raise UnreadableError(
-                f"{self.name} can't be read: {reason}. Write it again as a numeric array with Blosc, zstd or gzip."
-            ) from error
-        self.shape, self.dtype, self.chunks = self._layout.shape, self._layout.dtype, self._layout.chunks
+        is_format_3 = metadata_key.endswith("zarr.json")
+        with _parsing(self.name):
+            self._layout = (parse_format_3 if is_format_3 else parse_format_2)(metadata)
+        for group in _groups_around(key) if is_format_3 else ():  # a group's extension may speak of its arrays
+            if (node := _json(store, joined(group, "zarr.json"))) is not None:
+                with _parsing(f"The group /{group} around {self.name}"):
+                    require_understood(node)
+        self.shape, self.dtype, self.chunks = self._layout.shape, self._layout.decoder.dtype, self._layout.decoder.shape
         self._store, self._key, self._strict = store, key, strict
         self._metadata_key, self._metadata = metadata_key, metadata
         self._version = store.version(metadata_key)
-        self._shard_indexes: dict[str, np.ndarray] = {}
-        if metadata_key.endswith(".zarray") and not metadata.get("dimension_separator") and self._is_nested():
+        if not is_format_3 and not metadata.get("dimension_separator") and self._is_nested():
             self._layout = self._layout._replace(key_separator="/")
+        self._grid = ChunkGrid(store, key, self._layout, may_change=borrowed)
 
     def _is_nested(self) -> bool:
         """Older releases of zarr didn't record it, and every chunk would seem absent."""
-        store, first = self._store, self._key_of((0,) * len(self.shape))
+        store, first = self._store, joined(self._key, ".".join("0" * len(self.shape)))
         if len(self.shape) < 2 or store.exists(first):
             return False
         if store.exists(joined(self._key, *"0" * len(self.shape))):
@@ -125,28 +152,26 @@ class ZarrSource:
         return False
 
     def details(self) -> Details:
-        parts = self._key.split("/") if self._key else []
-        groups = ["/".join(parts[:depth]) for depth in range(len(parts))]
+        groups = _groups_around(self._key)
         return Details(
             compression=", ".join(codec_names(self._metadata)) or None,
             attributes=_attributes(self._store, self._key),
             groups=lambda: {group: _attributes(self._store, group) for group in groups},
             all_groups=lambda: {group: _attributes(self._store, group) for group in _group_keys(self._store, "")},
             fill_value=None if self._metadata["fill_value"] is None else self._layout.fill_value,
-            count_absent=self._count_absent,
+            count_absent=self._grid.count_absent,
         )
-
-    def _count_absent(self) -> int:
-        grid = np.ndindex(*(-(-length // size) for length, size in zip(self.shape, self.chunks)))
-        return sum(self._stored(index, most=1) is None for index in grid)
 
     def read_chunk(self, index: tuple[int, ...], out: np.ndarray | None) -> np.ndarray:
         try:
-            stored = self._stored(index)
-        finally:
+            stored = self._grid.stored(index)
+        except Exception:  # not on Ctrl-C, after which the server must not be awaited again
             self._require_unchanged()
+            raise
+        self._require_unchanged()
         if stored is not None:
-            return self._layout.decoder.decode(stored, out)
+            within = [n - k * size for n, k, size in zip(self.shape, index, self.chunks)] if self._strict else None
+            return self._layout.decoder.decode(stored, out, within)
         if self._strict:
             raise OSError(f"chunk {index} is absent, and strict=True forbids its fill value")
         return np.broadcast_to(self._layout.fill_value, self.chunks)
@@ -158,35 +183,3 @@ class ZarrSource:
             raise OSError("the store was moved or deleted after it was opened") from None
         if version != self._version and not self.borrowed:
             raise OSError("the array was replaced or resized after it was opened; open it again")
-
-    def _key_of(self, index: tuple[int, ...]) -> str:
-        return joined(self._key, self._layout.key_separator.join([*self._layout.key_prefix, *map(str, index)]))
-
-    def _stored(self, index: tuple[int, ...], most: int | None = None) -> bytes | None:
-        sharding = self._layout.sharding
-        if sharding is None:
-            return self._store.read(self._key_of(index), 0, most)
-        shard, inner = zip(*map(divmod, index, sharding.chunks_per_shard))
-        key = self._key_of(shard)
-        offset, count = map(int, self._shard_index(key, sharding)[inner])
-        if offset == count == _ABSENT:
-            return None
-        stored = self._store.read(key, offset, most or count)
-        if stored is None or len(stored) != (most or count):
-            raise OSError(f"the shard {key} is truncated")
-        return stored
-
-    def _shard_index(self, key: str, sharding: Sharding) -> np.ndarray:
-        index = None if self.borrowed else self._shard_indexes.get(key)
-        if index is None:
-            stored = self._store.read(key, -sharding.index_bytes if sharding.index_at_end else 0, sharding.index_bytes)
-            if stored is None:
-                index = np.broadcast_to(np.uint64(_ABSENT), (*sharding.chunks_per_shard, 2))
-            elif len(stored) < sharding.index_bytes:
-                raise OSError(f"the shard {key} is truncated")
-            else:
-                index = sharding.index_decoder.decode(stored)
-            if len(self._shard_indexes) * sharding.index_bytes > _SHARD_INDEXES_KEPT:
-                self._shard_indexes.clear()
-            self._shard_indexes[key] = index
-        return index

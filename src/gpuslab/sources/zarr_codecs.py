@@ -1,105 +1,112 @@
-"""Turning a Zarr chunk's stored bytes into values."""
+"""Zarr's codecs by their names in numcodecs: how each is undone, and what it makes of a chunk's size and dtype."""
 
 from __future__ import annotations
 
-import math
-import struct
-from typing import Any, Callable, Sequence
+import bz2
+import importlib.util
+import lzma
+from functools import partial
+from typing import Any, Callable, NamedTuple, Optional
 
 import google_crc32c
 import numcodecs
 import numpy as np
-from isal import igzip, isal_zlib
-from numcodecs.compat import ensure_contiguous_ndarray
+from isal import isal_zlib
 
-Step = Callable[..., Any]
+from gpuslab.errors import NotInstalledError
+from gpuslab.sources.zarr_compressors import Size, unblosc, unlz4, unpcodec, unstream, unzfp, unzlib, unzstd
 
 # These build Python objects, and the first runs whatever code the file names.
 OBJECT_CODECS = {"pickle", "json", "json2", "msgpack", "msgpack2", "vlen-array", "vlen-bytes", "vlen-utf8"}
-_ZSTD_FRAME = b"\x28\xb5\x2f\xfd"
+FILTERS = ("astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize")  # from numbers to numbers
+SERIALISERS = ("pcodec", "zfpy")  # from numbers to bytes; each needs the package of its name
+_CHECKSUMS = ("adler32", "crc32", "fletcher32", "jenkins_lookup3")
+_FRAMING_BYTES = 64  # that a compressor adds to a tiny chunk
+
+Decode = Callable[[Any, Size, Optional[np.ndarray]], Any]
+
+_COMPRESSORS: dict[str, Decode] = {
+    "blosc": unblosc,
+    "bz2": partial(unstream, bz2.BZ2Decompressor),
+    "gzip": partial(unstream, partial(isal_zlib.decompressobj, 31)),
+    "lz4": unlz4,
+    "zlib": unzlib,
+    "zstd": unzstd,
+}
 
 
-class ChunkDecoder:
-    """`steps` undo the codecs in turn, and leave values whose axes are stored in the order `axes`."""
+class Codec(NamedTuple):
+    """One codec at its place in a chain."""
 
-    def __init__(self, steps: Sequence[Step], dtype: np.dtype, shape: Sequence[int], axes: Sequence[int]) -> None:
-        self._steps = steps
-        self._dtype = dtype
-        self._stored_shape = tuple(shape[axis] for axis in axes)
-        self._back = tuple(np.argsort(axes).tolist())
-        self._nbytes = math.prod(shape) * dtype.itemsize
-        self._can_fill = bool(steps) and steps[-1] in _SIZED_STEPS and list(axes) == sorted(axes)
+    decode: Decode
+    size: Size  # of what it was given
+    stored_size: Size  # of what it made of that
+    dtype: np.dtype | None = None  # a filter's; both are None for bytes
+    stored_dtype: np.dtype | None = None
 
-    def decode(self, data: Any, out: np.ndarray | None = None) -> np.ndarray:
-        for step in self._steps[:-1]:
-            data = self._apply(step, data)
-        if out is not None and self._fills(data, out):
-            self._steps[-1](data, out)
-            return out
-        values = _as_bytes(self._apply(self._steps[-1], data) if self._steps else data)
-        if len(values) != self._nbytes:
-            raise ValueError(f"a chunk holds {len(values):,} bytes where {self._nbytes:,} belong")
-        return values.view(self._dtype).reshape(self._stored_shape).transpose(self._back)
-
-    def _fills(self, data: Any, out: np.ndarray) -> bool:
-        """Whether the last step writes all of `out`. It would leave the rest of a larger one as it was."""
-        suits = self._can_fill and out.dtype == self._dtype and out.nbytes == self._nbytes
-        return suits and _claimed_bytes(self._steps[-1], data) == self._nbytes
-
-    def _apply(self, step: Step, data: Any) -> Any:
-        # A filter may store wider numbers than it is given.
-        if _claimed_bytes(step, data) > 16 * self._nbytes + 2**16:
-            raise ValueError("a chunk claims to hold far more than belongs in it")
-        return step(data)
+    def undo(self, data: Any, out: np.ndarray | None = None) -> Any:
+        """`out` has the exact size, and is returned if it was filled."""
+        decoded = self.decode(data, self.size, out)
+        if decoded is not out:
+            self.size.require_room(len(decoded) if isinstance(decoded, bytes) else decoded.nbytes)
+        return decoded
 
 
-def _claimed_bytes(step: Step, data: Any) -> int:
-    """What Blosc and zstd would allocate on their header's word. Deflate allocates as it goes."""
-    if step not in _SIZED_STEPS:
-        return 0
-    head = bytes(_as_bytes(data)[:18]).ljust(18, b"\0")
-    if step is _unblosc:
-        return int.from_bytes(head[4:8], "little")
-    if not head.startswith(_ZSTD_FRAME):
-        return 0
-    is_one_segment = head[4] >> 5 & 1
-    start = 6 - is_one_segment + (0, 1, 2, 4)[head[4] & 3]
-    width = (is_one_segment, 2, 4, 8)[head[4] >> 6]
-    return int.from_bytes(head[start : start + width], "little") + 256 * (width == 2)
-
-
-def decoding_step(name: str, configuration: dict[str, Any]) -> Step:
+def codec_for(name: str, configuration: dict[str, Any], size: Size, dtype: np.dtype | None) -> Codec:
+    """`size` and `dtype` are of what the codec was given."""
     if name in OBJECT_CODECS:
         raise ValueError(f"its codec {name!r} stores Python objects, which gpuslab never loads")
-    if name in _OWN_STEPS:
-        return _OWN_STEPS[name]
-    return numcodecs.get_codec({**configuration, "id": name}).decode
+    compressed, checked = Size(size.nbytes + _FRAMING_BYTES, False), size._replace(nbytes=size.nbytes + 4)
+    if name in _COMPRESSORS:
+        return Codec(_COMPRESSORS[name], size, compressed)
+    if name == "lzma":
+        options = {"format": configuration.get("format", lzma.FORMAT_XZ)}
+        options["filters"] = configuration.get("filters") if options["format"] == lzma.FORMAT_RAW else None
+        return Codec(partial(unstream, partial(lzma.LZMADecompressor, **options)), size, compressed)
+    if name == "crc32c":
+        return Codec(partial(_check_crc32c, configuration.get("location") == "start"), size, checked)
+    if name in SERIALISERS:
+        return _serialiser(name, size, dtype)
+    if name == "bitround":  # it only zeroes bits
+        return Codec(lambda data, size, out: data, size, size, dtype, dtype)
+    codec = numcodecs.get_codec({**configuration, "id": name})
+
+    def decode(data: Any, size: Size, out: np.ndarray | None) -> Any:
+        decoded = codec.decode(data)
+        return decoded if isinstance(decoded, bytes) else numcodecs.compat.ensure_ndarray(decoded)
+
+    if name == "packbits":
+        return Codec(decode, size, size._replace(nbytes=1 + -(-size.nbytes // 8)), np.dtype(bool), np.dtype(np.uint8))
+    if name in FILTERS:
+        given, stored = (codec.decode_dtype, codec.encode_dtype) if name == "astype" else (codec.dtype, codec.astype)
+        if given.kind not in "biufc" or stored.kind not in "biufc":
+            raise ValueError(f"its codec {name!r} turns {given} into {stored}, and both must be numeric")
+        nbytes = -(-size.nbytes // given.itemsize) * stored.itemsize
+        return Codec(decode, size, size._replace(nbytes=nbytes), given, stored)
+    if name == "shuffle" or name in _CHECKSUMS:
+        return Codec(decode, size, size if name == "shuffle" else checked)
+    return Codec(decode, size, _wider(size))
 
 
-def _as_bytes(data: Any) -> np.ndarray:
-    return np.frombuffer(data, np.uint8) if isinstance(data, bytes) else ensure_contiguous_ndarray(data).view(np.uint8)
+def _wider(size: Size) -> Size:
+    """For a codec that may store more than it is given."""
+    return Size(8 * size.nbytes if size.is_exact else size.nbytes, False)
 
 
-def _unblosc(data: Any, out: np.ndarray | None = None) -> Any:
-    stored = _as_bytes(data)
-    # Blosc trusts its header, and would read past a truncated chunk.
-    if len(stored) < 16 or struct.unpack_from("<I", stored.data, 12)[0] > len(stored):
-        raise ValueError("a Blosc chunk is truncated")
-    return numcodecs.blosc.decompress(stored, out)
+def _serialiser(name: str, size: Size, dtype: np.dtype | None) -> Codec:
+    if not importlib.util.find_spec(name):
+        raise NotInstalledError(f"its codec needs the package {name}. Run pip install {name}.")
+    if name == "zfpy":
+        return Codec(unzfp, size, _wider(size))
+    # bitround hands floats on as integers.
+    names = [f"{kind}{n}" for kind in "uif" for n in (1, 2, 4, 8) if (kind, n) != ("f", 1)]
+    names = names if dtype is None else [dtype.name, f"i{min(dtype.itemsize, 8)}"]
+    return Codec(partial(unpcodec, list(map(np.dtype, names))), size, Size(size.nbytes + _FRAMING_BYTES, False))
 
 
-def _check_crc32c(data: Any) -> bytes:
+def _check_crc32c(is_at_start: bool, data: Any, size: Size, out: np.ndarray | None) -> bytes:
     stored = bytes(data)
-    if len(stored) < 4 or google_crc32c.value(stored[:-4]) != int.from_bytes(stored[-4:], "little"):
+    checksum, checked = (stored[:4], stored[4:]) if is_at_start else (stored[-4:], stored[:-4])
+    if google_crc32c.value(checked).to_bytes(4, "little") != checksum:
         raise ValueError("a CRC-32C checksum doesn't match")
-    return stored[:-4]
-
-
-_OWN_STEPS: dict[str, Step] = {
-    "blosc": _unblosc,
-    "crc32c": _check_crc32c,
-    "gzip": igzip.decompress,
-    "zlib": isal_zlib.decompress,
-    "zstd": numcodecs.Zstd().decode,
-}
-_SIZED_STEPS = (_unblosc, _OWN_STEPS["zstd"])  # their headers give the decoded size, and they decode into a given array
+    return checked

@@ -3,86 +3,81 @@
 from __future__ import annotations
 
 import base64
-import math
 from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
-from gpuslab.sources.zarr_codecs import ChunkDecoder, decoding_step
+from gpuslab.errors import WrongTypeError
+from gpuslab.sources import zarr_extensions as extensions
+from gpuslab.sources.zarr_chunks import ChunkDecoder, ShardIndex
+from gpuslab.sources.zarr_pipelines import SHARDING, Named, format_2_decoder, format_3_decoder, lengths
 
-_FILTERS = ("astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize")
-
-
-class Sharding(NamedTuple):
-    chunks_per_shard: tuple[int, ...]
-    index_decoder: ChunkDecoder
-    index_bytes: int
-    index_at_end: bool
+_TEXTS_AND_TIMES = {
+    *("string", "bytes", "fixed_length_utf32", "null_terminated_bytes", "variable_length_bytes"),
+    *("numpy.datetime64", "numpy.timedelta64"),
+}
 
 
 class ZarrLayout(NamedTuple):
     shape: tuple[int, ...]
-    dtype: np.dtype
-    chunks: tuple[int, ...]  # of a sharded array, the inner chunks
     fill_value: np.ndarray
     key_prefix: tuple[str, ...]
     key_separator: str
-    decoder: ChunkDecoder
-    sharding: Sharding | None = None
+    decoder: ChunkDecoder  # it has the chunks' shape and dtype
+    shard_indexes: Sequence[ShardIndex] = ()  # that lead to a chunk, outermost first
 
 
 def parse_format_2(metadata: dict[str, Any]) -> ZarrLayout:
+    if metadata.get("zarr_format", 2) != 2:
+        raise ValueError(f"its .zarray is of Zarr format {metadata['zarr_format']!r}")
     described = metadata["dtype"]
     dtype = np.dtype(described if isinstance(described, str) else [tuple(field) for field in described])
-    shape = _lengths(metadata["shape"], least=0)
-    chunks = _lengths(metadata["chunks"], least=1, rank=len(shape))
-    codecs = [codec for codec in [*(metadata.get("filters") or []), metadata["compressor"]] if codec]
-    steps = [decoding_step(codec["id"], codec) for codec in reversed(codecs)]
-    axes = range(len(shape))[:: {"C": 1, "F": -1}[metadata["order"]]]
-    fill_value = _fill_value(metadata["fill_value"], dtype)
+    if dtype.kind not in "biufcV":
+        raise _not_numeric("object (Python objects, which gpuslab never loads)" if dtype.hasobject else dtype)
+    shape = lengths(metadata["shape"], least=0)
+    chunks = lengths(metadata["chunks"], least=1, rank=len(shape))
+    decoder = format_2_decoder(_codecs(metadata), dtype, chunks, metadata["order"])
     separator = _separator(metadata.get("dimension_separator") or ".")
-    return ZarrLayout(shape, dtype, chunks, fill_value, (), separator, ChunkDecoder(steps, dtype, chunks, axes))
+    return ZarrLayout(shape, _fill_value(metadata["fill_value"], dtype), (), separator, decoder)
 
 
 def parse_format_3(metadata: dict[str, Any]) -> ZarrLayout:
-    grid_name, grid = _named(metadata["chunk_grid"])
-    if grid_name != "regular" or metadata.get("storage_transformers"):
-        raise ValueError("it has an irregular chunk grid or a storage transformer")
-    if not isinstance(metadata["data_type"], str):
-        raise ValueError(f"its data type {metadata['data_type']} is not numeric")
-    dtype = np.dtype(metadata["data_type"])
-    shape = _lengths(metadata["shape"], least=0)
-    chunks = _lengths(grid["chunk_shape"], least=1, rank=len(shape))
-    encoding_name, encoding = _named(metadata["chunk_key_encoding"])
-    prefix, separator = {"default": (("c",), "/"), "v2": ((), ".")}[encoding_name]
-
-    codecs, sharding = metadata["codecs"], None
-    codec_name, inner = _named(codecs[0])
-    if codec_name == "sharding_indexed" and len(codecs) == 1:
-        shard, chunks = chunks, _lengths(inner["chunk_shape"], least=1, rank=len(shape))
-        codecs, sharding = inner["codecs"], _sharding(inner, shard, chunks)
-    dtype, decoder = _format_3_decoder(codecs, dtype, chunks)
-    fill_value = _fill_value(metadata["fill_value"], dtype)
+    if (type_name := extensions.name_of(metadata["data_type"])) in _TEXTS_AND_TIMES:
+        raise _not_numeric(type_name)
+    extensions.require_understood(metadata)
+    dtype = np.dtype(extensions.named(metadata["data_type"], extensions.DATA_TYPES, "data type")[0])
+    _, grid = extensions.named(metadata["chunk_grid"], extensions.CHUNK_GRIDS, "chunk grid")
+    shape = lengths(metadata["shape"], least=0)
+    chunks = lengths(grid["chunk_shape"], least=1, rank=len(shape))
+    name, encoding = extensions.named(metadata["chunk_key_encoding"], extensions.KEY_ENCODINGS, "chunk key encoding")
+    prefix, separator = {"default": (("c",), "/"), "v2": ((), ".")}[name]
     separator = _separator(encoding.get("separator", separator))
-    return ZarrLayout(shape, dtype, chunks, fill_value, prefix, separator, decoder, sharding)
+    stated = metadata["fill_value"]
+    fill_value = _fill_value(stated, dtype)
+    if dtype.kind in "biu" and stated is not None and not isinstance(stated, str) and fill_value.item() != stated:
+        raise ValueError(f"its fill value {stated!r} is no {dtype}")
+    indexes, decoder = format_3_decoder(_codecs(metadata), chunks, fill_value)
+    return ZarrLayout(shape, fill_value.astype(decoder.dtype), prefix, separator, decoder, indexes)
 
 
 def codec_names(metadata: dict[str, Any]) -> list[str]:
-    if "codecs" not in metadata:
-        codecs = [(codec["id"], codec) for codec in [*(metadata.get("filters") or []), metadata["compressor"]] if codec]
-    elif (codecs := list(map(_named, metadata["codecs"])))[0][0] == "sharding_indexed":
-        return [*codec_names(codecs[0][1]), "sharded"]
-    return [f"{name} {options.get('cname', '')}".strip() for name, options in codecs if name != "bytes"]
+    names = []
+    for name, options in _codecs(metadata):
+        if name == SHARDING:
+            names += [*codec_names(options), "sharded"]
+        elif name != "bytes":
+            names.append(f"{name} {options.get('cname', '')}".strip())
+    return names
 
 
-def _named(entry: Any) -> tuple[str, dict[str, Any]]:
-    return (entry, {}) if isinstance(entry, str) else (entry["name"], entry.get("configuration") or {})
+def _codecs(metadata: dict[str, Any]) -> list[Named]:
+    if metadata.get("zarr_format") != 2 and "codecs" in metadata:
+        return extensions.named_codecs(metadata["codecs"])
+    return [(codec["id"], codec) for codec in [*(metadata.get("filters") or []), metadata["compressor"]] if codec]
 
 
-def _lengths(values: Sequence[Any], least: int, rank: int | None = None) -> tuple[int, ...]:
-    if rank not in (None, len(values)) or not all(type(value) is int and value >= least for value in values):
-        raise ValueError(f"{values} is not a valid shape")
-    return tuple(values)
+def _not_numeric(dtype: object) -> WrongTypeError:
+    return WrongTypeError(f"it has dtype {dtype}, and gpuslab reads numbers and bools. Convert it to a numeric array.")
 
 
 def _separator(separator: str) -> str:
@@ -91,43 +86,18 @@ def _separator(separator: str) -> str:
     return separator
 
 
-def _sharding(configuration: dict[str, Any], shard: tuple[int, ...], chunks: tuple[int, ...]) -> Sharding:
-    if any(outer % inner for outer, inner in zip(shard, chunks)):
-        raise ValueError(f"chunks of {chunks} don't divide shards of {shard}")
-    counts = tuple(outer // inner for outer, inner in zip(shard, chunks))
-    codecs = configuration["index_codecs"]
-    _, decoder = _format_3_decoder(codecs, np.dtype(np.uint64), (*counts, 2))
-    checksums = sum(_named(codec)[0] == "crc32c" for codec in codecs)
-    index_bytes = 16 * math.prod(counts) + 4 * checksums
-    return Sharding(counts, decoder, index_bytes, configuration.get("index_location", "end") == "end")
-
-
-def _format_3_decoder(codecs: Sequence[Any], dtype: np.dtype, chunks: tuple[int, ...]) -> tuple[np.dtype, ChunkDecoder]:
-    steps: list[Any] = []
-    axes, serialised = list(range(len(chunks))), False
-    for name, configuration in map(_named, codecs):
-        if name == "transpose" and not serialised and not steps and sorted(configuration["order"]) == sorted(axes):
-            axes = [axes[axis] for axis in configuration["order"]]
-        elif name.rpartition("numcodecs.")[2] in _FILTERS and not serialised and axes == sorted(axes):
-            steps.append(decoding_step(name.rpartition(".")[2], configuration))
-        elif name == "bytes" and not serialised and not (steps and configuration.get("endian") == "big"):
-            dtype = dtype.newbyteorder(">" if configuration.get("endian") == "big" else "<")
-            serialised = True
-        elif serialised and (name in ("blosc", "crc32c", "gzip", "zstd") or name.startswith("numcodecs.")):
-            steps.append(decoding_step(name.rpartition(".")[2], configuration))
-        else:
-            raise ValueError(f"gpuslab doesn't know its codec {name!r} in that position")
-    return dtype, ChunkDecoder(steps[::-1], dtype, chunks, axes)
-
-
 def _fill_value(value: Any, dtype: np.dtype) -> np.ndarray:
-    if value is None or dtype.kind not in "biufcV":
+    if value is None:
         return np.zeros((), dtype)
     if dtype.kind == "V":
         return np.frombuffer(base64.b64decode(value), dtype).reshape(())
     if dtype.kind == "c" and isinstance(value, list):
-        part = np.dtype(f"f{dtype.itemsize // 2}")
-        return np.array(complex(*(float(_fill_value(half, part)) for half in value)), dtype)
+        parts = [_fill_value(half, np.dtype(f"f{dtype.itemsize // 2}")) for half in value]
+        return np.stack(parts).view(dtype.newbyteorder("=")).reshape(()).astype(dtype)
+    if isinstance(value, (dict, list)):
+        raise ValueError(f"its fill value {value!r} is no {dtype}")
     if isinstance(value, str) and value.startswith("0x"):
         return np.array(int(value, 16), f"u{dtype.itemsize}").view(dtype.newbyteorder("=")).astype(dtype)
-    return np.array(float(value) if isinstance(value, str) else value, dtype)  # "NaN", "Infinity"
+    if isinstance(value, str):
+        value = int(value) if dtype.kind in "iu" and value.lstrip("-").isdecimal() else float(value)  # "NaN"
+    return np.array(value, dtype)

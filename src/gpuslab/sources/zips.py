@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import io
 import struct
 import zipfile
+from typing import Iterator
 
 from isal import isal_zlib
 
+from gpuslab.common.sizes import MiB
 from gpuslab.errors import UnreadableError
 from gpuslab.sources.files import File
 from gpuslab.sources.magic import ZIP_MAGICS
 
 _LOCAL_HEADER = struct.Struct("<4s22x2H")
+_PIECE_BYTES = 4 * MiB
 
 
 class Archive:
@@ -42,14 +46,36 @@ class Archive:
         self.file.require_size(offset + member.compress_size)
         return offset
 
-    def read(self, member: zipfile.ZipInfo) -> bytes:
-        data = self.file.read(self.offset_of(member), member.compress_size)
-        self.file.require_unchanged()
-        if member.compress_type:
-            try:
-                data = isal_zlib.decompressobj(-15).decompress(data, member.file_size + 1)
-            except isal_zlib.error as error:  # type: ignore[misc]
-                raise OSError(f"{member.filename} is damaged ({error})") from error
-        if isal_zlib.crc32(data) != member.CRC:
+    def read(self, member: zipfile.ZipInfo, start: int = 0, count: int | None = None) -> bytes:
+        """A member or a part of it; a negative `start` counts from the end. Holds little more than that part.
+
+        The checksum is checked wherever the whole member is gone through, as a deflated one always is.
+        """
+        part = range(member.file_size)[start:][:count]
+        if not member.compress_type:
+            data = self.file.read(self.offset_of(member) + part.start, len(part))
+            checksum = isal_zlib.crc32(data) if len(part) == member.file_size else member.CRC
+        else:
+            kept, position, checksum = io.BytesIO(), 0, 0
+            for piece in self._inflated(member):
+                kept.write(memoryview(piece)[max(0, part.start - position) : max(0, part.stop - position)])
+                position, checksum = position + len(piece), isal_zlib.crc32(piece, checksum)
+                if position > member.file_size:
+                    raise OSError(f"{member.filename} is damaged: it holds more than the zip file says")
+            data = kept.getvalue()
+        if len(part) == member.file_size or member.compress_type:
+            self.file.require_unchanged()
+        if checksum != member.CRC:
             raise OSError(f"the checksum of {member.filename} doesn't match")
         return data
+
+    def _inflated(self, member: zipfile.ZipInfo) -> Iterator[bytes]:
+        stream, offset = isal_zlib.decompressobj(-15), self.offset_of(member)
+        for done in range(0, member.compress_size, _PIECE_BYTES):
+            stored = self.file.read(offset + done, min(_PIECE_BYTES, member.compress_size - done))
+            try:
+                while not stream.eof and (piece := stream.decompress(stored, _PIECE_BYTES)):
+                    stored = stream.unconsumed_tail
+                    yield piece
+            except isal_zlib.error as error:  # type: ignore[misc]
+                raise OSError(f"{member.filename} is damaged ({error})") from error
