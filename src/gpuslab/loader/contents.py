@@ -9,8 +9,8 @@ import numpy as np
 
 from gpuslab.columns.chunks import chunk_bytes
 from gpuslab.common import settings
-from gpuslab.common.sizes import KiB, MiB, format_size
-from gpuslab.errors import ArrayKeyError, GpuslabError
+from gpuslab.common.sizes import GiB, KiB, MiB, format_size
+from gpuslab.errors import ArrayKeyError, GpuslabError, warn_once
 from gpuslab.loader.opening import open_view
 from gpuslab.loader.reductions import describe
 from gpuslab.sources.names import is_path, is_url, resolve, without_secrets
@@ -19,6 +19,9 @@ from gpuslab.sources.view import View
 
 _SMALL = 64 * MiB  # one shuffle window, so no layout is slow
 _WIDEST_BAND = 12 * MiB  # the largest window holds 16 of these
+_LONG_READ = (10**6, 64 * GiB)  # chunks or bytes: minutes
+_MOST_ABSENT = (10**5, 4 * GiB)  # that --stats goes through, where they outnumber those stored
+_MOST_UNCOUNTED = (10**8, 2**14 * GiB)  # and where nobody knows how many are stored
 
 
 class Entry(NamedTuple):
@@ -75,7 +78,7 @@ def _entry(key: str, view: View | GpuslabError, with_stats: bool, is_remote: boo
     try:
         is_countable = not is_remote and view.location and len(view.location.paths) == 1
         entry = entry._replace(absent_chunks=details.count_absent() if is_countable else None)
-        return entry._replace(stats=_overall(view) if with_stats else None)
+        return _with_stats(entry, view) if with_stats else entry
     except (GpuslabError, OSError, ValueError) as error:
         return entry._replace(error=str(error))
 
@@ -95,6 +98,26 @@ def layout_warnings(view: View) -> Iterator[str]:
         yield f"Chunks of {format_size(chunk_bytes(source))} are slow to read. {remedy}"
     if view.dtype == np.float64:
         yield "float64 takes twice the disk and memory of float32. gpuslab convert SRC DST --dtype float32."
+
+
+def _with_stats(entry: Entry, view: View) -> Entry:
+    """A few bytes of metadata can declare more chunks than could ever be visited."""
+    source, absent = view.source, entry.absent_chunks
+    count = math.prod(-(-length // size) for length, size in zip(source.shape, source.chunks or ()))
+    each = chunk_bytes(source) or view.nbytes
+
+    def exceeds(n_chunks: int, bound: tuple[int, int]) -> bool:
+        return n_chunks > bound[0] or n_chunks * each > bound[1]
+
+    if exceeds(count, _MOST_UNCOUNTED) if absent is None else 2 * absent > count and exceeds(absent, _MOST_ABSENT):
+        reason = f"it has {count:,} chunks" if absent is None else "most of it was never written"
+        note = f"--stats is left out, since {reason}. gpuslab.open(...)[start:stop].describe() reads a part."
+        return entry._replace(warnings=(*entry.warnings, note))
+    if exceeds(count, _LONG_READ):
+        chunks = f", in {count:,} chunks" * bool(source.chunks)
+        message = f"--stats reads all {format_size(view.nbytes)} of {source.name}{chunks}. That takes a while."
+        warn_once(message, about=f"the statistics of {source.name}")
+    return entry._replace(stats=_overall(view))
 
 
 def _overall(view: View) -> dict[str, float | None]:
