@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import time
-import zipfile
-from typing import Protocol
+from typing import Iterator, Protocol
 
 from gpuslab.sources.files import stamp
 from gpuslab.sources.magic import ZARR_METADATA
@@ -60,6 +60,11 @@ class Folder:
     def children(self, key: str) -> list[str]:
         return [entry.name for entry in os.scandir(f"{self.name}/{key}") if entry.is_dir()]
 
+    def keys_under(self, key: str, depth: int) -> Iterator[str]:
+        """What lies exactly `depth` levels under this key, relative to it."""
+        top = joined(self.name, key)
+        return (os.path.relpath(path, top) for path in glob.iglob(glob.escape(top) + "/*" * depth))
+
     def version(self, key: str) -> object:
         return stamp(f"{self.name}/{key}")
 
@@ -76,19 +81,19 @@ class Zipped:
         self._folders = {tuple(name.split("/")[:-1]) for name in archive.members}
 
     def read(self, key: str, start: int = 0, count: int | None = None) -> bytes | None:
-        archive, member = self._archive, self._archive.members.get(key)
-        if member is None:
-            return None
-        if count is None or member.compress_type != zipfile.ZIP_STORED:
-            return archive.read(member)[start:][:count]
-        part = range(member.file_size)[start:][:count]
-        return archive.file.read(archive.offset_of(member) + part.start, len(part))
+        member = self._archive.members.get(key)
+        return None if member is None else self._archive.read(member, start, count)
 
     def exists(self, key: str) -> bool:
         return key in self._archive.members
 
     def children(self, key: str) -> list[str]:
         return names_under(self._folders, key)
+
+    def keys_under(self, key: str, depth: int) -> Iterator[str]:
+        top = f"{key}/".lstrip("/")
+        names = (name[len(top) :] for name in self._archive.members if name.startswith(top))
+        return (name for name in names if name.count("/") == depth - 1)
 
     def version(self, key: str) -> object:
         self._archive.file.require_unchanged()
