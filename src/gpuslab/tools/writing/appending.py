@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
-import contextlib
+import threading
 from functools import partial
+from typing import Callable
 
 import numpy as np
 
@@ -13,11 +14,41 @@ from gpuslab.io.workers import Task
 from gpuslab.tools.writing.sink import Layout, Sink
 
 
+class _Write:
+    """A chunk's write. Whoever waits for it does it, if no worker has begun: all may be waiting to append."""
+
+    def __init__(self, write: Callable[[], None]) -> None:
+        self._write: Callable[[], None] | None = write
+        self._error: BaseException | None = None
+        self._lock = threading.RLock()  # a signal handler may cancel it on the thread that writes
+        Task([self._run], urgent=True)
+
+    def _run(self) -> None:
+        with self._lock:
+            write, self._write = self._write, None
+            try:
+                if write:
+                    write()
+            except BaseException as error:
+                self._error = error
+
+    def wait(self) -> None:
+        self._run()
+        if self._error is not None:
+            raise self._error
+
+    def cancel(self) -> None:
+        with self._lock:
+            self._write = None
+
+
 class Appender:
+    """For one thread at a time."""
+
     def __init__(self, sink: Sink, layout: Layout) -> None:
         self._sink, self._layout = sink, layout
         self._chunk, self._filled, self.n_rows = self._empty(), 0, 0
-        self._writes: collections.deque[Task] = collections.deque()
+        self._writes: collections.deque[_Write] = collections.deque()
         self._most_writes = min(2 * settings.threads(), settings.host_memory() // 16 // max(1, self._chunk.nbytes))
 
     def _empty(self) -> np.ndarray:
@@ -34,7 +65,7 @@ class Appender:
     def _hand_over(self, most_writes: int) -> None:
         if self._chunk[: self._filled].size:
             write = partial(self._sink.write, self.n_rows - self._filled, self._chunk[: self._filled])
-            self._writes.append(Task([write], urgent=True))
+            self._writes.append(_Write(write))
         while len(self._writes) > most_writes:
             self._writes[0].wait()
             self._writes.popleft()
@@ -46,7 +77,5 @@ class Appender:
 
     def abandon(self) -> None:
         """Returns once no thread writes any more."""
-        for task in self._writes:
-            task.cancel()
-            with contextlib.suppress(Exception):
-                task.wait()
+        for write in self._writes:
+            write.cancel()

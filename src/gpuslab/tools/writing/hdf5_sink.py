@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -17,14 +18,23 @@ from gpuslab.tools.writing.sink import Layout, Sink
 
 
 class _Forgiving(io.FileIO):
-    """Keeps a failed write from HDF5, which can't close a file after one, and may crash at exit."""
+    """Keeps a failed write from HDF5, which can't close a file after one, and may crash at exit.
 
-    error: OSError | None = None
+    It ignores a forked child, which flushes its stale metadata when it ends, and shares the position in the file.
+    """
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "w+")
+        self.error: OSError | None = None
+        self._owner = os.getpid()
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return super().seek(offset, whence) if self._owner == os.getpid() else offset
 
     def write(self, data: Any) -> int:
         left = memoryview(data).cast("B")
         try:
-            while len(left):
+            while len(left) and self._owner == os.getpid():
                 left = left[super().write(left) :]
         except OSError as error:
             self.error = error.with_traceback(None)
@@ -32,7 +42,7 @@ class _Forgiving(io.FileIO):
 
     def truncate(self, size: int | None = None) -> int:
         try:
-            return super().truncate(size)
+            return super().truncate(size) if self._owner == os.getpid() else 0
         except OSError as error:
             self.error = error.with_traceback(None)
             return 0
@@ -53,7 +63,7 @@ def _filters(compression: str) -> dict[str, Any]:
 
 class Hdf5File:
     def __init__(self, path: Path) -> None:
-        self._stream = _Forgiving(path, "w+")
+        self._stream = _Forgiving(path)
         self._file = h5py.File(self._stream, "w", rdcc_nbytes=0)
 
     def add(self, key: str, layout: Layout) -> Sink:

@@ -31,6 +31,16 @@ _COMPRESSIONS = {
 }
 
 
+class _FolderLock(FileLock):
+    """A forked child shares it, and must not release it for its parent, as older filelocks do at exit."""
+
+    owner = 0  # a process
+
+    def release(self, force: bool = False) -> None:
+        if self.owner == os.getpid():
+            super().release(force)
+
+
 class Output:
     def __init__(self, name: Any, chunk_rows: int | None, compression: str | None, force: bool) -> None:
         """Checks the arguments. Nothing is written before `begin`."""
@@ -49,13 +59,19 @@ class Output:
             raise ArgumentError("An npy file has neither keys nor chunks. Write to .h5 or .zarr.")
         self._require_free()
         self.scratch = self.path.with_name(f".{self.path.name}.partial")
-        self._lock = FileLock(self.scratch / "lock", timeout=0, thread_local=False)
+        self._lock = _FolderLock(self.scratch / "lock", timeout=0, thread_local=False)
+        self._lock.owner = os.getpid()
         self._appenders: list[Appender] = []
         self.container: Container
 
     @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a fork of the one that writes."""
+        return self._lock.owner != os.getpid()
+
+    @property
     def is_open(self) -> bool:
-        return self._lock.is_locked
+        return not self.is_inherited and self._lock.is_locked
 
     def _require_free(self) -> None:
         if self.path.is_dir() and not is_zarr(self.path):

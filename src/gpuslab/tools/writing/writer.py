@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import threading
 import warnings
 import weakref
-from typing import TYPE_CHECKING, Any, Sequence
+from typing import TYPE_CHECKING, Any, Iterator, Sequence
 
 import numpy as np
 
@@ -55,26 +57,43 @@ def create(
 
 
 class Writer:
-    """Use it in a `with` block. An exception that leaves the block discards all rows."""
+    """Use it in a `with` block. An exception that leaves the block discards all rows.
+
+    Several threads may append. The rows of one call stay together.
+    """
 
     def __init__(self, output: Output, key: str, row_shape: tuple[int, ...], dtype: np.dtype) -> None:
         self._output, self._row_shape, self._dtype = output, row_shape, dtype
+        self._lock = threading.RLock()
+        self._takes_rows = True  # false during each change, so it stays false after one that was cut short
+        self._is_published = False
+        self._ended_by: set[threading.Thread] = set()  # those that closed or discarded it, and know the outcome
         output.begin()
         with output.discarded_on_failure():
             self._appender = output.add(key, row_shape, dtype)
-        self._unless_closed = weakref.finalize(self, _forgotten, output, os.getpid())
+        self._unless_closed = weakref.finalize(self, _forgotten, output, self._lock)
 
     def __len__(self) -> int:
         return self._appender.n_rows
 
     def append(self, rows: Any) -> None:
         """One row, or an array of rows. A value that the dtype can't hold is an error."""
-        if not self._output.is_open:
-            raise ArgumentError(f"{self._output.path} is closed, or has failed. Create it anew.")
+        if self._output.is_inherited:
+            raise ArgumentError(
+                f"{self._output.path} is written by the process that created it, and this is a fork. Send the rows "
+                "there, or write a file in each process and open those as shards."
+            )
         if isinstance(rows, LazyArray) and rows.shape[1:] == self._row_shape:
-            for _, piece in scan(rows._view):
-                self.append(piece)
+            with self._lock:
+                self._require_open()
+                for _, piece in scan(rows._view):
+                    self.append(piece)
             return
+        values = self._checked(rows)
+        with self._lock, self._changing():
+            self._appender.append(values)
+
+    def _checked(self, rows: Any) -> np.ndarray:
         if np.ma.is_masked(rows):
             raise WrongTypeError("These rows would lose their mask. Pass rows.filled(value).")
         values = np.asarray(rows)
@@ -83,20 +102,38 @@ class Writer:
             raise WrongTypeError(
                 f"Rows must be numbers of shape {self._row_shape}; this is {values.dtype} {values.shape}."
             )
-        if not np.can_cast(values.dtype, self._dtype):
-            values = checked_cast(
-                values, self._dtype, str(self._output.path), range(len(self), len(self) + len(values))
-            )
+        if np.can_cast(values.dtype, self._dtype):
+            return values
+        first = len(self)
+        return checked_cast(values, self._dtype, str(self._output.path), range(first, first + len(values)))
+
+    def _require_open(self) -> None:
+        if self._is_published:
+            raise ArgumentError(f"{self._output.path} is closed. Create it anew.")
+        if not (self._takes_rows and self._output.is_open):
+            self._output.discard()
+            raise ArgumentError(f"Writing {self._output.path} has failed, and nothing of it was kept. Create it anew.")
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        self._require_open()
+        self._takes_rows = False
         with self._output.discarded_on_failure():
-            self._appender.append(values)
+            yield
+        self._takes_rows = True
 
     def close(self) -> None:
-        if self._unless_closed.detach():
-            if not self._output.is_open:
-                raise ArgumentError(f"Writing {self._output.path} has failed, and nothing of it was kept.")
-            with self._output.discarded_on_failure():
-                self._appender.finish()
-            self._output.publish()
+        """Returns once the result is there. In a forked child it does nothing."""
+        if self._output.is_inherited:
+            return
+        with self._lock:
+            if not self._is_published and threading.current_thread() not in self._ended_by:
+                self._ended_by.add(threading.current_thread())
+                with self._changing():
+                    self._appender.finish()
+                    self._output.publish()
+                    self._is_published = True
+                self._unless_closed.detach()
 
     def __enter__(self) -> Writer:
         return self
@@ -104,12 +141,15 @@ class Writer:
     def __exit__(self, kind: type | None, *exception: object) -> None:
         if kind is None:
             self.close()
-        else:
-            self._unless_closed.detach()
-            self._output.discard()
+        elif not self._output.is_inherited:
+            with self._lock:
+                self._takes_rows = False
+                self._ended_by.add(threading.current_thread())
+                self._output.discard()
 
 
-def _forgotten(output: Output, owner: int) -> None:
-    if output.is_open and owner == os.getpid():
-        output.discard()
+def _forgotten(output: Output, lock: threading.RLock) -> None:
+    if output.is_open:
+        with lock:  # at exit, a daemon thread may still append
+            output.discard()
         warnings.warn(f"{output.path} was never closed, and so not written.", GpuslabWarning, stacklevel=1)
