@@ -29,14 +29,19 @@ from gpuslab.common.rows import (
 )
 from gpuslab.common.sizes import KiB, MiB
 from gpuslab.errors import GpuslabError, UnreadableError
+from gpuslab.sources.axes import is_rows_permuted
 from gpuslab.sources.composite import Composite, Leg
+from gpuslab.sources.fields import FieldSource
+from gpuslab.sources.parts import TILE_BYTES, PartReader, part_reader
 from gpuslab.sources.protocol import ChunkSource, RowSource
+from gpuslab.sources.sliceable import SliceableSource
 from gpuslab.sources.view import View
 
 _ROW_JOB_BYTES = 4 * MiB
 # A large request has larger jobs, since each costs some work under the GIL.
 _CHUNK_JOB_BYTES = (512 * KiB, 4 * MiB)
 _SMALL_ROW_BYTES = KiB
+_LARGEST_WHOLE_ROW_BYTES = 8 * KiB  # of one that is read whole for a part of it
 _REMOTE_GAP_BYTES = 32 * KiB  # cheaper to fetch than another request is to make
 
 
@@ -48,6 +53,8 @@ def read_jobs(view: View, rows: Rows, out: np.ndarray, keep_chunks: bool = False
     out = out.reshape(len(rows), *map(len, view.axes[1:]))
     if isinstance(view.source, Composite):
         return _composite_jobs(view, view.source, stored_rows, out, keep_chunks)
+    if _is_read_in_parts(view) and (reader := part_reader(view.source)):
+        return _part_jobs(view, reader, stored_rows, out)
     if view.source.chunks is None:
         return _row_jobs(view, stored_rows, out)
     chunks.require_chunk_fits(cast(ChunkSource, view.source))
@@ -111,6 +118,46 @@ def _read_leg(view: View, stored_rows: Rows, leg: Leg, out: np.ndarray, keep: bo
         job()
     if not in_place:
         out[leg.positions] = block
+
+
+def _is_read_in_parts(view: View) -> bool:
+    """Whether whole rows would be much more than is asked for, or than a job should hold."""
+    source = view.source
+    if source.chunks and not is_rows_permuted(source):
+        return False
+    row_size = math.prod(source.shape[1:])
+    row_bytes, is_cut = row_size * source.dtype.itemsize, math.prod(map(len, view.axes[1:])) < row_size
+    if source.chunks:  # whole ones are remembered
+        return chunks.chunk_bytes(source) > TILE_BYTES or (is_cut and row_bytes > _LARGEST_WHOLE_ROW_BYTES)
+    if isinstance(source, FieldSource):
+        return True
+    if row_bytes <= _LARGEST_WHOLE_ROW_BYTES:
+        return False
+    # Dask would compute a large chunk anew for each tile.
+    is_computed = isinstance(source, SliceableSource) and hasattr(source.array, "chunksize")
+    return is_cut or (row_bytes > TILE_BYTES and not is_computed)
+
+
+def _part_jobs(view: View, reader: PartReader, stored_rows: Rows, out: np.ndarray) -> Iterator[Job]:
+    selection: list[Rows] = [stored_rows, *view.axes[1:]]
+    steps = [-1 if isinstance(taken, range) and taken.step < 0 else 1 for taken in selection]
+    selection = [taken[::step] for taken, step in zip(selection, steps)]
+    out = out[tuple(slice(None, None, step) for step in steps)]
+    order = None if isinstance(stored_rows, range) else sorting_order(stored_rows)
+    if order is not None:
+        selection[0] = cast(np.ndarray, stored_rows)[order].astype(np.int64, copy=False)
+    for place in reader.tiles(selection):
+        tile = [taken[part] for taken, part in zip(selection, place)]
+        yield partial(_read_tile, view, reader, tile, out, place if order is None else (order[place[0]], *place[1:]))
+
+
+def _read_tile(view: View, reader: PartReader, tile: list[Rows], out: np.ndarray, place: tuple[Any, ...]) -> None:
+    in_place = isinstance(place[0], slice) and view.casts == (view.source.dtype,)
+    block = out[place] if in_place else np.empty(tuple(map(len, tile)), view.source.dtype)
+    with _naming_failures(view, tile[0]):
+        counters.count_read(reader.read(tile, block))
+    if not in_place:
+        out[place] = converted(view, block, tile[0])
 
 
 def _row_jobs(view: View, stored_rows: Rows, out: np.ndarray) -> Iterator[Job]:

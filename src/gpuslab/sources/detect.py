@@ -21,8 +21,11 @@ from gpuslab.sources.keys import no_such_key
 from gpuslab.sources.magic import is_zarr
 from gpuslab.sources.memory import MemorySource
 from gpuslab.sources.names import in_natural_order, is_path, is_url, resolve, without_secrets
+from gpuslab.sources.npy import SavedArrays
+from gpuslab.sources.npy_header import refuse_small_floats
 from gpuslab.sources.options import Location, Opened, Options
 from gpuslab.sources.protocol import Source, packing_of
+from gpuslab.sources.remarks import Remarks
 from gpuslab.sources.sliceable import SliceableSource
 
 _FOR_FILES = "key split stored_dtype shape offset"
@@ -39,29 +42,36 @@ def open_source(data: Any, options: Options) -> tuple[Opened, Location | None]:
     return _arranged(opened, options), Location(path, dataclasses.replace(options, key=opened.key)) if path else None
 
 
-def _open_named(names: Any, options: Options) -> tuple[Opened, Location]:
+def files_and_keys(names: Any, key: str | None) -> tuple[list[str], set[str | None]]:
+    """The files or stores that paths, patterns and folders stand for, and the keys after their colons."""
     paths: list[str] = []
     resolved = list(map(resolve, names))
-    for found, key in resolved:
-        paths += _files_of(found, key or options.key) if isinstance(found, str) else found
-    keys = {key for _, key in resolved}
+    for found, own_key in resolved:
+        paths += _files_of(found, own_key or key) if isinstance(found, str) else found
+    return paths, {own_key for _, own_key in resolved}
+
+
+def _open_named(names: Any, options: Options) -> tuple[Opened, Location]:
+    paths, keys = files_and_keys(names, options.key)
     if keys != {None}:
         if len(keys) > 1 or options.key is not None:
             raise ArgumentError("More than one key is given. Give one: after the colon, or as key=.")
         options = dataclasses.replace(options, key=keys.pop())
+    remarks = {path: Remarks() for path in paths}
     if len(paths) == 1:
-        opened = _arranged(open_stored(paths[0], options), options)
+        opened = _arranged(open_stored(paths[0], options, remarks[paths[0]]), options)
+        _report_unread(opened.source, remarks)
         return opened, Location(paths[0], dataclasses.replace(options, key=opened.key or None))
     if len(names) > 1 and paths == sorted(paths) != in_natural_order(paths):
         message = "These shards are listed as text sorts, with 10 before 2, and are read so. A pattern reads 2 first."
         warn_once(message, about=f"the order of {paths[0]}")
 
-    first = open_stored(paths[0], options)
+    first = open_stored(paths[0], options, remarks[paths[0]])
     key, meaning = first.key, _meaning(first)
     del first
 
     def open_shard(path: str) -> Source:
-        opened = open_stored(path, options)
+        opened = open_stored(path, options, remarks[path])
         if _meaning(opened) != meaning:
             raise UnreadableError(
                 f"{opened.source.name} is no shard of the same array as {without_secrets(paths[0])}: it has another "
@@ -71,10 +81,19 @@ def _open_named(names: Any, options: Options) -> tuple[Opened, Location]:
         return source if rows is None else cast(Source, Picked(source, rows))
 
     shards = Shards(paths, open_shard, lambda path: None if is_url(path) else stamp(path))
+    _report_unread(shards, remarks)
     is_shared = key and not re.search(r"\d", key)
     return Opened(cast(Source, shards)), Location(
         tuple(paths), dataclasses.replace(options, key=key) if is_shared else options
     )
+
+
+def _report_unread(source: Any, remarks: dict[str, Remarks]) -> None:
+    """`convert` asks the source's `unread`, since it may not leave data behind."""
+    if said := [each.unread for each in remarks.values() if each.unread]:
+        more = f" Of these {len(remarks):,} shards, {len(said):,} hold more than their array." * (len(remarks) > 1)
+        source.unread = said[0] + more
+        warn_once(source.unread, about=source.unread)
 
 
 def _meaning(opened: Opened) -> tuple[str, dict[str, str]]:
@@ -89,10 +108,13 @@ def _files_of(path: str, key: str | None) -> list[str]:
 
 def _arranged(opened: Opened, options: Options) -> Opened:
     source, axis = opened.source, options.axis
+    if isinstance(source, SavedArrays):
+        return opened._replace(source=source.joined(lambda each: _arranged(Opened(each), options).source))
     if not source.shape:
         raise WrongTypeError(f"{source.name} is a single value, not an array of rows. Use theano.shared for it.")
     if options.field is not None:
         source = FieldSource(source, options.field)
+    refuse_small_floats(source)
     rank = len(source.shape)
     if not isinstance(axis, (int, np.integer)) or not -rank <= axis < rank:
         raise ArgumentError(f"axis={axis!r} is not an axis of {source.name}, which has shape {source.shape}.")

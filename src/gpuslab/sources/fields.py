@@ -27,6 +27,10 @@ class FieldSource:
         self.chunks = records.chunks and records.chunks + records.dtype[field].shape
         self.borrowed = records.borrowed
 
+    @property
+    def field(self) -> str:
+        return self._field
+
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
         row = np.dtype((self.inner.dtype, self.inner.shape[1:]))
         step = max(1, MiB // row.itemsize)  # a record can be far larger than its field

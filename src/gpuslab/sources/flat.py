@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import mmap
-from typing import Any, Sequence
+from typing import TYPE_CHECKING, Any, Sequence
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from gpuslab.common.sizes import KiB, MiB
 from gpuslab.sources import direct, mapped
 from gpuslab.sources.files import MOST_TARGETS, File, OpenFile
 from gpuslab.sources.protocol import Details, details_of
+
+if TYPE_CHECKING:
+    from gpuslab.sources.checksums import Checksum
 
 _PAGE = 4 * KiB
 
@@ -25,6 +28,7 @@ class FlatRows:
     chunks = None
     borrowed = False
     inner: Any = None  # the source that knows the details
+    checksum: Checksum | None = None  # of the zip member that holds the values
 
     def __init__(self, file: File, name: str, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
         file.require_size(offset + math.prod(shape) * dtype.itemsize)
@@ -38,9 +42,27 @@ class FlatRows:
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
         self._read_bytes(bytes_of(out), self.offset + start * self._row_bytes)
+        self.end_read(out.nbytes)
+
+    def read_stretches(self, offsets: list[int], lengths: list[int], out: np.ndarray) -> None:
+        """Fill `out` with these stretches of the file, end to end. Call `end_read` after it."""
+        buffer, done = bytes_of(out), 0
+        for offset, length in zip(offsets, lengths):
+            self._read_bytes(buffer[done : done + length], offset)
+            done += length
+
+    def end_read(self, nbytes: int) -> None:
+        """Raises unless what was just read can be trusted."""
         self.file.require_unchanged()
+        if self.checksum:
+            self.checksum.count(self.file, nbytes)
 
     def _read_bytes(self, buffer: memoryview, offset: int) -> None:
+        self._fetch(buffer, offset)
+        if self.checksum:
+            self.checksum.note(offset, buffer)
+
+    def _fetch(self, buffer: memoryview, offset: int) -> None:
         self.file.read_into(buffer, offset)
 
 
@@ -62,13 +84,18 @@ class RowMajorFile(FlatRows):
         first, last = int(rows.min()), int(rows.max())
         if (last + 1 - first) * row_bytes <= min(len(runs) * _PAGE, 4 * MiB):  # close together: one read is cheaper
             span = np.empty((last + 1 - first, *self.shape[1:]), self.dtype)
-            self.read(first, last + 1, span)
+            self._read_bytes(bytes_of(span), self.offset + first * row_bytes)
             np.take(span, rows - first, axis=0, out=out, mode="clip")
-            return
-        buffer = bytes_of(out)
-        for start, stop, offset in self._announced(rows, runs):
-            self._read_bytes(buffer[start * row_bytes : stop * row_bytes], offset)
-        self.file.require_unchanged()
+        else:
+            buffer = bytes_of(out)
+            for start, stop, offset in self._announced(rows, runs):
+                self._read_bytes(buffer[start * row_bytes : stop * row_bytes], offset)
+        self.end_read(out.nbytes)
+
+    def read_stretches(self, offsets: list[int], lengths: list[int], out: np.ndarray) -> None:
+        if len(offsets) > 1 and (self._direct is None or out.nbytes < len(offsets) * direct.SMALLEST_READ):
+            self.file.announce(offsets[0], zip(offsets, lengths))
+        super().read_stretches(offsets, lengths, out)
 
     def scatter(self, rows: np.ndarray, addresses: np.ndarray) -> None:
         """Read each row to its own address, where the caller keeps room for it. A run of rows is one read."""
@@ -81,7 +108,7 @@ class RowMajorFile(FlatRows):
                 self.file.read_to_targets(
                     table_address + at * entry_bytes, count, count * self._row_bytes, offset + skipped
                 )
-        self.file.require_unchanged()
+        self.end_read(len(rows) * self._row_bytes)
 
     def _announced(self, rows: np.ndarray, runs: list[tuple[int, int]]) -> list[tuple[int, int, int]]:
         """Each run with its offset in the file, once the disk knows of them all."""
@@ -91,7 +118,7 @@ class RowMajorFile(FlatRows):
             self.file.announce(offsets[0], ((at, (stop - start) * self._row_bytes) for start, stop, at in located))
         return located
 
-    def _read_bytes(self, buffer: memoryview, offset: int) -> None:
+    def _fetch(self, buffer: memoryview, offset: int) -> None:
         if self._direct and len(buffer) >= direct.SMALLEST_READ:
             self._direct.read_into(np.asarray(buffer), offset)
         else:
@@ -105,16 +132,16 @@ class TransposedFile:
     borrowed = False
 
     def __init__(self, inner: RowMajorFile, order: Sequence[int]) -> None:
-        self.inner, self._order = inner, order
+        self.inner, self.order = inner, order
         self.name, self.dtype = inner.name, inner.dtype
         self.shape = tuple(inner.shape[axis] for axis in order)
 
     def permuted(self, order: Sequence[int]) -> RowMajorFile | TransposedFile:
-        combined = [self._order[axis] for axis in order]
+        combined = [self.order[axis] for axis in order]
         return self.inner if combined == sorted(combined) else TransposedFile(self.inner, combined)
 
     def details(self) -> Details:
-        return details_of(self.inner)._replace(is_transposed=self._order[0] != 0)
+        return details_of(self.inner)._replace(is_transposed=self.order[0] != 0)
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
         self.gather(slice(start, stop), out)
@@ -125,8 +152,8 @@ class TransposedFile:
         mapping = mmap.mmap(inner.file.descriptor, 0, access=mmap.ACCESS_READ)
         stored: np.ndarray = np.ndarray(inner.shape, inner.dtype, mapping, inner.offset)
         # Or the touched pages add up to the whole file.
-        mapped.copy_rows(stored.transpose(self._order), rows, out, lambda: mapping.madvise(mmap.MADV_DONTNEED))
-        inner.file.require_unchanged()
+        mapped.copy_rows(stored.transpose(self.order), rows, out, lambda: mapping.madvise(mmap.MADV_DONTNEED))
+        inner.end_read(out.nbytes)
 
 
 def bytes_of(array: np.ndarray) -> memoryview:

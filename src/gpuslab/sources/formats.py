@@ -12,26 +12,29 @@ from gpuslab.sources.magic import NPY_MAGIC, ZARR_METADATA, ZIP_MAGICS, is_hdf5,
 from gpuslab.sources.names import in_natural_order, is_url
 from gpuslab.sources.options import Opened, Options
 from gpuslab.sources.refusals import refusal, zip_refusal
+from gpuslab.sources.remarks import Remarks
 
 ENTRY_POINTS = "gpuslab.formats"
 _HEAD_BYTES = 4096
 
 
-def open_stored(path: str, options: Options) -> Opened:
-    stored: Any
+def open_stored(path: str, options: Options, remarks: Remarks) -> Opened:
+    stored = file_or_store(path, options)
+    return _open_file(stored, options, remarks) if isinstance(stored, File) else _open_store(stored, options)
+
+
+def file_or_store(path: str, options: Options) -> Any:
     if is_url(path):
         from gpuslab.sources.remote import open_url
 
-        stored = open_url(path, options.storage_options)
-    elif os.path.isdir(path):
+        return open_url(path, options.storage_options)
+    if os.path.isdir(path):
         from gpuslab.sources.zarr_stores import Folder
 
-        stored = Folder(path)
-    elif os.path.isfile(path):
-        stored = OpenFile(path)
-    else:
-        raise UnreadableError(f"{path} is a pipe or a device, and rows are read out of order. Save it to a file.")
-    return _open_file(stored, options) if isinstance(stored, File) else _open_store(stored, options)
+        return Folder(path)
+    if os.path.isfile(path):
+        return OpenFile(path)
+    raise UnreadableError(f"{path} is a pipe or a device, and rows are read out of order. Save it to a file.")
 
 
 def _open_store(store: Any, options: Options) -> Opened:
@@ -46,17 +49,16 @@ def _open_store(store: Any, options: Options) -> Opened:
         raise UnreadableError(f"{store.name} can't be read: {error}.") from error
 
 
-def _open_file(file: File, options: Options) -> Opened:
+def _open_file(file: File, options: Options, remarks: Remarks) -> Opened:
     if options.stored_dtype is not None:
         options.refuse("key split", f"{file.path} is read as bare values")
         return Opened(npy.open_raw(file, options))
     options.refuse("shape offset", "shape= and offset= are for a file of bare values, and need stored_dtype= too")
     head = file.read(0, _HEAD_BYTES)
     if head.startswith(NPY_MAGIC):
-        options.refuse("key split", f"{file.path} is an npy file, which holds one array")
-        return Opened(npy.open_npy(file))
+        return npy.open_npy(file, options, remarks)
     if head.startswith(ZIP_MAGICS):
-        return _open_zip(file, options)
+        return _open_zip(file, options, remarks)
     if is_hdf5(file):
         from gpuslab.sources.hdf5.finding import open_hdf5
 
@@ -68,7 +70,7 @@ def _open_file(file: File, options: Options) -> Opened:
     raise refusal(file.path, head)
 
 
-def _open_zip(file: File, options: Options) -> Opened:
+def _open_zip(file: File, options: Options, remarks: Remarks) -> Opened:
     from gpuslab.sources.npz import open_npz
     from gpuslab.sources.zarr_stores import Zipped
     from gpuslab.sources.zips import Archive
@@ -79,7 +81,7 @@ def _open_zip(file: File, options: Options) -> Opened:
     if not any(name.endswith(".npy") for name in archive.members):
         raise zip_refusal(file.path, list(archive.members))
     options.refuse("split", f"{file.path} is an npz file")
-    return open_npz(archive, options.key)
+    return open_npz(archive, options.key, remarks)
 
 
 def _plug_ins() -> Iterator[Callable[[str, str | None], Any]]:

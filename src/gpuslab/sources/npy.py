@@ -2,55 +2,113 @@
 
 from __future__ import annotations
 
-import io
+import functools
 import math
 import operator
-from typing import IO, Callable
+import re
+from typing import Callable, NamedTuple, cast
 
 import numpy as np
 
-from gpuslab.errors import ArgumentError, UnreadableError, WrongTypeError
-from gpuslab.sources.axes import permuted
+from gpuslab.errors import ArgumentError, ArrayKeyError, UnreadableError
+from gpuslab.sources.composite import Shards
 from gpuslab.sources.files import File
 from gpuslab.sources.flat import flat_source
 from gpuslab.sources.magic import NPY_MAGIC
-from gpuslab.sources.options import Options
+from gpuslab.sources.npy_header import Header, read_header
+from gpuslab.sources.options import Opened, Options
 from gpuslab.sources.protocol import Source
+from gpuslab.sources.remarks import Remarks
 
-_LONGEST_HEADER = 2**16
-
-
-def open_npy(file: File) -> Source:
-    return from_header(file.stream(), file.path, lambda *layout: flat_source(file, file.path, *layout))
+_KEY = re.compile(r"all|(\d+)(?:-(\d+))?")
 
 
-def from_header(stream: IO[bytes], name: str, rows: Callable[[int, tuple[int, ...], np.dtype], Source]) -> Source:
-    """`rows(offset, shape, dtype)` gives the values after the header, in C order."""
-    try:
-        start = stream.read(12)
-        major, _ = np.lib.format.read_magic(io.BytesIO(start))
-        offset = 10 + int.from_bytes(start[8:10], "little") if major == 1 else 12 + int.from_bytes(start[8:], "little")
-        if major not in (1, 2, 3) or offset > _LONGEST_HEADER:
-            raise ValueError(f"version {major}, {offset:,} bytes long")
-        read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
-        shape, fortran_order, dtype = read_header(io.BytesIO(start[8:] + stream.read(max(0, offset - 12))))
-        if major == 3 and dtype.names:  # it differs from 2 only in the encoding of these
-            dtype.names = tuple(field.encode("latin-1").decode() for field in dtype.names)
-        if any(length < 0 for length in shape):
-            raise ValueError(f"negative shape {shape}")
-    except UnreadableError:
-        raise
-    except Exception as error:  # NumPy lets its tokenizer's errors through
-        raise UnreadableError(f"{name} has a truncated or damaged npy header ({error}). Save it again.") from error
-    if dtype.hasobject:
-        raise WrongTypeError(
-            f"{name} has dtype object: it holds pickled Python objects, which gpuslab never loads. "
-            "Save the data as a numeric array."
+class SavedArrays(NamedTuple):
+    """Arrays that lie one after another in a file, and become shards once each has its field and axis."""
+
+    name: str
+    sources: list[Source]
+
+    def joined(self, arranged: Callable[[Source], Source]) -> Source:
+        by_name = {source.name: arranged(source) for source in self.sources}
+        shards = Shards(list(by_name), by_name.__getitem__, lambda name: None)
+        shards.name = self.name
+        return cast(Source, shards)
+
+
+def open_npy(file: File, options: Options, remarks: Remarks) -> Opened:
+    """The first array, as `numpy.load` gives it. A key chooses among those that further calls of `save` added."""
+    key = (options.key or "").strip("/")
+    chosen = _KEY.fullmatch(key)
+    options.refuse("split" if chosen else "key split", f"{file.path} is an npy file, which holds one array")
+    if chosen is None:
+        header = read_header(file.stream(), file.path)
+        source = _array_at(file, file.path, 0, header)
+        if header.end < file.size:
+            remarks.unread = _what_follows(file, header)
+        return Opened(source)
+
+    first, last = int(chosen[1] or 0), math.inf if key == "all" else int(chosen[2] or chosen[1])
+    found = remarks.headers = remarks.headers or _headers(file, last)
+    if first > last or (key != "all" and last >= len(found)):
+        raise ArrayKeyError(
+            f"{file.path} has no array {key!r}. Its arrays are numbered from 0, and up to {len(found) - 1}."
         )
-    if not shape:
-        raise WrongTypeError(f"{name} is a single value, not an array of rows. Use theano.shared for it.")
-    step = -1 if fortran_order else 1
-    return permuted(rows(offset, tuple(map(int, shape))[::step], dtype), range(len(shape))[::step])
+    sources = [_array_at(file, f"{file.path}:/{number}", *found[number]) for number in range(first, len(found))]
+    return Opened(sources[0] if len(sources) == 1 else cast(Source, SavedArrays(f"{file.path}:/{key}", sources)), key)
+
+
+def _array_at(file: File, name: str, start: int, header: Header) -> Source:
+    return header.source(name, functools.partial(flat_source, file, name, start + header.nbytes, dtype=header.dtype))
+
+
+def _headers(file: File, last: float) -> list[tuple[int, Header]]:
+    """Each with its offset, up to the array of this number."""
+    found: list[tuple[int, Header]] = []
+    start, stream = 0, file.stream()
+    while start < file.size and len(found) <= last:
+        name = f"{file.path}:/{len(found)}"
+        stream.seek(start)
+        try:
+            if not NPY_MAGIC.startswith(stream.read(len(NPY_MAGIC))):
+                raise UnreadableError(f"{file.path} ends in {file.size - start:,} bytes that are no npy array.")
+            stream.seek(start)
+            header = read_header(stream, name)
+            if header.dtype.hasobject:
+                raise UnreadableError(f"{name} holds pickled Python objects, which gpuslab never loads.")
+            file.require_size(start + header.end)
+        except UnreadableError as error:
+            if not found:
+                raise
+            whole = f"{file.path}:/0-{len(found) - 1}"
+            raise UnreadableError(f"{error} For the whole arrays before that, name {whole!r}.") from error
+        found.append((start, header))
+        start += header.end
+    return found
+
+
+def _what_follows(file: File, first: Header) -> str:
+    """Looks at the next header only, since a file may hold thousands."""
+    path, rest = file.path, file.size - first.end
+    said = f"{path} holds {rest:,} bytes after its array of shape {first.shape}, and they aren't read."
+    alone = f"For the first array alone, name {path + ':/0'!r}."
+    if file.read(first.end, len(NPY_MAGIC)) == NPY_MAGIC:
+        try:
+            second = read_header(file.stream(first.end), path)
+        except UnreadableError:
+            return f"{said} They begin another array, whose header is cut off or damaged. {alone}"
+        said += f" numpy.save was called on it more than once, next with {second.dtype} {second.shape}."
+        if (second.shape[1:], second.dtype.name) == (first.shape[1:], first.dtype.name) and second.shape:
+            return f"{said} For the rows of all its arrays, name {path + ':/all'!r}. {alone}"
+        return f"{said} For that array, name {path + ':/1'!r}, and so on. {alone}"
+    row_bytes = math.prod(first.shape[1:]) * first.dtype.itemsize
+    if row_bytes and rest >= row_bytes and not (first.fortran_order or first.dtype.names):
+        shape = (first.shape[0] + rest // row_bytes, *first.shape[1:])
+        said += (
+            " If they are rows that were appended without updating the header, open it with "
+            f"stored_dtype={first.dtype.str!r}, shape={shape}, offset={first.nbytes}."
+        )
+    return f"{said} {alone}"
 
 
 def open_raw(file: File, options: Options) -> Source:

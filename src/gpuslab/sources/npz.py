@@ -2,31 +2,37 @@
 
 from __future__ import annotations
 
+import copy
 import io
+import itertools
 import math
 import os
 import threading
 import zipfile
 import zlib
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 
 from gpuslab.common.sizes import KiB, MiB
 from gpuslab.errors import UnreadableError
-from gpuslab.sources import npy
+from gpuslab.sources.axes import Permuted
+from gpuslab.sources.checksums import Checksum
 from gpuslab.sources.files import File
 from gpuslab.sources.flat import flat_source
 from gpuslab.sources.keys import no_such_key, only_key
+from gpuslab.sources.npy_header import read_header
 from gpuslab.sources.options import Opened
-from gpuslab.sources.protocol import Details, Source
+from gpuslab.sources.protocol import Details, Source, chunk_region
+from gpuslab.sources.remarks import Remarks
 from gpuslab.sources.zips import Archive
 
 _MOST_BOOKMARKS = 1024  # of about 100 KiB each
+_LARGEST_WHOLE_ROW = 4 * MiB
 _SPARSE_MEMBERS = {"format", "shape", "data"}
 
 
-def open_npz(archive: Archive, key: str | None) -> Opened:
+def open_npz(archive: Archive, key: str | None, remarks: Remarks) -> Opened:
     file, keys = archive.file, [name[: -len(".npy")] for name in archive.members if name.endswith(".npy")]
     if key in (None, "data") and set(keys) > _SPARSE_MEMBERS:
         raise UnreadableError(f"{file.path} is a SciPy sparse matrix. Write its rows with gpuslab.create.")
@@ -36,20 +42,31 @@ def open_npz(archive: Archive, key: str | None) -> Opened:
         raise no_such_key(file.path, key, keys)
     name, start = f"{file.path}:/{key}", archive.offset_of(member)
 
-    def rows(offset: int, shape: tuple[int, ...], dtype: np.dtype) -> Source:
-        if offset + math.prod(shape) * dtype.itemsize > member.file_size:
-            raise UnreadableError(f"{name} is truncated: its header claims more than it holds. Save it again.")
-        if member.compress_type:
-            return _Deflated(file, name, member, start, offset, shape, dtype)
-        return flat_source(file, name, start + offset, shape, dtype)
-
     try:
         head = (
             io.BytesIO(_Inflater(file, start).read(min(member.file_size, 64 * KiB))) if member.compress_type else None
         )
     except (OSError, zlib.error) as error:
         raise UnreadableError(f"{name} is damaged ({error}). Copy the file again.") from error
-    return Opened(npy.from_header(head or file.stream(start), name, rows), key)
+    header = read_header(head or file.stream(start), name)
+
+    def rows(shape: tuple[int, ...]) -> Source:
+        if header.end > member.file_size:
+            raise UnreadableError(f"{name} is truncated: its header claims more than it holds. Save it again.")
+        if member.compress_type:
+            return _Deflated(file, name, member, start, header.nbytes, shape, header.dtype)
+        source = flat_source(file, name, start + header.nbytes, shape, header.dtype)
+        due = header.end - header.nbytes
+        source.checksum = remarks.checksum = remarks.checksum or Checksum(start, member.file_size, member.CRC, due)
+        return source
+
+    source = header.source(name, rows)
+    if header.end < member.file_size:
+        remarks.unread = (
+            f"{name} holds {member.file_size - header.end:,} bytes after its array of shape {header.shape}, and they "
+            f"aren't read. Unpack {member.filename} from the zip file, and open that to learn what they are."
+        )
+    return Opened(source, key)
 
 
 class _Inflater:
@@ -88,11 +105,25 @@ class _Deflated:
     ) -> None:
         self.name, self.shape, self.dtype = name, shape, dtype
         self._file, self._member, self._start, self._offset = file, member, start, offset
-        self._row_bytes = max(1, math.prod(shape[1:]) * dtype.itemsize)
-        rows = max(1, MiB // self._row_bytes, -(-shape[0] // _MOST_BOOKMARKS))
-        self.chunks = tuple(max(1, length) for length in (min(rows, shape[0]), *shape[1:]))
+        self.chunks = self._whole_rows()
+        if self.chunks[0] == 1 and math.prod(shape[1:]) * dtype.itemsize > _LARGEST_WHOLE_ROW:
+            size = max(MiB // dtype.itemsize, math.prod(shape) // _MOST_BOOKMARKS)
+            self.chunks = tuple(min(n, max(1, size // math.prod(shape[k + 1 :]))) or 1 for k, n in enumerate(shape))
         self._bookmarks: list[_Inflater] = []
         self._locks: dict[int, threading.Lock] = {}  # by process, since a fork may copy one that is held
+
+    def _whole_rows(self) -> tuple[int, ...]:
+        n_rows, *row = self.shape
+        rows = max(1, MiB // max(1, math.prod(row) * self.dtype.itemsize), -(-n_rows // _MOST_BOOKMARKS))
+        return tuple(max(1, length) for length in (min(rows, n_rows), *row))
+
+    def permuted(self, order: Sequence[int]) -> Source:
+        """A seed's order of rows depends on the chunks along the first axis, so that one stays uncut."""
+        whole = copy.copy(self)
+        whole.chunks = tuple(
+            uncut if axis >= order[0] else cut for axis, (cut, uncut) in enumerate(zip(self.chunks, self._whole_rows()))
+        )
+        return Permuted(whole, order)
 
     def details(self) -> Details:
         return Details(compression="deflate")
@@ -100,14 +131,16 @@ class _Deflated:
     def read_chunk(self, index: tuple[int, ...], out: np.ndarray | None) -> np.ndarray:
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             self._bookmarks = self._bookmarks or self._scan()
-        n_rows = min(self.chunks[0], self.shape[0] - index[0] * self.chunks[0])
-        data = self._bookmarks[index[0]].copy().read(n_rows * self._row_bytes)
+        shape = [part.stop - part.start for part in chunk_region(self, index)]
+        number = np.ravel_multi_index(index, [-(-length // size) for length, size in zip(self.shape, self.chunks)])
+        data = self._bookmarks[number].copy().read(math.prod(shape) * self.dtype.itemsize)
         self._file.require_unchanged()
-        return np.frombuffer(data, self.dtype).reshape(n_rows, *self.shape[1:])
+        return np.frombuffer(data, self.dtype).reshape(shape)
 
     def _scan(self) -> list[_Inflater]:
         inflater, bookmarks, done, checksum = _Inflater(self._file, self._start), [], 0, 0
-        starts = [self._offset + row * self._row_bytes for row in range(0, self.shape[0], self.chunks[0])]
+        corners = itertools.product(*(range(0, length, size) for length, size in zip(self.shape, self.chunks)))
+        starts = [self._offset + int(np.ravel_multi_index(at, self.shape)) * self.dtype.itemsize for at in corners]
         for stop in [*starts, self._member.file_size]:
             while done < stop:
                 data = inflater.read(min(stop - done, 4 * MiB))

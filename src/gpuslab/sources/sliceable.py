@@ -14,25 +14,34 @@ from gpuslab.sources.protocol import chunk_region
 class SliceableSource:
     """A row source where `chunks` is None, else a chunk source."""
 
+    _element_shape: tuple[int, ...] = ()  # where an element is itself an array, which the library gives whole
+
     def __init__(self, array: Any, name: str, chunks: Any, borrowed: bool) -> None:
         self.array = array
         self.name = name
         self.shape = tuple(int(length) for length in array.shape)
         self.dtype = np.dtype(array.dtype)
+        self._element_shape = self.dtype.shape
         self.chunks = chunks
         self.borrowed = borrowed
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
-        out[...] = self._region((slice(start, stop), *(slice(0, length) for length in self.shape[1:])))
+        out[...] = self.region((slice(start, stop), *(slice(0, length) for length in self.shape[1:])))
 
     def read_chunk(self, index: tuple[int, ...], out: np.ndarray | None) -> np.ndarray:
-        return self._region(chunk_region(self, index))
+        return self.region(chunk_region(self, index))
 
-    def _region(self, region: tuple[slice, ...]) -> np.ndarray:
+    def takes_regions(self) -> bool:
+        """Whether the array can be sliced along every axis, with steps."""
+        return True
+
+    def region(self, region: tuple[slice, ...]) -> np.ndarray:
         values = np.asarray(self._values(region))
-        if values.shape != tuple(part.stop - part.start for part in region):  # would broadcast in silence
+        shape = tuple(len(range(length)[part]) for length, part in zip(self.shape, region))
+        rank = len(self.shape) - len(self._element_shape)
+        if values.shape != shape[:rank] + self._element_shape:  # would broadcast in silence
             raise OSError(f"the array no longer has the shape {self.shape} that it was opened with")
-        return values
+        return values[(slice(None),) * rank + region[rank:]]
 
     def _values(self, region: tuple[slice, ...]) -> Any:
         return self.array[region]
