@@ -1,9 +1,13 @@
+import contextlib
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import numpy as np
@@ -195,3 +199,190 @@ def test_describe():
     for name in ("min", "max", "mean", "std"):
         np.testing.assert_allclose(getattr(described, name), getattr(np, f"nan{name}")(data, 0), rtol=1e-7)
     assert described.nans.tolist() == [0, 100_000, 300_000, 0]
+
+
+NAMES = pytest.mark.parametrize("name", ["x.npy", "x.h5", "x.zarr"])
+
+
+@pytest.fixture
+def busy_threads():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    with ThreadPoolExecutor(4) as pool:
+        yield pool
+    sys.setswitchinterval(interval)
+
+
+@NAMES
+def test_appends_from_threads_race_with_close(tmp_path, name, busy_threads):
+    writer = gpuslab.create(tmp_path / name, 1000, "f4", chunk_rows=None if name == "x.npy" else 50)
+    buffers = threading.local()
+
+    def append(k):
+        rows = vars(buffers).setdefault("rows", np.empty((37, 1000), "f4"))
+        rows[...] = k
+        if k in (150, 151):
+            writer.close()
+            assert (tmp_path / name).exists()
+        with contextlib.suppress(gpuslab.errors.ArgumentError):
+            writer.append(gpuslab.open(rows) if k % 5 == 0 else rows)
+            return k
+
+    accepted = [k for k in busy_threads.map(append, range(200)) if k is not None]
+    calls = read_back(tmp_path / name).reshape(-1, 37 * 1000)
+    assert (calls == calls[:, :1]).all()
+    assert sorted(calls[:, 0]) == accepted
+    assert 140 < len(accepted) < 160
+
+
+@NAMES
+@pytest.mark.parametrize("how", ["interrupt", "abort"])
+def test_a_failure_on_one_thread_ends_the_others_and_leaves_nothing(tmp_path, name, how, busy_threads):
+    writer = gpuslab.create(tmp_path / name, 1000, "f4")
+    appender = writer._appender
+    copy = appender.append
+
+    def interrupted(rows):
+        copy(rows[:10])
+        if rows[0, 0] == 50 and how == "interrupt":
+            raise KeyboardInterrupt
+        copy(rows[10:])
+
+    def append(k):
+        with contextlib.suppress(KeyboardInterrupt), writer if k == 50 and how == "abort" else contextlib.nullcontext():
+            writer.append(np.full((37, 1000), k, "f4"))
+            if k == 50:
+                raise KeyboardInterrupt
+
+    appender.append = interrupted
+    errors = [each.exception() for each in [busy_threads.submit(append, k) for k in range(100)]]
+    assert all("has failed" in str(error) for error in filter(None, errors))
+    assert any(errors)
+    with pytest.raises(GpuslabError, match="has failed"):
+        writer.close()
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_transforms_may_append_though_they_occupy_every_worker(tmp_path):
+    gpuslab.configure(threads=2)
+    with gpuslab.create(tmp_path / "x.h5", (5, 3), "f4", chunk_rows=2) as writer:
+        for _ in gpuslab.batches(X, batch_size=50, transform=lambda rows, rng: writer.append(rows) or rows):
+            pass
+    # Some rows come twice, since the next epoch is read ahead.
+    assert_same(np.unique(read_back(tmp_path / "x.h5"), axis=0), np.unique(X, axis=0))
+
+
+def test_a_forked_child_leaves_its_parents_files_alone(tmp_path):
+    program = """
+        import os, sys, numpy, gpuslab
+        os.chdir(sys.argv[1])
+        rows = numpy.arange(600_000).reshape(-1, 10)
+        a, b, c = (gpuslab.create(name, 10, "i8") for name in ("x.npy", "x.h5", "x.zarr"))
+        reader, go = os.pipe()
+        with a, b, c:
+            for writer in (a, b, c):
+                writer.append(rows[:30_000])
+            for ends_late in (False, True):
+                if not (child := os.fork()):
+                    ends_late and os.read(reader, 1)
+                    try:
+                        b.append(rows[0])
+                    except gpuslab.GpuslabError as error:
+                        print("a fork" in str(error))
+                    a.close()
+                    sys.exit()
+                ends_late or os.waitpid(child, 0)
+            for writer in (a, b, c):
+                writer.append(rows[30_000:])
+        os.write(go, b"x")
+        os.waitpid(child, 0)
+    """
+    assert run_python(program, tmp_path).split() == ["True", "True"]
+    for name in ("x.npy", "x.h5", "x.zarr"):
+        assert_same(read_back(tmp_path / name), np.arange(600_000).reshape(-1, 10))
+
+
+def _vlen(file):
+    file.create_dataset("other", (2,), h5py.vlen_dtype("i4"))[0] = [1, 2]
+
+
+def _sparse(file):
+    file["other/data"] = [1.0]
+    file["other"].attrs["encoding-type"] = "csr_matrix"
+
+
+NUMBERS_IN_HDF5 = {
+    "external": lambda file: file.create_dataset("other", (9,), "f4", external=[("gone.bin", 0, 36)]),
+    "soft link": lambda file: file.update(other=h5py.SoftLink("/gone")),
+    "external link": lambda file: file.update(other=h5py.ExternalLink("gone.h5", "/x")),
+    "compound": lambda file: file.update(other=np.zeros(3, [("name", "S4"), ("age", "i4")])),
+    "scalar": lambda file: file.update(other=3.5),
+    "filter": lambda file: file.create_dataset("other", (9,), "f4", compression=40000, allow_unknown_filter=True),
+    "vlen": _vlen,
+    "sparse": _sparse,
+}
+
+
+def assert_refused(folder, *sources, words="other", **options):
+    before = sorted(folder.iterdir())
+    with pytest.raises(GpuslabError, match=words) as raised:
+        converted(*sources, folder / "out.h5", **options)
+    assert sorted(folder.iterdir()) == before
+    return str(raised.value)
+
+
+@pytest.mark.parametrize("kind", NUMBERS_IN_HDF5)
+def test_convert_fails_on_numbers_that_it_cant_read(tmp_path, kind):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file.update(x1=X, x2=-X)
+        NUMBERS_IN_HDF5[kind](file)
+    advised = shlex.split(assert_refused(tmp_path, tmp_path / "x.h5").partition("as a source:")[2])
+    converted(*advised, tmp_path / "out.h5")
+    assert_same(read_back(tmp_path / "out.h5", "x2"), -X)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [3, np.zeros(3, "V2"), np.zeros(3, "M8[s]"), np.array(["a", 1], object), np.array([["a"], [1, 2]], object)],
+    ids=repr,
+)
+def test_convert_fails_on_numbers_in_npz(tmp_path, other):
+    np.savez(tmp_path / "x.npz", x=X, other=other)
+    assert_refused(tmp_path, tmp_path / "x.npz")
+
+
+def test_convert_fails_on_a_key_that_only_some_shards_have(tmp_path):
+    (tmp_path / "parts").mkdir()
+    np.savez(tmp_path / "parts/1.npz", x=X, y=X, names=["a"])
+    np.savez(tmp_path / "parts/2.npz", x=X, y=X, other=X)
+    for source in ("parts", "parts/*.npz"):
+        assert "names:" not in assert_refused(tmp_path, tmp_path / source)
+
+
+def test_convert_leaves_text_out(tmp_path):
+    np.savez(tmp_path / "x.npz", x=X, a=["a"], b="title", c=np.array(["a", "b", "a", None], object))
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file.update(x=X, a=["a"], b="title", c=np.zeros(2, [("first", "S3"), ("last", "S3")]))
+    group = zarr.open_group(str(tmp_path / "x.zarr"), mode="w")
+    group["x"], group["a"], group["b"] = X, np.array(["a"]), np.array([b"b"])
+    (group.create_array if zarr.__version__ >= "3" else group.create_dataset)("c", shape=(2,), dtype=str)
+    for name in ("x.npz", "x.h5", "x.zarr"):
+        report = converted(tmp_path / name, tmp_path / "out.h5", force=True)
+        assert ([text[0] for text in report.not_carried], len(report.arrays)) == (["a", "b", "c"], 1)
+
+
+def test_convert_leaves_no_saved_array_behind(tmp_path):
+    with open(tmp_path / "x.npy", "wb") as file:
+        np.save(file, X[:300])
+        np.save(file, X[300:])
+    assert_refused(tmp_path, tmp_path / "x.npy", words="x.npy:/all")
+    converted(f"{tmp_path}/x.npy:/all", tmp_path / "all.npy")
+    assert_same(np.load(tmp_path / "all.npy"), X)
+
+
+@pytest.mark.parametrize("shuffle", [None, 0])
+def test_convert_checks_a_stored_member(tmp_path, shuffle):
+    with open(path := support.write_npz(tmp_path, X), "r+b") as file:
+        file.seek(9000)
+        file.write(b"oops")
+    assert_refused(tmp_path, path, words="checksum", shuffle=shuffle)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
+import warnings
 from pathlib import Path
 from typing import Any, Mapping, NamedTuple, Sequence
 
@@ -11,12 +13,15 @@ import numpy as np
 from tqdm import tqdm
 
 from gpuslab.columns.casts import checked_cast
-from gpuslab.errors import ArgumentError, ExistsError
+from gpuslab.errors import ArgumentError, ExistsError, GpuslabWarning, UnreadableError
 from gpuslab.io.scan import scan
 from gpuslab.loader.contents import arrays_in
 from gpuslab.loader.opening import open_view
+from gpuslab.sources.detect import files_and_keys
 from gpuslab.sources.names import in_natural_order, is_url, resolve, without_secrets
+from gpuslab.sources.options import Options
 from gpuslab.sources.protocol import details_of
+from gpuslab.sources.text import is_text
 from gpuslab.sources.view import View
 from gpuslab.tools.writing.output import Output
 from gpuslab.tools.writing.shuffling import shuffled_pieces
@@ -24,6 +29,7 @@ from gpuslab.tools.writing.shuffling import shuffled_pieces
 # These describe how the source is stored, and would make other programs misread the copy.
 _OF_THE_LAYOUT = re.compile(r"MATLAB_.*|_Netcdf4.*|_NCProperties|_nc3_strict|(DIMENSION|REFERENCE)_LIST")
 _OF_ITS_CLASS = {"CLASS", "NAME", "VERSION", "EXTDIM", "FLAVOR", "PYTABLES_FORMAT_VERSION"}
+_MOST_NAMED = 5  # arrays, in one message
 
 
 class Written(NamedTuple):
@@ -83,15 +89,19 @@ def convert(
 
 
 def _chosen(sources: Sequence[str], output: Output, options: dict[str, Any]) -> tuple[dict[str, View], list[str]]:
-    """The arrays by their keys in the output, and those that can't be read."""
+    """The arrays by their keys in the output, and what is left out."""
     holds_one = output.format == "npy" or bool(output.key)
-    is_shards = len(sources) > 1 and (holds_one or len({re.sub(r"\d+", "0", name) for name in sources}) == 1)
+    is_numbered = len({(re.sub(r"\d+", "0", name), resolve(name)[1]) for name in sources}) == 1
+    is_shards = len(sources) > 1 and (holds_one or is_numbered)
     if is_shards and list(sources) == sorted(sources):  # as a shell expands a pattern
         sources = in_natural_order(sources)
     views: dict[str, View] = {}
     lost = []
     for source in [sources] if is_shards else sources:
-        found = {None: open_view(source, **options)} if holds_one else arrays_in(source, options)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* bytes after its array", GpuslabWarning)  # an error here
+            found = {None: open_view(source, **options)} if holds_one else arrays_in(source, options)
+        _require_all_numbers(sources if is_shards else [str(source)], found, options)
         if not (holds_one or options.get("key") or resolve(sources[0] if is_shards else source)[1]):  # a whole file
             lost += _groups_without_arrays(found)
         for key, view in found.items():
@@ -107,6 +117,31 @@ def _chosen(sources: Sequence[str], output: Output, options: dict[str, Any]) -> 
     if not views:
         raise ArgumentError(f"Nothing can be converted. {' '.join(lost)}")
     return views, lost
+
+
+def _require_all_numbers(names: Sequence[str], found: Mapping[Any, Any], options: dict[str, Any]) -> None:
+    """Only text may be left behind, since whoever converts a file may delete it next."""
+    views = {key: view for key, view in found.items() if isinstance(view, View)}
+    for view in views.values():
+        if unread := getattr(view.source, "unread", None):
+            raise UnreadableError(f"Nothing was converted, since data would be left behind. {unread}")
+    paths, _ = files_and_keys(names, options.get("key"))
+    failed = [
+        f"{key}: {error}"
+        for key, error in found.items()
+        if key not in views and not is_text(paths, Options(key, storage_options=options.get("storage_options")))
+    ]
+    if failed:
+        more = f" So it is with {len(failed) - _MOST_NAMED:,} more." * (len(failed) > _MOST_NAMED)
+        advice = ""
+        if views:
+            place = without_secrets(paths[0]) if len(paths) == 1 else "PATTERN"
+            others = [shlex.quote(f"{place}:/{key}") for key in views]
+            advice = f" To convert the others alone, name each as a source: {' '.join(others[:_MOST_NAMED])}"
+            advice += " and so on." if len(others) > _MOST_NAMED else ""
+        raise UnreadableError(
+            f"Nothing was converted, since data would be left behind. {' '.join(failed[:_MOST_NAMED])}{more}{advice}"
+        )
 
 
 def _groups_without_arrays(found: Mapping[Any, Any]) -> list[str]:
