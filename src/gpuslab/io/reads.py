@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 import time
+from typing import Iterator
 
 import numpy as np
 
-from gpuslab.columns.column import Column
+from gpuslab.columns.column import Column, Job
 from gpuslab.columns.dense import DenseColumn
 from gpuslab.common import counters
 from gpuslab.common.rows import Rows
@@ -21,10 +22,14 @@ def read_rows(view: View, rows: Rows) -> np.ndarray:
 
 
 def read_samples(column: Column, rows: Rows, out: np.ndarray | None = None) -> np.ndarray:
-    """On this thread if it is one job, else on the worker threads, ahead of their other work."""
     if out is None:
         out = np.empty(column.buffer_shape(len(rows), rows), column.dtype)
-    jobs = iter(column.read_jobs(rows, out, keep_chunks=True))
+    run_jobs(iter(column.read_jobs(rows, out, keep_chunks=True)), is_remote([column]))
+    return out
+
+
+def run_jobs(jobs: Iterator[Job], remote: bool) -> None:
+    """On this thread if it is one job, else on the worker threads, ahead of their other work."""
     first = list(itertools.islice(jobs, 2))
     if len(first) == 1:
         started = time.perf_counter()
@@ -32,9 +37,8 @@ def read_samples(column: Column, rows: Rows, out: np.ndarray | None = None) -> n
         counters.spent("reading", started)
         counters.spent("waiting", started)
     elif first:
-        task = Task(itertools.chain(first, jobs), urgent=True, remote=is_remote([column]))
+        task = Task(itertools.chain(first, jobs), urgent=True, remote=remote)
         try:
             task.wait()
         finally:
             task.cancel()
-    return out

@@ -13,7 +13,8 @@ from gpuslab.common.sizes import KiB, MiB, format_size
 from gpuslab.errors import ArrayKeyError, GpuslabError
 from gpuslab.loader.opening import open_view
 from gpuslab.loader.reductions import describe
-from gpuslab.sources.names import is_path, is_url, resolve, without_secrets
+from gpuslab.sources.detect import files_and_keys
+from gpuslab.sources.names import is_path, is_url, without_secrets
 from gpuslab.sources.protocol import details_of
 from gpuslab.sources.view import View
 
@@ -48,8 +49,7 @@ def arrays_in(source: Any, options: dict[str, Any]) -> dict[str | None, View | G
         if not error.choices:
             raise
         keys = set(error.choices)
-    paths = [resolve(name)[0] for name in ([source] if is_path(source) else source)]
-    paths = [path for each in paths for path in ([each] if isinstance(each, str) else each)]
+    paths, _ = files_and_keys([source] if is_path(source) else source, options.get("key"))
     for path in paths if len(paths) > 1 else ():  # a key that only some shards have is reported, not hidden
         keys.update(filter(None, arrays_in(path, options)))
     found: dict[str | None, View | GpuslabError] = {}

@@ -13,6 +13,7 @@ from gpuslab.common.rows import Rows, checked
 from gpuslab.errors import RowIndexError
 from gpuslab.io.reads import read_rows
 from gpuslab.io.scan import scan
+from gpuslab.loader import points
 from gpuslab.sources.view import View
 
 _ALL = slice(None)
@@ -69,12 +70,20 @@ def as_view(view: View, entries: list[Any]) -> View | None:
 
 def read_indexed(view: View, entries: list[Any]) -> Any:
     """The result of any normalised index. Reads only the rows that it names."""
+    if points.suits(view, entries):
+        return points.read_points(view, entries)
     entries = list(entries)
     row_position, *later = [position for position, entry in enumerate(entries) if _axes_consumed(entry)]
-    view = view.sliced([_ALL, *(entries[at] if isinstance(entries[at], slice) else _ALL for at in later)])
-    for at in later:
-        if isinstance(entries[at], slice):
-            entries[at] = _ALL
+    taken = []
+    for axis, at in enumerate(later, 1):
+        entry = entries[at]
+        if isinstance(entry, int) and -view.shape[axis] <= entry < view.shape[axis]:
+            taken.append(slice(entry, entry + 1 or None))
+            entries[at] = 0
+        else:
+            taken.append(entry if isinstance(entry, slice) else _ALL)
+            entries[at] = _ALL if isinstance(entry, slice) else entry
+    view = view.sliced([_ALL, *taken])
 
     row_entry = entries[row_position]
     if isinstance(row_entry, slice):

@@ -26,6 +26,8 @@ def is_array_like(data: Any) -> bool:
 
 @stable_name
 class ForeignSource(SliceableSource):
+    _takes_regions: bool | None = None  # not yet tried
+
     def __init__(self, array: Any) -> None:
         name = f"a {type(array).__module__.partition('.')[0]} {type(array).__name__}"
         if hasattr(array, "tocsr"):
@@ -39,9 +41,20 @@ class ForeignSource(SliceableSource):
         if band and self.shape and 0 < band[0] * math.prod(self.shape[1:]) * self.dtype.itemsize <= _LARGEST_BAND:
             self.chunks = (int(band[0]), *self.shape[1:])
 
+    def takes_regions(self) -> bool:
+        """An object need only know slices of rows."""
+        if self._takes_regions is None:
+            try:
+                corner = self._values(tuple(slice(0, min(n, 3), 2) for n in self.shape), is_probe=True)
+                self._takes_regions = corner.shape == tuple((min(n, 3) + 1) // 2 for n in self.shape)
+            except Exception:
+                self._takes_regions = False
+        return self._takes_regions
+
     def _values(self, region: tuple[slice, ...], is_probe: bool = False) -> Any:
+        is_rows = region[0].step is None and all(part == slice(0, n) for part, n in zip(region[1:], self.shape[1:]))
         with _locks.setdefault(os.getpid(), threading.RLock()):
-            sliced = self.array[region if is_probe else region[0]]
+            sliced = self.array[region[0] if is_rows and not is_probe else region]
             values = np.asarray(sliced)
         if np.ma.is_masked(sliced):
             warn_once(

@@ -20,10 +20,15 @@ _MOST_WASTE = 8  # a stretch with gaps is copied whole while it is at most this 
 _MOST_AT_ONCE = 2**30
 
 
-def copy_rows(array: np.ndarray, rows: Any, out: np.ndarray, after: Callable[[], object] = int) -> None:
-    """`out[...] = array[rows]`, for a slice or a vector. `after` is called whenever some pages were touched."""
+def copy_rows(
+    array: np.ndarray, rows: Any, out: np.ndarray, after: Callable[[], object] = int, gap_bytes: int = 0
+) -> int:
+    """`out[...] = array[rows]`, for a slice or a vector. `after` is called whenever some pages were touched.
+
+    Gaps of up to `gap_bytes` are always copied too. Gives the bytes that were copied.
+    """
     if out.size == 0:
-        return
+        return 0
     is_run = isinstance(rows, slice)
     part = array[rows] if is_run else array[:1]
     flips = tuple(slice(None, None, -1 if stride < 0 and n > 1 else 1) for n, stride in zip(part.shape, part.strides))
@@ -35,7 +40,8 @@ def copy_rows(array: np.ndarray, rows: Any, out: np.ndarray, after: Callable[[],
     span = useful = part.itemsize
     for axis in sorted(range(not is_run, part.ndim), key=strides.__getitem__):
         wider = span + (part.shape[axis] - 1) * strides[axis]
-        if outer or wider > min(_MOST_WASTE * useful * part.shape[axis], _MOST_AT_ONCE):
+        is_sparse = wider > _MOST_WASTE * useful * part.shape[axis] and not 0 < strides[axis] - span <= gap_bytes
+        if outer or is_sparse or wider > _MOST_AT_ONCE:
             outer.append(axis)
         else:
             span, useful = wider, useful * part.shape[axis]
@@ -51,6 +57,7 @@ def copy_rows(array: np.ndarray, rows: Any, out: np.ndarray, after: Callable[[],
         out[...] = array[rows]
     elif not is_in_place:
         out[flips] = np.ndarray(out.shape, array.dtype, buffer, 0, strides)
+    return step
 
 
 def _copy_stretches(starts: np.ndarray, span: int, address: int, after: Callable[[], object]) -> bool:
