@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from gpuslab.common.ram import require_ram
-from gpuslab.errors import WrongTypeError, warn_once
+from gpuslab.errors import WrongTypeError
 from gpuslab.loader.lazy import LazyArray
+from gpuslab.sources.meaning import warn_of_meaning
 from gpuslab.sources.memory import MemorySource
 from gpuslab.sources.options import Options
-from gpuslab.sources.protocol import packing_of
 from gpuslab.sources.view import View
 
 
@@ -26,7 +26,7 @@ def open_view(data: Any, key: str | None = None, *, dtype: Any = None, borrow: b
         view = data._view
     else:
         view = View.of(data, chosen)
-        _warn_if_packed(view)
+        warn_of_meaning(view.source)
     if not borrow:
         view = _unshared(view)
     return view if dtype is None else view.astype(dtype)
@@ -39,16 +39,3 @@ def _unshared(view: View) -> View:
     require_ram(array.nbytes, f"A private copy of {view}", "Pass borrow=True to use the array where it is.")
     copy = MemorySource(np.array(array, order="C"), borrowed=False)
     return View(copy, None, tuple(map(range, copy.shape)), frozenset(), view.casts)
-
-
-def _warn_if_packed(view: View) -> None:
-    said = packing_of(view.source)
-    steps = [f"treat x == {said['_FillValue']} as missing"] if "_FillValue" in said else []
-    if len(said) > len(steps):
-        steps.append(f"compute x * {said.get('scale_factor', 1)} + {said.get('add_offset', 0)}")
-    if steps:
-        warn_once(
-            f"{view.source.name} carries {' and '.join(said)}, and gpuslab gives its values as stored. To apply that, "
-            f"{', and then '.join(steps)}.",
-            about=f"the packing of {view.source.name}",
-        )

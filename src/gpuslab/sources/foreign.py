@@ -12,6 +12,7 @@ import numpy as np
 from gpuslab.common.sizes import MiB
 from gpuslab.errors import WrongTypeError, warn_once
 from gpuslab.pickles import stable_name
+from gpuslab.sources.protocol import Details
 from gpuslab.sources.sliceable import SliceableSource
 
 _LARGEST_BAND = 64 * MiB
@@ -38,6 +39,10 @@ class ForeignSource(SliceableSource):
         band = getattr(array, "chunksize", None) or getattr(array, "chunkshape", None)
         if band and self.shape and 0 < band[0] * math.prod(self.shape[1:]) * self.dtype.itemsize <= _LARGEST_BAND:
             self.chunks = (int(band[0]), *self.shape[1:])
+
+    def details(self) -> Details:
+        """None, since the array's own library applies its attributes."""
+        return Details()
 
     def _values(self, region: tuple[slice, ...], is_probe: bool = False) -> Any:
         with _locks.setdefault(os.getpid(), threading.RLock()):

@@ -51,9 +51,6 @@ def chunk_region(source: ChunkSource, index: tuple[int, ...]) -> tuple[slice, ..
     return tuple(slice(i * size, min((i + 1) * size, n)) for i, size, n in zip(index, source.chunks, source.shape))
 
 
-PACKING = ("scale_factor", "add_offset", "_FillValue")  # attributes that change what the values mean
-
-
 class Details(NamedTuple):
     """What a source may tell of itself through a method `details`, or through the source `inner` that it wraps."""
 
@@ -63,17 +60,13 @@ class Details(NamedTuple):
     all_groups: Callable[[], Mapping[str, Mapping[str, Any]]] = dict  # and of all in its file
     fill_value: Any = None
     other_files: Sequence[str] = ()  # that hold its values
-    count_absent: Callable[[], int] = int  # chunks that were never written
+    count_absent: Callable[[], int | None] = int  # chunks that were never written; None if too many to count
     is_transposed: bool = False  # a row's values don't lie together
+    is_netcdf: bool = False  # a variable of a netCDF file
+    has_known_gaps: Callable[[], bool] = bool  # parts never written, where it costs little to know
 
 
 def details_of(source: Any) -> Details:
     if hasattr(source, "details"):
         return source.details()
     return details_of(source.inner) if hasattr(source, "inner") else Details()
-
-
-def packing_of(source: Any) -> dict[str, str]:
-    attributes = details_of(source).attributes
-    found = {name: np.ravel(attributes[name]) for name in PACKING if name in attributes}
-    return {name: str(values[0]) for name, values in found.items() if len(values) and str(values[0]).lower() != "nan"}

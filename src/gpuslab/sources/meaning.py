@@ -1,0 +1,178 @@
+"""The attributes that change what stored values mean, by the conventions of netCDF, CF and xarray."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import math
+import struct
+from typing import Any, Mapping, NamedTuple
+
+import numpy as np
+
+from gpuslab.errors import warn_once
+from gpuslab.sources.protocol import Details, details_of
+
+DEFAULT_FILL = "netCDF's default fill value"
+_ARRAY_FILL = "a fill value"  # of the array itself, not in an attribute
+_DEFAULT_FILLS = {
+    "i1": -127,
+    "i2": -32767,
+    "i4": -2147483647,
+    "i8": -9223372036854775806,
+    "u1": 255,
+    "u2": 65535,
+    "u4": 4294967295,
+    "u8": 18446744073709551614,
+    "f4": 9.969209968386869e36,
+    "f8": 9.969209968386869e36,
+}
+
+
+def default_fill(dtype: np.dtype) -> Any:
+    """What netCDF gives for a value that was never written, or written as masked. None for a dtype that it lacks."""
+    value = _DEFAULT_FILLS.get(dtype.str[1:])
+    return None if value is None else dtype.type(value)
+
+
+class Meaning(NamedTuple):
+    """How to get from stored values to meant ones. Numbers that are compared with values are in the values' dtype."""
+
+    names: tuple[str, ...] = ()  # of what says so
+    retyped: str | None = None  # the dtype of the other sign
+    fill: tuple[Any, ...] = ()  # _FillValue
+    missing: tuple[Any, ...] = ()  # all the values that stand for a missing one
+    low: Any = None
+    high: Any = None
+    are_bounds_unpacked: bool = False
+    scale: Any = 1
+    offset: Any = 0
+
+    def advice(self) -> str:
+        """Prose around NumPy expressions of `x`."""
+        unpacked = f"x * {_literal(self.scale)} + {_literal(self.offset)}"
+        bounded = unpacked if self.are_bounds_unpacked else "x"
+        tests = [f"x == {_literal(value)}" for value in self.missing]
+        tests += [f"{bounded} {sign} {_literal(at)}" for sign, at in zip("<>", (self.low, self.high)) if at is not None]
+        steps = [f"take x = x.astype('{self.retyped}')"] if self.retyped else []
+        if tests:
+            steps.append(f"treat {tests[0] if len(tests) == 1 else ' | '.join(map('({})'.format, tests))} as missing")
+        if (self.scale, self.offset) != (1, 0):
+            steps.append(f"compute {unpacked}")
+        return ", and then ".join(steps)
+
+
+def meaning_of(details: Details, dtype: np.dtype, with_default_fill: bool = False) -> Meaning:
+    attributes = details.attributes
+    is_retyped = (dtype.kind, _text(attributes.get("_Unsigned", "")).lower()) in (("i", "true"), ("u", "false"))
+    meant = np.dtype(f"{'u' if dtype.kind == 'i' else 'i'}{dtype.itemsize}") if is_retyped else dtype
+    # As floats, or small integers would overflow.
+    packing = {
+        name: value if isinstance(value, np.floating) else float(value)
+        for name, neutral in (("scale_factor", 1), ("add_offset", 0))
+        for value in _numbers(attributes.get(name))[:1]
+        if value != neutral
+    }
+
+    def as_values(numbers: Any) -> list[Any]:
+        found = (_as_value(number, meant, is_retyped) for number in _numbers(numbers))
+        return [value for value in found if value is not None]
+
+    missing = {name: as_values(attributes.get(name)) for name in ("_FillValue", "missing_value")}
+    bounds = {name: _numbers(attributes.get(name)) for name in ("valid_range", "valid_min", "valid_max")}
+    if len(bounds["valid_range"]) == 2:
+        limits, bounds = bounds["valid_range"], {"valid_range": bounds["valid_range"]}
+    else:
+        limits = [next(iter(bounds[name]), None) for name in ("valid_min", "valid_max")]
+        del bounds["valid_range"]
+    # Some centres give a packed variable's bounds in its unpacked units, as floats.
+    are_unpacked = bool(packing) and any(isinstance(at, (float, np.floating)) and not as_values(at) for at in limits)
+    low, high = (at if are_unpacked else next(iter(as_values(at)), at) for at in limits)
+
+    names = ["_Unsigned"] * is_retyped + [*packing] + [name for name, said in {**missing, **bounds}.items() if said]
+    if "_FillValue" not in attributes:
+        if with_default_fill or (names and dtype.itemsize > 1 and follows_default_fill(details, dtype)):
+            name, value = DEFAULT_FILL, default_fill(dtype)
+        else:
+            # xarray keeps _FillValue there in Zarr 2. Other writers put 0 there unasked.
+            is_meant = "_ARRAY_DIMENSIONS" in attributes or (packing and any(_numbers(details.fill_value)))
+            name, value = _ARRAY_FILL, details.fill_value if is_meant else None
+        missing[name] = as_values(value)
+        names += [name] * len(missing[name])
+    return Meaning(
+        tuple(names),
+        meant.name if is_retyped else None,
+        tuple(missing["_FillValue"]),
+        tuple(dict.fromkeys(value for values in missing.values() for value in values)),
+        low,
+        high,
+        are_unpacked,
+        packing.get("scale_factor", 1),
+        packing.get("add_offset", 0),
+    )
+
+
+def follows_default_fill(details: Details, dtype: np.dtype) -> bool:
+    """Whether netCDF's default fill value marks missing values here: in a netCDF variable, or in a copy of one."""
+    if default_fill(dtype) is None or "_FillValue" in details.attributes:
+        return False
+    # The largest unsigned number is anybody's choice.
+    return details.is_netcdf or (dtype.kind != "u" and _numbers(details.fill_value) == [default_fill(dtype)])
+
+
+def warn_of_meaning(source: Any, with_default_fill: bool = False) -> None:
+    details = details_of(source)
+    with_default_fill = with_default_fill or (follows_default_fill(details, source.dtype) and details.has_known_gaps())
+    meaning = meaning_of(details, source.dtype, with_default_fill)
+    if meaning.names:
+        warn_once(
+            f"{source.name} carries {' and '.join(meaning.names)}, and gpuslab gives its values as stored. To apply "
+            f"that, {meaning.advice()}.",
+            about=f"{meaning.advice()} in {source.name}",
+        )
+
+
+def _text(value: Any) -> str:
+    value = np.ravel(value)[0] if isinstance(value, np.ndarray) and value.size == 1 else value
+    return (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()
+
+
+def _numbers(attribute: Any) -> list[Any]:
+    """Those that an attribute holds, in any writer's encoding. NaN is left out, since it speaks for itself."""
+    found = []
+    for value in attribute if isinstance(attribute, (list, tuple)) else np.ravel(attribute):
+        if isinstance(value, (bytes, str)):
+            value = _parsed(_text(value))
+        if isinstance(value, (int, float, np.integer, np.floating)) and not math.isnan(value):
+            found.append(value)
+    return found
+
+
+def _parsed(text: str) -> float | None:
+    with contextlib.suppress(ValueError, struct.error):
+        # xarray writes a float so in Zarr 3.
+        return struct.unpack("<d", base64.b64decode(text))[0] if text.endswith("=") else float(text)
+    return None
+
+
+def _as_value(number: Any, dtype: np.dtype, is_retyped: bool) -> Any:
+    """None for a number that no value of this dtype equals."""
+    if dtype.kind in "fc":
+        with np.errstate(over="ignore"):
+            value = np.finfo(dtype).dtype.type(number)
+        return value if math.isinf(value) == math.isinf(number) else None
+    if dtype.kind not in "iu" or math.isinf(number) or number != int(number):
+        return None
+    whole, limits = int(number), np.iinfo(dtype)
+    if is_retyped and -(2 ** (limits.bits - 1)) <= whole < 2**limits.bits:  # written with either sign
+        whole = (whole - limits.min) % 2**limits.bits + limits.min
+    return whole if limits.min <= whole <= limits.max else None
+
+
+def _literal(number: Any) -> str:
+    return f"float('{number}')" if math.isinf(number) else str(number)
+
+
+def labels_of(attributes: Mapping[str, Any]) -> dict[str, str]:
+    """The units and the calendar, as they are written."""
+    return {name: _text(attributes.get(name, usual)) for name, usual in (("units", ""), ("calendar", "standard"))}
