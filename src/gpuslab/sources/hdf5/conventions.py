@@ -30,7 +30,10 @@ def _attribute(member: h5py.HLObject, name: str) -> str:
 
 
 def is_sparse(member: h5py.HLObject) -> bool:
-    return "MATLAB_sparse" in member.attrs or _attribute(member, "encoding-type") in ("csr_matrix", "csc_matrix")
+    is_of_anndata = (
+        _attribute(member, "encoding-type") in ("csr_matrix", "csc_matrix") or "h5sparse_format" in member.attrs
+    )
+    return is_of_anndata or "MATLAB_sparse" in member.attrs
 
 
 def is_bookkeeping(name: str, member: h5py.HLObject) -> bool:
@@ -40,8 +43,13 @@ def is_bookkeeping(name: str, member: h5py.HLObject) -> bool:
 
 def require_data(member: h5py.HLObject, name: str) -> None:
     """Refuse members that only look like an array of numbers."""
-    if is_sparse(member) or (member.name and "MATLAB_sparse" in member.parent.attrs):
+    if "MATLAB_sparse" in member.attrs or (member.name and "MATLAB_sparse" in member.parent.attrs):
         raise WrongTypeError(f"{name} is a sparse matrix, or a part of one. Save it dense, as MATLAB's full() does.")
+    if is_sparse(member):
+        raise WrongTypeError(
+            f"{name} is a sparse matrix of AnnData's. Save X dense with adata.write_h5ad(path, as_dense=['X']), or "
+            "write any matrix with gpuslab.create, appending matrix[start:stop].toarray() piece by piece."
+        )
     if isinstance(member, h5py.Dataset):
         if (kind := _attribute(member, "MATLAB_class")) not in ("", *_MATLAB_DTYPES):
             what = "text (char)" if kind == "char" else f"a {kind}"

@@ -10,9 +10,10 @@ import h5py
 
 from gpuslab.errors import ArgumentError, GpuslabError, UnreadableError
 from gpuslab.sources.files import File, OpenFile
-from gpuslab.sources.hdf5 import conventions
+from gpuslab.sources.hdf5 import conventions, netcdf
 from gpuslab.sources.hdf5.datasets import source_for
-from gpuslab.sources.hdf5.handles import open_file, uncollected
+from gpuslab.sources.hdf5.handles import descriptor_path, is_stale, open_file, stale_error
+from gpuslab.sources.hdf5.streams import Stream, uncollected
 from gpuslab.sources.keys import no_such_key, only_key
 from gpuslab.sources.options import Opened, Options
 
@@ -20,10 +21,13 @@ from gpuslab.sources.options import Opened, Options
 def open_hdf5(stored: File, options: Options) -> Opened:
     with uncollected(stored):
         file = open_file(stored)
+        if was_rewritten := is_stale(file):  # a handle on a file object shares nothing with the older ones
+            file = h5py.File(Stream(stored), "r")
         try:
-            dataset, key = _find(file, stored.path, options.key)
-            is_ours = file.mode == "r" and dataset.file == file
-            plain = stored if is_ours else _plain_file(dataset.file)
+            dataset, key = _find(file, stored, options.key)
+            if was_rewritten and (dataset.file != file or dataset.is_virtual or dataset.external):
+                raise stale_error(stored.path)
+            plain = stored if file.mode == "r" and dataset.file == file else _plain_file(dataset.file)
             return _opened(dataset, f"{stored.path}:/{key}", plain, options)._replace(key=key)
         except BaseException as error:
             file.close()  # the traceback would keep it open, and locked against a repair
@@ -39,16 +43,19 @@ def adopt_dataset(dataset: h5py.Dataset, options: Options) -> tuple[Opened, str 
     file = dataset.file
     own = dataset if dataset.name is None else h5py.File(file.id.reopen())[dataset.name]
     opened = _opened(own, f"{file.filename}:{dataset.name}", _plain_file(file), options)._replace(key=dataset.name)
-    return opened, os.path.abspath(file.filename) if dataset.name and _is_at_its_path(file) else None
+    return opened, _path_of(file) if dataset.name else None
 
 
 def _opened(dataset: h5py.Dataset, name: str, plain: File | None, options: Options) -> Opened:
     conventions.require_data(dataset, name)
     source = conventions.as_meant(dataset, source_for(dataset, name, plain, options.strict))
+    if netcdf.is_variable(dataset):
+        source = netcdf.at_full_length(dataset, source, options.strict)
     return Opened(source, rows=None if options.split is None else conventions.fuel_rows(dataset, name, options.split))
 
 
-def _find(file: h5py.File, path: str, key: str | None) -> tuple[h5py.Dataset, str]:
+def _find(file: h5py.File, stored: File, key: str | None) -> tuple[h5py.Dataset, str]:
+    path = stored.path
     found, key = file.get(key or "/"), (key or "").strip("/")
     if isinstance(found, h5py.Group):
         conventions.require_data(found, f"{path}:/{key}")
@@ -61,6 +68,8 @@ def _find(file: h5py.File, path: str, key: str | None) -> tuple[h5py.Dataset, st
         if isinstance(link := key and file.get(key, getlink=True), h5py.ExternalLink):
             raise UnreadableError(f"{path}:/{key} is a link to {link.filename}, which is missing. Put it beside it.")
         raise no_such_key(path, key, list(_dataset_keys(file)))
+    if stored.is_remote and found.file != file:  # HDF5 has looked for the other file here, not on the server
+        raise UnreadableError(f"{path}:/{key} is a link to another file. Open that file's URL.")
     return found, key
 
 
@@ -77,10 +86,21 @@ def _dataset_keys(group: h5py.Group, above: tuple[Any, ...] = ()) -> Iterator[st
 
 
 def _plain_file(file: h5py.File) -> OpenFile | None:
-    return OpenFile(os.path.abspath(file.filename)) if file.mode == "r" and _is_at_its_path(file) else None
+    """The file behind a handle that gpuslab didn't open, if nothing in this process can write to it."""
+    if is_stale(file):
+        raise stale_error(file.filename)
+    if file.mode != "r":
+        return None
+    # One that has lost its name is still watched for writes.
+    path = _path_of(file) or descriptor_path(file)
+    return OpenFile(path) if path else None
 
 
-def _is_at_its_path(file: h5py.File) -> bool:
-    with contextlib.suppress(OSError):
-        return file.driver == "sec2" and os.path.samestat(os.fstat(file.id.get_vfd_handle()), os.stat(file.filename))
-    return False
+def _path_of(file: h5py.File) -> str | None:
+    """Where the open file lies now. It may have been moved or replaced, or the working directory changed."""
+    if own := descriptor_path(file):
+        for path in (os.path.abspath(file.filename), os.path.realpath(own)):
+            with contextlib.suppress(OSError):
+                if os.path.samefile(own, path):
+                    return path
+    return None

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
-import gc
-from typing import Any, Iterator
+import os
+from typing import Any
 
 import h5py
 
 from gpuslab.errors import UnreadableError
-from gpuslab.sources.files import File
+from gpuslab.sources.files import File, stamp
+from gpuslab.sources.hdf5.streams import Stream
 
-# HDF5 is not thread-safe, and older releases of h5py forget this lock in their calls on raw chunks.
-LIBRARY_LOCK = h5py._objects.phil
+_first_seen: dict[tuple[int, int], tuple[Any, object]] = {}  # by device and inode: HDF5's number for it, and its stamp
 
 
 def open_file(file: File) -> h5py.File:
     try:
         try:
-            return h5py.File(file.stream() if file.is_remote else file.path, "r")
+            return h5py.File(Stream(file) if file.is_remote else file.path, "r")
         except OSError as error:
             if "lock" not in str(error).replace(file.path, "") or error.errno == errno.EAGAIN:
                 raise
@@ -35,17 +34,27 @@ def open_file(file: File) -> h5py.File:
         raise UnreadableError(f"{file.path} can't be opened as HDF5: {error}.") from error
 
 
-@contextlib.contextmanager
-def uncollected(file: File | None) -> Iterator[None]:
-    """h5py holds its lock while it waits for fsspec's thread, which would wait for that lock to collect garbage."""
-    must_pause = file is not None and file.is_remote and gc.isenabled()
-    if must_pause:
-        gc.disable()
-    try:
-        yield
-    finally:
-        if must_pause:
-            gc.enable()
+def descriptor_path(file: h5py.File) -> str | None:
+    """A path to the very file that HDF5 has open, whatever has happened to its name."""
+    return f"/proc/self/fd/{file.id.get_vfd_handle()}" if file.driver == "sec2" else None
+
+
+def is_stale(file: h5py.File) -> bool:
+    """Whether it was rewritten since HDF5 opened it. All handles on a file share what the first of them has cached."""
+    if file.mode != "r" or file.swmr_mode or (path := descriptor_path(file)) is None:
+        return False
+    status, number, now = os.stat(path), file.id.fileno, stamp(path)
+    seen = _first_seen.get((status.st_dev, status.st_ino))
+    if seen is None or seen[0] != number:
+        seen = _first_seen[status.st_dev, status.st_ino] = number, now
+    return seen[1] != now
+
+
+def stale_error(path: str) -> UnreadableError:
+    return UnreadableError(
+        f"{path} has changed since this process first opened it, and HDF5 would mix both versions. Delete the arrays "
+        "and close the h5py files that use it, and open it again."
+    )
 
 
 def filter_plug_ins() -> Any:

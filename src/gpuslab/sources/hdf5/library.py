@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
-import math
+import os
 from typing import Any
 
 import h5py
+import numpy as np
 
-from gpuslab.sources.files import File
+from gpuslab.sources.files import File, OpenFile
+from gpuslab.sources.hdf5.chunk_index import count_absent_chunks
 from gpuslab.sources.hdf5.conventions import meant_dtype
-from gpuslab.sources.hdf5.handles import uncollected
+from gpuslab.sources.hdf5.filters import filters_of
+from gpuslab.sources.hdf5.netcdf import is_variable
+from gpuslab.sources.hdf5.streams import uncollected
 from gpuslab.sources.protocol import Details
 from gpuslab.sources.sliceable import SliceableSource
 
+_MOST_VISITED = 10**7  # places in a chunk index: about a second
 
-def filters_of(dataset: h5py.Dataset) -> dict[int, str]:
-    layout = dataset.id.get_create_plist()
-    filters = map(layout.get_filter, range(layout.get_nfilters()))
-    names = {h5py.h5z.FILTER_DEFLATE: "gzip"}
-    return {
-        code: names.get(code) or name.decode(errors="replace").split(";")[0] or str(code) for code, *_, name in filters
-    }
+
+def is_stored_as_numpy(dataset: h5py.Dataset) -> bool:
+    """If not, HDF5 converts what it reads."""
+    dtype = dataset.dtype
+    return not dtype.hasobject and dataset.id.get_type() == h5py.h5t.py_create(dtype, logical=True)
+
+
+def _known_by_name(file: h5py.File) -> list[File]:
+    """These drivers don't tell which file they have open, so the one of that name is watched, but never read."""
+    is_watched = file.mode == "r" and file.driver in ("stdio", "direct") and os.path.isfile(file.filename)
+    return [OpenFile(os.path.abspath(file.filename))] if is_watched else []
 
 
 def _groups_of(file: h5py.File) -> dict[str, Any]:
@@ -33,7 +42,9 @@ class LibrarySource(SliceableSource):
     def __init__(self, dataset: h5py.Dataset, name: str, chunks: tuple[int, ...] | None, file: File | None) -> None:
         super().__init__(dataset, name, chunks, borrowed=dataset.file.mode != "r")
         self.file = file
+        self.watched = [file] if file else _known_by_name(dataset.file)
         self.other_files: list[str] = []
+        self._is_netcdf = is_variable(dataset)
         self._rank = len(self.shape)
         # An element may be an array itself.
         self.shape, self.chunks = self.shape + self.dtype.shape, chunks and chunks + self.dtype.shape
@@ -45,26 +56,40 @@ class LibrarySource(SliceableSource):
         groups = ["/".join(parts[1:depth]) for depth in range(1, len(parts))]
         is_set = dataset.id.get_create_plist().fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
         return Details(
-            compression=", ".join(filters_of(dataset).values()) or None,
+            compression=", ".join(each.label for each in filters_of(dataset)) or None,
             attributes=dataset.attrs,
             groups=lambda: {group: dataset.file[group or "/"].attrs for group in groups},
             all_groups=lambda: _groups_of(dataset.file),
             fill_value=dataset.fillvalue if is_set and dataset.dtype.kind in "biufc" else None,
             other_files=[*self.other_files, *([self.file.path] if self.file else [])],
             count_absent=self.count_absent,
+            is_netcdf=self._is_netcdf,
+            has_known_gaps=lambda: not (self.file and self.file.is_remote) and self.count_absent() != 0,
         )
 
-    def count_absent(self) -> int:
+    def count_absent(self, most_visited: float = _MOST_VISITED) -> int | None:
         dataset = self.array
-        if dataset.chunks is None:
-            return int(dataset.size > 0 and not dataset.id.get_storage_size() and not self.other_files)
-        return math.prod(-(-n // size) for n, size in zip(dataset.shape, dataset.chunks)) - dataset.id.get_num_chunks()
+        if dataset.chunks is not None:
+            with uncollected(self.file):
+                return count_absent_chunks(dataset, most_visited)
+        is_elsewhere = dataset.is_virtual or dataset.external
+        return int(dataset.size > 0 and not is_elsewhere and not dataset.id.get_storage_size())
 
     def _values(self, region: tuple[slice, ...]) -> Any:
+        try:
+            return self._unchecked_values(region)
+        finally:
+            self._require_unchanged()  # HDF5 reads past a truncated file's end as zeros
+
+    def _unchecked_values(self, region: tuple[slice, ...]) -> np.ndarray:
         with uncollected(self.file):
-            values = self.array[region[: self._rank]]
-        if self.file:
-            self.file.require_unchanged()  # HDF5 reads past a truncated file's end as zeros
+            return self._as_meant(self.array[region[: self._rank]])
+
+    def _require_unchanged(self) -> None:
+        for file in self.watched:
+            file.require_unchanged()
+
+    def _as_meant(self, values: np.ndarray) -> np.ndarray:
         if values.dtype.names and self.dtype.kind == "c":
             complex_values = values["real"].astype(self.dtype)
             complex_values.imag = values["imag"]

@@ -12,8 +12,9 @@ import psutil
 
 from gpuslab.errors import UnreadableError
 from gpuslab.sources.files import File, OpenFile, stamp
-from gpuslab.sources.hdf5.handles import open_file
+from gpuslab.sources.hdf5.handles import is_stale, open_file, stale_error
 from gpuslab.sources.hdf5.library import LibrarySource
+from gpuslab.sources.magic import is_hdf5
 from gpuslab.sources.protocol import details_of
 
 _SPARE_DESCRIPTORS = 8  # for the rest of the program
@@ -33,8 +34,8 @@ def _folder_of(dataset: h5py.Dataset) -> str:
 class ExternalFiles(File):
     """Stretches of plain files, end to end."""
 
-    def __init__(self, dataset: h5py.Dataset, name: str) -> None:
-        self.path, self.size = name, 0
+    def __init__(self, dataset: h5py.Dataset, name: str, holder: File | None) -> None:
+        self.path, self.size, self._holder = name, 0, holder
         self._parts: list[tuple[OpenFile, int, int]] = []
         folders = [os.environ.get("HDF5_EXTFILE_PREFIX", "${ORIGIN}").replace("${ORIGIN}", _folder_of(dataset)), ""]
         for linked, offset, size in dataset.external:
@@ -52,7 +53,7 @@ class ExternalFiles(File):
             buffer, offset = buffer[count:], max(0, offset - size)
 
     def require_unchanged(self) -> None:
-        for file, _, _ in self._parts:
+        for file in filter(None, [self._holder, *(file for file, _, _ in self._parts)]):
             file.require_unchanged()
 
 
@@ -65,6 +66,7 @@ class VirtualSource(LibrarySource):
         super().__init__(dataset, name, None, file)
         self._stamps: dict[str, object] = {}
         self._in_use: set[str] = set()
+        self._handles: list[h5py.File] = []  # on those in use, so that `is_stale` knows how old HDF5's are
         self._needs: list[list[str]] = []  # the files of each mapping
         bounds, n_mapped = [], 0
         for mapping in dataset.virtual_sources():
@@ -89,8 +91,12 @@ class VirtualSource(LibrarySource):
         source = file.get(mapping.dset_name.replace("%%", "%"))
         if not isinstance(source, h5py.Dataset) or source == dataset:
             raise UnreadableError(f"{self.name} keeps values in {linked}:{mapping.dset_name}, which is missing.")
+        holders = [os.path.abspath(source.file.filename)] if source.file != file else []  # behind an external link
+        for each in (file, source.file):
+            if is_stale(each):
+                raise stale_error(each.filename)
         nested = details_of(check(source, f"{linked}:{mapping.dset_name}", None, strict)).other_files
-        self._needs.append([*filter(None, [path]), *nested])
+        self._needs.append([*filter(None, [path]), *holders, *nested])
         self._stamps.update((each, stamp(each)) for each in self._needs[-1])
         if is_unlimited:
             return source.size
@@ -115,16 +121,20 @@ class VirtualSource(LibrarySource):
         needed = {path for number in touched for path in self._needs[number]}
         with h5py._objects.phil:
             if self._make_room(needed):
-                values = super()._values(region)
-                for path in needed:
-                    if stamp(path) != self._stamps[path]:
-                        raise OSError(f"its source {path} changed after it was opened")
-                return values
+                try:
+                    return super()._values(region)
+                finally:
+                    for path in needed:
+                        self._require_source_unchanged(path)
         if rows.stop - rows.start < 2:
             raise OSError(f"a row needs {len(needed)} files open at once; raise the limit with ulimit -n")
         middle = (rows.start + rows.stop) // 2
         halves = (slice(rows.start, middle), slice(middle, rows.stop))
         return np.concatenate([self._values((half, *region[1:])) for half in halves])
+
+    def _require_source_unchanged(self, path: str) -> None:
+        if stamp(path) != self._stamps[path]:
+            raise OSError(f"its source {path} changed after it was opened")
 
     def _make_room(self, needed: set[str]) -> bool:
         """HDF5 keeps a source open until the virtual dataset is closed."""
@@ -132,12 +142,16 @@ class VirtualSource(LibrarySource):
             return True
         if len(needed | self._in_use) > _MOST_KEPT_OPEN or len(needed - self._in_use) > _free_descriptors():
             file, key = self.array.file, self.array.name
-            self.array, self._in_use = None, set()
+            self.array, self._in_use, self._handles = None, set(), []
             self.array = file[key]
         if len(needed - self._in_use) > _free_descriptors():
             return False
         for path in needed - self._in_use:  # another process may have locked it since
-            open_file(OpenFile(path))
+            self._require_source_unchanged(path)
+            if is_hdf5(source := OpenFile(path)):  # or it holds a source's bare values
+                self._handles.append(open_file(source))
+                if is_stale(self._handles[-1]):
+                    raise stale_error(path)
         self._in_use |= needed
         return True
 
