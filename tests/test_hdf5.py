@@ -131,12 +131,12 @@ def count_absent(dataset):
 @settings(max_examples=examples(int(os.environ.get("HDF5_EXAMPLES", 40))))
 @given(random=st.randoms(use_true_random=True))
 def test_any_layout_reads_as_with_h5py(tmp_path_factory, name_of, layout, random):
-    write_drawn(path := tmp_path_factory.mktemp("drawn") / "x.h5", layout, random)
-    with h5py.File(path, "r") as file:
-        try:
+    try:
+        write_drawn(path := tmp_path_factory.mktemp("drawn") / "x.h5", layout, random)
+        with h5py.File(path, "r") as file:
             expected, absent = file["x"][...], file["x"].chunks and count_absent(file["x"])
-        except OSError:  # HDF5 1.14 writes a few files that it can't read
-            reject()
+    except OSError:  # HDF5 writes a few files that it can't read back
+        reject()
     expected = expected.astype(expected.dtype.newbyteorder("="))
     rows = [random.randrange(len(expected)) for _ in range(3)]
     array = gpuslab.open(name_of(path))
