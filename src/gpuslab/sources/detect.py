@@ -11,8 +11,10 @@ from typing import Any, cast
 import numpy as np
 
 from gpuslab.errors import ArgumentError, UnreadableError, WrongTypeError, warn_once
+from gpuslab.sources.agreement import Agreement
 from gpuslab.sources.axes import permuted
 from gpuslab.sources.composite import Picked, Shards
+from gpuslab.sources.default_fill import watched_for_default_fill
 from gpuslab.sources.fields import FieldSource
 from gpuslab.sources.files import stamp
 from gpuslab.sources.foreign import ForeignSource, is_array_like
@@ -20,9 +22,9 @@ from gpuslab.sources.formats import open_stored, shards_in
 from gpuslab.sources.keys import no_such_key
 from gpuslab.sources.magic import is_zarr
 from gpuslab.sources.memory import MemorySource
-from gpuslab.sources.names import in_natural_order, is_path, is_url, resolve, without_secrets
+from gpuslab.sources.names import in_natural_order, is_path, is_url, resolve
 from gpuslab.sources.options import Location, Opened, Options
-from gpuslab.sources.protocol import Source, packing_of
+from gpuslab.sources.protocol import Source
 from gpuslab.sources.sliceable import SliceableSource
 
 _FOR_FILES = "key split stored_dtype shape offset"
@@ -31,6 +33,10 @@ _FOR_FILES = "key split stored_dtype shape offset"
 def open_source(data: Any, options: Options) -> tuple[Opened, Location | None]:
     if is_path(data) or (isinstance(data, (list, tuple)) and data and all(map(is_path, data))):
         return _open_named([data] if is_path(data) else data, options)
+    if _is_instance(data, "h5py", "Group") and options.key is None:
+        from gpuslab.sources.hdf5.conventions import require_data
+
+        require_data(data, f"{data.file.filename}:{data.name}")
     if _is_instance(data, "h5py", "Group") or _is_instance(data, "zarr", "Group"):
         if options.key is None or options.key not in data:
             raise no_such_key(str(data), str(options.key), list(data))
@@ -57,16 +63,12 @@ def _open_named(names: Any, options: Options) -> tuple[Opened, Location]:
         warn_once(message, about=f"the order of {paths[0]}")
 
     first = open_stored(paths[0], options)
-    key, meaning = first.key, _meaning(first)
+    key, agreement = first.key, Agreement(first)
     del first
 
     def open_shard(path: str) -> Source:
         opened = open_stored(path, options)
-        if _meaning(opened) != meaning:
-            raise UnreadableError(
-                f"{opened.source.name} is no shard of the same array as {without_secrets(paths[0])}: it has another "
-                f"name or packing ({_meaning(opened)} against {meaning}). Open them apart."
-            )
+        agreement.check(opened)
         source, _, rows = _arranged(opened, options)
         return source if rows is None else cast(Source, Picked(source, rows))
 
@@ -75,11 +77,6 @@ def _open_named(names: Any, options: Options) -> tuple[Opened, Location]:
     return Opened(cast(Source, shards)), Location(
         tuple(paths), dataclasses.replace(options, key=key) if is_shared else options
     )
-
-
-def _meaning(opened: Opened) -> tuple[str, dict[str, str]]:
-    """Shards may be numbered inside too."""
-    return re.sub(r"\d+", "0", opened.key or ""), packing_of(opened.source)
 
 
 def _files_of(path: str, key: str | None) -> list[str]:
@@ -98,7 +95,8 @@ def _arranged(opened: Opened, options: Options) -> Opened:
         raise ArgumentError(f"axis={axis!r} is not an axis of {source.name}, which has shape {source.shape}.")
     if axis % rank and opened.rows is not None:
         raise ArgumentError("A split is of the first axis. Leave axis= out.")
-    return opened._replace(source=permuted(source, [axis % rank, *(k for k in range(rank) if k != axis % rank)]))
+    source = permuted(source, [axis % rank, *(k for k in range(rank) if k != axis % rank)])
+    return opened._replace(source=watched_for_default_fill(source))
 
 
 def _adopt(data: Any, options: Options) -> tuple[Opened, str | None]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuslab.pickles import stable_name
-from gpuslab.sources.protocol import chunk_region
+from gpuslab.sources.protocol import Details, chunk_region
 
 
 @stable_name
@@ -21,6 +21,10 @@ class SliceableSource:
         self.dtype = np.dtype(array.dtype)
         self.chunks = chunks
         self.borrowed = borrowed
+
+    def details(self) -> Details:
+        """Those of a zarr array."""
+        return Details(attributes=dict(self.array.attrs), fill_value=self.array.fill_value)
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
         out[...] = self._region((slice(start, stop), *(slice(0, length) for length in self.shape[1:])))
