@@ -32,7 +32,8 @@ OF_THE_BACKEND = {
     "test_slab.py",
     "test_state_machine.py",
 }
-NEED_MANY_PACKAGES = {"examples", "test_formats.py", "test_remote.py"}  # which only environment.yml has
+# Only environment.yml has their packages.
+NEED_MANY_PACKAGES = {"examples", "test_formats.py", "test_netcdf.py", "test_remote.py", "test_remote_parts.py"}
 # Each tells from the parts of a file's path whether it runs.
 SELECTIONS = {
     "graph": lambda parts: parts & ON_A_DEVICE,

@@ -12,6 +12,7 @@ import numpy as np
 from gpuslab.common.sizes import MiB
 from gpuslab.errors import WrongTypeError, warn_once
 from gpuslab.pickles import stable_name
+from gpuslab.sources.protocol import Details
 from gpuslab.sources.sliceable import SliceableSource
 
 _LARGEST_BAND = 64 * MiB
@@ -50,6 +51,10 @@ class ForeignSource(SliceableSource):
             except Exception:
                 self._takes_regions = False
         return self._takes_regions
+
+    def details(self) -> Details:
+        """None, since the array's own library applies its attributes."""
+        return Details()
 
     def _values(self, region: tuple[slice, ...], is_probe: bool = False) -> Any:
         is_rows = region[0].step is None and all(part == slice(0, n) for part, n in zip(region[1:], self.shape[1:]))

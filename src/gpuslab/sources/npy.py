@@ -29,6 +29,10 @@ class SavedArrays(NamedTuple):
     name: str
     sources: list[Source]
 
+    @property
+    def dtype(self) -> np.dtype:
+        return self.sources[0].dtype
+
     def joined(self, arranged: Callable[[Source], Source]) -> Source:
         by_name = {source.name: arranged(source) for source in self.sources}
         shards = Shards(list(by_name), by_name.__getitem__, lambda name: None)

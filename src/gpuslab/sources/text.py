@@ -64,7 +64,8 @@ def _is_pickled_text(stream: IO[bytes]) -> bool:
 def _in_hdf5(stored: File, key: str) -> bool | None:
     import h5py
 
-    from gpuslab.sources.hdf5.handles import open_file, uncollected
+    from gpuslab.sources.hdf5.handles import open_file
+    from gpuslab.sources.hdf5.streams import uncollected
 
     with uncollected(stored):
         file = open_file(stored)

@@ -11,6 +11,7 @@ from isal import isal_zlib
 
 from gpuslab.common.sizes import MiB
 from gpuslab.errors import UnreadableError
+from gpuslab.sources.checksums import Checksum
 from gpuslab.sources.files import File
 from gpuslab.sources.magic import ZIP_MAGICS
 
@@ -21,6 +22,7 @@ _PIECE_BYTES = 4 * MiB
 class Archive:
     def __init__(self, file: File) -> None:
         self.file = file
+        self._checksums: dict[str, Checksum] = {}  # of stored members that are read in parts, as Zarr's shards are
         try:
             self.directory = zipfile.ZipFile(file.stream())
         except UnreadableError:
@@ -53,7 +55,12 @@ class Archive:
         """
         part = range(member.file_size)[start:][:count]
         if not member.compress_type:
-            data = self.file.read(self.offset_of(member) + part.start, len(part))
+            offset, size = self.offset_of(member), member.file_size
+            data = self.file.read(offset + part.start, len(part))
+            if len(part) < size:
+                in_parts = self._checksums.setdefault(member.filename, Checksum(offset, size, member.CRC, size))
+                in_parts.note(offset + part.start, data)
+                in_parts.count(self.file, len(part))
             checksum = isal_zlib.crc32(data) if len(part) == member.file_size else member.CRC
         else:
             kept, position, checksum = io.BytesIO(), 0, 0
