@@ -1,5 +1,6 @@
 """Feed gives a Theano function the batches that `batches` gives NumPy."""
 
+import contextlib
 import gc
 import itertools
 
@@ -206,6 +207,14 @@ class TestTransform:
         feed = gpuslab.Feed(IDS, X, transform=crop, **SMALL)
         assert (feed.batch[1].ndim, feed.batch[1].dtype) == (3, "int16")
         assert_serves(feed, gpuslab.batches(IDS, X, transform=crop, **SMALL))
+
+    @pytest.mark.timeout(300)
+    def test_one_that_calls_a_function_on_a_dataset(self, tmp_path):
+        gpuslab.configure(threads=1)  # a Theano function can't run twice at once
+        take = theano.function([v := T.lvector()], gpuslab.load(write_npy(tmp_path, X))[v])
+        with contextlib.nullcontext() if DEVICE == "cpu" else pytest.raises(gpuslab.GpuslabError, match="get_value"):
+            feed = gpuslab.Feed(IDS, transform=lambda ids, rng: (ids, take(ids)), **SMALL)
+            assert_serves(feed, gpuslab.batches(IDS, X, **SMALL))
 
     def test_a_shape_that_varies_is_refused(self):
         with pytest.raises(gpuslab.GpuslabError, match="same row shapes"):

@@ -17,6 +17,7 @@ from gpuslab.columns.column import Job
 from gpuslab.common import counters, settings
 from gpuslab.runtime import owned
 
+_NAME = "gpuslab-worker"
 _SECONDS_IDLE = 0.5
 _SECONDS_TO_FINISH = 2
 
@@ -112,7 +113,7 @@ class _Pool:
             return
         self._threads = {thread for thread in self._threads if thread.is_alive()}  # Ctrl-C can cut `start` short
         if len(self._threads) < self._size:
-            thread = threading.Thread(target=self._work, name="gpuslab-worker", daemon=True)
+            thread = threading.Thread(target=self._work, name=_NAME, daemon=True)
             self._threads.add(thread)
             thread.start()
 
@@ -233,6 +234,10 @@ def dismiss() -> None:
     """End the worker threads now, unless there is work for them."""
     for pool in owned(_Workers).pools:
         pool.dismiss()
+
+
+def is_worker() -> bool:
+    return threading.current_thread().name == _NAME
 
 
 def is_busy() -> bool:

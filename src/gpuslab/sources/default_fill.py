@@ -10,13 +10,13 @@ from gpuslab.sources.meaning import default_fill, follows_default_fill, warn_of_
 from gpuslab.sources.protocol import chunk_region, details_of
 
 
-def watched_for_default_fill(source: Any) -> Any:
+def searched_for_default_fill(source: Any) -> Any:
     """Bytes use their whole range, so netCDF's conventions give them no missing value."""
-    is_watched = source.dtype.itemsize > 1 and follows_default_fill(details_of(source), source.dtype)
-    return WatchedSource(source) if is_watched else source
+    is_searched = source.dtype.itemsize > 1 and follows_default_fill(details_of(source), source.dtype)
+    return FillSearch(source) if is_searched else source
 
 
-class WatchedSource:
+class FillSearch:
     """A row source or a chunk source, as `inner` is."""
 
     def __init__(self, inner: Any) -> None:

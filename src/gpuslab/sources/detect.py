@@ -14,7 +14,7 @@ from gpuslab.errors import ArgumentError, UnreadableError, WrongTypeError, warn_
 from gpuslab.sources.agreement import Agreement
 from gpuslab.sources.axes import permuted
 from gpuslab.sources.composite import Picked, Shards
-from gpuslab.sources.default_fill import watched_for_default_fill
+from gpuslab.sources.default_fill import searched_for_default_fill
 from gpuslab.sources.fields import FieldSource
 from gpuslab.sources.files import stamp
 from gpuslab.sources.foreign import ForeignSource, is_array_like
@@ -118,7 +118,7 @@ def _arranged(opened: Opened, options: Options) -> Opened:
     if axis % rank and opened.rows is not None:
         raise ArgumentError("A split is of the first axis. Leave axis= out.")
     source = permuted(source, [axis % rank, *(k for k in range(rank) if k != axis % rank)])
-    return opened._replace(source=watched_for_default_fill(source))
+    return opened._replace(source=searched_for_default_fill(source))
 
 
 def _adopt(data: Any, options: Options) -> tuple[Opened, str | None]:
