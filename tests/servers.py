@@ -1,16 +1,21 @@
 """Servers on loopback: one for plain HTTP that can misbehave, and SeaweedFS for S3."""
 
 import contextlib
+import hashlib
 import http.server
 import json
+import os
 import re
 import socket
+import struct
 import subprocess
 import threading
 import time
 import urllib.parse
 
 import s3fs
+
+from gpuslab.sources import retries
 
 KEY, SECRET = "dummy-key", "dummy-secret"
 
@@ -28,11 +33,18 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         )
         fault = server.fault(name)
         time.sleep(server.delay)
+        server.requests.append((self.command, name))
+        if fault == "reset":
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.close_connection = True
+            return os.close(self.connection.detach())
+        if isinstance(fault, tuple):
+            status, headers, body = fault
+            return self._answer(status, body if self.command == "GET" else b"", headers=headers)
         if isinstance(fault, int) or not path.is_file():
-            is_listing = is_google and name.endswith("/o")
-            return (
-                self._answer(200, b"{}") if is_listing else self._answer(fault if isinstance(fault, int) else 404, b"")
-            )
+            if is_google and name.endswith("/o"):
+                return self._answer(200, b"{}")
+            return self._answer(fault if isinstance(fault, int) else server.absent, b"")
         size, asked = path.stat().st_size, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
         if is_google and "alt=media" not in url.query:
             return self._answer(
@@ -47,14 +59,24 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             time.sleep(1)
         self.close_connection = fault in ("drop", "silence")
         status = 206 if asked and fault != "no ranges" else 200
-        self._answer(status, body[: len(body) // 2] if fault == "drop" else body, stop - start)
+        headers = {"Content-Range": f"bytes {start}-{stop - 1}/{size}"} if status == 206 else {}
+        if "tag" in server.tells:
+            headers["ETag"] = "W/" * ("weak" in server.tells) + f'"{hashlib.md5(path.read_bytes()).hexdigest()}"'
+        if "time" in server.tells:
+            headers["Last-Modified"] = self.date_time_string(path.stat().st_mtime)
+        self._answer(status, body[: len(body) // 2] if fault == "drop" else body, stop - start, headers)
+
+    def date_time_string(self, timestamp=None):
+        return super().date_time_string((time.time() if timestamp is None else timestamp) + self.server.lead)
 
     do_HEAD = do_GET
 
-    def _answer(self, status, body, length=None):
+    def _answer(self, status, body, length=None, headers=()):
         with contextlib.suppress(ConnectionError):
             self.send_response(status)
             self.send_header("Content-Length", len(body) if length is None else length)
+            for name, value in dict(headers).items():
+                self.send_header(name, value)
             self.end_headers()
             self.wfile.write(body)
 
@@ -63,12 +85,18 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 class WebServer(http.server.ThreadingHTTPServer):
-    """`fault(path)` may give a status, "drop", "silence" or "no ranges"."""
+    """`fault(path)` may give a status, a (status, headers, body), "drop", "reset", "silence" or "no ranges".
+
+    An S3 client that may not list takes its folders for buckets.
+    """
 
     request_queue_size = 256
 
-    def __init__(self, folder):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, folder, port=0):
+        super().__init__(("127.0.0.1", port), _Handler)
+        self.absent, self.requests = 404, []
+        self.tells = ""  # of an object: "tag", "weak tag", "time", or several
+        self.lead = 0  # of its clock, in seconds
         self.folder, self.fault, self.delay, self.sent = folder, lambda path: None, 0, 0
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -79,6 +107,13 @@ class WebServer(http.server.ThreadingHTTPServer):
 
     def handle_error(self, request, address):
         pass
+
+
+def hurry_retries(monkeypatch, patience):
+    for name, seconds in {"PATIENCE": patience, "FIRST_PAUSE": 0.002, "LONGEST_PAUSE": 0.02}.items():
+        monkeypatch.setattr(retries, name, seconds)
+    monkeypatch.setattr(retries, "BRIEF_PATIENCE", 0.01)
+    monkeypatch.setattr(retries, "NOTICE_AFTER", 0)
 
 
 def _free_ports(count):

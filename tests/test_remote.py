@@ -12,7 +12,6 @@ import zarr
 
 import gpuslab
 from gpuslab import GpuslabError
-from gpuslab.sources import remote
 from tests import servers, support
 from tests.support import FORMATS, assert_same, command_line, run_python, sample, slow
 
@@ -111,16 +110,17 @@ def test_only_the_needed_ranges_are_fetched(tmp_path, web, format):
 @pytest.mark.parametrize("fault", [500, 503, 429, "drop", slow("silence")])
 @pytest.mark.parametrize("format", ["npy", "hdf5, gzip", "zarr 2"])
 def test_failures_are_retried_and_never_read_as_fill(tmp_path, web, monkeypatch, format, fault):
-    monkeypatch.setattr(remote, "ATTEMPTS", 3)
+    servers.hurry_retries(monkeypatch, patience=30)
     options = {"client_kwargs": {"timeout": aiohttp.ClientTimeout(sock_read=0.5)}} if fault == "silence" else None
     url = f"{web.url}/{FORMATS[format](tmp_path, X).name}"
     array, count = gpuslab.open(url, storage_options=options), itertools.count()
     web.fault = lambda path: fault if next(count) < 2 else None
     assert_same(array[:7], X[:7])
     web.fault = lambda path: fault
-    with pytest.raises(GpuslabError, match="3 attempts failed"):
+    servers.hurry_retries(monkeypatch, patience=0.03)
+    with pytest.raises(GpuslabError, match="all attempts failed"):
         array[50]
-    with pytest.raises(GpuslabError, match="3 attempts failed"):
+    with pytest.raises(GpuslabError, match="all attempts failed"):
         gpuslab.open(url, storage_options=options)
 
 
@@ -161,7 +161,8 @@ def shown_by(attempt):
     return "".join(traceback.format_exception(caught.type, caught.value, None))
 
 
-def test_no_credential_is_shown(tmp_path, web, s3_port):
+def test_no_credential_is_shown(tmp_path, web, s3_port, monkeypatch, capsys):
+    servers.hurry_retries(monkeypatch, patience=0.2)
     support.write_zarr2(tmp_path, X, chunks=(7, 5, 4))
     url = web.url.replace("//", "//user:hunter2@") + "/v2.zarr?signature=hunter2"
     array = gpuslab.open(url)
@@ -174,7 +175,9 @@ def test_no_credential_is_shown(tmp_path, web, s3_port):
         shown_by(lambda: gpuslab.open("s3://bucket/x.npy", storage_options=servers.s3_options(s3_port, "hunter2")))
     )
     assert "403" in shown[-1]
-    assert "hunter2" not in repr(shown)
+    notices = capsys.readouterr().err
+    assert "waiting for" in notices
+    assert "hunter2" not in repr(shown) + notices
 
 
 @pytest.mark.parametrize("format", ["npy", "zarr 2"])

@@ -9,7 +9,9 @@ import os
 import weakref
 from typing import IO, Any, Iterable
 
+from gpuslab.common.sizes import KiB
 from gpuslab.errors import MissingFileError, UnreadableError
+from gpuslab.sources.versions import FileVersion, Versions, changed
 
 MOST_TARGETS = 1024  # of one vectored read: the system's IOV_MAX
 
@@ -78,7 +80,9 @@ def stamp(path: str) -> tuple[int, int, int]:
 
 
 class OpenFile(File):
-    def __init__(self, path: str) -> None:
+    """A local file. If `versions` has seen the path before, it must be the same file."""
+
+    def __init__(self, path: str, versions: Versions | None = None) -> None:
         self.path = path
         try:
             self.descriptor = os.open(path, os.O_RDONLY)
@@ -87,18 +91,24 @@ class OpenFile(File):
         except OSError as error:
             raise UnreadableError(f"{path} can't be opened: {error.strerror}.") from error
         weakref.finalize(self, os.close, self.descriptor).atexit = False
-        self._opened_as = os.fstat(self.descriptor)
-        self.size = self._opened_as.st_size
+        self._versions = Versions(checksum_bytes=64 * KiB) if versions is None else versions
+        if path in self._versions.files:
+            self.require_unchanged()
+        else:
+            self._versions.files[path] = FileVersion.with_checksum(self.descriptor, self._versions)
+        self.size = self._versions.files[path].size
 
     def require_unchanged(self) -> None:
-        now = os.fstat(self.descriptor)
-        if now.st_size < self.size:
-            raise OSError(f"the file was truncated from {self.size:,} to {now.st_size:,} bytes after it was opened")
-        if now.st_mtime_ns != self._opened_as.st_mtime_ns:
-            raise OSError("the file was written to after it was opened; open it again")
-        was_moved = now.st_nlink == 0 or now.st_ctime_ns != self._opened_as.st_ctime_ns
-        if was_moved and os.path.exists(self.path) and not os.path.samestat(now, os.stat(self.path)):
-            raise OSError("the file was replaced after it was opened; open it again")
+        version, status = self._versions.files[self.path], os.fstat(self.descriptor)
+        if version.describes(status):
+            return
+        try:
+            was_renamed, was_replaced = False, not os.path.samestat(status, os.stat(self.path))
+        except OSError:
+            was_renamed, was_replaced = True, False
+        if was_replaced:
+            raise changed(self.path, "replaced")
+        self._versions.files[self.path] = version.confirmed(self.descriptor, self.path, was_renamed)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         """Fill `buffer`. Holds no lock and releases the GIL."""

@@ -3,188 +3,46 @@
 from __future__ import annotations
 
 import json
-import os
 import re
-import threading
 import time
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Mapping
 
-from gpuslab.errors import ArgumentError, MissingFileError, NotInstalledError, UnreadableError
+from isal import isal_zlib
+
+from gpuslab.errors import MissingFileError, UnreadableError, warn_once
+from gpuslab.sources import clients
+from gpuslab.sources.clients import fresh_info
+from gpuslab.sources.endpoints import Endpoint, is_denial
 from gpuslab.sources.files import File
 from gpuslab.sources.magic import ZARR_METADATA
-from gpuslab.sources.names import without_secrets
+from gpuslab.sources.remote_versions import ObjectVersion
+from gpuslab.sources.versions import Versions, changed, warn_of_doubt
 from gpuslab.sources.zarr_stores import joined, names_under
 
-ATTEMPTS = 5
-_SECONDS_TO_ANSWER = 30
-_VERSION_FIELDS = ("size", "ETag", "etag", "generation", "Last-Modified")
+_METADATA = (*ZARR_METADATA, ".zattrs", ".zmetadata")
+_NO_SUCH_KEY = "gpuslab-absent-key"
+_CLOCK_SLACK = 2  # seconds, since HTTP dates have whole ones
+_ABSENT = ObjectVersion(size=-1)
 
 
-class _RefusedError(Exception):
-    """Another attempt would get the same answer."""
-
-
-class _Endpoint:
-    """A URL, with the keys under it."""
-
-    def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
-        if not isinstance(storage_options or {}, Mapping):
-            raise ArgumentError("storage_options= must be a dict.")
-        self.name = without_secrets(url).rstrip("/")
-        self._url, self._options = url, dict(storage_options or {})
-        self._secrets = [*re.findall(r"(?<=://)[^/]*@|(?<=\?).+", url), *_texts_in(self._options)]
-        self._connections: dict[int, tuple[Any, str]] = {}  # by process, since a client doesn't survive a fork
-        self._versions: dict[str, tuple[float, Any]] = {}
-        self._version_locks: dict[int, threading.Lock] = {}
-        # fsspec's caches let one thread read a file that another is still downloading.
-        self._locks = [threading.Lock() for _ in range(256)] if "::" in url.partition("://")[0] else []
-        self._connection()
-
-    def _connection(self) -> tuple[Any, str]:
-        if os.getpid() not in self._connections:
-            try:
-                import fsspec
-                import tenacity  # noqa: F401
-
-                self._locks = [threading.Lock() for _ in self._locks]
-                connection = fsspec.core.url_to_fs(self._url, **_with_defaults(self._url, self._options))
-            except ImportError as error:
-                raise NotInstalledError(f"{self.name} needs gpuslab's [remote] extra: {error}") from None
-            except (TypeError, ValueError) as error:
-                raise UnreadableError(f"{self.name} can't be opened: {self._redacted(error)}.") from None
-            self._connections[os.getpid()] = connection
-        return self._connections[os.getpid()]
-
-    def _redacted(self, error: BaseException) -> str:
-        text = re.sub(r"\w+://[^\s'\"]+", lambda url: without_secrets(url[0]), str(error) or type(error).__name__)
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return text
-
-    def ask(self, key: str, request: Callable[[Any, str], Any]) -> Any:
-        """None where the server says that the key is absent."""
-        import tenacity
-
-        system, root = self._connection()
-        base, mark, query = root.partition("?")
-        path = f"{base.rstrip('/')}/{key}{mark}{query}" if key else root
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(lambda error: isinstance(error, Exception) and _verdict(error) is None),
-            stop=tenacity.stop_after_attempt(ATTEMPTS),
-            wait=tenacity.wait_random_exponential(0.2),
-            reraise=True,
-        )
-        try:
-            with self._locks[hash(key) % len(self._locks)] if self._locks else threading.Lock():
-                return retrying(request, system, path)
-        except Exception as error:
-            verdict = _verdict(error)
-            if verdict == "absent":
-                return None
-            reason = verdict or f"{ATTEMPTS} attempts failed, the last with: {self._redacted(_cause(error))}"
-        # Raised out here, so that the original, which may hold a credential, isn't chained.
-        raise UnreadableError(f"{joined(self.name, key)}: {reason}.")
-
-    def read(self, key: str, start: int = 0, count: int | None = None) -> bytes | None:
-        def request(system: Any, path: str) -> bytes:
-            if count is None:
-                return system.cat_file(path)
-            first = max(0, system.info(path)["size"] + start) if start < 0 else start
-            data = system.cat_file(path, start=first, end=first + count)
-            if len(data) != count and first + len(data) != system.info(path)["size"]:
-                raise OSError(f"{len(data):,} bytes came in place of {count:,}")
-            return data
-
-        return self.ask(key, request)
-
-    def exists(self, key: str) -> bool:
-        return self.ask(key, lambda system, path: system.info(path)) is not None
-
-    def version(self, key: str) -> object:
-        """As of now or later, so it vouches for all that was read before. Threads that ask together share a request."""
-        now = time.monotonic()
-        with self._version_locks.setdefault(os.getpid(), threading.Lock()):
-            asked_at, answer = self._versions.get(key, (now, None))
-            if asked_at <= now:
-                asked_at = time.monotonic()
-                self._connection()[0].invalidate_cache()
-                try:
-                    answer = self.ask(key, lambda system, path: system.info(path))
-                except UnreadableError as error:
-                    answer = str(error)
-                self._versions[key] = asked_at, answer
-        if isinstance(answer, str):
-            raise UnreadableError(answer)
-        if answer is None:
-            raise FileNotFoundError("it was deleted after it was opened")
-        return [answer.get(name) for name in _VERSION_FIELDS]
-
-
-def _texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, (Mapping, list, tuple)):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _texts_in(each)
-    elif isinstance(value, str) and len(value) > 3:
-        yield value
-
-
-def _cause(error: BaseException) -> BaseException:
-    """fsspec's HTTP client calls every failure of `info` a missing file."""
-    is_disguised = isinstance(error, FileNotFoundError) and re.match("https?://", str(error))
-    return error.__cause__ if is_disguised and error.__cause__ else error
-
-
-def _verdict(error: BaseException) -> str | None:
-    """None for a failure that may pass."""
-    error = _cause(error)
-    status = getattr(error, "status", None) or getattr(error, "code", None)
-    if isinstance(error, FileNotFoundError) or status == 404:
-        return "absent"
-    if isinstance(error, PermissionError) or status in (401, 403) or str(error).startswith("Forbidden"):
-        return f"access is denied ({status or 403}). Check the credentials, or storage_options="
-    if type(error).__name__ == "NoCredentialsError":
-        return "no credentials were found. Give some, or storage_options={'anon': True}"
-    if isinstance(error, _RefusedError):
-        return str(error)
-    is_final = isinstance(status, int) and 400 <= status < 500 and status not in (408, 429)
-    return f"the server answers {status}" if is_final else None
-
-
-async def _require_range(response: Any) -> None:
-    """Before the body is read, which would be the whole file."""
-    if response.status == 200 and "Range" in response.request_info.headers:
-        asked = response.request_info.headers["Range"]
-        if not asked.startswith("bytes=0-") or (response.content_length or 2**63) > int(asked[8:]) + 1:
-            response.close()
-            raise _RefusedError("the server ignores Range requests. Download the file, or use another server")
-    if response.status >= 400 and response.status != 404:
-        response.raise_for_status()
-
-
-def _with_defaults(url: str, options: dict[str, Any]) -> dict[str, Any]:
-    *layers, protocol = url.partition("://")[0].split("::")
-    own = dict(options.get(protocol, {}) if layers else options)
-    if protocol in ("http", "https"):
-        import aiohttp
-
-        timeout = aiohttp.ClientTimeout(sock_connect=_SECONDS_TO_ANSWER, sock_read=_SECONDS_TO_ANSWER)
-        own["client_kwargs"] = {"timeout": timeout, **own.get("client_kwargs", {}), "raise_for_status": _require_range}
-    elif protocol in ("s3", "s3a"):
-        own["config_kwargs"] = {"max_pool_connections": 128, **own.get("config_kwargs", {})}
-        own.setdefault("max_concurrency", 1)  # or it asks for each object's size first
-    return {**options, protocol: own} if layers else own
+def _part(system: Any, path: str, start: int, count: int) -> bytes:
+    data = system.cat_file(path, start=start, end=start + count)
+    if len(data) != count and start + len(data) < fresh_info(system, path)["size"]:
+        raise OSError(f"{len(data):,} bytes came in place of {count:,}")
+    if len(data) > count:
+        raise clients.RefusedError("the server ignores Range requests. Download the file, or use another server")
+    return data
 
 
 class RemoteFile(File):
     is_remote = True
 
-    def __init__(self, endpoint: _Endpoint, size: int) -> None:
-        self._endpoint, self.path, self.size = endpoint, endpoint.name, size
-        self._version = endpoint.version("")
+    def __init__(self, endpoint: Endpoint, version: ObjectVersion) -> None:
+        self._endpoint, self.path, self.size, self._version = endpoint, endpoint.name, version.size or 0, version
 
     def read(self, offset: int, count: int) -> bytes:
         count = max(0, min(count, self.size - offset))
-        data = self._endpoint.read("", offset, count) if count else b""
+        data = self._endpoint.ask("", lambda system, path: _part(system, path, offset, count)) if count else b""
         if data is None or len(data) != count:
             raise UnreadableError(f"{self.path} was deleted or truncated after it was opened.")
         return data
@@ -193,16 +51,148 @@ class RemoteFile(File):
         buffer[:] = self.read(offset, len(buffer))
 
     def require_unchanged(self) -> None:
-        if self._endpoint.version("") != self._version:
-            raise OSError("it was replaced after it was opened; open it again")
+        info = self._endpoint.info("")
+        if info is None or self._version.contradicts(ObjectVersion.of_info(info)):
+            raise changed(self.path, "replaced" if info else "deleted")
 
 
-class RemoteStore(_Endpoint):
+class RemoteStore:
+    """A Zarr store. Each chunk's version is noted from the response that brings it."""
+
+    def __init__(self, endpoint: Endpoint, versions: Versions) -> None:
+        self._endpoint, self._versions = endpoint, versions
+        self.name, self._url = endpoint.name, endpoint.url  # the name lacks the query, which may tell two apart
+        self._watched: set[str] = set()  # the keys of arrays' metadata
+        self._witness = ""  # a key that is known to be readable
+        self._hides_metadata = self._hides_chunks = False  # it answers 403 where they are absent
+
+    def find_metadata(self) -> bool:
+        """Whether this is a store. Also learns how it answers for an absent key, while the credentials are good."""
+        denial, has_404 = None, False
+        for name in ZARR_METADATA:
+            try:
+                text = self.read(name)
+            except UnreadableError as error:
+                if not is_denial(error, 403):
+                    raise
+                denial = error
+            else:
+                has_404 = has_404 or text is None
+                if (text or b"").lstrip().startswith(b"{"):
+                    self._witness = self._witness or name
+            if self._witness and (denial or has_404):
+                break
+        if denial and not self._witness:
+            raise denial
+        if denial:
+            self._hides_metadata = not has_404
+            try:  # a server may forbid only the names that begin with a dot
+                self._endpoint.ask(_NO_SUCH_KEY, lambda system, path: system.cat_file(path))
+            except UnreadableError as error:
+                self._hides_chunks = is_denial(error, 403)
+        return bool(self._witness)
+
+    def _ask(self, key: str, request: Callable[[Any, str], Any], warns: bool = False) -> Any:
+        """A 403 means an absent key only if it lies between two requests that the same credentials got through."""
+        is_metadata, known = key.endswith(_METADATA), self._versions.recall(self._url, key)
+        for _ in range(2):
+            try:
+                return self._endpoint.ask(key, request)
+            except UnreadableError as error:
+                is_hidden = (self._hides_metadata if is_metadata else self._hides_chunks) and is_denial(error, 403)
+                if not is_hidden or known not in (None, _ABSENT):
+                    raise
+            if known == _ABSENT:
+                return None
+            self._info(next(iter(self._watched), self._witness))
+        if warns and not is_metadata:
+            warn_once(
+                f"{self.name} answers 403 for absent keys, so the chunk {key} is taken to be absent. If it is there "
+                "but forbidden, its fill value is wrong. strict=True refuses such chunks; the right to list the "
+                "bucket settles it.",
+                about=f"403 from {self.name}",
+            )
+        return None
+
+    def read(self, key: str, start: int = 0, count: int | None = None) -> bytes | None:
+        if key.endswith(_METADATA):
+            data = self._ask(key, lambda system, path: system.cat_file(path))
+            return data and data[start:][:count]
+        known = self._versions.recall(self._url, key)
+        found = self._ask(key, lambda system, path: self._fetch(system, path, start, count, known), warns=True)
+        data, versions = found or (None, [_ABSENT])
+        for version in versions:
+            self._note(key, version)
+        return data
+
+    def _fetch(
+        self, system: Any, path: str, start: int, count: int | None, known: ObjectVersion | None
+    ) -> tuple[bytes, list[ObjectVersion]]:
+        """The bytes, and the versions that the object was seen to have around then."""
+        versions = []
+        if start < 0 or (count is not None and known is None and not self._endpoint.shows_headers):
+            versions.append(ObjectVersion.of_info(fresh_info(system, path)))
+            start = max(0, (versions[0].size or 0) + start) if start < 0 else start
+        with clients.listening() as reply:
+            data = system.cat_file(path) if count is None else _part(system, path, start, count)
+        if self._endpoint.shows_headers and reply.headers:
+            version = ObjectVersion.of_headers(reply.headers)
+        elif count is None and known and known.checksum is not None:
+            version = ObjectVersion()
+        else:
+            version = ObjectVersion.of_info(fresh_info(system, path))
+        if count is None:
+            version = version._replace(size=len(data), checksum=isal_zlib.crc32(data))
+        return data, [*versions, version]
+
+    def _note(self, key: str, version: ObjectVersion) -> None:
+        known = self._versions.recall(self._url, key)
+        if known is None:
+            self._judge_by_time(key, version)
+        elif (known == _ABSENT) != (version == _ABSENT):
+            raise changed(key, "created" if known == _ABSENT else "deleted")
+        elif known.contradicts(version):
+            raise changed(key, "replaced")
+        self._versions.remember(self._url, key, known.completed_by(version) if known else version)
+
+    def _judge_by_time(self, key: str, version: ObjectVersion) -> None:
+        """For a chunk that is seen for the first time. A time in the future tells of another clock, not of a change."""
+        opened_at, lead = self._versions.files[self._url]
+        if not isinstance(version.time, (int, float)):
+            return
+        if lead is None:  # the server doesn't tell its time, and its clock may be ahead
+            if opened_at < version.time <= time.time():
+                warn_of_doubt(joined(self.name, key))
+        elif opened_at < int(version.time) <= time.time() + lead + _CLOCK_SLACK:
+            raise changed(key, "written")
+
+    def exists(self, key: str) -> bool:
+        return self._ask(key, fresh_info) is not None
+
+    def version(self, key: str) -> object:
+        # With its time, even where the tag stays: a store that is written again has the same metadata.
+        version = ObjectVersion.of_info(self._info(key))
+        if key not in self._watched:
+            if self._versions.files.setdefault(joined(self._url, key), version) != version:
+                raise changed(self.name, "replaced")
+            self._watched = self._watched | {key}
+        return version
+
+    def _info(self, key: str) -> dict[str, Any]:
+        if (info := self._endpoint.info(key)) is None:
+            raise FileNotFoundError("it was deleted after it was opened")
+        return info
+
     def children(self, key: str) -> list[str]:
         if not re.search("https?://", self.name):
-            entries = self.ask(key, lambda system, path: system.ls(path, detail=True)) or []
-            return [entry["name"].rstrip("/").rpartition("/")[2] for entry in entries if entry["type"] == "directory"]
-        # A web server needn't list folders. Consolidated metadata is trusted for the names, and for no more.
+            try:
+                entries = self._endpoint.ask(key, lambda system, path: system.ls(path, detail=True)) or []
+            except UnreadableError as error:
+                if not is_denial(error, 403):
+                    raise
+            else:
+                return [each["name"].rstrip("/").rpartition("/")[2] for each in entries if each["type"] == "directory"]
+        # A server needn't list folders. Consolidated metadata is trusted for the names, and for no more.
         try:
             consolidated = json.loads(self.read(".zmetadata") or self.read("zarr.json") or "{}")
             names = (consolidated.get("consolidated_metadata") or consolidated)["metadata"]
@@ -212,22 +202,26 @@ class RemoteStore(_Endpoint):
         return names_under({tuple(re.sub(r"/?\.z\w+$", "", name).split("/")) for name in names} - {("",)}, key)
 
 
-def open_url(url: str, storage_options: Mapping[str, Any] | None) -> RemoteFile | RemoteStore:
-    store = RemoteStore(url, storage_options)
+def open_url(url: str, storage_options: Mapping[str, Any] | None, versions: Versions) -> RemoteFile | RemoteStore:
+    endpoint = Endpoint(url, storage_options)
     refusal, info = None, None
     try:
-        info = store.ask("", lambda system, path: system.info(path))
+        info = endpoint.info("")
     except UnreadableError as error:  # a server may forbid a folder, and serve what is in it
         if "denied" not in str(error):
             raise
         refusal = error
     may_be_a_folder = not info or info["type"] != "file" or not info["size"] or info.get("mimetype") == "text/html"
-    if may_be_a_folder and any((store.read(name) or b"").lstrip().startswith(b"{") for name in ZARR_METADATA):
+    if may_be_a_folder and (store := RemoteStore(endpoint, versions)).find_metadata():
+        versions.files.setdefault(url, (time.time() + (endpoint.lead or 0), endpoint.lead))
         return store
     if info is None or info["type"] != "file":
         raise refusal or MissingFileError(
-            f"{store.name} is neither a file nor a Zarr store (404). Check the URL; for shards, give a list of them."
+            f"{endpoint.name} is neither a file nor a Zarr store (404). Check the URL; for shards, give a list of them."
         )
     if info["size"] is None:
-        raise UnreadableError(f"The server doesn't tell the size of {store.name}. Download the file.")
-    return RemoteFile(store, info["size"])
+        raise UnreadableError(f"The server doesn't tell the size of {endpoint.name}. Download the file.")
+    version = ObjectVersion.of_info(info)
+    if versions.files.setdefault(url, version).contradicts(version):
+        raise changed(endpoint.name, "replaced")
+    return RemoteFile(endpoint, version)

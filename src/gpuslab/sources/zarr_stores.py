@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
-import time
+import stat
+import weakref
 import zipfile
-from typing import Protocol
+from typing import Callable, Protocol
 
-from gpuslab.sources.files import stamp
+from gpuslab.sources.folder_watch import FolderWatch
 from gpuslab.sources.magic import ZARR_METADATA
+from gpuslab.sources.versions import Versions
 from gpuslab.sources.zips import Archive
 
 
@@ -16,7 +18,10 @@ class Store(Protocol):
     name: str
 
     def read(self, key: str, start: int = 0, count: int | None = None) -> bytes | None:
-        """None only where the key is certainly absent. A negative `start` counts from the end."""
+        """None only where the key is certainly absent. A negative `start` counts from the end.
+
+        Raises for a chunk that has changed, vanished or appeared since it was first seen.
+        """
 
     def exists(self, key: str) -> bool: ...
 
@@ -31,37 +36,78 @@ def joined(*parts: str) -> str:
     return "/".join(filter(None, parts))
 
 
+_MOST_HELD = 32  # folders, since a program may open thousands of stores
+_held: weakref.WeakSet[Folder] = weakref.WeakSet()
+
+
 class Folder:
-    def __init__(self, path: str, may_change: bool = False) -> None:
-        self.name = path
-        self._opened_at = float("inf") if may_change else time.time_ns()
+    """A store in a local folder. An array in it is watched from the first time that its `version` is asked for."""
+
+    def __init__(self, path: str, may_change: bool = False, versions: Versions | None = None) -> None:
+        self.name, self._may_change = path, may_change
+        self._versions = Versions() if versions is None else versions
+        self._watches: dict[str, FolderWatch] = {}  # by the key of the array's metadata
+        self._descriptor, self._prefix = None, f"{path}/"
+        if not may_change and len(_held) < _MOST_HELD:  # so that the folders around the store may be renamed
+            around, own = os.path.split(os.path.abspath(path))
+            self._descriptor, self._prefix = os.open(around, os.O_PATH), f"{own}/"
+            weakref.finalize(self, os.close, self._descriptor).atexit = False
+            _held.add(self)
 
     def read(self, key: str, start: int = 0, count: int | None = None) -> bytes | None:
-        path = f"{self.name}/{key}"
-        try:
-            with open(path, "rb", buffering=0) as file:
-                data = file.readall() if count is None else _part(file.fileno(), start, count)
-                status = os.fstat(file.fileno())
-        except (FileNotFoundError, NotADirectoryError):
-            if os.path.islink(path):
-                raise OSError(f"{path} is a link to nothing") from None
-            while not os.path.exists(path):
-                path = os.path.dirname(path)
-            data, status = None, os.stat(path)
         is_metadata = key.endswith((*ZARR_METADATA, ".zattrs"))
-        # A time in the future tells of another machine's clock, not of a change.
-        if self._opened_at < status.st_mtime_ns <= time.time_ns() and not is_metadata:
-            raise OSError(f"{key} was written or deleted after the store was opened; open it again")
+        watches = [] if is_metadata else [watch for watch in self._watches.values() if key.startswith(watch.prefix)]
+        return self._read(key, start, count, watches[0] if watches else None)
+
+    def _read(self, key: str, start: int, count: int | None, watch: FolderWatch | None) -> bytes | None:
+        try:
+            file = open(key, "rb", buffering=0, opener=self._open)  # noqa: SIM115
+        except (FileNotFoundError, NotADirectoryError):
+            if self._is_a(stat.S_ISLNK, key, follow_symlinks=False):
+                raise OSError(f"{self.name}/{key} is a link to nothing") from None
+            if watch:
+                watch.check_absent(key, self._status)
+            return None
+        with file:
+            data = file.readall() if count is None else _part(file.fileno(), start, count)
+            if watch:
+                watch.check(key, file.fileno(), data, self._status)
         return data
 
+    def _open(self, key: str, flags: int) -> int:
+        return os.open(self._prefix + key, flags, dir_fd=self._descriptor)
+
+    def _status(self, key: str, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self._prefix + key, dir_fd=self._descriptor, follow_symlinks=follow_symlinks)
+
+    def _is_a(self, kind: Callable[[int], bool], key: str, follow_symlinks: bool = True) -> bool:
+        try:
+            return kind(self._status(key, follow_symlinks).st_mode)
+        except OSError:
+            return False
+
     def exists(self, key: str) -> bool:
-        return os.path.isfile(f"{self.name}/{key}")
+        return self._is_a(stat.S_ISREG, key)
 
     def children(self, key: str) -> list[str]:
-        return [entry.name for entry in os.scandir(f"{self.name}/{key}") if entry.is_dir()]
+        descriptor = self._open(key, os.O_RDONLY)
+        try:
+            return [entry.name for entry in os.scandir(descriptor) if entry.is_dir()]
+        finally:
+            os.close(descriptor)
 
     def version(self, key: str) -> object:
-        return stamp(f"{self.name}/{key}")
+        if key not in self._watches and not self._may_change:
+            known, path = self._versions.files, f"{self.name}/{key}"
+            if path not in known:
+                known[path] = FolderWatch(self.name, key, self._versions)
+            self._read(key, 0, None, known[path])  # a shard that is opened again must have the same metadata
+            self._watches = {**self._watches, key: known[path]}
+        try:
+            status = os.stat(f"{self.name}/{key}")
+        except FileNotFoundError:
+            status = self._status(key)
+        return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _part(descriptor: int, start: int, count: int) -> bytes:

@@ -1,0 +1,146 @@
+"""fsspec's clients, set up to leave retries to gpuslab and to show the headers that fsspec drops."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import os
+from typing import Any, Iterator, Mapping
+
+SHOW_HEADERS = ("http", "https", "s3", "s3a", "gs", "gcs")  # protocols
+_SECONDS_TO_ANSWER = 30
+
+
+class RefusedError(Exception):
+    """Another attempt would get the same answer."""
+
+
+class BusyError(Exception):
+    """An HTTP status that may pass. No client knows this class, so none retries it by itself."""
+
+    def __init__(self, status: int, headers: Mapping[str, str]) -> None:
+        super().__init__(f"the server answers {status}")
+        self.status, self.headers = status, headers
+
+
+def may_pass(status: int) -> bool:
+    return status in (408, 429) or (status >= 500 and status not in (501, 505))
+
+
+class Reply:
+    """What the server last answered to the calls within `listening`."""
+
+    headers: Mapping[str, str] = {}  # whose names ignore case
+    busy: BusyError | None = None
+
+
+# asyncio hands the calling thread's context to the task that runs its request.
+_reply: contextvars.ContextVar[Reply] = contextvars.ContextVar("reply")
+
+
+@contextlib.contextmanager
+def listening() -> Iterator[Reply]:
+    token = _reply.set(Reply())
+    try:
+        yield _reply.get()
+    finally:
+        _reply.reset(token)
+
+
+def connect(url: str, options: dict[str, Any]) -> tuple[Any, str]:
+    """A file system, and the URL's path in it."""
+    import fsspec
+
+    *layers, protocol = url.partition("://")[0].split("::")
+    own = _with_defaults(protocol, dict(options.get(protocol, {}) if layers else options))
+    system, root = fsspec.core.url_to_fs(url, **({**options, protocol: own} if layers else own))
+    if protocol in ("s3", "s3a"):
+        s3 = _behind_cache(system)
+        s3.retries = 1
+        if not layers:
+            s3.connect().meta.events.register("after-call.s3", _note_s3_response, unique_id="gpuslab")
+    return system, root
+
+
+def _is_cache(system: Any) -> bool:
+    return hasattr(system, "hash_name")
+
+
+def _behind_cache(system: Any) -> Any:
+    return system.fs if _is_cache(system) else system
+
+
+def fresh_info(system: Any, path: str) -> dict[str, Any]:
+    system = _behind_cache(system)
+    system.invalidate_cache()  # of listings, from which `info` would answer
+    return system.info(path)
+
+
+@contextlib.contextmanager
+def discarding_partial_download(system: Any, path: str) -> Iterator[None]:
+    """fsspec's caches would take what is left of a download that was cut off for the whole object."""
+    cached = os.path.join(system.storage[-1], system.hash_name(path)) if _is_cache(system) else ""
+    is_new = cached and not os.path.exists(cached)
+    try:
+        yield
+    except BaseException:
+        if is_new and os.path.exists(cached):
+            os.remove(cached)
+        raise
+
+
+def _with_defaults(protocol: str, own: dict[str, Any]) -> dict[str, Any]:
+    if protocol in ("http", "https"):
+        import aiohttp
+
+        timeout = aiohttp.ClientTimeout(sock_connect=_SECONDS_TO_ANSWER, sock_read=_SECONDS_TO_ANSWER)
+        given = own.get("client_kwargs", {})
+        hooks = {"raise_for_status": _check_response, "trace_configs": [*given.get("trace_configs", ()), _gate()]}
+        own["client_kwargs"] = {"timeout": timeout, **given, **hooks}
+    elif protocol in ("gs", "gcs"):
+        own["session_kwargs"] = {**own.get("session_kwargs", {}), "raise_for_status": _note_response}
+    elif protocol in ("s3", "s3a"):
+        defaults = {"max_pool_connections": 128, "retries": {"total_max_attempts": 1}}
+        own["config_kwargs"] = {**defaults, **own.get("config_kwargs", {})}
+        own.setdefault("max_concurrency", 1)  # or it asks for each object's size first
+    return own
+
+
+def _note_s3_response(http_response: Any, **_: Any) -> None:
+    _reply.get(Reply()).headers = http_response.headers
+
+
+async def _note_response(response: Any) -> None:
+    reply = _reply.get(Reply())
+    reply.headers = response.headers
+    if may_pass(response.status):
+        response.release()
+        reply.busy = BusyError(response.status, response.headers)
+        raise reply.busy
+
+
+async def _check_response(response: Any) -> None:
+    """Before the body is read, which would be the whole file if the range is ignored."""
+    await _note_response(response)
+    if response.status == 200 and "Range" in response.request_info.headers:
+        asked = response.request_info.headers["Range"]
+        if not asked.startswith("bytes=0-") or (response.content_length or 2**63) > int(asked[8:]) + 1:
+            response.close()
+            raise RefusedError("the server ignores Range requests. Download the file, or use another server")
+    if response.status >= 400 and response.status != 404:
+        response.raise_for_status()
+
+
+@functools.lru_cache(None)  # fsspec shares a client between equal options only
+def _gate() -> Any:
+    """Stops the GET that fsspec sends right after a failed HEAD, where the server has asked for a pause."""
+    import aiohttp
+
+    async def stop_if_busy(*_: Any) -> None:
+        if (busy := _reply.get(Reply()).busy) and "Retry-After" in busy.headers:
+            raise busy
+
+    trace = aiohttp.TraceConfig()
+    trace.on_request_start.append(stop_if_busy)
+    return trace

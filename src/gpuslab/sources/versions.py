@@ -1,0 +1,108 @@
+"""What a dataset's files and objects were when it first saw them, and whether a local file is still that."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, NamedTuple
+
+from isal import isal_zlib
+
+from gpuslab.common.sizes import KiB, MiB
+from gpuslab.errors import warn_once
+
+MOST_CHUNKS = 100_000  # that a dataset remembers, at about 300 bytes each
+_PAGE = 4 * KiB
+_SAMPLED_PAGES = 16
+
+
+class Versions:
+    """One dataset's memory of its files. Shards share it, so it outlives one that is closed and opened again.
+
+    Once it is full it keeps what it has, since eviction by age never hits under repeated epochs.
+    """
+
+    def __init__(self, checksum_bytes: int = 8 * MiB) -> None:
+        self.files: dict[str, Any] = {}  # and arrays: as many as the user named
+        self.checksum_bytes = checksum_bytes  # that opening may still read
+        self.seconds_listed = 0.0
+        self._chunks: dict[int, Any] = {}
+
+    def __len__(self) -> int:
+        return len(self._chunks)
+
+    def recall(self, store: str, key: str) -> Any:
+        return self._chunks.get(hash((store, key)))
+
+    def has_room_for(self, store: str, key: str) -> bool:
+        return len(self._chunks) < MOST_CHUNKS or hash((store, key)) in self._chunks
+
+    def remember(self, store: str, key: str, version: Any) -> None:
+        if self.has_room_for(store, key):
+            self._chunks[hash((store, key))] = version
+
+
+class FileVersion(NamedTuple):
+    """A local file's status, and perhaps a checksum of all its contents or of a sample."""
+
+    inode: int
+    size: int
+    modified: int
+    changed: int  # ctime, which no program can put back
+    rights: int  # a hash of what else moves the ctime
+    checksum: int | None = None
+    is_whole: bool = False
+
+    @classmethod
+    def of(cls, status: os.stat_result, checksum: int | None = None, is_whole: bool = False) -> FileVersion:
+        rights = hash((status.st_mode, status.st_uid, status.st_gid, status.st_nlink))
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, rights, checksum, is_whole)
+
+    @classmethod
+    def with_checksum(cls, descriptor: int, versions: Versions) -> FileVersion:
+        """Of the whole file if that leaves half of what `versions` may still read, and else of a sample."""
+        status, sample_bytes = os.fstat(descriptor), _SAMPLED_PAGES * _PAGE
+        if versions.checksum_bytes <= 0:
+            return cls.of(status)
+        is_whole = status.st_size <= max(sample_bytes, versions.checksum_bytes // 2)
+        versions.checksum_bytes -= max(_PAGE, status.st_size if is_whole else sample_bytes)
+        return cls.of(status, _checksum(descriptor, status.st_size, is_whole), is_whole)
+
+    def describes(self, status: os.stat_result) -> bool:
+        return self[:4] == (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    def confirmed(self, descriptor: int, path: str, was_renamed: bool = False) -> FileVersion:
+        """The file's version now. Raises unless only its status has changed, as by chmod, a link or a rename."""
+        now = FileVersion.of(os.fstat(descriptor), self.checksum, self.is_whole)
+        is_same_inode = now.inode == self.inode
+        if now.size < self.size and is_same_inode:
+            raise changed(path, f"truncated from {self.size:,} to {now.size:,} bytes")
+        if (now.size, now.modified) != (self.size, self.modified) or (
+            self.checksum is not None and self.checksum != _checksum(descriptor, self.size, self.is_whole)
+        ):
+            raise changed(path, "written to" if is_same_inode else "replaced")
+        if self.is_whole or (is_same_inode and (was_renamed or now.rights != self.rights)):
+            return now
+        if not is_same_inode and now.changed != self.changed:  # FUSE may give a new number to the same file
+            raise changed(path, "replaced")
+        warn_of_doubt(path)
+        return now
+
+
+def _checksum(descriptor: int, size: int, is_whole: bool) -> int:
+    if is_whole:
+        return isal_zlib.crc32(os.pread(descriptor, size, 0))
+    offsets = (k * (size - _PAGE) // (_SAMPLED_PAGES - 1) for k in range(_SAMPLED_PAGES))
+    return isal_zlib.crc32(b"".join(os.pread(descriptor, _PAGE, offset) for offset in offsets))
+
+
+def changed(name: str, how: str) -> OSError:
+    return OSError(f"{name} changed after it was opened: it was {how}; open it again")
+
+
+def warn_of_doubt(name: str) -> None:
+    """Neither an error, which would end a run for a chmod that changed nothing, nor silence."""
+    warn_once(
+        f"{name} may have changed after it was opened, and gpuslab can't tell. After chmod, chown or a backup, all is "
+        "well. If the data was rewritten or replaced, this run mixes old and new values: start it again.",
+        about="a file that may have changed",
+    )
