@@ -27,7 +27,7 @@ def tick():
 
 def data_files(path):
     found = [Path(path)] if os.path.isfile(path) else sorted(Path(path).rglob("*"))
-    return [each for each in found if each.is_file() and each.name not in (".zarray", "zarr.json")]
+    return [each for each in found if each.is_file() and each.name not in (".zarray", ".zattrs", "zarr.json")]
 
 
 def keeping_times(path, change):

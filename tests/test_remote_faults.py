@@ -47,7 +47,7 @@ def web(tmp_path):
         yield server
 
 
-@pytest.fixture(params=["http", "s3"])
+@pytest.fixture(params=["http", slow("s3")])
 def remote(request, web):
     """Opens a path in the bucket through either client."""
     if request.param == "http":
@@ -109,6 +109,7 @@ class TestChanges:
         with pytest.raises(GpuslabError, match=how):
             array.sum()
 
+    @pytest.mark.parametrize("remote", ["http", "s3"], indirect=True)
     def test_a_version_costs_no_request(self, bucket, web, remote):
         array = remote(WRITERS["zarr 2"](bucket, X))
         web.requests.clear()
@@ -127,7 +128,9 @@ class TestChanges:
         with pytest.raises(GpuslabError, match="replaced"):
             array[2]
 
-    @pytest.mark.parametrize("field", ["mtime", "created", "LastModified", "updated", "last_modified", "modify"])
+    @pytest.mark.parametrize(
+        "field", ["mtime", "created", "LastModified", "updated", slow("last_modified"), slow("modify")]
+    )
     @pytest.mark.parametrize("format", ["npy", "zarr 2", "sharded"])
     def test_a_file_system_with_times_and_cached_listings(self, bucket, format, field):
         class Timed(fsspec.AbstractFileSystem):
@@ -322,6 +325,7 @@ class TestForbiddenWhereAbsent:
         with pytest.raises(GpuslabError, match="strict"):
             remote(path, strict=True)[59]
 
+    @pytest.mark.parametrize("remote", ["http", "s3"], indirect=True)
     def test_groups(self, bucket, remote):
         group = zarr.open_group(str(path := bucket / "g.zarr"), mode="w")
         group["a/x"] = X

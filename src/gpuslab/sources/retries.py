@@ -111,6 +111,7 @@ class Server:
         """The attempt's result, or its last error."""
         import tenacity
 
+        interrupt = next((each for each in _chain(sys.exc_info()[1]) if isinstance(each, KeyboardInterrupt)), None)
         started, failed_at = time.monotonic(), math.inf
         is_hopeless = started < self._gave_up_at + LONGEST_PAUSE  # or each queued read would wait in its turn
 
@@ -124,7 +125,9 @@ class Server:
             own = min(FIRST_PAUSE * 2 ** min(state.attempt_number - 1, 30), LONGEST_PAUSE) * random.uniform(0.5, 1)
             return max(0, min(max(own, _retry_after(state.outcome.exception())), seconds_left(state)))
 
-        def give_notice(state: Any) -> None:
+        def before_pause(state: Any) -> None:
+            if interrupt:  # a check in a `finally` mustn't begin the wait that Ctrl-C has just ended
+                raise interrupt
             if time.monotonic() + state.next_action.sleep - started >= NOTICE_AFTER:
                 reason = describe(state.outcome.exception())
                 self._tell(f"waiting for {name}: {reason}. Trying again for up to {seconds_left(state):.0f} s.")
@@ -133,7 +136,7 @@ class Server:
             retry=tenacity.retry_if_exception(lambda error: isinstance(error, Exception) and verdict(error) is None),
             stop=lambda state: seconds_left(state) <= 0,
             wait=pause,
-            before_sleep=give_notice,
+            before_sleep=before_pause,
             sleep=cancellation.sleep,
             reraise=True,
         )
