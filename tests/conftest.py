@@ -26,7 +26,8 @@ collect_ignore = [] if importlib.util.find_spec("pytensor") else ["test_other_fr
 
 ON_A_DEVICE = {"graph", "device"}
 OF_THE_BACKEND = {"test_device_failures.py", "test_feed.py", "test_sequence_feed.py", "test_slab.py"}
-NEED_MANY_PACKAGES = {"examples", "test_formats.py", "test_remote.py"}  # which only environment.yml has
+# Which only environment.yml has.
+NEED_MANY_PACKAGES = {"examples", "test_formats.py", "test_remote.py", "test_remote_faults.py"}
 # Each tells from the parts of a file's path whether it runs.
 SELECTIONS = {
     "graph": lambda parts: parts & ON_A_DEVICE,

@@ -14,7 +14,7 @@ import time
 from typing import Iterable
 
 from gpuslab.columns.column import Job
-from gpuslab.common import counters, settings
+from gpuslab.common import cancellation, counters, settings
 from gpuslab.runtime import owned
 
 _SECONDS_IDLE = 0.5
@@ -46,7 +46,8 @@ class Task:
         """Return once every job has run, or raise what one of them raised."""
         if not self._finished.is_set():
             started = time.perf_counter()
-            self._finished.wait()
+            while not self._finished.wait(0.2):  # Python can miss a Ctrl-C that comes just as a wait begins
+                pass
             counters.spent("waiting", started)
         if self._error is not None:
             raise self._error
@@ -71,7 +72,7 @@ class Task:
 
 class _Pool:
     def __init__(self, remote: bool) -> None:
-        self.is_abandoned = False
+        self.is_abandoned = self.is_closing = False
         self._is_remote = remote
         self.lock = threading.RLock()  # the garbage collector may cancel a task on a thread that holds it
         self.tasks: collections.deque[Task] = collections.deque()
@@ -111,6 +112,9 @@ class _Pool:
             thread = threading.Thread(target=self._work, name="gpuslab-worker", daemon=True)
             self._threads.add(thread)
             thread.start()
+            if self._is_remote:  # before h5py's exit handler, which needs a lock that a wait for a server may hold
+                atexit.unregister(_close)
+                atexit.register(_close)
 
     def withdraw(self, task: Task) -> None:
         task._next, task._jobs = None, iter(())
@@ -147,11 +151,13 @@ class _Pool:
             if self.tasks:
                 self._recruit()
         started = time.perf_counter()
+        cancellation.job.is_cancelled = lambda: task._error is not None or self.is_closing
         try:
             job()
         except BaseException as error:
             task._error = task._error or error
         counters.spent("reading", started)
+        del cancellation.job.is_cancelled
         del job  # it holds the buffer, which the waiting thread may expect to own alone
         with self.lock:
             task._running -= 1
@@ -204,6 +210,7 @@ class _Workers:
         """Let running jobs end before the libraries under them shut down."""
         for pool in self.pools:
             with pool.lock:
+                pool.is_closing = True
                 for task in list(pool.tasks):
                     task.cancel()
             pool.dismiss()
@@ -220,4 +227,8 @@ def is_busy() -> bool:
     return any(pool.is_busy for pool in owned(_Workers).pools)
 
 
-atexit.register(lambda: owned(_Workers).close())
+def _close() -> None:
+    owned(_Workers).close()
+
+
+atexit.register(lambda: _close())  # stays in this place, whatever `_recruit` does

@@ -43,17 +43,10 @@ class Picked(Composite):
 class Shards(Composite):
     """Files as one array. A few are open at a time."""
 
-    def __init__(
-        self, paths: Sequence[str], open_one: Callable[[str], Source], version: Callable[[str], object]
-    ) -> None:
-        versions = list(map(version, paths))
-
+    def __init__(self, paths: Sequence[str], open_one: Callable[[str], Source]) -> None:
         @functools.lru_cache(min(max(2, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 32), 64))
         def shard(number: int) -> Source:
-            source = open_one(paths[number])
-            if version(paths[number]) != versions[number]:
-                raise OSError(f"{source.name} changed after it was opened; open it again")
-            return source
+            return open_one(paths[number])
 
         first, lengths = shard(0), []
         for source in map(shard, range(len(paths))):

@@ -14,16 +14,16 @@ from gpuslab.errors import ArgumentError, UnreadableError, WrongTypeError, warn_
 from gpuslab.sources.axes import permuted
 from gpuslab.sources.composite import Picked, Shards
 from gpuslab.sources.fields import FieldSource
-from gpuslab.sources.files import stamp
 from gpuslab.sources.foreign import ForeignSource, is_array_like
 from gpuslab.sources.formats import open_stored, shards_in
 from gpuslab.sources.keys import no_such_key
 from gpuslab.sources.magic import is_zarr
 from gpuslab.sources.memory import MemorySource
-from gpuslab.sources.names import in_natural_order, is_path, is_url, resolve, without_secrets
+from gpuslab.sources.names import in_natural_order, is_path, resolve, without_secrets
 from gpuslab.sources.options import Location, Opened, Options
 from gpuslab.sources.protocol import Source, packing_of
 from gpuslab.sources.sliceable import SliceableSource
+from gpuslab.sources.versions import Versions
 
 _FOR_FILES = "key split stored_dtype shape offset"
 
@@ -49,19 +49,20 @@ def _open_named(names: Any, options: Options) -> tuple[Opened, Location]:
         if len(keys) > 1 or options.key is not None:
             raise ArgumentError("More than one key is given. Give one: after the colon, or as key=.")
         options = dataclasses.replace(options, key=keys.pop())
+    versions = Versions()
     if len(paths) == 1:
-        opened = _arranged(open_stored(paths[0], options), options)
+        opened = _arranged(open_stored(paths[0], options, versions), options)
         return opened, Location(paths[0], dataclasses.replace(options, key=opened.key or None))
     if len(names) > 1 and paths == sorted(paths) != in_natural_order(paths):
         message = "These shards are listed as text sorts, with 10 before 2, and are read so. A pattern reads 2 first."
         warn_once(message, about=f"the order of {paths[0]}")
 
-    first = open_stored(paths[0], options)
+    first = open_stored(paths[0], options, versions)
     key, meaning = first.key, _meaning(first)
     del first
 
     def open_shard(path: str) -> Source:
-        opened = open_stored(path, options)
+        opened = open_stored(path, options, versions)
         if _meaning(opened) != meaning:
             raise UnreadableError(
                 f"{opened.source.name} is no shard of the same array as {without_secrets(paths[0])}: it has another "
@@ -70,7 +71,7 @@ def _open_named(names: Any, options: Options) -> tuple[Opened, Location]:
         source, _, rows = _arranged(opened, options)
         return source if rows is None else cast(Source, Picked(source, rows))
 
-    shards = Shards(paths, open_shard, lambda path: None if is_url(path) else stamp(path))
+    shards = Shards(paths, open_shard)
     is_shared = key and not re.search(r"\d", key)
     return Opened(cast(Source, shards)), Location(
         tuple(paths), dataclasses.replace(options, key=key) if is_shared else options

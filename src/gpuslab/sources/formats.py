@@ -12,23 +12,25 @@ from gpuslab.sources.magic import NPY_MAGIC, ZARR_METADATA, ZIP_MAGICS, is_hdf5,
 from gpuslab.sources.names import in_natural_order, is_url
 from gpuslab.sources.options import Opened, Options
 from gpuslab.sources.refusals import refusal, zip_refusal
+from gpuslab.sources.versions import Versions
 
 ENTRY_POINTS = "gpuslab.formats"
 _HEAD_BYTES = 4096
 
 
-def open_stored(path: str, options: Options) -> Opened:
+def open_stored(path: str, options: Options, versions: Versions) -> Opened:
+    """If `versions` has seen the path before, it must hold the same data."""
     stored: Any
     if is_url(path):
         from gpuslab.sources.remote import open_url
 
-        stored = open_url(path, options.storage_options)
+        stored = open_url(path, options.storage_options, versions)
     elif os.path.isdir(path):
         from gpuslab.sources.zarr_stores import Folder
 
-        stored = Folder(path)
-    elif os.path.isfile(path):
-        stored = OpenFile(path)
+        stored = Folder(path, versions=versions)
+    elif os.path.isfile(path) or not os.path.exists(path):
+        stored = OpenFile(path, versions)
     else:
         raise UnreadableError(f"{path} is a pipe or a device, and rows are read out of order. Save it to a file.")
     return _open_file(stored, options) if isinstance(stored, File) else _open_store(stored, options)
