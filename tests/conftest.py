@@ -33,7 +33,14 @@ OF_THE_BACKEND = {
     "test_state_machine.py",
 }
 # Only environment.yml has their packages.
-NEED_MANY_PACKAGES = {"examples", "test_formats.py", "test_netcdf.py", "test_remote.py", "test_remote_parts.py"}
+NEED_MANY_PACKAGES = {
+    "examples",
+    "test_formats.py",
+    "test_netcdf.py",
+    "test_remote.py",
+    "test_remote_faults.py",
+    "test_remote_parts.py",
+}
 # Each tells from the parts of a file's path whether it runs.
 SELECTIONS = {
     "graph": lambda parts: parts & ON_A_DEVICE,

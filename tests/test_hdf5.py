@@ -349,3 +349,14 @@ def test_a_rewritten_file_is_not_read_with_what_hdf5_remembers_of_it(tmp_path, k
         name = path if kind == "h5py" else name
         gc.collect()
     assert_same(gpuslab.open(name, "x" if name == path else None), -X)
+
+
+@pytest.mark.parametrize("kind", ["virtual", "link", "external"])
+def test_a_file_behind_a_shard_changes_while_the_shard_is_closed(tmp_path, kind):
+    write_values(tmp_path / "values.h5", X)
+    write_values(tmp_path / "new.h5", -X)
+    others = [shutil.copy(tmp_path / "values.h5", tmp_path / f"{number}.h5") for number in range(70)]
+    array = gpuslab.open([others[0], write_holder(tmp_path, kind)[:-3], *others[1:]], "x")
+    os.replace(tmp_path / "new.h5", tmp_path / "values.h5")
+    with pytest.raises(GpuslabError, match="after it was opened"):
+        array[len(X)]

@@ -215,3 +215,13 @@ def test_shards_that_mean_different_things(tmp_path, name, first, second):
 )
 def test_shards_that_say_the_same_in_other_ways(tmp_path, first, second):
     assert not joined(tmp_path, first, second)
+
+
+def test_a_part_of_a_large_row_is_read_alone_and_searched(tmp_path):
+    with netCDF4.Dataset(tmp_path / "x.nc", "w") as file:
+        file.createDimension("t", 2)
+        file.createDimension("k", 10**6)
+        file.createVariable("v", "f4", ("t", "k"))[0, :3] = 1
+    with pytest.warns(GpuslabWarning, match="default fill value"):
+        np.asarray(gpuslab.open(tmp_path / "x.nc")[0, :4])
+    assert gpuslab.stats().bytes_read < 10**5

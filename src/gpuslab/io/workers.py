@@ -14,7 +14,7 @@ import time
 from typing import Iterable
 
 from gpuslab.columns.column import Job
-from gpuslab.common import counters, settings
+from gpuslab.common import cancellation, counters, settings
 from gpuslab.runtime import owned
 
 _NAME = "gpuslab-worker"
@@ -51,7 +51,8 @@ class Task:
             # that the job has started. The main thread is left out, since Ctrl-C would cut its job short.
             if threading.current_thread() is not threading.main_thread():
                 self._pool.work_on(self)
-            self._finished.wait()
+            while not self._finished.wait(0.2):  # Python can miss a Ctrl-C that comes just as a wait begins
+                pass
             counters.spent("waiting", started)
         if self._error is not None:
             raise self._error
@@ -76,7 +77,7 @@ class Task:
 
 class _Pool:
     def __init__(self, remote: bool) -> None:
-        self.is_abandoned = False
+        self.is_abandoned = self.is_closing = False
         self._is_remote = remote
         self.lock = threading.RLock()  # the garbage collector may cancel a task on a thread that holds it
         self.tasks: collections.deque[Task] = collections.deque()
@@ -116,6 +117,9 @@ class _Pool:
             thread = threading.Thread(target=self._work, name=_NAME, daemon=True)
             self._threads.add(thread)
             thread.start()
+            if self._is_remote:  # before h5py's exit handler, which needs a lock that a wait for a server may hold
+                atexit.unregister(_close)
+                atexit.register(_close)
 
     def withdraw(self, task: Task) -> None:
         task._next, task._jobs = None, iter(())
@@ -169,11 +173,14 @@ class _Pool:
     def _run(self, task: Task, job: list[Job]) -> None:
         """Takes the job out of the list: it holds the buffer, which the waiting thread may expect to own alone."""
         started = time.perf_counter()
+        is_outer_cancelled = cancellation.job.is_cancelled  # a job may be run from within another
+        cancellation.job.is_cancelled = lambda: task._error is not None or self.is_closing or is_outer_cancelled()
         try:
             job.pop()()
         except BaseException as error:
             task._error = task._error or error
         counters.spent("reading", started)
+        cancellation.job.is_cancelled = is_outer_cancelled
         with self.lock:
             task._running -= 1
             if task._error is not None or task._next is None:
@@ -224,6 +231,7 @@ class _Workers:
         """Let running jobs end before the libraries under them shut down."""
         for pool in self.pools:
             with pool.lock:
+                pool.is_closing = True
                 for task in list(pool.tasks):
                     task.cancel()
             pool.dismiss()
@@ -244,4 +252,8 @@ def is_busy() -> bool:
     return any(pool.is_busy for pool in owned(_Workers).pools)
 
 
-atexit.register(lambda: owned(_Workers).close())
+def _close() -> None:
+    owned(_Workers).close()
+
+
+atexit.register(lambda: _close())  # stays in this place, whatever `_recruit` does

@@ -24,6 +24,7 @@ from gpuslab.io.reads import read_rows, read_samples
 from gpuslab.io.scan import scan
 from gpuslab.pickles import stable_name
 from gpuslab.sources.names import is_url
+from gpuslab.sources.versions import FileVersion
 from gpuslab.sources.view import View
 
 _WHOLE_BYTES = 16 * MiB
@@ -66,18 +67,19 @@ class Fingerprint:
 
 @stable_name
 class _Reopener:
+    """Opens a view's files again, if they are as they were."""
+
     def __init__(self, view: View) -> None:
         assert view.location
         self._paths, self._recipe = view.location.paths, view.__reduce__()
-        self._stamps = self._stamps_now()
+        self._versions = self._versions_now()
 
-    def _stamps_now(self) -> list[tuple[int, ...]]:
-        statuses = [os.stat(path) for path in self._paths if not is_url(path)]
-        return [(status.st_ino, status.st_size, status.st_mtime_ns) for status in statuses]
+    def _versions_now(self) -> list[tuple[object, ...]]:
+        return [tuple(FileVersion.of(os.stat(path))) for path in self._paths if not is_url(path)]
 
     def __call__(self) -> View:
-        if self._stamps_now() != self._stamps:
-            raise OSError("changed since")
+        if self._versions_now() != self._versions:
+            raise OSError("the data has changed since the feed was closed")
         reopen, arguments = self._recipe
         return reopen(*arguments)
 

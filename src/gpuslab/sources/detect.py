@@ -16,19 +16,19 @@ from gpuslab.sources.axes import permuted
 from gpuslab.sources.composite import Picked, Shards
 from gpuslab.sources.default_fill import searched_for_default_fill
 from gpuslab.sources.fields import FieldSource
-from gpuslab.sources.files import stamp
 from gpuslab.sources.foreign import ForeignSource, is_array_like
 from gpuslab.sources.formats import open_stored, shards_in
 from gpuslab.sources.keys import no_such_key
 from gpuslab.sources.magic import is_zarr
 from gpuslab.sources.memory import MemorySource
-from gpuslab.sources.names import in_natural_order, is_path, is_url, resolve
+from gpuslab.sources.names import in_natural_order, is_path, resolve
 from gpuslab.sources.npy import SavedArrays
 from gpuslab.sources.npy_header import refuse_small_floats
 from gpuslab.sources.options import Location, Opened, Options
 from gpuslab.sources.protocol import Source
 from gpuslab.sources.remarks import Remarks
 from gpuslab.sources.sliceable import SliceableSource
+from gpuslab.sources.versions import Versions
 
 _FOR_FILES = "key split stored_dtype shape offset"
 
@@ -63,26 +63,26 @@ def _open_named(names: Any, options: Options) -> tuple[Opened, Location]:
         if len(keys) > 1 or options.key is not None:
             raise ArgumentError("More than one key is given. Give one: after the colon, or as key=.")
         options = dataclasses.replace(options, key=keys.pop())
-    remarks = {path: Remarks() for path in paths}
+    versions, remarks = Versions(), {path: Remarks() for path in paths}
     if len(paths) == 1:
-        opened = _arranged(open_stored(paths[0], options, remarks[paths[0]]), options)
+        opened = _arranged(open_stored(paths[0], options, versions, remarks[paths[0]]), options)
         _report_unread(opened.source, remarks)
         return opened, Location(paths[0], dataclasses.replace(options, key=opened.key or None))
     if len(names) > 1 and paths == sorted(paths) != in_natural_order(paths):
         message = "These shards are listed as text sorts, with 10 before 2, and are read so. A pattern reads 2 first."
         warn_once(message, about=f"the order of {paths[0]}")
 
-    first = open_stored(paths[0], options, remarks[paths[0]])
+    first = open_stored(paths[0], options, versions, remarks[paths[0]])
     key, agreement = first.key, Agreement(first)
     del first
 
     def open_shard(path: str) -> Source:
-        opened = open_stored(path, options, remarks[path])
+        opened = open_stored(path, options, versions, remarks[path])
         agreement.check(opened)
         source, _, rows = _arranged(opened, options)
         return source if rows is None else cast(Source, Picked(source, rows))
 
-    shards = Shards(paths, open_shard, lambda path: None if is_url(path) else stamp(path))
+    shards = Shards(paths, open_shard)
     _report_unread(shards, remarks)
     is_shared = key and not re.search(r"\d", key)
     return Opened(cast(Source, shards)), Location(

@@ -13,27 +13,29 @@ from gpuslab.sources.names import in_natural_order, is_url
 from gpuslab.sources.options import Opened, Options
 from gpuslab.sources.refusals import refusal, zip_refusal
 from gpuslab.sources.remarks import Remarks
+from gpuslab.sources.versions import Versions
 
 ENTRY_POINTS = "gpuslab.formats"
 _HEAD_BYTES = 4096
 
 
-def open_stored(path: str, options: Options, remarks: Remarks) -> Opened:
-    stored = file_or_store(path, options)
+def open_stored(path: str, options: Options, versions: Versions, remarks: Remarks) -> Opened:
+    """If `versions` has seen the path before, it must hold the same data."""
+    stored = file_or_store(path, options, versions)
     return _open_file(stored, options, remarks) if isinstance(stored, File) else _open_store(stored, options)
 
 
-def file_or_store(path: str, options: Options) -> Any:
+def file_or_store(path: str, options: Options, versions: Versions) -> Any:
     if is_url(path):
         from gpuslab.sources.remote import open_url
 
-        return open_url(path, options.storage_options)
+        return open_url(path, options.storage_options, versions)
     if os.path.isdir(path):
         from gpuslab.sources.zarr_stores import Folder
 
-        return Folder(path)
-    if os.path.isfile(path):
-        return OpenFile(path)
+        return Folder(path, versions=versions)
+    if os.path.isfile(path) or not os.path.exists(path):
+        return OpenFile(path, versions)
     raise UnreadableError(f"{path} is a pipe or a device, and rows are read out of order. Save it to a file.")
 
 

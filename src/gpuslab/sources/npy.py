@@ -35,7 +35,7 @@ class SavedArrays(NamedTuple):
 
     def joined(self, arranged: Callable[[Source], Source]) -> Source:
         by_name = {source.name: arranged(source) for source in self.sources}
-        shards = Shards(list(by_name), by_name.__getitem__, lambda name: None)
+        shards = Shards(list(by_name), by_name.__getitem__)
         shards.name = self.name
         return cast(Source, shards)
 

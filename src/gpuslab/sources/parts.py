@@ -14,6 +14,7 @@ from gpuslab.common.rows import Rows, as_slice, as_vector, is_run, runs_of
 from gpuslab.common.sizes import KiB, MiB
 from gpuslab.sources import mapped
 from gpuslab.sources.axes import Permuted
+from gpuslab.sources.default_fill import FillSearch
 from gpuslab.sources.fields import FieldSource
 from gpuslab.sources.flat import FlatRows, TransposedFile
 from gpuslab.sources.memory import MemorySource
@@ -77,6 +78,9 @@ class PartReader(NamedTuple):
 
 def part_reader(source: Any, field: str | None = None) -> PartReader | None:
     """For the source, or for one field of it, whose own axes come last."""
+    if isinstance(source, FillSearch):
+        inner = part_reader(source.inner, field)
+        return inner and inner._replace(read=partial(_read_and_search, source, inner))
     if isinstance(source, FieldSource):
         return part_reader(source.inner, source.field)
     if isinstance(source, (Permuted, TransposedFile)):
@@ -98,6 +102,12 @@ def part_reader(source: Any, field: str | None = None) -> PartReader | None:
         strides += [0] * source.dtype[field].ndim  # a record is read whole, so these are never cut
         return PartReader(partial(_read_records, source, field), strides, source.dtype.itemsize, _IN_RAM)
     return None
+
+
+def _read_and_search(source: FillSearch, reader: PartReader, tile: Tile, out: np.ndarray) -> int:
+    nbytes = reader.read(tile, out)
+    source.search(out)
+    return nbytes
 
 
 def _c_strides(shape: Sequence[int], item_bytes: int) -> list[int]:

@@ -14,6 +14,7 @@ from gpuslab.sources.formats import file_or_store
 from gpuslab.sources.magic import ZIP_MAGICS
 from gpuslab.sources.npy_header import read_header
 from gpuslab.sources.options import Options
+from gpuslab.sources.versions import Versions
 from gpuslab.sources.zarr_stores import Zipped
 from gpuslab.sources.zips import Archive
 
@@ -25,7 +26,7 @@ _PICKLED_TEXT = ("UNICODE", "STRING", "BYTES", "NONE", "PUT", "GET", "MEMOIZE", 
 def is_text(paths: Sequence[str], options: Options) -> bool:
     """Whether `options.key` names text, or nothing with values, in each of these files that has it. False in doubt."""
     try:
-        answers = {_is_text_in(file_or_store(path, options), options.key or "") for path in paths}
+        answers = {_is_text_in(file_or_store(path, options, Versions()), options.key or "") for path in paths}
     except Exception:  # each format's library has its own for damage
         return False
     return answers - {None} == {True}

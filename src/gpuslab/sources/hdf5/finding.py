@@ -16,6 +16,7 @@ from gpuslab.sources.hdf5.handles import descriptor_path, is_stale, open_file, s
 from gpuslab.sources.hdf5.streams import Stream, uncollected
 from gpuslab.sources.keys import no_such_key, only_key
 from gpuslab.sources.options import Opened, Options
+from gpuslab.sources.versions import Versions
 
 
 def open_hdf5(stored: File, options: Options) -> Opened:
@@ -27,7 +28,7 @@ def open_hdf5(stored: File, options: Options) -> Opened:
             dataset, key = _find(file, stored, options.key)
             if was_rewritten and (dataset.file != file or dataset.is_virtual or dataset.external):
                 raise stale_error(stored.path)
-            plain = stored if file.mode == "r" and dataset.file == file else _plain_file(dataset.file)
+            plain = stored if file.mode == "r" and dataset.file == file else _plain_file(dataset.file, stored.versions)
             return _opened(dataset, f"{stored.path}:/{key}", plain, options)._replace(key=key)
         except BaseException as error:
             file.close()  # the traceback would keep it open, and locked against a repair
@@ -85,7 +86,7 @@ def _dataset_keys(group: h5py.Group, above: tuple[Any, ...] = ()) -> Iterator[st
             yield from (f"{name}/{key}" for key in _dataset_keys(member, (*above, group)))
 
 
-def _plain_file(file: h5py.File) -> OpenFile | None:
+def _plain_file(file: h5py.File, versions: Versions | None = None) -> OpenFile | None:
     """The file behind a handle that gpuslab didn't open, if nothing in this process can write to it."""
     if is_stale(file):
         raise stale_error(file.filename)
@@ -93,7 +94,7 @@ def _plain_file(file: h5py.File) -> OpenFile | None:
         return None
     # One that has lost its name is still watched for writes.
     path = _path_of(file) or descriptor_path(file)
-    return OpenFile(path) if path else None
+    return OpenFile(path, versions) if path else None
 
 
 def _path_of(file: h5py.File) -> str | None:

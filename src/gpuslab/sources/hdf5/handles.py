@@ -8,11 +8,13 @@ from typing import Any
 
 import h5py
 
+from gpuslab.common.sizes import KiB
 from gpuslab.errors import UnreadableError
-from gpuslab.sources.files import File, stamp
+from gpuslab.sources.files import File, OpenFile
 from gpuslab.sources.hdf5.streams import Stream
+from gpuslab.sources.versions import Versions
 
-_first_seen: dict[tuple[int, int], tuple[Any, object]] = {}  # by device and inode: HDF5's number for it, and its stamp
+_first_seen: dict[tuple[int, int], tuple[Any, Versions]] = {}  # by device and inode, with HDF5's number for it
 
 
 def open_file(file: File) -> h5py.File:
@@ -43,11 +45,17 @@ def is_stale(file: h5py.File) -> bool:
     """Whether it was rewritten since HDF5 opened it. All handles on a file share what the first of them has cached."""
     if file.mode != "r" or file.swmr_mode or (path := descriptor_path(file)) is None:
         return False
-    status, number, now = os.stat(path), file.id.fileno, stamp(path)
+    status, number = os.stat(path), file.id.fileno
     seen = _first_seen.get((status.st_dev, status.st_ino))
     if seen is None or seen[0] != number:
-        seen = _first_seen[status.st_dev, status.st_ino] = number, now
-    return seen[1] != now
+        seen = _first_seen[status.st_dev, status.st_ino] = number, Versions(checksum_bytes=64 * KiB)
+    try:
+        OpenFile(path, seen[1])  # notes the version, or compares it
+    except UnreadableError:
+        raise
+    except OSError:
+        return True
+    return False
 
 
 def stale_error(path: str) -> UnreadableError:

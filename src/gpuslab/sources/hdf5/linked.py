@@ -11,11 +11,12 @@ import numpy as np
 import psutil
 
 from gpuslab.errors import UnreadableError
-from gpuslab.sources.files import File, OpenFile, stamp
+from gpuslab.sources.files import File, OpenFile
 from gpuslab.sources.hdf5.handles import is_stale, open_file, stale_error
 from gpuslab.sources.hdf5.library import LibrarySource
 from gpuslab.sources.magic import is_hdf5
 from gpuslab.sources.protocol import details_of
+from gpuslab.sources.versions import Versions
 
 _SPARE_DESCRIPTORS = 8  # for the rest of the program
 _MOST_KEPT_OPEN = 64
@@ -40,7 +41,8 @@ class ExternalFiles(File):
         folders = [os.environ.get("HDF5_EXTFILE_PREFIX", "${ORIGIN}").replace("${ORIGIN}", _folder_of(dataset)), ""]
         for linked, offset, size in dataset.external:
             if size := min(size, dataset.size * dataset.dtype.itemsize - self.size):
-                file = OpenFile(_existing([os.path.join(folder, linked) for folder in folders], linked, name))
+                path = _existing([os.path.join(folder, linked) for folder in folders], linked, name)
+                file = OpenFile(path, holder.versions if holder else None)
                 file.require_size(offset + size)
                 self._parts.append((file, offset, size))
                 self.size += size
@@ -64,7 +66,7 @@ class VirtualSource(LibrarySource):
         self, dataset: h5py.Dataset, name: str, file: File | None, strict: bool, check: Callable[..., Any]
     ) -> None:
         super().__init__(dataset, name, None, file)
-        self._stamps: dict[str, object] = {}
+        self._versions = Versions() if file is None or file.versions is None else file.versions
         self._in_use: set[str] = set()
         self._handles: list[h5py.File] = []  # on those in use, so that `is_stale` knows how old HDF5's are
         self._needs: list[list[str]] = []  # the files of each mapping
@@ -78,7 +80,7 @@ class VirtualSource(LibrarySource):
         if strict and n_mapped < dataset.size:
             raise UnreadableError(f"Parts of {name} have no source, and strict=True forbids their fill value.")
         self._bounds = np.array(bounds, np.int64).reshape(-1, 4).T
-        self.other_files = list(self._stamps)
+        self.other_files = list(dict.fromkeys(path for paths in self._needs for path in paths))
 
     def _check_source(self, mapping: Any, is_unlimited: bool, strict: bool, check: Callable[..., Any]) -> int:
         """Gives the number of values that it supplies."""
@@ -97,7 +99,8 @@ class VirtualSource(LibrarySource):
                 raise stale_error(each.filename)
         nested = details_of(check(source, f"{linked}:{mapping.dset_name}", None, strict)).other_files
         self._needs.append([*filter(None, [path]), *holders, *nested])
-        self._stamps.update((each, stamp(each)) for each in self._needs[-1])
+        for each in self._needs[-1]:
+            self._require_source_unchanged(each)
         if is_unlimited:
             return source.size
         n_values = mapping.vspace.get_select_npoints()
@@ -133,8 +136,7 @@ class VirtualSource(LibrarySource):
         return np.concatenate([self._values((half, *region[1:])) for half in halves])
 
     def _require_source_unchanged(self, path: str) -> None:
-        if stamp(path) != self._stamps[path]:
-            raise OSError(f"its source {path} changed after it was opened")
+        OpenFile(path, self._versions)  # notes the version, or compares it
 
     def _make_room(self, needed: set[str]) -> bool:
         """HDF5 keeps a source open until the virtual dataset is closed."""
