@@ -68,6 +68,7 @@ ALLOC = raised("main", NO_MEMORY) + node(
 NOT_STARTED = "ERROR (theano.gpuarray): Could not initialize pygpu, support disabled\n"
 KALDI = "ERROR (nnet3-train:Add():cu-matrix.cc:9) cudaError_t 2 : \"out of memory\" returned from 'cudaMalloc()'\n"
 ACTIVE = "LOG (nnet3-train:Pick():cu-device.cc:9) The active GPU is [0]: Tesla K20 free:{}M, used:{}M, total:5000M,\n"
+STARTED = "I tensorflow/gpu_device.cc:9] Found device 0 with properties:\ntotalMemory: {}GiB freeMemory: {}GiB\n"
 MAPPED = "Mapped name None to device cuda0: {} (0000:01:00.0)\n"
 REFUSED = raised("main", "RuntimeError: GpuKernel_init error 3: nvrtcCompileProgram: NVRTC_ERROR_INVALID_OPTION")
 NO_HANDLE = "RuntimeError: ('Error creating cudnn handle. This can be a sign of a too old driver.', {})"
@@ -167,6 +168,28 @@ CASES = {
     "new PyTorch": (new_torch(39, 38, 0.25), "workspace-too-large", {"free_bytes": GiB, "total_bytes": 40 * GiB}),
     "new PyTorch, shared": (new_torch(5, 4, 0.25), "device-busy", {"other_bytes": 34 * GiB}),
     "new PyTorch, cached": (new_torch(39, 30, 8), "fragmented", {}),
+    "PyTorch, cached and shared": (torch("2.00 GiB", "3.00 GiB", "1.00 GiB", "6.00 GiB"), "device-busy", {}),
+    "new PyTorch, cached and shared": (new_torch(15, 10, 4), "device-busy", {"other_bytes": 24 * GiB}),
+    "PyTorch, too large for any share": (
+        torch("15.00 GiB", "3.00 GiB", "1.00 GiB", "6.00 GiB"),
+        "workspace-too-large",
+        {},
+    ),
+    "PyTorch under WSL, shared": (new_torch(2**34, 4, 2), "device-busy", {"other_bytes": 33 * GiB}),
+    "TensorFlow, shared": (STARTED.format("24.00", "8.50") + tensorflow(3 * GiB), "device-busy", {}),
+    "TensorFlow, alone": (STARTED.format("9.00", "8.75") + tensorflow(8 * GiB - 9), "workspace-too-large", {}),
+    "TensorFlow's other allocator, shared": (
+        f"gpu_async_0 cuMemAllocAsync failed to allocate {GiB} bytes: CUDA error: out of memory\n Reported by CUDA: "
+        f"Free memory/Total memory: {MiB}/{16 * GiB}\nStats: Limit: {15 * GiB}\nInUse: {GiB}\nMaxInUse: {GiB}",
+        "device-busy",
+        {"other_bytes": 15 * GiB - MiB},
+    ),
+    "Kaldi, shared, a small request": (
+        ACTIVE.format(900, 4100)
+        + f"ERROR (nnet3-train:Malloc():cu-allocator.cc:9) Failed to allocate a memory region of {64 * MiB} bytes.",
+        "device-busy",
+        {},
+    ),
     "PyTorch, host": (
         "DefaultCPUAllocator: can't allocate memory: you tried to allocate 4096 bytes.",
         "host-memory",

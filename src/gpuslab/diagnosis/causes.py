@@ -64,14 +64,8 @@ def _lack_of_memory(log: Excerpt, figures: Figures) -> Cause:
         return Cause(SETUP, BUSY) if log.find("preallocat|gmem") else Cause(BUSY, SETUP)
     requested, total = figures.requested_bytes or 0, figures.total_bytes or 0
     unused = (figures.free_bytes or 0) + (figures.cached_bytes or 0)
-    if figures.other_bytes is not None:
-        context = 0 if figures.backend == "kaldi" else min(_LARGEST_CONTEXT, total / 4)
-        if (
-            figures.other_bytes - context > total / 5
-            and unused < (requested or total)
-            and requested <= unused + figures.other_bytes
-        ):
-            return Cause(BUSY)
+    if _is_busy(figures, unused):
+        return Cause(BUSY)
     if requested and max(requested, _LAST_CRUMBS) <= unused:
         # Kaldi asks for a share of what was free a moment ago, so another process came between.
         if log.find("due to sharing the gpu"):
@@ -95,6 +89,13 @@ def _lack_of_memory(log: Excerpt, figures: Figures) -> Cause:
         return Cause(BUSY, DATASET) if 0 < requested < total / 16 else Cause(DATASET, rival)
     # Theano names the Op of any failure inside a function, but the log may have been cut.
     return Cause(DATASET, WORKSPACE) if requested > (total or 4 * GiB) / 2 else Cause(WORKSPACE, DATASET)
+
+
+def _is_busy(figures: Figures, unused: int) -> bool:
+    """Whether over a fifth of the card is someone else's, and the request would have fitted without them."""
+    others, total = figures.other_bytes or 0, figures.total_bytes or 0
+    context = 0 if figures.backend == "kaldi" else min(_LARGEST_CONTEXT, total / 4)
+    return others - context > total / 5 and (figures.requested_bytes or 0) <= unused + others
 
 
 def _is_on_the_host(log: Excerpt, figures: Figures) -> bool:

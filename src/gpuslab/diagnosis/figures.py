@@ -55,7 +55,11 @@ _STATES = {
     "allocated so far: #": ("own",),
     "while only # are available": ("free",),
 }
-_AT_START = r"the active gpu is .{1,80}? free:#, used:[^,]{1,12}, total:#"  # before Kaldi has taken anything
+# What Kaldi and TensorFlow report before they have taken anything.
+_AT_START = {
+    "the active gpu is .{1,80}? free:#, used:[^,]{1,12}, total:#": ("free", "total"),
+    "total memory: # free memory: #": ("total", "free"),
+}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -78,18 +82,29 @@ def figures_in(log: Excerpt) -> Figures:
     state: dict[str, int] = {}
     for wording, names in _STATES.items():
         state.update(zip(names, _sizes(log, wording, or_earlier=backend in ("kaldi", "tensorflow"))))
-    if "pool" in state:
-        state["cached"] = state["pool"] - state["used"]
+    if state.get("own", 0) > state.get("total", math.inf):  # under WSL, NVML's "unknown" is printed as 16 EiB
+        del state["own"]
+    if "pool" in state and log.find("cumemallocasync"):  # this allocator's limit isn't memory that it holds
+        state["own"] = state["used"]
+    elif "pool" in state:
+        state["own"], state["cached"] = state["pool"], state["pool"] - state["used"]
     elif "used" in state:
         state.setdefault("own", state["used"] + state.get("cached", 0))
         state.setdefault("cached", state["own"] - state["used"])
     if {"total", "own", "free"} <= set(state):
         state["others"] = max(0, state["total"] - state["own"] - state["free"])
-    elif at_start := _sizes(log, _AT_START, or_earlier=True):
-        state = {"free": at_start[0], "total": at_start[1], "others": at_start[1] - at_start[0], **state}
+    else:
+        state = {**_at_start(log, state.get("pool", 0)), **state}
     op, shapes, dtype, op_bytes = _op(log)
     known = (state.get(name) for name in ("free", "total", "cached", "others"))
     return Figures(backend, requested or op_bytes, *known, op, shapes, dtype)  # type: ignore[call-arg, arg-type]
+
+
+def _at_start(log: Excerpt, taken_since: int) -> dict[str, int]:
+    for wording, names in _AT_START.items():
+        if state := dict(zip(names, _sizes(log, wording, or_earlier=True))):
+            return {**state, "others": state["total"] - state["free"], "free": max(0, state["free"] - taken_since)}
+    return {}
 
 
 def _sizes(log: Excerpt, wording: str, or_earlier: bool = False) -> list[int]:

@@ -28,11 +28,13 @@ _TRACEBACK = pattern(r"(?<!occurred:)(?<!following exception:)traceback \(most r
 _EXCEPTION = pattern("(error|exception)(:|$)")
 
 
-def _cleaned(text: str) -> str:
+def cleaned(text: str) -> str:
+    """Without colour codes, time stamps and other prefixes."""
     return _PREFIXES.sub("\n", "\n" + _COLOURS.sub("", text).replace("\r", "\n"))
 
 
-def _squeezed(text: str) -> str:
+def squeeze(text: str) -> str:
+    """In the form that signs are matched in."""
     kept = _RAISED.sub(r"\1~", text) if "MemoryError" in text else text
     return _NAMED.sub(b"%", kept.encode("ascii", "ignore").translate(None, _DROPPED)).lower().decode()
 
@@ -41,13 +43,13 @@ class Excerpt:
     """`text` is the first failure with its traceback, and `earlier` what precedes it. Both are squeezed."""
 
     def __init__(self, raw: str, is_certain: bool) -> None:
-        self._raw = _cleaned(raw)
+        self._raw = cleaned(raw)
         self._places = [at for at, c in enumerate(self._raw) if c.isascii() and ord(c) not in _DROPPED]
-        self._whole = whole = _squeezed(self._raw)
+        self._whole = whole = squeeze(self._raw)
         found = first_sign(FAILURES if is_certain else HINTS, whole)
         assert found is not None
         line_start = self._raw.rfind("\n", 0, self._places[found.start])
-        line = max(found.start - 100, len(_squeezed(self._raw[: line_start + 1])))
+        line = max(found.start - 100, len(squeeze(self._raw[: line_start + 1])))
         # A message on standard error comes before its traceback, and an exception's comes after.
         is_raised = _EXCEPTION.search(whole[line : found.end])
         starts = [match.start() for match in _TRACEBACK.finditer(whole)]
@@ -55,7 +57,7 @@ class Excerpt:
         later = [at for at in starts if at > found.start]
         is_headline = later and later == starts and whole[found.start : found.end] in whole[later[0] :]
         later = later[0 if is_raised and not is_headline else 1 :]
-        self.earlier, self.text = whole[: self._start], whole[self._start : later[0] if later else None]
+        self.earlier, self.text = whole[: found.start], whole[self._start : later[0] if later else None]
         self.sign = Found(found.start - self._start, found.end - self._start, found.cause)
         self.is_certain = is_certain
         self._cited: list[tuple[int, int]] = []
@@ -109,13 +111,13 @@ class Scanner:
             self._search(0)
         if self._failure is not None:
             text = self._failure + "".join(self._pending)[:_AFTER]
-            return Excerpt(text, True) if first_sign(FAILURES, _squeezed(_cleaned(text))) else None
+            return Excerpt(text, True) if first_sign(FAILURES, squeeze(cleaned(text))) else None
         return Excerpt(self._hint, False) if self._hint else None
 
     def _search(self, look_ahead: int) -> None:
         block = self._searched + "".join(self._pending)
         self._pending, self._n_pending = [], 0
-        squeezed = _squeezed(_cleaned(block))
+        squeezed = squeeze(cleaned(block))
         if (found := first_sign(FAILURES, squeezed)) and found.end + min(look_ahead, 256) <= len(squeezed):
             self._failure = _around(block, found)
         elif self._hint is None and (found := first_sign(HINTS, squeezed)):
@@ -131,7 +133,7 @@ def _around(block: str, found: Found) -> str:
     """The block, less what lies far before the sign."""
     start, step = 0, BLOCK
     while step >= _BEFORE // 4:
-        if start + step < len(block) and len(_squeezed(_cleaned(block[: start + step]))) <= found.start:
+        if start + step < len(block) and len(squeeze(cleaned(block[: start + step]))) <= found.start:
             start += step
         else:
             step //= 2
