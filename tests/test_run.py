@@ -6,10 +6,13 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
+import gpuslab
+from gpuslab.diagnosis.ending import fatal_part
 from tests.support import command_line, python_command
-from tests.test_diagnosis import CASES
+from tests.test_diagnosis import ALLOC, CASES, raised
 
 # Fails with the given log the first few times, and records each start.
 JOB = """
@@ -118,3 +121,69 @@ def test_it_waits_for_memory(cards):
     cards("8000 7000 0 40 0")
     assert job.communicate()[0].startswith("GPU-")
     assert "for ever" in command_line("run", "--wait-for", "9GiB", "--", "true").stderr
+
+
+PROGRESS = "".join(f"step {k}, loss 0.25\n" for k in range(5))
+LOST, BUG = raised("main", "RuntimeError: unspecified launch failure"), raised("main", "KeyError: 'rate'")
+CHAINED = "\nDuring handling of the above exception, another exception occurred:\n\n"
+ENDINGS = {
+    "a bug": (ALLOC + PROGRESS + BUG, "unknown"),
+    "a bug at once": (ALLOC + BUG, "unknown"),
+    "a bug after a message": ("CUDA out of memory, trying again\n" + BUG, "unknown"),
+    "a silent exit": (ALLOC + PROGRESS, "unknown"),
+    "much other output": (ALLOC + "working\n" * 300, "unknown"),
+    "another failure": (ALLOC + PROGRESS + LOST, "context-lost"),
+    "another failure at once": (ALLOC + LOST, "context-lost"),
+    "another failure's message": (ALLOC + "unspecified launch failure\n", "context-lost"),
+    "after one that never restarts": (CASES["NumPy"][0] + "\n" + PROGRESS + ALLOC, "workspace-too-large"),
+    "a failed handler": (PROGRESS + ALLOC + CHAINED + BUG, "workspace-too-large"),
+    "a failed destructor": (ALLOC + "Exception ignored in: <function>\n" + LOST, "workspace-too-large"),
+    "a launcher": (ALLOC + raised("launch", "errors.ChildFailedError:"), "workspace-too-large"),
+    "a last report": (LOST + "stopped at step 7\n", "context-lost"),
+}
+
+
+@pytest.mark.parametrize("case", ENDINGS)
+def test_only_the_failure_that_ended_the_job_counts(case):
+    output, kind = ENDINGS[case]
+    assert gpuslab.diagnose(fatal_part(output)).kind == kind
+
+
+@pytest.mark.parametrize(
+    "case", sorted(set(CASES) - {"the first is the cause", "a thread after the failure", "a later Op is not its Op"})
+)
+def test_a_jobs_only_failure_reads_as_in_doctor(case):
+    found, expected = gpuslab.diagnose(fatal_part(PROGRESS + CASES[case][0])), gpuslab.diagnose(CASES[case][0])
+    assert (found.summary, found.repeats) == (expected.summary, expected.repeats)
+
+
+def test_a_survived_failure_causes_no_restart(tmp_path):
+    done = command_line("run", "--pause", 0, "--", *python_command(JOB, tmp_path / "starts", ALLOC + BUG, 9))
+    assert (done.returncode, len((tmp_path / "starts").read_text().splitlines())) == (7, 1)
+
+
+def test_output_that_drains_slowly_is_whole():
+    ours, theirs = os.pipe()
+    os.set_blocking(theirs, False)
+    job = started("import os; os.system('(sleep 0.3; head -c 5000000 /dev/zero) &')", stdout=theirs)
+    os.close(theirs)
+    with open(ours, "rb") as output:
+        assert len(output.read()) == 5000000
+    assert job.communicate()[1] == ""
+
+
+@pytest.mark.parametrize(("victim", "number"), [(0, signal.SIGKILL), (1, signal.SIGKILL), (0, signal.SIGTERM)])
+def test_a_shells_command_may_save_and_is_not_left_running(tmp_path, victim, number):
+    program = """
+        import os, signal, sys, time
+        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.1), os.mkdir(sys.argv[1]), os._exit(0)))
+        print(os.getpid())
+        time.sleep(60)
+    """
+    command = ["sh", "-c", '"$@"; true', "sh", *python_command(program, tmp_path / "saved")]
+    with subprocess.Popen([sys.executable, "-m", "gpuslab", "run", *command], stdout=subprocess.PIPE) as run:
+        job = psutil.Process(int(run.stdout.readline()))
+        [run, *psutil.Process(run.pid).children()][victim].send_signal(number)
+        run.stdout.read()
+    assert (tmp_path / "saved").exists()
+    assert not job.is_running()

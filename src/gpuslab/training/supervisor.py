@@ -17,11 +17,12 @@ from gpuslab.common.sizes import Size, format_size, parse_size
 from gpuslab.device.cards import NvidiaCard, allowed_cards
 from gpuslab.device.lookup import live_card, theano_device
 from gpuslab.diagnosis.causes import BUSY, CONTEXT_LOST, WORKSPACE
-from gpuslab.diagnosis.diagnose import Diagnosis, diagnosis_of
+from gpuslab.diagnosis.diagnose import Diagnosis, diagnose
+from gpuslab.diagnosis.ending import fatal_part
 from gpuslab.errors import ArgumentError
 from gpuslab.planning.budget import default_budget
-from gpuslab.training import places
-from gpuslab.training.child import ENDING, run_child, signals_held
+from gpuslab.training import places, processes
+from gpuslab.training.child import run_child
 
 _LONGEST_PAUSE = 300
 _SECONDS_BETWEEN_LOOKS = 0.5
@@ -29,6 +30,10 @@ _SECONDS_BETWEEN_LOOKS = 0.5
 
 def supervise(command: Sequence[str], wait_for: Size | None, restarts: int, pause: float) -> int:
     """The last run's exit status."""
+    return processes.guarded(lambda guard: _supervise(command, wait_for, restarts, pause, guard))
+
+
+def _supervise(command: Sequence[str], wait_for: Size | None, restarts: int, pause: float, guard: int) -> int:
     if not math.isfinite(pause):
         raise ArgumentError("--pause must be a number of seconds.")
     cards = _usable_cards()
@@ -38,7 +43,7 @@ def supervise(command: Sequence[str], wait_for: Size | None, restarts: int, paus
     least_free = parse_size(wait_for, "--wait-for", largest) if wait_for else 0
     if least_free > largest:
         raise ArgumentError(f"--wait-for {wait_for} would wait for ever: the largest card has {format_size(largest)}.")
-    with signals_held(), contextlib.ExitStack() as kept:
+    with contextlib.ExitStack() as kept:
         flags = [os.environ.get("THEANO_FLAGS"), places.take_compile_flag(kept)]
         if cards and (theano_device() or "").startswith("cuda"):
             flags.append("device=cuda")  # the job sees one card only
@@ -50,14 +55,18 @@ def supervise(command: Sequence[str], wait_for: Size | None, restarts: int, paus
             peak_file.write_text("")
             with contextlib.ExitStack() as held:
                 card = _wait_for_card(least_free, held) if cards else None
-                outcome = run_child(command, {**variables, "CUDA_VISIBLE_DEVICES": card.uuid} if card else variables)
+                chosen = {"CUDA_VISIBLE_DEVICES": card.uuid} if card else {}
+                outcome = run_child(command, {**variables, **chosen}, guard)
+            if outcome.was_cut_short:
+                _say("the job has left a process behind that still writes. Its later output is not passed on.")
             if outcome.status == 0 or outcome.was_told_to_end:
                 break
-            diagnosis = diagnosis_of(outcome.log)
+            diagnosis = diagnose(fatal_part(outcome.last_output))
             _say(f"the job ended with status {outcome.status}. {diagnosis}")
             if diagnosis.kind not in (BUSY, CONTEXT_LOST, WORKSPACE) or diagnosis.repeats or n_restarts == restarts:
                 _say(f"giving up after {restarts} restarts." if n_restarts == restarts else "a restart wouldn't help.")
                 break
+            processes.end_descendants()  # they may hold the card, or the checkpoints' directory
             if diagnosis.kind == WORKSPACE:
                 peaks = list(map(int, peak_file.read_text().split()))
                 budget = max(1, (max(peaks, default=0) or budget or _usual_budget(card, diagnosis)) // 2)
@@ -95,7 +104,7 @@ def _wait_for_card(least_free: int, held: contextlib.ExitStack) -> NvidiaCard:
 
 
 def _sleep(seconds: float) -> None:
-    if received := signal.sigtimedwait(ENDING, seconds):
+    if received := signal.sigtimedwait(processes.ENDING, seconds):
         raise SystemExit(128 + received.si_signo)
 
 
