@@ -154,7 +154,7 @@ def test_a_changed_model_and_a_later_version_are_refused(saved):
         run.checkpoint.restore()
     assert run.feed.epoch == 0
     with zipfile.ZipFile(saved[-1], "w") as archive:
-        archive.writestr("checkpoint.json", '{"version": 2}')
+        archive.writestr("checkpoint.json", '{"version": 3}')
     with pytest.raises(ValueError, match="Upgrade"):
         run.checkpoint.restore()
 

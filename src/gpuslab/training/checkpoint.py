@@ -2,29 +2,45 @@
 
 from __future__ import annotations
 
-import json
+import contextlib
 import numbers
 import os
+import threading
 import time
 import warnings
+import weakref
 from pathlib import Path
-from typing import Any, Iterable
+from typing import Any, Iterable, Iterator
 
 from filelock import FileLock
 
 from gpuslab.common.arguments import whole_number
-from gpuslab.errors import ArgumentError, GpuslabWarning, UnreadableError, WriteError, WrongTypeError, warn_once
+from gpuslab.errors import (
+    ArgumentError,
+    GpuslabError,
+    GpuslabWarning,
+    UnreadableError,
+    WriteError,
+    WrongTypeError,
+    warn_once,
+)
 from gpuslab.loader.epochs import Epochs
 from gpuslab.training import checkpoint_files
+from gpuslab.training.claims import Claim
 from gpuslab.training.model_state import ModelState
+from gpuslab.training.step_watch import Moment, StepWatch
 from gpuslab.training.termination import termination
+from gpuslab.training.values import as_json, noted
+
+# Of each directory. A notebook may keep an earlier one alive, whose state SIGTERM must not save as the newest.
+_stepped_last: weakref.WeakValueDictionary[Path, Checkpoint] = weakref.WeakValueDictionary()
 
 
 class Checkpoint:
     """Saves and restores a run: every shared variable that the functions update, and the feed's position.
 
     Args:
-        directory: Where the checkpoints of this one run go.
+        directory: Where the checkpoints of this one run go. While it lives, no other run may save there.
         functions: The compiled training functions.
         feed: The `Feed` or `batches` that they train on.
         every_steps, every_seconds: When `step` saves. It also saves after SIGTERM, and then ends the process.
@@ -61,7 +77,8 @@ class Checkpoint:
         self._every_steps = None if every_steps is None else whole_number(every_steps, "every_steps", 1)
         self._every_seconds = every_seconds
         self._keep = whole_number(keep, "keep", 1)
-        self._model = ModelState(_listed(functions), _listed(extra))
+        functions = _listed(functions)
+        self._model = ModelState(functions, _listed(extra))
         self._feed = feed
         self._directory = Path(directory).expanduser().absolute()
         try:
@@ -71,26 +88,53 @@ class Checkpoint:
                 self._not_restored = checkpoint_files.checkpoints_in(self._directory)
         except OSError as error:
             raise WriteError(f"Checkpoints can't be kept in {self._directory}: {error}. Choose another.") from error
-        self.values: dict[str, Any] = {}
+        self._values: dict[str, Any] = {}
+        self._values_at_the_error: tuple[Moment, Any] | None = None
         self.steps = 0
-        self._saved_at = time.monotonic()
-        self._is_stepped = False
+        self._claim = Claim(self._directory, feed)
+        self._watch = StepWatch(self._model, functions, feed)
+        self._saved_at, self._saved_steps = time.monotonic(), 0
+        self._is_stepped = self._is_retired = self._is_busy = self._is_due = False
+        self._thread = threading.current_thread()
         termination.hold_for(self)
+
+    @property
+    def values(self) -> dict[str, Any]:
+        # What an except block adds is saved too, though the state is that of the last step.
+        last = self._watch.last_exact() if self._watch.is_handling_an_error() else None
+        if last and (self._values_at_the_error is None or self._values_at_the_error[0] is not last):
+            self._values_at_the_error = last, noted(self._values)
+        return self._values
+
+    @values.setter
+    def values(self, values: dict[str, Any]) -> None:
+        self._values = values
 
     def restore(self) -> bool:
         """Go on from the newest whole checkpoint. Gives False, and does nothing, where there is none yet."""
-        with self._lock:
-            damaged: dict[Path, Exception] = {}
-            for path in reversed(checkpoint_files.checkpoints_in(self._directory)):
-                try:
-                    self._load(path)
-                except checkpoint_files.DamagedError as error:
-                    damaged[path] = error
-                    continue
-                for other, reason in damaged.items():
+        was_half_restored, self._watch.is_half_restored = self._watch.is_half_restored, True
+        try:
+            with self._locked():
+                is_restored = self._load_newest()
+        except GpuslabError:  # raised before anything has changed
+            self._watch.is_half_restored = was_half_restored
+            raise
+        self._watch.is_half_restored = was_half_restored and not is_restored
+        return is_restored
+
+    def _load_newest(self) -> bool:
+        damaged: dict[Path, Exception] = {}
+        for path in reversed(checkpoint_files.checkpoints_in(self._directory)):
+            try:
+                self._load(path)
+            except checkpoint_files.DamagedError as error:
+                damaged[path] = error
+                continue
+            for other, reason in damaged.items():
+                if not self._claim.rival():
                     other.rename(other.with_suffix(".damaged"))  # or it would count as one of those kept
-                    warnings.warn(f"{reason}. Going on from {path.name}.", GpuslabWarning, stacklevel=2)
-                return True
+                warnings.warn(f"{reason}. Going on from {path.name}.", GpuslabWarning, stacklevel=3)
+            return True
         if damaged:
             reasons = "; ".join(map(str, damaged.values()))
             raise UnreadableError(f"No checkpoint is whole: {reasons}. To start anew, use another directory.")
@@ -99,65 +143,131 @@ class Checkpoint:
     def _load(self, path: Path) -> None:
         """Changes nothing unless all of it fits."""
         manifest, arrays = checkpoint_files.read(path)
-        self._model.require_match(arrays, str(path))
+        self._model.require_match(arrays, manifest["first_shapes"], str(path))
         if self._feed is not None:
             if manifest["feed"] is None:
                 raise ArgumentError(f"{path} was saved without a feed. Restore it without one.")
             self._feed.load_state_dict(manifest["feed"])
         self._model.load(arrays)
-        self.values.update(manifest["values"])
-        self.steps, self._saved_at, self._not_restored = manifest["steps"], time.monotonic(), []
+        self._values.update(manifest["values"])
+        self.steps = self._saved_steps = manifest["steps"]
+        self._saved_at, self._not_restored = time.monotonic(), []
+        self._watch.end_restore(self.steps, self._values)
 
     def step(self) -> None:
-        """Call it after each training step."""
-        self.steps, self._is_stepped = self.steps + 1, True
+        """Call it after each training step. The first call fails if another live run saves in the directory."""
+        if not self._is_stepped or self._is_retired:
+            with self._writing():
+                self._claim.take()
+            if earlier := _stepped_last.get(self._directory):
+                earlier._is_retired = True
+            _stepped_last[self._directory], self._is_retired = self, False
+            if self._feed is not None:
+                self._feed.state_dict()  # reads the data's fingerprint, which a signal's handler must not wait for
+        self.steps, self._is_stepped, self._thread = self.steps + 1, True, threading.current_thread()
+        self._watch.end_step(self.steps, self._values)
         if (
             termination.requested_at is not None
+            or self._is_due
             or (self._every_steps and self.steps % self._every_steps == 0)
             or (self._every_seconds is not None and time.monotonic() - self._saved_at >= self._every_seconds)
         ):
             self.save()
 
     def save(self) -> None:
-        """Write a checkpoint now, or inside a range of `feed.slabs()` when the next range is asked for."""
-        if self._feed is None:
+        """Write a checkpoint now, or inside a range of `feed.slabs()` when the next range is asked for.
+
+        After an exception it holds the state of the last `step`. Where no state would resume exactly, because a step
+        was cut off, it warns and writes nothing.
+        """
+        if self._feed is None or self._watch.is_handling_an_error():
             self._save()
         else:
             self._feed._when_served(self._save)
 
     def _save(self) -> None:
-        self._write()
-        is_the_runs = self._is_stepped or not any(other._is_stepped for other in termination.owners)
-        if termination.requested_at is not None and is_the_runs:
-            termination.proceed()
+        has_failed = self._watch.is_handling_an_error()
+        moment = None if has_failed and self._is_stepped else self._watch.present(self.steps, self._values)
+        if has_failed and self._not_restored and not (self._is_stepped or self._watch.has_trained):
+            moment = None  # the exception came before restore()
+        if moment:
+            self._write(moment)
+            self._watch.note(self.steps, self._values, moment.position)
+        elif self._is_stepped and (moment := self._watch.last_exact()):
+            self._write(moment)
+        else:
+            self._keep_the_last("a step or restore() was cut off, and the present state might not resume exactly")
+        termination.proceed(self)
 
-    def _write(self) -> None:
-        contents = {
-            "steps": self.steps,
-            "values": _as_json(self.values),
-            "feed": None if self._feed is None else self._feed.state_dict(),
-        }
-        if self._not_restored:
-            message = f"{self._directory} holds checkpoints of an earlier run, and restore() wasn't called. They stay."
-            warn_once(message, about=message)
+    def _seconds_to_a_clear_state(self) -> float | None:
+        return None if self._last_step() else self._watch.step_seconds
+
+    def _last_step(self) -> Moment | None:
+        trains_meanwhile = self._thread is not threading.current_thread() and self._thread.is_alive()
+        return None if trains_meanwhile else self._watch.last_exact()
+
+    def _save_last_step(self) -> None:
+        """After SIGTERM. One that is never stepped, such as that of the best model, saves only when it is told to."""
+        if not self._is_stepped or self._is_retired or self.steps == self._saved_steps:
+            return
+        if moment := self._last_step():
+            self._write(moment)
+            if self._feed is not None and self._save in (waiting := self._feed._after_item or []):
+                waiting.remove(self._save)
+        else:
+            self._keep_the_last("after SIGTERM no step() came, and the model has changed since the last one")
+
+    def _keep_the_last(self, reason: str) -> None:
+        self._is_due = True
+        kept = "".join(f" {path} stays the newest." for path in checkpoint_files.checkpoints_in(self._directory)[-1:])
+        warnings.warn(f"No checkpoint is written: {reason}.{kept}", GpuslabWarning, stacklevel=4)
+
+    def _write(self, moment: Moment) -> None:
+        with self._writing():
+            contents = {
+                "steps": moment.steps,
+                "values": {**as_json(moment.values), **self._values_set_since_the_error(moment)},
+                "feed": None
+                if self._feed is None or moment.position is None
+                else self._feed._state_at(moment.position),
+                "first_shapes": self._model.first_shapes,
+            }
+            self._claim.take()
+            if self._not_restored:
+                message = f"{self._directory} holds checkpoints of an earlier run, and restore() wasn't called."
+                warn_once(f"{message} They stay.", about=message)
+            checkpoint_files.write(self._directory, contents, self._model.arrays(moment.overwritten))
+            self._saved_at, self._saved_steps, self._is_due = time.monotonic(), moment.steps, False
+            for old in checkpoint_files.checkpoints_in(self._directory)[: -self._keep]:
+                if old not in self._not_restored:
+                    old.unlink()
+
+    def _values_set_since_the_error(self, moment: Moment) -> dict[str, Any]:
+        if self._values_at_the_error is None or self._values_at_the_error[0] is not moment:
+            return {}
+        then = as_json(self._values_at_the_error[1])
+        return {key: value for key, value in as_json(self._values).items() if key not in then or then[key] != value}
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
         try:
+            self._is_busy = True
             with self._lock:
-                checkpoint_files.write(self._directory, contents, self._model.arrays())
-                for old in checkpoint_files.checkpoints_in(self._directory)[: -self._keep]:
-                    if old not in self._not_restored:
-                        old.unlink()
+                yield
+        finally:
+            self._is_busy = False
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            with self._locked():
+                yield
+        except GpuslabError:
+            raise
         except OSError as error:
             message = f"A checkpoint can't be written to {self._directory}: {error}. The earlier ones are whole."
             raise WriteError(message) from error
-        self._saved_at = time.monotonic()
 
 
 def _listed(given: Any) -> list[Any]:
     return list(given) if isinstance(given, Iterable) and not hasattr(given, "get_value") else [given]
-
-
-def _as_json(values: dict[str, Any]) -> Any:
-    try:
-        return json.loads(json.dumps(values, default=lambda value: value.tolist()))
-    except (AttributeError, TypeError, ValueError) as error:
-        raise WrongTypeError(f"checkpoint.values must hold JSON values or NumPy's: {error}") from error

@@ -14,7 +14,7 @@ import numpy as np
 from gpuslab.common.atomic import publish
 from gpuslab.errors import ArgumentError
 
-VERSION = 1
+VERSION = 2  # version 1 lacks "first_shapes"
 _MANIFEST = "checkpoint.json"
 
 
@@ -45,6 +45,10 @@ def write(directory: Path, contents: dict[str, Any], arrays: Iterable[tuple[str,
                     np.lib.format.write_array(member, array, allow_pickle=False)
             archive.writestr(_MANIFEST, json.dumps({"version": VERSION, **contents, "variables": names}))
         publish(partial, path)
+    except ValueError as error:  # zipfile's, if it is interrupted between two of its calls
+        if isinstance(error.__context__, KeyboardInterrupt):
+            raise error.__context__ from None
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
@@ -54,12 +58,14 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         try:
             archive = zipfile.ZipFile(file)
             manifest = json.loads(archive.read(_MANIFEST))
-            if manifest["version"] == VERSION:
+            if manifest["version"] in (1, VERSION) and "variables" in manifest:
                 members = (io.BytesIO(archive.read(f"{k}.npy")) for k in range(len(manifest["variables"])))
                 arrays = (np.lib.format.read_array(member, allow_pickle=False) for member in members)
-                return manifest, dict(zip(manifest["variables"], arrays))
+                return {"first_shapes": {}, **manifest}, dict(zip(manifest["variables"], arrays))
         except MemoryError:
             raise
         except Exception as error:  # zipfile has an error for each place that can be damaged
             raise DamagedError(f"{path} is damaged ({error})") from error
-    raise ArgumentError(f"{path} has version {manifest['version']!r}, not {VERSION}. Upgrade gpuslab.")
+    raise ArgumentError(
+        f"This gpuslab doesn't know the format of {path} (version {manifest['version']!r}). Upgrade gpuslab."
+    )

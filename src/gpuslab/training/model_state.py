@@ -3,51 +3,63 @@
 from __future__ import annotations
 
 import collections
+import copy
 import json
 from typing import Any, Iterable, Mapping
 
 import numpy as np
 
 from gpuslab.errors import ArgumentError, WrongTypeError
+from gpuslab.training.state_shapes import changing_axes
 
 
 class ModelState:
     """A variable is known by its name, and by its place among those of that name in the order of their making."""
 
     def __init__(self, functions: Iterable[Any], extra: Iterable[Any]) -> None:
-        variables = []
+        updates = []
         for function in functions:
             if not hasattr(function, "maker"):
                 raise WrongTypeError(f"A {type(function).__name__} is not a compiled function. Pass those in a list.")
-            variables += [each.variable for each in function.maker.inputs if each.update is not None]
-        variables += extra
+            updates += [(each.variable, each.update) for each in function.maker.inputs if each.update is not None]
+        variables = [*(variable for variable, _ in updates), *extra]
         for variable in variables:
-            if not hasattr(variable, "container") or _as_array(variable).dtype.kind not in "biufc":
+            if not hasattr(variable, "container") or as_array(variable).dtype.kind not in "biufc":
                 raise WrongTypeError(f"{variable} can't be saved: it is no shared array or random stream.")
         seen: collections.Counter[str] = collections.Counter()
-        self._variables = {}
+        self.variables = {}
         for variable in sorted(dict.fromkeys(variables), key=lambda each: int(each.auto_name.rpartition("_")[2])):
             name = str(variable.name or "unnamed")
             seen[name] += 1
-            self._variables[f"{name} #{seen[name]}"] = variable
+            self.variables[f"{name} #{seen[name]}"] = variable
+        self._updates = updates
+        # A state's shape may change with each batch, but the same program makes it in the same shape.
+        self.first_shapes = {name: list(array.shape) for name, array in self.arrays({})}
 
-    def arrays(self) -> Iterable[tuple[str, np.ndarray]]:
+    def arrays(self, instead: Mapping[str, np.ndarray]) -> Iterable[tuple[str, np.ndarray]]:
         """One at a time, since each may be a download."""
-        return ((name, _as_array(variable)) for name, variable in self._variables.items())
+        return ((name, instead[name] if name in instead else as_array(each)) for name, each in self.variables.items())
 
-    def require_match(self, saved: Mapping[str, np.ndarray], where: str) -> None:
-        now = {name: f"{array.dtype} {array.shape}" for name, array in self.arrays()}
-        then = {name: f"{array.dtype} {array.shape}" for name, array in saved.items()}
-        changes = [
-            f"{name} was {then.get(name, 'absent')} and is {now.get(name, 'absent')}"
-            for name in {**then, **now}
-            if then.get(name) != now.get(name)
-        ]
+    def require_match(self, saved: Mapping[str, np.ndarray], first_shapes: Mapping[str, Any], where: str) -> None:
+        changes = [f"{name} was {_kind(saved[name])} and is absent" for name in saved if name not in self.variables]
+        for name, now in self.arrays({}):
+            if name not in saved:
+                changes.append(f"{name} was absent and is {_kind(now)}")
+            elif not self._fits(name, saved[name], now, first_shapes.get(name)):
+                changes.append(f"{name} was {_kind(saved[name])} and is {_kind(now)}")
         if changes:
             raise ArgumentError(f"{where} is of another model: {'; '.join(changes[:8])}. Use a new directory.")
 
+    def _fits(self, name: str, then: np.ndarray, now: np.ndarray, first_shape: list[int] | None) -> bool:
+        if (then.dtype, then.ndim) != (now.dtype, now.ndim):
+            return False
+        if then.shape == now.shape or first_shape == self.first_shapes[name]:
+            return True
+        differing = {axis for axis in range(now.ndim) if now.shape[axis] not in (0, then.shape[axis])}
+        return not differing or differing <= changing_axes(self.variables[name], self._updates)
+
     def load(self, saved: Mapping[str, np.ndarray]) -> None:
-        for name, variable in self._variables.items():
+        for name, variable in self.variables.items():
             array = saved[name]
             if isinstance(variable.container.storage[0], np.random.RandomState):
                 generator = np.random.RandomState()
@@ -56,12 +68,18 @@ class ModelState:
                 )
                 variable.set_value(generator, borrow=True)
             elif isinstance(stream := variable.container.storage[0], np.random.Generator):
+                stream = copy.deepcopy(stream)
                 stream.bit_generator.state = json.loads(array.tobytes())
+                variable.set_value(stream, borrow=True)
             else:
                 variable.set_value(array, borrow=True)
 
 
-def _as_array(variable: Any) -> np.ndarray:
+def _kind(array: np.ndarray) -> str:
+    return f"{array.dtype} {array.shape}"
+
+
+def as_array(variable: Any) -> np.ndarray:
     value = variable.get_value(borrow=True)
     if isinstance(value, np.random.RandomState):
         _, keys, *rest = value.get_state()
