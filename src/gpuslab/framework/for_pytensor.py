@@ -107,6 +107,10 @@ def nodes_of(outputs: Sequence[Variable], inputs: Sequence[Variable] = ()) -> li
     return list(toposort(outputs, blockers=inputs))
 
 
+def symbolic_shapes(outputs: Sequence[Variable]) -> Callable[[Variable], Sequence[Variable]]:
+    return T.rewriting.shape.ShapeFeature().shape_tuple
+
+
 def with_pattern(variable: Variable, pattern: Sequence[bool]) -> Variable:
     axes = [axis for axis, flag in enumerate(pattern) if flag and not variable.broadcastable[axis]]
     return T.specify_broadcastable(variable, *axes) if axes else variable

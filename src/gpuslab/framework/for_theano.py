@@ -92,6 +92,15 @@ def nodes_of(outputs: Sequence[Variable], inputs: Sequence[Variable] = ()) -> li
     return io_toposort([*roots_of(outputs, blockers=inputs), *inputs], outputs)
 
 
+def symbolic_shapes(outputs: Sequence[Variable]) -> Callable[[Variable], Sequence[Variable]]:
+    """Gives the lengths of any variable in this graph, as expressions of the graph's roots."""
+    feature = T.opt.ShapeFeature()
+    feature.on_attach(core.gof.FunctionGraph([], []))
+    for node in nodes_of(outputs):
+        feature.on_import(None, node, None)
+    return lambda variable: feature.shape_of.get(variable) or feature.shape_tuple(variable)
+
+
 def on_fewer_rows(node: Apply, inputs: Sequence[Variable]) -> Sequence[Variable]:
     return node.clone_with_new_inputs(inputs).outputs
 

@@ -60,6 +60,10 @@ class Epochs(Generic[Item], ShownInJupyter):
         storage_options: For fsspec, for those arrays that are URLs.
     """
 
+    # For checkpoints: where the item began that no loop has come back from, and whether its loop was left.
+    _item_start: Position | None = None
+    _was_left = False
+
     def __init__(
         self,
         *arrays: Any,
@@ -134,7 +138,10 @@ class Epochs(Generic[Item], ShownInJupyter):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, fit for JSON. Any rank's state serves for all ranks."""
-        return state.saved(self._sampler, self._position, self._settings, self._described_arrays())
+        return self._state_at(self._position)
+
+    def _state_at(self, position: Position) -> dict[str, Any]:
+        return state.saved(self._sampler, position, self._settings, self._described_arrays())
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Go on from a saved position, also with another number of ranks. Reads none of the batches before it."""
@@ -144,7 +151,7 @@ class Epochs(Generic[Item], ShownInJupyter):
         sampler, position = state.restored(saved, self._sampler, settings, self._described_arrays())
         require_windows_fit(self._columns, sampler, position)
         self._forget()
-        self._sampler, self._position = sampler, position
+        self._sampler, self._position, self._item_start = sampler, position, None
         self._loops += 1
 
     def close(self) -> None:
@@ -171,6 +178,7 @@ class Epochs(Generic[Item], ShownInJupyter):
         self._notice_changes()
         self._loops += 1
         loop, start = self._loops, self._position
+        self._item_start, self._was_left = None, False
         last, rows_before = self._sampler.n_batches(start), self._sampler.rows_before(start)
         if start.batch >= last > 0 and self._handed_out is start:
             message = "This loop is empty: the one before took the epoch's last batch, but wasn't run to its end."
@@ -179,6 +187,7 @@ class Epochs(Generic[Item], ShownInJupyter):
         try:
             while (done := self._position.batch) < last:
                 item, n_batches = take()
+                self._item_start = self._position
                 self._position = self._handed_out = Position(start.epoch, done + n_batches, start.earlier)
                 if progress:
                     progress.advance(rows_before(done + n_batches) - rows_before(done))
@@ -187,11 +196,12 @@ class Epochs(Generic[Item], ShownInJupyter):
                 del item
                 if loop != self._loops:
                     raise ArgumentError("This loop was overtaken by another, by load_state_dict or by close.")
-                waiting, self._after_item = self._after_item, None
+                waiting, self._after_item, self._item_start = self._after_item, None, None
                 for call in waiting or ():
                     call()
         except BaseException:
             if loop == self._loops:
+                self._was_left = True
                 _stop(self._readers)
             raise
         finally:
