@@ -113,7 +113,7 @@ class _Pool:
             self._work_arrived.notify()
             return
         self._threads = {thread for thread in self._threads if thread.is_alive()}  # Ctrl-C can cut `start` short
-        if len(self._threads) < self._size:
+        if len(self._threads) < self._size and not self.is_closing:
             thread = threading.Thread(target=self._work, name=_NAME, daemon=True)
             self._threads.add(thread)
             thread.start()

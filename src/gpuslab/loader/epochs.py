@@ -62,6 +62,10 @@ class Epochs(Generic[Item], ShownInJupyter):
         storage_options: For fsspec, for those arrays that are URLs.
     """
 
+    # For checkpoints: where the item began that no loop has come back from, and whether its loop was left.
+    _item_start: Position | None = None
+    _was_left = False
+
     def __init__(
         self,
         *arrays: Any,
@@ -143,6 +147,15 @@ class Epochs(Generic[Item], ShownInJupyter):
         arrays = [{**array, "fingerprint": each.value()} for array, each in zip(self._arrays, self._fingerprints)]
         return state.saved(self._sampler, self._position, self._settings, arrays)
 
+    def _state_for_checkpoint(self, position: Position, may_read: bool) -> dict[str, Any]:
+        """It also fits the data as it first was, since a program that starts again has lost its changes in place."""
+        self._follow_set_value()
+        arrays = [
+            {**array, "fingerprint": each.value(may_read), "first_fingerprint": each.first}
+            for array, each in zip(self._arrays, self._fingerprints)
+        ]
+        return state.saved(self._sampler, position, self._settings, arrays)
+
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Go on from a saved position, also with another number of ranks. Reads none of the batches before it."""
         self._require_open()
@@ -154,7 +167,7 @@ class Epochs(Generic[Item], ShownInJupyter):
         sampler, position = state.restored(saved, self._sampler, settings, columns)
         require_windows_fit(self._columns, sampler, position)
         self._forget()
-        self._sampler, self._position = sampler, position
+        self._sampler, self._position, self._item_start = sampler, position, None
         self._loops += 1
 
     def close(self) -> None:
@@ -187,6 +200,7 @@ class Epochs(Generic[Item], ShownInJupyter):
             self._forget()
         self._loops += 1
         loop, start = self._loops, self._position
+        self._item_start, self._was_left = None, False
         last, rows_before = self._sampler.n_batches(start), self._sampler.rows_before(start)
         if start.batch >= last > 0 and self._handed_out is start:
             message = "This loop is empty: the one before took the epoch's last batch, but wasn't run to its end."
@@ -196,6 +210,7 @@ class Epochs(Generic[Item], ShownInJupyter):
             while (done := self._position.batch) < last:
                 self._require_same_data()
                 item, n_batches = take()
+                self._item_start = self._position
                 self._position = self._handed_out = Position(start.epoch, done + n_batches, start.earlier)
                 if progress:
                     progress.advance(rows_before(done + n_batches) - rows_before(done))
@@ -204,11 +219,12 @@ class Epochs(Generic[Item], ShownInJupyter):
                 del item
                 if loop != self._loops:
                     raise ArgumentError("This loop was overtaken by another, by load_state_dict or by close.")
-                waiting, self._after_item = self._after_item, None
+                waiting, self._after_item, self._item_start = self._after_item, None, None
                 for call in waiting or ():
                     call()
         except BaseException:
             if loop == self._loops:
+                self._was_left = True
                 _stop(self._readers)
             raise
         finally:
@@ -257,7 +273,7 @@ class Epochs(Generic[Item], ShownInJupyter):
         for k, variable in self._variables.items():
             with contextlib.suppress(RowIndexError):  # a slice of columns that are gone
                 if variable._view is not self._columns[k].view and variable._view.shape == self._columns[k].shape:
-                    self._fingerprints[k] = Fingerprint(DenseColumn(variable._view))
+                    self._fingerprints[k].follow(variable._view)
 
     def _require_open(self) -> None:
         if self._is_closed:

@@ -41,11 +41,19 @@ class Fingerprint:
     def __init__(self, column: Column | None) -> None:
         self._column = column
         self._value: str | None = None
+        self.first: str | None = None
         self._reopen: Callable[[], View] | None = None
 
-    def value(self) -> str | None:
-        if self._column is not None and (self._value is None or self._column.is_borrowed):
-            self._value = fingerprint(self._column)
+    def value(self, may_read: bool = True) -> str | None:
+        """None if it can't be known. A signal's handler may not read, since it may have interrupted a read."""
+        column = self._column
+        if column is not None and (self._value is None or column.is_borrowed):
+            if not (may_read or (column.in_ram and isinstance(column, DenseColumn))):
+                return None
+            self._value = fingerprint(column)
+            self.first = self.first or self._value
+        if not may_read:
+            return self._value
         if self._value is None and self._reopen:
             with contextlib.suppress(GpuslabError, OSError):
                 self._value = fingerprint(DenseColumn(self._reopen()))
@@ -53,6 +61,11 @@ class Fingerprint:
             message = "A closed feed's data has changed or can't be read, so its state can't tell that data from other."
             warn_once(f"{message} Call state_dict() before close().", about="states of closed feeds")
         return self._value
+
+    def follow(self, view: View) -> None:
+        """Be that of other data from now on."""
+        if self._column is not None and self._column.view is not view:
+            self._column, self._value = DenseColumn(view), None
 
     def close(self) -> None:
         """Let go of the data. A file is opened again if the value is asked for, which few programs do."""

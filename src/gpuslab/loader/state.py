@@ -7,7 +7,7 @@ from typing import Any, Mapping, Sequence
 
 from gpuslab.columns.column import Column
 from gpuslab.common.arguments import whole_number
-from gpuslab.errors import ArgumentError
+from gpuslab.errors import ArgumentError, warn_once
 from gpuslab.loader.fingerprints import digest, fingerprint, fingerprint_of_version_1
 from gpuslab.sampling.epoch_sampler import Position, Sampler
 from gpuslab.sampling.order import Blocking
@@ -84,6 +84,15 @@ def _differences(state: Mapping[str, Any], settings: dict[str, Any], columns: Se
         now = describe(column)
         changed = [name for name in ("shape", "dtype") if then[name] != now[name]]
         found += [f"the {name} of array {number} was {then[name]} and is {now[name]}" for name in changed]
-        if not changed and then["fingerprint"] and then["fingerprint"] != _FINGERPRINTS[state["version"]](column):
+        if (
+            changed
+            or not then["fingerprint"]
+            or then["fingerprint"] == (present := _FINGERPRINTS[state["version"]](column))
+        ):
+            continue
+        if then.get("first_fingerprint") == present:
+            message = f"Array {number} is as the run began, and lacks the changes that the run then made to it."
+            warn_once(f"{message} To resume exactly, make them again before restore().", about=message)
+        else:
             found.append(f"array {number} holds other values")
     return found

@@ -14,7 +14,7 @@ from gpuslab.sources.versions import FileVersion, Versions, changed, warn_of_dou
 
 _MOST_LISTED = 20_000
 _SECONDS_TO_LIST = 1  # for a whole dataset, since a cluster's file system may need a request for each file
-_ABSENT = ()
+_ABSENT, _DAMAGED = (), "damaged"
 
 Status = Callable[[str], os.stat_result]  # of a key
 
@@ -69,12 +69,17 @@ class FolderWatch:
         if known is None:
             self._judge_by_times(key, status_of)
             version = FileVersion.of(status)
+        elif known == _DAMAGED:
+            version = FileVersion.of(status)
         else:
             version = known if known.describes(status) else known.confirmed(descriptor, f"{self._store}/{key}")
         if not version.is_whole and len(data) == version.size and self._versions.has_room_for(self._store, key):
             version = version._replace(checksum=isal_zlib.crc32(data), is_whole=True)
         if version is not known:
             self._versions.remember(self._store, key, version)
+
+    def allow_repair(self, key: str) -> None:
+        self._versions.remember(self._store, key, _DAMAGED)
 
     def check_absent(self, key: str, status_of: Status) -> None:
         known = self._versions.recall(self._store, key)

@@ -171,7 +171,11 @@ class ZarrSource:
         self._require_unchanged()
         if stored is not None:
             within = [n - k * size for n, k, size in zip(self.shape, index, self.chunks)] if self._strict else None
-            return self._layout.decoder.decode(stored, out, within)
+            try:
+                return self._layout.decoder.decode(stored, out, within)
+            except Exception:
+                self._grid.allow_repair(index)
+                raise
         if self._strict:
             raise OSError(f"chunk {index} is absent, and strict=True forbids its fill value")
         return np.broadcast_to(self._layout.fill_value, self.chunks)

@@ -67,6 +67,10 @@ class ChunkGrid:
             raise self._layout.decoder.stored_size.excess()
         return self._part(key, *span)
 
+    def allow_repair(self, index: tuple[int, ...]) -> None:
+        if isinstance(self._store, Folder) and not self._tables:
+            self._store.allow_repair(self.key_of(index))
+
     def _part(self, key: str, start: int, count: int) -> bytes:
         """Of a shard that was there."""
         stored = self._store.read(key, start, count)

@@ -59,6 +59,11 @@ class Folder:
         watches = [] if is_metadata else [watch for watch in self._watches.values() if key.startswith(watch.prefix)]
         return self._read(key, start, count, watches[0] if watches else None)
 
+    def allow_repair(self, key: str) -> None:
+        """For a chunk that couldn't be decoded. It gave no values, so another in its place mixes with none."""
+        for watch in self._watches.values():
+            watch.allow_repair(key)
+
     def _read(self, key: str, start: int, count: int | None, watch: FolderWatch | None) -> bytes | None:
         try:
             file = open(key, "rb", buffering=0, opener=self._open)  # noqa: SIM115
