@@ -3,6 +3,7 @@
 GPUSLAB_TEST_MINUTES=60 goes on with new seeds for that long, from GPUSLAB_TEST_SEED.
 """
 
+import collections
 import contextlib
 import gc
 import itertools
@@ -39,6 +40,8 @@ DTYPES = [("float32", "float32"), ("uint8", "float32"), ("float64", "float32"), 
 BORROWED = ["ndarray", "strided ndarray", "strided memmap", "writable h5py dataset", "zarr array in memory"]
 FILES = ["npy", "shards", "hdf5, gzip", "zarr 2", "zarr 3, transposed", "npz"]
 FEEDS = ["Feed", "Feed", "slabs", "batches"]
+MINUTES = float(os.environ.get("GPUSLAB_TEST_MINUTES", "0"))
+CHECKED = collections.Counter()
 LARGEST_ARRAY = 3_000_000
 MODE = theano.compile.Mode(optimizer="fast_compile") if IS_THEANO else "FAST_COMPILE"
 
@@ -129,6 +132,7 @@ class Epochs:
             expected = [ids, *(array[ids] for array in values)]
             self.handed_out.append((each, flip(*expected, None) if self.options["transform"] else expected))
             self.batch += 1
+            CHECKED["batches"] += 1
         self.check_handed_out()
 
     def check_handed_out(self):
@@ -170,6 +174,7 @@ class Machine(RuleBasedStateMachine):
         for advice in ("This loop is empty", ".*will be decoded", ".*mixes? ", ".*to check it"):
             warnings.filterwarnings("ignore", advice, gpuslab.GpuslabWarning)
         self.datasets, self.feeds, self.results = [], [], []
+        CHECKED["programs"] += 1
 
     def teardown(self):
         for epochs in self.feeds:
@@ -199,6 +204,7 @@ class Machine(RuleBasedStateMachine):
         result = dataset.function(kind)(*arguments)
         assert_same(result, expected)
         assert expected.size == 0 or ledger().held_bytes() <= self.budget
+        CHECKED["results"] += 1
         self.results = [*self.results[-3:], (result, expected)]
 
     @initialize(
@@ -429,19 +435,21 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def what_was_handed_out_stays(self):
+        CHECKED["steps"] += 1
         for result, expected in self.results:
             assert_same(result, expected)
         for epochs in self.feeds:
             epochs.check_handed_out()
 
 
-@pytest.mark.timeout(0)
+@pytest.mark.timeout(1800 + 60 * MINUTES)
 def test_any_mix_of_uses():
     phases = [hypothesis.Phase.generate]  # shrinking takes minutes, and a fault between threads doesn't repeat
-    settings = hypothesis.settings(max_examples=examples(16), stateful_step_count=40, derandomize=False, phases=phases)
-    deadline = time.monotonic() + 60 * float(os.environ.get("GPUSLAB_TEST_MINUTES", "0"))
+    count, deadline = 60 if MINUTES else examples(24), time.monotonic() + 60 * MINUTES
+    settings = hypothesis.settings(max_examples=count, stateful_step_count=50, derandomize=False, phases=phases)
     for seed in itertools.count(int(os.environ.get("GPUSLAB_TEST_SEED", "0"))):
-        print("seed", seed)
         run_state_machine_as_test(hypothesis.seed(seed)(lambda: Machine()), settings=settings)
+        print(f"seed {seed} passed; so far {dict(CHECKED)}", flush=True)
         if time.monotonic() > deadline:
             break
+    assert min(CHECKED[name] for name in ("results", "batches")) > 20
