@@ -12,6 +12,7 @@ from tests.simulated_card import WITH_CARD
 
 CASES = {
     "step": "step_time:against_resident_and_loops",
+    "borrowed": "step_time:with_and_without_the_check",
     "gzip": "step_time:on_cold_gzip",
     "host-shared": "step_time:against_host_shared",
     "overlap": "overlap:on_the_simulated_card",

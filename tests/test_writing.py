@@ -316,11 +316,27 @@ NUMBERS_IN_HDF5 = {
     "soft link": lambda file: file.update(other=h5py.SoftLink("/gone")),
     "external link": lambda file: file.update(other=h5py.ExternalLink("gone.h5", "/x")),
     "compound": lambda file: file.update(other=np.zeros(3, [("name", "S4"), ("age", "i4")])),
-    "scalar": lambda file: file.update(other=3.5),
     "filter": lambda file: file.create_dataset("other", (9,), "f4", compression=40000, allow_unknown_filter=True),
     "vlen": _vlen,
     "sparse": _sparse,
 }
+
+
+@pytest.mark.parametrize("destination", ["out.h5", "out.zarr"])
+@pytest.mark.parametrize("source", ["x.npz", "x.h5", "x.zarr"])
+def test_convert_keeps_single_numbers(tmp_path, source, destination):
+    arrays = {"x": X, "n": np.array(7, ">i2"), "rate": np.array(0.1)}
+    np.savez_compressed(tmp_path / "x.npz", **arrays)
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        for group in (file, zarr.open_group(str(tmp_path / "x.zarr"), mode="w")):
+            for key, values in arrays.items():
+                create = getattr(group, "create_array", None) or group.create_dataset
+                create(key, shape=values.shape, dtype=values.dtype)[...] = values
+            group["rate"].attrs["units"] = "Hz"
+    assert converted(tmp_path / source, tmp_path / destination).not_carried == []
+    copy = (h5py.File if destination == "out.h5" else zarr.open_group)(str(tmp_path / destination), mode="r")
+    assert (copy["n"][()], copy["rate"][()], copy["rate"].shape) == (7, 0.1, ())
+    assert dict(copy["rate"].attrs) == ({} if source == "x.npz" else {"units": "Hz"})
 
 
 def assert_refused(folder, *sources, words="other", **options):
@@ -343,7 +359,7 @@ def test_convert_fails_on_numbers_that_it_cant_read(tmp_path, kind):
 
 @pytest.mark.parametrize(
     "other",
-    [3, np.zeros(3, "V2"), np.zeros(3, "M8[s]"), np.array(["a", 1], object), np.array([["a"], [1, 2]], object)],
+    [np.zeros(3, "V2"), np.zeros(3, "M8[s]"), np.array(["a", 1], object), np.array([["a"], [1, 2]], object)],
     ids=repr,
 )
 def test_convert_fails_on_numbers_in_npz(tmp_path, other):

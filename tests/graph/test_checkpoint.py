@@ -45,6 +45,22 @@ class Run:
         return [self.weights.get_value().tobytes().hex(), self.checkpoint.values]
 
 
+def test_a_run_that_changes_its_data_in_place(tmp_path):
+    def checkpoint_on(data):
+        feed, total = gpuslab.Feed(data, batch_size=8), theano.shared(np.float32(0), name="total")
+        return gpuslab.Checkpoint(tmp_path, [], feed, extra=[total])
+
+    checkpoint = checkpoint_on(data := DATA.copy())
+    checkpoint.step()
+    data[3] += 1
+    checkpoint.save()
+    assert checkpoint_on(data).restore()
+    with pytest.warns(gpuslab.GpuslabWarning, match="lacks the changes"):
+        assert checkpoint_on(DATA).restore()
+    with pytest.raises(gpuslab.GpuslabError, match="holds other values"):
+        checkpoint_on(DATA + 1).restore()
+
+
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     return Run(tmp_path_factory.mktemp("unbroken")).finish()

@@ -230,8 +230,9 @@ class TestBorrowedArrayChanges:
         for a in range(0, 2000, 50):
             data[perm[a], 3] += a % 350 == 0
             assert_same(take(perm[a : a + 50]), data[perm[a : a + 50]].astype("float32"))
-        for _ in range(2):
+        for _ in range(3):
             data[99, 29] += 1
+            assert_same(rows(90, 100), data[90:100].astype("float32"))
             assert_same(whole(), data[:100].astype("float32"))
 
     def test_a_private_copy_pays_nothing(self, monkeypatch):

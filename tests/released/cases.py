@@ -152,6 +152,12 @@ def things_without_theano(folder):
     }
 
 
+def batches_under_way(folder):
+    batches = gpuslab.batches(DATA, batch_size=7, seed=4)
+    next(iter(batches))
+    return batches
+
+
 def things_with_theano(folder):
     import theano
     import theano.tensor as T
@@ -177,7 +183,7 @@ def write_all(folder):
     values["trained"] = training.run()
     (STORED / "values.json").write_text(json.dumps(values, indent=1) + "\n")
     shutil.copy(max((folder / "checkpoints").glob("*.npz")), STORED)
-    for things in (things_without_theano, things_with_theano):
+    for things in (things_without_theano, batches_under_way, things_with_theano):
         pickled = pickle.dumps(things(folder), protocol=0)  # text, in which a path can be replaced
         (STORED / f"{things.__name__}.pickle").write_bytes(pickled.replace(bytes(folder), FOLDER_MARK))
 

@@ -59,3 +59,12 @@ def test_pickles_without_theano(tmp_path, made_by):
     assert (things["plan"].dataset_bytes, things["stats"].bytes_read) == (40_000, 7)
     assert type(things["batches"]) is gpuslab.batches
     assert cases.two_epochs(things["batches"]) == cases.two_epochs(fresh["batches"])
+
+
+@pytest.mark.parametrize("made_by", ["the release", "today's code"])
+def test_a_pickle_of_batches_under_way(tmp_path, made_by):
+    fresh = cases.batches_under_way(tmp_path)
+    pickled = stored_pickle(cases.batches_under_way, tmp_path) if made_by == "the release" else new_pickle(fresh)
+    batches = pickle.loads(pickled)
+    assert batches.state_dict() == fresh.state_dict()
+    assert cases.two_epochs(batches) == cases.two_epochs(fresh)

@@ -169,7 +169,8 @@ def _adopt_zarr(array: Any, options: Options) -> tuple[Opened, str | None]:
                     f"{name} says that its shape is {array.shape}, but it is {opened.source.shape} in the store: its "
                     "metadata is stale, or consolidated too early. Pass the path."
                 )
-            return opened, folder
+            if opened.source.chunks == array.chunks:  # a seed's order follows the chunks that zarr names
+                return opened, folder
     options.refuse("strict", f"zarr reads {name} itself, and fills absent chunks")
     codecs = [*(array.filters or ()), *(getattr(array, "compressors", None) or [getattr(array, "_compressor", None)])]
     if any(getattr(codec, "codec_id", None) in OBJECT_CODECS for codec in codecs):

@@ -45,7 +45,8 @@ class ChunkGrid:
         self._kept_bytes = 0
 
     def key_of(self, place: Sequence[int]) -> str:
-        return joined(self._key, self._layout.key_separator.join([*self._layout.key_prefix, *map(str, place)]))
+        parts = [*self._layout.key_prefix, *map(str, place)] or ["0"]  # of a single value
+        return joined(self._key, self._layout.key_separator.join(parts))
 
     def stored(self, index: tuple[int, ...]) -> bytes | None:
         """A chunk's bytes, or None if it is absent."""

@@ -7,7 +7,7 @@ import re
 import shlex
 import warnings
 from pathlib import Path
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Container, Mapping, NamedTuple, Sequence
 
 import numpy as np
 from tqdm import tqdm
@@ -21,6 +21,7 @@ from gpuslab.sources.detect import files_and_keys
 from gpuslab.sources.names import in_natural_order, is_url, resolve, without_secrets
 from gpuslab.sources.options import Options
 from gpuslab.sources.protocol import details_of
+from gpuslab.sources.scalars import Scalar, read_scalar
 from gpuslab.sources.text import is_text
 from gpuslab.sources.view import View
 from gpuslab.tools.writing.output import Output
@@ -57,7 +58,7 @@ def convert(
     **options: Any,
 ) -> Conversion:
     output = Output(destination, chunk_rows, compression, force)
-    views, lost = _chosen(sources, output, options)
+    views, scalars, lost = _chosen(sources, output, options)
     if dtype is not None:  # the data, and not its labels
         stored = max(views.values(), key=lambda view: view.nbytes).dtype
         views = {key: view.astype(dtype) if view.dtype == stored else view for key, view in views.items()}
@@ -83,49 +84,68 @@ def convert(
                 bar.update(piece.nbytes)
             appender.finish()
             _carry_attributes(view, key, output, shuffle is not None, lost)
+        for key, (name, scalar) in scalars.items():
+            output.container.add_scalar(key, scalar.value)
+            _copy_attributes(scalar.attributes, output, key, name, (), lost)
     output.publish()
     written = [Written(key, view.source.name, view.shape, view.dtype.name) for key, view in views.items()]
+    written += [Written(key, name, (), scalar.value.dtype.name) for key, (name, scalar) in scalars.items()]
     return Conversion(str(output.path), written, list(dict.fromkeys(lost)))
 
 
-def _chosen(sources: Sequence[str], output: Output, options: dict[str, Any]) -> tuple[dict[str, View], list[str]]:
-    """The arrays by their keys in the output, and what is left out."""
+def _chosen(
+    sources: Sequence[str], output: Output, options: dict[str, Any]
+) -> tuple[dict[str, View], dict[str, tuple[str, Scalar]], list[str]]:
+    """The arrays by their keys in the output, the single numbers with their names, and what is left out."""
     holds_one = output.format == "npy" or bool(output.key)
     is_numbered = len({(re.sub(r"\d+", "0", name), resolve(name)[1]) for name in sources}) == 1
     is_shards = len(sources) > 1 and (holds_one or is_numbered)
     if is_shards and list(sources) == sorted(sources):  # as a shell expands a pattern
         sources = in_natural_order(sources)
     views: dict[str, View] = {}
+    scalars: dict[str, tuple[str, Scalar]] = {}
     lost = []
     for source in [sources] if is_shards else sources:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* bytes after its array", GpuslabWarning)  # an error here
             found = {None: open_view(source, **options)} if holds_one else arrays_in(source, options)
-        _require_all_numbers(sources if is_shards else [str(source)], found, options)
+        paths, _ = files_and_keys(sources if is_shards else [str(source)], options.get("key"))
+        numbers = _scalars_among(found, paths, options)
+        _require_all_numbers(paths, {key: each for key, each in found.items() if key not in numbers}, options)
         if not (holds_one or options.get("key") or resolve(sources[0] if is_shards else source)[1]):  # a whole file
             lost += _groups_without_arrays(found)
         for key, view in found.items():
-            if not isinstance(view, View):
+            if not isinstance(view, View) and key not in numbers:
                 lost.append(f"{key}: {view}")
                 continue
             stem = "data" if is_shards else Path(without_secrets(str(source))).stem.replace("*", "") or "data"
             is_alone = len(found) == 1 and (is_shards or len(sources) == 1)
             key = output.key or ("" if is_alone and not key and output.format != "hdf5" else key or stem)
-            if any(f"{a}/".startswith(f"{b}/") for other in views for a, b in ((key, other), (other, key))):
+            if any(
+                f"{a}/".startswith(f"{b}/") for other in [*views, *scalars] for a, b in ((key, other), (other, key))
+            ):
                 raise ArgumentError(f"Two arrays would be named {key!r}. To join them, write to {output.path}:/{key}.")
-            views[key.strip("/")] = view
+            if isinstance(view, View):
+                views[key.strip("/")] = view
+            else:
+                scalars[key.strip("/")] = f"{without_secrets(paths[0])}:/{key}", numbers[key]
     if not views:
         raise ArgumentError(f"Nothing can be converted. {' '.join(lost)}")
-    return views, lost
+    return views, scalars, lost
 
 
-def _require_all_numbers(names: Sequence[str], found: Mapping[Any, Any], options: dict[str, Any]) -> None:
+def _scalars_among(found: Mapping[Any, Any], paths: Sequence[str], options: dict[str, Any]) -> dict[Any, Scalar]:
+    unopened = (key for key, view in found.items() if not isinstance(view, View))
+    read = {key: read_scalar(paths, Options(key, storage_options=options.get("storage_options"))) for key in unopened}
+    return {key: scalar for key, scalar in read.items() if scalar}
+
+
+def _require_all_numbers(paths: Sequence[str], found: Mapping[Any, Any], options: dict[str, Any]) -> None:
     """Only text may be left behind, since whoever converts a file may delete it next."""
     views = {key: view for key, view in found.items() if isinstance(view, View)}
     for view in views.values():
         if unread := getattr(view.source, "unread", None):
             raise UnreadableError(f"Nothing was converted, since data would be left behind. {unread}")
-    paths, _ = files_and_keys(names, options.get("key"))
     failed = [
         f"{key}: {error}"
         for key, error in found.items()
@@ -184,13 +204,19 @@ def _carry_attributes(view: View, key: str, output: Output, is_shuffled: bool, l
     rows_moved = is_shuffled or options.axis or options.split or len(view.location.paths) > 1
     outdated = {"split"} if rows_moved else set()
     outdated |= {"_ARRAY_DIMENSIONS", "DIMENSION_LABELS"} if options.axis else set()
-    for place, attributes in [*details.groups().items(), (None, details.attributes)]:
-        for name in attributes:
-            try:
-                is_there = place is None or (key and f"/{key}".startswith(f"/{place}".rstrip("/") + "/"))
-                is_of_the_layout = _OF_THE_LAYOUT.fullmatch(name) or (name in _OF_ITS_CLASS and "CLASS" in attributes)
-                if is_of_the_layout or name in outdated or not is_there:
-                    raise ValueError
-                output.container.set_attribute(key if place is None else place, name, attributes[name])
-            except (OSError, TypeError, ValueError):
-                lost.append(f"the attribute {name!r} of {view.source.name if place is None else f'the group /{place}'}")
+    for group, attributes in details.groups().items():
+        is_there = key and f"/{key}".startswith(f"/{group}".rstrip("/") + "/")
+        _copy_attributes(attributes, output, group, f"the group /{group}", outdated if is_there else attributes, lost)
+    _copy_attributes(details.attributes, output, key, view.source.name, outdated, lost)
+
+
+def _copy_attributes(
+    attributes: Mapping[str, Any], output: Output, key: str, owner: str, left_out: Container[str], lost: list[str]
+) -> None:
+    for name in attributes:
+        try:
+            if _OF_THE_LAYOUT.fullmatch(name) or (name in _OF_ITS_CLASS and "CLASS" in attributes) or name in left_out:
+                raise ValueError
+            output.container.set_attribute(key, name, attributes[name])
+        except (OSError, TypeError, ValueError):
+            lost.append(f"the attribute {name!r} of {owner}")

@@ -92,6 +92,9 @@ class Hdf5File:
 
         return Sink(write, lambda n_rows: None)
 
+    def add_scalar(self, key: str, value: np.ndarray) -> None:
+        self._file[key] = value
+
     def set_attribute(self, key: str, name: str, value: Any) -> None:
         if re.search(r"<HDF5 (object|region) reference", repr(value)):
             raise TypeError("a reference would point into the other file")

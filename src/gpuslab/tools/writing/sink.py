@@ -29,6 +29,8 @@ class Sink(NamedTuple):
 class Container(Protocol):
     def add(self, key: str, layout: Layout) -> Sink: ...
 
+    def add_scalar(self, key: str, value: np.ndarray) -> None: ...
+
     def set_attribute(self, key: str, name: str, value: Any) -> None:
         """Raises TypeError or ValueError for what the format can't hold."""
 

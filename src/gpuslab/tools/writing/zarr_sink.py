@@ -28,16 +28,29 @@ def _fill(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, float) and not np.isfinite(value) else value
 
 
+def _write_metadata(
+    folder: Path, shape: list[int], chunks: list[int], dtype: np.dtype, codec: Any = None, fill_value: Any = None
+) -> None:
+    metadata = {
+        "zarr_format": 2,
+        "shape": shape,
+        "chunks": chunks,
+        "dtype": dtype.str,
+        "order": "C",
+        "compressor": codec and codec.get_config(),
+        "filters": None,
+        "fill_value": _fill(np.asarray(fill_value).item()),
+    }
+    (folder / ".zarray").write_text(json.dumps(metadata, indent=2))
+
+
 class ZarrFolder:
     def __init__(self, path: Path) -> None:
         self._root = path
         self._attributes: dict[str, dict[str, Any]] = collections.defaultdict(dict)
 
     def add(self, key: str, layout: Layout) -> Sink:
-        folder, compression = self._root / key, layout.compression
-        folder.mkdir(parents=True)
-        for group in Path(key).parents:
-            (self._root / group / ".zgroup").write_text(json.dumps({"zarr_format": 2}))
+        folder, compression = self._new_folder(key), layout.compression
         codec = (
             numcodecs.Zlib(1)
             if compression == "gzip"
@@ -58,19 +71,21 @@ class ZarrFolder:
             (folder / f"{row // layout.chunk_rows}{'.0' * len(layout.row_shape)}").write_bytes(stored)
 
         def finish(n_rows: int) -> None:
-            metadata = {
-                "zarr_format": 2,
-                "shape": [n_rows, *layout.row_shape],
-                "chunks": [layout.chunk_rows, *(max(1, length) for length in layout.row_shape)],
-                "dtype": layout.dtype.str,
-                "order": "C",
-                "compressor": codec and codec.get_config(),
-                "filters": None,
-                "fill_value": _fill(np.asarray(layout.fill_value).item()),
-            }
-            (folder / ".zarray").write_text(json.dumps(metadata, indent=2))
+            chunks = [layout.chunk_rows, *(max(1, length) for length in layout.row_shape)]
+            _write_metadata(folder, [n_rows, *layout.row_shape], chunks, layout.dtype, codec, layout.fill_value)
 
         return Sink(write, finish)
+
+    def add_scalar(self, key: str, value: np.ndarray) -> None:
+        folder = self._new_folder(key)
+        (folder / "0").write_bytes(value.tobytes())
+        _write_metadata(folder, [], [], value.dtype)
+
+    def _new_folder(self, key: str) -> Path:
+        (self._root / key).mkdir(parents=True)
+        for group in Path(key).parents:
+            (self._root / group / ".zgroup").write_text(json.dumps({"zarr_format": 2}))
+        return self._root / key
 
     def set_attribute(self, key: str, name: str, value: Any) -> None:
         self._attributes[key][name] = json.loads(json.dumps(value, default=_plain))
