@@ -411,6 +411,24 @@ class TestTransform:
             list(gpuslab.batches(X, transform=transform, **SMALL))
 
 
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("chunksize", [None, (260, 1000)])
+def test_an_object_that_reads_a_lazy_array(tmp_path, chunksize):
+    gpuslab.configure(threads=2, host_memory="8MiB")
+    values = sample((2000, 1000))
+    table = gpuslab.open(write_zarr2(tmp_path, values, chunks=(10, 1000)))
+
+    class Doubled:
+        shape, dtype = values.shape, values.dtype
+
+        def __getitem__(self, rows):
+            return np.asarray(table[rows]) * 2
+
+    Doubled.chunksize = chunksize
+    batches = gpuslab.batches(Doubled(), batch_size=200, shuffle=False)
+    assert_same(np.concatenate([x for (x,) in batches]), values * 2)
+
+
 @pytest.mark.parametrize("how", ["break", "exception", "close", "drop"])
 @pytest.mark.parametrize("name", ["npy", "hdf5, gzip"])
 def test_nothing_is_left_behind(tmp_path, how, name):

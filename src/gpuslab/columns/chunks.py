@@ -15,6 +15,7 @@ from gpuslab.common import counters, settings
 from gpuslab.common.sizes import format_size
 from gpuslab.errors import TooLargeError
 from gpuslab.runtime import owned
+from gpuslab.sources.foreign import ForeignSource
 from gpuslab.sources.protocol import ChunkSource, Source
 
 # Of host_memory, at most. The rest is for the buffer pool.
@@ -85,7 +86,9 @@ class _Decoding:
 
 
 def room_for(source: ChunkSource) -> contextlib.AbstractContextManager[None]:
-    return owned(_Decoding).room_for(source)
+    # Foreign arrays are read one at a time anyway, and one that reads a lazy array would wait for its own room.
+    is_foreign = isinstance(getattr(source, "inner", source), ForeignSource)
+    return contextlib.nullcontext() if is_foreign else owned(_Decoding).room_for(source)
 
 
 def decode(source: ChunkSource, index: tuple[int, ...], out: np.ndarray | None, keep: bool) -> np.ndarray:

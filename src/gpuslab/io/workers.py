@@ -16,6 +16,7 @@ from typing import Iterable
 from gpuslab.columns.column import Job
 from gpuslab.common import cancellation, counters, settings
 from gpuslab.runtime import owned
+from gpuslab.sources.foreign import is_inside_foreign_array
 
 _NAME = "gpuslab-worker"
 _SECONDS_IDLE = 0.5
@@ -48,8 +49,8 @@ class Task:
         if not self._finished.is_set():
             started = time.perf_counter()
             # A job that reads, as a transform may, waits for workers that may all be waiting likewise. So may a thread
-            # that the job has started. The main thread is left out, since Ctrl-C would cut its job short.
-            if threading.current_thread() is not threading.main_thread():
+            # that the job has started. The main thread leaves transforms to the workers, unless it holds them up.
+            if threading.current_thread() is not threading.main_thread() or is_inside_foreign_array():
                 self._pool.work_on(self)
             while not self._finished.wait(0.2):  # Python can miss a Ctrl-C that comes just as a wait begins
                 pass

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import threading
-from typing import Any
+from typing import Any, Iterator
 
 import numpy as np
 
@@ -17,6 +18,28 @@ from gpuslab.sources.sliceable import SliceableSource
 
 _LARGEST_BAND = 64 * MiB
 _locks: dict[int, threading.RLock] = {}  # netCDF4 and PyTables crash if two threads use them; by process, for a fork
+
+
+class _Depth(threading.local):
+    calls = 0
+
+
+_depth = _Depth()
+
+
+@contextlib.contextmanager
+def _turn() -> Iterator[None]:
+    with _locks.setdefault(os.getpid(), threading.RLock()):
+        _depth.calls += 1
+        try:
+            yield
+        finally:
+            _depth.calls -= 1
+
+
+def is_inside_foreign_array() -> bool:
+    """Whether this thread holds the lock that other reads of such arrays wait for."""
+    return _depth.calls > 0
 
 
 def is_array_like(data: Any) -> bool:
@@ -58,7 +81,7 @@ class ForeignSource(SliceableSource):
 
     def _values(self, region: tuple[slice, ...], is_probe: bool = False) -> Any:
         is_rows = region[0].step is None and all(part == slice(0, n) for part, n in zip(region[1:], self.shape[1:]))
-        with _locks.setdefault(os.getpid(), threading.RLock()):
+        with _turn():
             sliced = self.array[region[0] if is_rows and not is_probe else region]
             values = np.asarray(sliced)
         if np.ma.is_masked(sliced):
