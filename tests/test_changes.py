@@ -109,10 +109,14 @@ def test_what_pays_nothing(tmp_path, monkeypatch):
             assert_same(x, X[rows, : x.shape[1]])
 
 
-@pytest.mark.parametrize("how", ["through its base", "after it is marked writable"])
+@pytest.mark.parametrize("how", ["through its base", "through a buffer", "after it is marked writable"])
 def test_a_read_only_array_that_changes(how):
     base = X.copy()
-    data = np.lib.stride_tricks.sliding_window_view(base, 3, axis=1) if how == "through its base" else read_only(base)
+    data = {
+        "through its base": lambda: np.lib.stride_tricks.sliding_window_view(base, 3, axis=1),
+        "through a buffer": lambda: np.asarray(memoryview(base).toreadonly()),
+        "after it is marked writable": lambda: read_only(base),
+    }[how]()
     for ids, x in gpuslab.batches(IDS, data, batch_size=64, transform=lambda *arrays: arrays[:-1]):
         assert_same(x, data[ids])
         wait_for_workers()

@@ -1,6 +1,5 @@
 """Feed gives a Theano function the batches that `batches` gives NumPy."""
 
-import contextlib
 import gc
 import itertools
 
@@ -209,12 +208,12 @@ class TestTransform:
         assert_serves(feed, gpuslab.batches(IDS, X, transform=crop, **SMALL))
 
     @pytest.mark.timeout(300)
+    @pytest.mark.skipif(DEVICE != "cpu", reason="only one thread may use a GPU")
     def test_one_that_calls_a_function_on_a_dataset(self, tmp_path):
         gpuslab.configure(threads=1)  # a Theano function can't run twice at once
         take = theano.function([v := T.lvector()], gpuslab.load(write_npy(tmp_path, X))[v])
-        with contextlib.nullcontext() if DEVICE == "cpu" else pytest.raises(gpuslab.GpuslabError, match="get_value"):
-            feed = gpuslab.Feed(IDS, transform=lambda ids, rng: (ids, take(ids)), **SMALL)
-            assert_serves(feed, gpuslab.batches(IDS, X, **SMALL))
+        feed = gpuslab.Feed(IDS, transform=lambda ids, rng: (ids, take(ids)), **SMALL)
+        assert_serves(feed, gpuslab.batches(IDS, X, **SMALL))
 
     def test_a_shape_that_varies_is_refused(self):
         with pytest.raises(gpuslab.GpuslabError, match="same row shapes"):

@@ -171,7 +171,7 @@ class Machine(RuleBasedStateMachine):
         self.stack = contextlib.ExitStack()
         self.folder = self.stack.enter_context(tempfile.TemporaryDirectory())
         self.stack.enter_context(warnings.catch_warnings())
-        for advice in ("This loop is empty", ".*will be decoded", ".*mixes? ", ".*to check it"):
+        for advice in ("This loop is empty", ".*will be decoded", ".*mixes? ", ".*may be written to"):
             warnings.filterwarnings("ignore", advice, gpuslab.GpuslabWarning)
         self.datasets, self.feeds, self.results = [], [], []
         CHECKED["programs"] += 1

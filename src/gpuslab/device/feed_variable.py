@@ -50,18 +50,20 @@ class FeedVariable:
         return largest[: math.prod(leading)].reshape(leading + self.need.row_shape)
 
     def make_room(self) -> None:
-        self._ledger.provide(self._entry, whole=True)
+        with self._ledger.lock:
+            self._ledger.provide(self._entry, whole=True)
 
     def show(self, array: Any) -> None:
-        """Hold the ledger's lock."""
-        self.make_room()
-        self._cell[0], self._entry.is_in_use = array, True
+        with self._ledger.lock:
+            self.make_room()
+            self._cell[0], self._entry.is_in_use = array, True
 
     def give_way(self) -> None:
         """From now on, the piece goes when its memory is wanted."""
-        self._entry.is_in_use = False
-        if self._entry.plan.slab_bytes == 0:
-            self._entry.release()
+        with self._ledger.lock:
+            self._entry.is_in_use = False
+            if self._entry.plan.slab_bytes == 0:
+                self._entry.release()
 
     def hide(self) -> None:
         self.give_way()

@@ -97,8 +97,6 @@ class Slab:
             if not (isinstance(rows, range) and rows.step == 1):
                 rows = simplified(rows)
             self._entry.batch_bytes = len(rows) * view.row_bytes
-            if self.watch is None:
-                return self._fetch(rows, longer_vector)
             return self._checked(rows, partial(self._fetch, rows, longer_vector))
 
     def _fetch(self, rows: Rows, longer_vector: LongerVector) -> Any:

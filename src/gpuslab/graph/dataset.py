@@ -14,11 +14,9 @@ from gpuslab.device.ledger import Allowance, ledger
 from gpuslab.device.limits import require_whole_fits
 from gpuslab.device.permutation_uploader import LongerVector
 from gpuslab.device.slab import Slab
-from gpuslab.errors import ArgumentError
 from gpuslab.graph.cells import count_cells
 from gpuslab.graph.failures import diagnosed
 from gpuslab.io.reads import read_rows
-from gpuslab.io.workers import is_worker
 from gpuslab.pickles import stable_name
 from gpuslab.sources.view import View
 
@@ -101,8 +99,6 @@ class Dataset:
 
     @diagnosed
     def fetch(self, backend: Backend, rows: Rows, longer_vector: LongerVector) -> Any:
-        if is_worker():
-            return self._read_for_a_transform(backend, rows)
         slab = self._slabs.get(backend) or self.slab(backend)
         if len(rows) == 0:  # as a slice, since BLAS refuses the strides of an array that was made empty
             return backend.empty((1, *self.view.shape[1:]), self.view.dtype)[:0]
@@ -110,20 +106,10 @@ class Dataset:
 
     @diagnosed
     def whole(self, backend: Backend, companions: Sequence[Dataset]) -> Any:
-        if is_worker():
-            return self._read_for_a_transform(backend, range(self.view.shape[0]))
         slab = self.slab(backend)
         if slab:
             return slab.whole([other.view for other in companions])
         return np.require(self.view.in_memory, requirements="A")
-
-    def _read_for_a_transform(self, backend: Backend, rows: Rows) -> np.ndarray:
-        """Past the slab, whose lock is held by the thread that waits for the transform."""
-        if backend.is_gpu:
-            raise ArgumentError(
-                f"A transform runs on a worker thread, and can't use {self} on a GPU. Index get_value()."
-            )
-        return read_rows(self.view, rows)
 
     def whole_on_host(self, view: View) -> np.ndarray:
         """For a graph that no rewrite has seen."""
@@ -135,7 +121,7 @@ class Dataset:
         """From the first call on, it counts when the budget is divided."""
         if not self._needs_slab(backend):
             self._slabs.pop(backend, None)
-        elif backend not in self._slabs and not is_worker():
+        elif backend not in self._slabs:
             count_cells()
             self._slabs[backend] = Slab(self.view, backend, self.allowance)
         return self._slabs.get(backend)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, Iterator, Sequence
@@ -176,7 +177,8 @@ class Feed(Epochs[Any]):
         index, size = self._next_index(), self._sampler.batch_size
         while True:
             if index not in self._held:
-                with ledger().lock:
+                # A transform may call a function on a dataset, and this thread waits for it. It uses no slab itself.
+                with contextlib.nullcontext() if self._transform else ledger().lock:
                     self._refill(index)
             indices, start = range(index, self._held.stop)[:most], (index - self._held.start) * size
             if not self._changes.finds_change(self._held_rows[start : start + len(indices) * size]):

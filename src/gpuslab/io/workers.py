@@ -18,7 +18,6 @@ from gpuslab.common import cancellation, counters, settings
 from gpuslab.runtime import owned
 from gpuslab.sources.foreign import is_inside_foreign_array
 
-_NAME = "gpuslab-worker"
 _SECONDS_IDLE = 0.5
 _SECONDS_TO_FINISH = 2
 
@@ -115,7 +114,7 @@ class _Pool:
             return
         self._threads = {thread for thread in self._threads if thread.is_alive()}  # Ctrl-C can cut `start` short
         if len(self._threads) < self._size and not self.is_closing:
-            thread = threading.Thread(target=self._work, name=_NAME, daemon=True)
+            thread = threading.Thread(target=self._work, name="gpuslab-worker", daemon=True)
             self._threads.add(thread)
             thread.start()
             if self._is_remote:  # before h5py's exit handler, which needs a lock that a wait for a server may hold
@@ -243,10 +242,6 @@ def dismiss() -> None:
     """End the worker threads now, unless there is work for them."""
     for pool in owned(_Workers).pools:
         pool.dismiss()
-
-
-def is_worker() -> bool:
-    return threading.current_thread().name == _NAME
 
 
 def is_busy() -> bool:

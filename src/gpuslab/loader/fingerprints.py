@@ -30,6 +30,7 @@ from gpuslab.sources.view import View
 _WHOLE_BYTES = 16 * MiB
 _N_PLACES = 64
 _PLACE_BYTES = 128 * KiB
+_PLACE_SEQUENCES = 16  # those of a list are read one by one
 _ROW_PART_BYTES = 16 * KiB
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly and match no period in the data
 
@@ -134,8 +135,10 @@ def _place(view: View, number: int) -> list[slice]:
 
 def _sampled_sequences(column: RaggedColumn) -> Iterator[np.ndarray]:
     yield column.lengths
-    n_rows, is_small = len(column.lengths), column.nbytes <= _WHOLE_BYTES
-    count = n_rows if is_small else max(1, n_rows * _PLACE_BYTES // column.nbytes)
+    n_rows = len(column.lengths)
+    count = min(max(1, n_rows * _PLACE_BYTES // max(1, column.nbytes)), _PLACE_SEQUENCES)
+    if column.nbytes <= _WHOLE_BYTES and n_rows <= _N_PLACES * _PLACE_SEQUENCES:
+        count = n_rows
     for start in sorted({(n_rows - count) * number // (_N_PLACES - 1) for number in range(_N_PLACES)}):
         yield read_samples(column, range(start, start + count))
 

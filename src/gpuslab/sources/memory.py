@@ -71,9 +71,9 @@ def is_writable(source: Any) -> bool:
 def _aliases_of(array: Any) -> list[np.ndarray]:
     """The array, and those that it is a view of if the program may have them: a read-only view changes with them."""
     found, is_reachable = [array], False
-    while getattr(array, "base", None) is not None:
-        is_reachable |= sys.getrefcount(array.base) > 2  # the view's reference, and the argument's
-        array = array.base
+    while getattr(array, link := "obj" if isinstance(array, memoryview) else "base", None) is not None:
+        is_reachable |= sys.getrefcount(getattr(array, link)) > 2  # the view's reference, and the argument's
+        array = getattr(array, link)
         if is_reachable and isinstance(array, np.ndarray):
             found.append(array)
     return found
