@@ -51,7 +51,7 @@ def test_a_run_that_changes_its_data_in_place(tmp_path):
         return gpuslab.Checkpoint(tmp_path, [], feed, extra=[total])
 
     checkpoint = checkpoint_on(data := DATA.copy())
-    checkpoint.step()
+    checkpoint.restore()
     data[3] += 1
     checkpoint.save()
     assert checkpoint_on(data).restore()

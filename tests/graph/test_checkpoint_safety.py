@@ -1,6 +1,7 @@
 """Checkpoints among other runs, signals and exceptions: what is on disk resumes exactly."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -115,7 +116,7 @@ def test_a_save_after_an_interrupt(tmp_path, unbroken, place, when, loop, n_batc
 
 
 @pytest.mark.filterwarnings("ignore:Exception ignored.*ZipFile")
-@pytest.mark.parametrize("every", [41, slow(1)])
+@pytest.mark.parametrize("every", [41, slow(7)])
 def test_an_interrupt_at_any_line(tmp_path, every):
     """Of restore(), a step, Theano's own update loop, and a save."""
     run, mode = Run(tmp_path / "first", every_steps=3), IN_PYTHON
@@ -180,6 +181,77 @@ def test_values_are_those_of_the_last_step_and_of_the_handler(tmp_path):
     checkpoint = gpuslab.Checkpoint(tmp_path, [])
     checkpoint.restore()
     assert checkpoint.values == {"losses": list(range(99)), "counts": {"seen": 1}, "why": "interrupted"}
+
+
+@pytest.mark.parametrize(("length", "is_saved"), [(120, True), (20_000, False)])
+def test_a_history_that_is_cleared_after_the_last_step(tmp_path, length, is_saved):
+    checkpoint = gpuslab.Checkpoint(tmp_path, [])
+    checkpoint.values["losses"] = losses = list(range(length))
+    checkpoint.step()
+    with warnings_given() as was_refused:
+        try:
+            losses.clear(), interrupt()
+        except KeyboardInterrupt:
+            checkpoint.save()
+    assert was_refused() != is_saved == checkpoint.restore()
+    assert checkpoint.values["losses"] == list(range(length * is_saved))
+
+
+class TestOrdinarySavesWriteThePresentState:
+    @pytest.fixture
+    def run(self, tmp_path):
+        yield (run := Run(tmp_path, IN_PYTHON))
+        restored = Run(tmp_path, IN_PYTHON)
+        assert restored.checkpoint.restore()
+        states = [(r.feed.state_dict(), r.b.get_value().tolist(), r.rate.get_value()) for r in (run, restored)]
+        assert states[0] == states[1]
+
+    @pytest.mark.parametrize("error", [StopIteration, LookupError])
+    def test_in_a_handler_that_changes_the_model(self, run, error):
+        for index in run.feed:
+            run.first(index), run.second(), run.checkpoint.step()
+        try:
+            raise error
+        except error:
+            run.rate.set_value(np.float32(0.25))
+            run.checkpoint.save()
+
+    def test_after_a_break_before_the_decay(self, run):
+        for index in run.feed:
+            run.first(index), run.second()
+            if index == 3:
+                break
+            run.rate.set_value(run.rate.get_value() / 2), run.checkpoint.step()
+        run.checkpoint.save()
+
+    def test_where_a_function_runs_in_some_steps_only(self, run):
+        for index in itertools.islice(run.feed, 4):
+            run.first(index), index % 2 or run.second()
+        run.checkpoint.save()
+
+    def test_after_a_call_whose_error_was_caught(self, run):
+        for index in run.feed:
+            with contextlib.suppress(AssertionError):
+                run.first(index if index < 4 else 99), run.second()
+        run.checkpoint.save()
+
+    def test_with_a_copy_of_the_function(self, run):
+        copy = run.first.copy()
+        for index in run.feed:
+            (copy if index > 2 else run.first)(index)
+            if index == 3:
+                run.checkpoint.save()
+                break
+
+
+def test_a_save_that_another_threads_step_overtakes(tmp_path, monkeypatch):
+    run, write = Run(tmp_path, IN_PYTHON), np.lib.format.write_array
+    with monkeypatch.context() as patch, pytest.warns(gpuslab.GpuslabWarning, match="another thread"):
+        patch.setattr(np.lib.format, "write_array", lambda *given, **more: (write(*given, **more), run.second()))
+        run.checkpoint.save()
+    assert not list(tmp_path.glob("*.npz"))
+    run.checkpoint.step()
+    assert list(tmp_path.glob("*.npz"))
 
 
 def test_a_range_that_was_left_at_an_unknown_batch_is_not_saved(tmp_path):

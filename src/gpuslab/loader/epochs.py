@@ -143,18 +143,26 @@ class Epochs(Generic[Item], ShownInJupyter):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, fit for JSON. Any rank's state serves for all ranks."""
+        return self._state_at(self._position)
+
+    def _state_at(self, position: Position, may_read: bool = True) -> dict[str, Any]:
         self._follow_set_value()
-        arrays = [{**array, "fingerprint": each.value()} for array, each in zip(self._arrays, self._fingerprints)]
-        return state.saved(self._sampler, self._position, self._settings, arrays)
+        arrays = [
+            {**array, "fingerprint": each.value(may_read)} for array, each in zip(self._arrays, self._fingerprints)
+        ]
+        return state.saved(self._sampler, position, self._settings, arrays)
 
     def _state_for_checkpoint(self, position: Position, may_read: bool) -> dict[str, Any]:
         """It also fits the data as it first was, since a program that starts again has lost its changes in place."""
-        self._follow_set_value()
-        arrays = [
-            {**array, "fingerprint": each.value(may_read), "first_fingerprint": each.first}
-            for array, each in zip(self._arrays, self._fingerprints)
-        ]
-        return state.saved(self._sampler, position, self._settings, arrays)
+        saved = self._state_at(position, may_read)
+        for array, each in zip(saved["arrays"], self._fingerprints):
+            array["first_fingerprint"] = each.first
+        return saved
+
+    def _note_first_fingerprints(self) -> None:
+        for column, each in zip(self._columns, self._fingerprints):
+            if column.is_borrowed and each.first is None:
+                each.value()
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Go on from a saved position, also with another number of ranks. Reads none of the batches before it."""

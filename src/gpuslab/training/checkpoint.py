@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import numbers
 import os
 import threading
@@ -34,6 +35,10 @@ from gpuslab.training.values import as_json, noted
 
 # Of each directory. A notebook may keep an earlier one alive, whose state SIGTERM must not save as the newest.
 _stepped_last: weakref.WeakValueDictionary[Path, Checkpoint] = weakref.WeakValueDictionary()
+
+
+class _ChangedMeanwhileError(Exception):
+    """The model was written to while it was being saved."""
 
 
 class Checkpoint:
@@ -112,6 +117,8 @@ class Checkpoint:
 
     def restore(self) -> bool:
         """Go on from the newest whole checkpoint. Gives False, and does nothing, where there is none yet."""
+        if self._feed is not None:
+            self._feed._note_first_fingerprints()
         was_half_restored, self._watch.is_half_restored = self._watch.is_half_restored, True
         try:
             with self._locked():
@@ -186,21 +193,24 @@ class Checkpoint:
             self._feed._when_served(self._save)
 
     def _save(self) -> None:
-        has_failed = self._watch.is_handling_an_error()
+        has_failed, n_writes = self._watch.is_handling_an_error(), self._watch.n_writes
         moment = None if has_failed and self._is_stepped else self._watch.present(self.steps, self._values)
         if has_failed and self._not_restored and not (self._is_stepped or self._watch.has_trained):
             moment = None  # the exception came before restore()
-        if moment:
-            self._write(moment)
-            self._watch.note(self.steps, self._values, moment.position)
-        elif self._is_stepped and (moment := self._watch.last_exact()):
-            self._write(moment)
-        else:
-            self._keep_the_last("a step or restore() was cut off, and the present state might not resume exactly")
+        try:
+            if moment:
+                self._write(moment, n_writes)
+                self._watch.note(self.steps, self._values, moment.position)
+            elif self._is_stepped and (moment := self._watch.last_exact()):
+                self._write(moment, n_writes)
+            else:
+                self._keep_the_last("a step or restore() was cut off, and the present state might not resume exactly")
+        except _ChangedMeanwhileError:
+            self._keep_the_last("another thread changed the model meanwhile, so the next step() saves")
         termination.proceed(self)
 
     def _seconds_to_a_clear_state(self) -> float | None:
-        return None if self._last_step() else self._watch.step_seconds
+        return None if self._last_step() else self._watch.step_seconds if self._is_stepped else math.inf
 
     def _last_step(self) -> Moment | None:
         trains_meanwhile = self._thread is not threading.current_thread() and self._thread.is_alive()
@@ -208,10 +218,12 @@ class Checkpoint:
 
     def _save_last_step(self) -> None:
         """After SIGTERM. One that is never stepped, such as that of the best model, saves only when it is told to."""
+        if not self._is_stepped and not self._last_step():
+            self._keep_the_last("after SIGTERM neither step() nor save() came")
         if not self._is_stepped or self._is_retired or self.steps == self._saved_steps:
             return
         if moment := self._last_step():
-            self._write(moment, may_read=False)
+            self._write(moment, self._watch.n_writes, may_read=False)
             if self._feed is not None and self._save in (waiting := self._feed._after_item or []):
                 waiting.remove(self._save)
         else:
@@ -222,7 +234,7 @@ class Checkpoint:
         kept = "".join(f" {path} stays the newest." for path in checkpoint_files.checkpoints_in(self._directory)[-1:])
         warnings.warn(f"No checkpoint is written: {reason}.{kept}", GpuslabWarning, stacklevel=4)
 
-    def _write(self, moment: Moment, may_read: bool = True) -> None:
+    def _write(self, moment: Moment, n_writes: int, may_read: bool = True) -> None:
         with self._writing():
             contents = {
                 "steps": moment.steps,
@@ -236,11 +248,16 @@ class Checkpoint:
             if self._not_restored:
                 message = f"{self._directory} holds checkpoints of an earlier run, and restore() wasn't called."
                 warn_once(f"{message} They stay.", about=message)
-            checkpoint_files.write(self._directory, contents, self._model.arrays(moment.overwritten))
+            checkpoint_files.write(self._directory, contents, self._unchanged_arrays(moment, n_writes))
             self._saved_at, self._saved_steps, self._is_due = time.monotonic(), moment.steps, False
             for old in checkpoint_files.checkpoints_in(self._directory)[: -self._keep]:
                 if old not in self._not_restored:
                     old.unlink()
+
+    def _unchanged_arrays(self, moment: Moment, n_writes: int) -> Iterator[tuple[str, Any]]:
+        yield from self._model.arrays(moment.overwritten)
+        if self._watch.n_writes != n_writes:
+            raise _ChangedMeanwhileError
 
     def _values_set_since_the_error(self, moment: Moment) -> dict[str, Any]:
         if self._values_at_the_error is None or self._values_at_the_error[0] is not moment:

@@ -15,7 +15,7 @@ from gpuslab.sampling.epoch_sampler import Position
 from gpuslab.training import writes
 from gpuslab.training.feed_place import FeedPlace
 from gpuslab.training.model_state import ModelState, as_array
-from gpuslab.training.values import noted
+from gpuslab.training.values import is_intact, noted
 
 _LONGEST_PATTERN = _MOST_PATTERNS = 64
 _MOST_KEPT_BYTES = 2**16  # of a variable that is copied before a write, while an epoch runs
@@ -47,7 +47,8 @@ class StepWatch:
 
     def __init__(self, model: ModelState, functions: Sequence[Any], feed: Epochs[Any] | None) -> None:
         self._model, self._feed, self._place = model, feed, FeedPlace(feed)
-        self._names = {variable: name for name, variable in model.variables.items()}
+        # By container, which a copied function shares though its variables are others.
+        self._names = {variable.container: name for name, variable in model.variables.items()}
         self._writers: weakref.WeakKeyDictionary[Any, Writer] = weakref.WeakKeyDictionary()
         for function in functions:
             self._writers[function.maker] = self._described(function, trains=True)
@@ -59,10 +60,10 @@ class StepWatch:
         self._stepped_at: Position | None = None
         self._handled = self._error_at_last_batch = sys.exc_info()[1]  # a whole run may lie inside an except block
         self._began_at: float | None = None
-        self.step_seconds = 0.0
+        self.step_seconds, self.n_writes = 0.0, 0
         self.is_half_restored = self.has_trained = False
         self.note(0, {})
-        writes.listen(self, self._names)
+        writes.listen(self, model.variables.values())
 
     def note(self, steps: int, values: dict[str, Any], position: Position | None = None) -> None:
         """The present state is exact, and is the one to fall back on."""
@@ -88,32 +89,32 @@ class StepWatch:
         self.is_half_restored = False
 
     def is_handling_an_error(self) -> bool:
-        return sys.exc_info()[1] not in (None, self._handled)
+        error = sys.exc_info()[1]
+        return error not in (None, self._handled) and not isinstance(error, StopIteration)
 
     def last_exact(self) -> Moment | None:
         """The state at the last step, save or restore, if it can still be had."""
         last = self._last
         is_open = self._feed is not None and last.open_range is not None and last.open_range is self._feed._item_start
-        return None if last.is_lost or is_open or self.is_half_restored else last
+        return None if last.is_lost or is_open or self.is_half_restored or not is_intact(last.values) else last
 
     def present(self, steps: int, values: dict[str, Any]) -> Moment | None:
         """The state as it is, unless a step was cut off."""
-        if self._cut_off or self.is_half_restored:
-            return None
         position, has_failed, feed = self._place.position(), self.is_handling_an_error(), self._feed
+        if (self._cut_off and self._batch == position) or self.is_half_restored:  # else the loop has gone on from it
+            return None
         pattern = self._pattern if self._batch == position else []
         has_trained = any(writer.trains for writer in pattern)
         if feed is None:
             is_unclear = has_failed and has_trained and len(self._trainers) > 1
-            if is_unclear or (has_trained and self._is_part_of_a_step(pattern, has_failed)):
+            if is_unclear or (has_trained and self._is_part_of_a_step(pattern, has_failed, has_failed)):
                 return None
         elif (has_failed or feed._was_left) and self._place.is_lost_in_a_range():
             return None
         elif feed._item_start is not None and position != self._stepped_at:
-            was_left = has_failed or feed._was_left
             if has_failed and not (has_trained and self._place.is_known()) and (pattern or not self._trainers):
                 return None
-            if pattern and self._is_part_of_a_step(pattern, was_left):
+            if pattern and self._is_part_of_a_step(pattern, has_failed, has_failed or feed._was_left):
                 return None
             if not has_trained and self._trainers and all(self._trainers.intersection(p) for p in self._patterns):
                 position = feed._item_start  # the batch was handed out, and no more
@@ -123,6 +124,9 @@ class StepWatch:
         writer = self._writer(source)
         if not writer.names:
             return
+        self.n_writes += 1
+        if isinstance(error := sys.exc_info()[1], Exception) and not self._cut_off:
+            self._handled = error  # the program answers it with a change, as in early stopping
         if hasattr(source, "maker"):  # set_value is all or nothing
             self._cut_off.add(writer)
         if not self._last.is_lost:
@@ -135,7 +139,7 @@ class StepWatch:
             if self._pattern and self._batch != self._stepped_at and self._batch and self._batch.batch:
                 self._learn(self._pattern)  # of a batch with no step() after it
             self._batch, self._pattern = position, []
-            if (error := sys.exc_info()[1]) is self._error_at_last_batch:  # the run goes on, so it is dealt with
+            if error is self._error_at_last_batch:  # the run goes on, so it is dealt with
                 self._handled = error
             self._error_at_last_batch = error
         if len(self._pattern) < _LONGEST_PATTERN:
@@ -154,11 +158,13 @@ class StepWatch:
         if not hasattr(source, "maker"):
             return self._described(source, trains=False)
         if (writer := self._writers.get(source.maker)) is None:
-            writer = self._writers[source.maker] = self._described(source, trains=False)
+            writer = self._described(source, trains=False)
+            original = (each for each in self._trainers if set(each.names) == set(writer.names))  # if it is a copy
+            writer = self._writers[source.maker] = next(original, writer)
         return writer
 
     def _described(self, source: Any, trains: bool) -> Writer:
-        names = tuple(self._names[each] for each in writes.written_by(source) if each in self._names)
+        names = tuple(self._names[each] for each in writes.containers_written_by(source) if each in self._names)
         inputs, index = source.maker.inputs if hasattr(source, "maker") else (), getattr(self._feed, "index", None)
         place = next((k for k, each in enumerate(inputs) if each.variable is index), None)
         return Writer(names, trains, place, id(getattr(source, "maker", source)))
@@ -182,14 +188,16 @@ class StepWatch:
         if len(self._patterns) < _MOST_PATTERNS:
             self._patterns.add(tuple(pattern))
 
-    def _is_part_of_a_step(self, so_far: list[Writer], was_left: bool) -> bool:
-        """Whether earlier steps went on from here. A loop that still runs chose this moment, and is trusted more."""
+    def _is_part_of_a_step(self, so_far: list[Writer], has_failed: bool, was_left: bool) -> bool:
+        """Whether earlier steps went on from here. A program that chose this moment is trusted more than an error."""
         done = tuple(so_far)
         if not self._patterns:
             return was_left and bool(self._trainers & set(done)) and not self._trainers <= set(done)
         rests = [set(pattern[len(done) :]) for pattern in self._patterns if pattern[: len(done)] == done]
         if done in self._patterns:  # some steps end here, and others don't
-            return was_left and any(rest & self._trainers for rest in rests)
-        if was_left:
+            return has_failed and any(rest & self._trainers for rest in rests)
+        if has_failed:
             return any(rests)
+        if was_left:
+            return any(rest & self._trainers for rest in rests)
         return bool(self._trainers & set(done)) and any(rest & self._trainers - set(done) for rest in rests)

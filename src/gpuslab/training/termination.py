@@ -58,7 +58,8 @@ class Termination:
     def proceed(self, saved: Owner) -> None:
         """If SIGTERM waits for this owner, do what it would have done, but let `finally` blocks run."""
         if self.requested_at is not None and self._process == os.getpid() and saved in self._waited_for():
-            self._finish()
+            # SystemExit ends only its own thread.
+            self._finish(may_be_swallowed=threading.current_thread() is not threading.main_thread())
 
     def _waited_for(self) -> list[Owner]:
         return [owner for owner in self._owners if owner._is_stepped] or list(self._owners)

@@ -31,10 +31,10 @@ def listen(listener: Listener, variables: Iterable[Any]) -> None:
     _listeners[:] = [*(each for each in _listeners if each() is not None), weakref.ref(listener)]
 
 
-def written_by(writer: Any) -> list[Any]:
+def containers_written_by(writer: Any) -> list[Any]:
     if hasattr(writer, "maker"):
-        return [each.variable for each in writer.maker.inputs if each.update is not None]
-    return [writer]
+        return [getattr(each.variable, "container", None) for each in writer.maker.inputs if each.update is not None]
+    return [writer.container]
 
 
 @functools.lru_cache(None)  # once
