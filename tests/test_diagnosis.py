@@ -165,6 +165,11 @@ CASES = {
         {"other_bytes": 13 * GiB},
     ),
     "PyTorch, cached": (torch("2.00 GiB", "9.00 GiB", "1.00 GiB", "14.00 GiB"), "fragmented", {}),
+    "PyTorch, capped": (
+        torch("2.00 GiB", "4.00 GiB", "6.00 GiB", "4.50 GiB allowed; 4.10 GiB"),
+        "workspace-too-large",
+        {},
+    ),
     "new PyTorch": (new_torch(39, 38, 0.25), "workspace-too-large", {"free_bytes": GiB, "total_bytes": 40 * GiB}),
     "new PyTorch, shared": (new_torch(5, 4, 0.25), "device-busy", {"other_bytes": 34 * GiB}),
     "new PyTorch, cached": (new_torch(39, 30, 8), "fragmented", {}),

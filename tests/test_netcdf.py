@@ -16,7 +16,7 @@ import zarr
 import gpuslab
 from gpuslab import GpuslabError, GpuslabWarning
 from tests import servers
-from tests.support import LITTLE, assert_same, sample, write_zarr3
+from tests.support import LITTLE, assert_same, command_line, sample, write_zarr3
 
 
 @pytest.fixture
@@ -225,3 +225,44 @@ def test_a_part_of_a_large_row_is_read_alone_and_searched(tmp_path):
     with pytest.warns(GpuslabWarning, match="default fill value"):
         np.asarray(gpuslab.open(tmp_path / "x.nc")[0, :4])
     assert gpuslab.stats().bytes_read < 10**5
+
+
+@pytest.mark.filterwarnings("ignore:.*default fill value")
+@pytest.mark.parametrize("axis", [0, 1])
+def test_parts_of_a_short_variable_with_large_rows(tmp_path, axis):
+    width = 1_100_000  # HDF5 reads parts of plain chunks of over 4 MiB
+    with netCDF4.Dataset(tmp_path / "x.nc", "w") as file:
+        file.createDimension("t", None), file.createDimension("k", width)
+        file.createVariable("long", "f4", ("t",))[:3] = 1
+        short = file.createVariable("short", "f4", ("t", "k"), chunksizes=(1, width))
+        short[:2] = sample((2, width))
+    expected = np.concatenate([sample((2, width)), np.full((1, width), netCDF4.default_fillvals["f4"], "f4")])
+    index = (np.s_[[2, 0, 1], 5:9], np.s_[5:9])[axis]
+    assert_same(gpuslab.open(tmp_path / "x.nc", "short", axis=axis)[index], np.moveaxis(expected, axis, 0)[index])
+    assert gpuslab.stats().bytes_read < 10**5
+
+
+@pytest.mark.parametrize(
+    ("dtype", "attributes"),
+    [
+        ("u1", {"valid_range": [0, 255]}),
+        ("f4", {"valid_min": -(10**400), "valid_max": "inf"}),
+        ("i4", {"_ARRAY_DIMENSIONS": ["n"]}),
+    ],
+)
+def test_attributes_that_mean_nothing_get_no_warning(tmp_path, dtype, attributes):
+    zarr.open_array(str(tmp_path / "x.zarr"), "w", shape=3, dtype=dtype).attrs.update(attributes)
+    assert_same(gpuslab.open(tmp_path / "x.zarr"), np.zeros(3, dtype))
+
+
+def test_a_copy_hides_neither_other_units_nor_gaps(tmp_path):
+    paths = [write_netcdf(tmp_path / f"{n}.nc", np.int16([1, 2]), units=each) for n, each in enumerate(["K", "degC"])]
+    done = command_line("convert", *paths, tmp_path / "x.zarr")
+    assert (bool(done.returncode), "apart" in done.stderr, (tmp_path / "x.zarr").exists()) == (True, True, False)
+    with netCDF4.Dataset(tmp_path / "x.nc", "w") as file:
+        file.createDimension("t", None)
+        for name, length in (("long", 4), ("short", 2)):
+            file.createVariable(name, "u2", ("t",))[:length] = 1
+    assert command_line("convert", tmp_path / "x.nc", tmp_path / "x.zarr").returncode == 0
+    with pytest.warns(GpuslabWarning, match="x == 65535"):
+        gpuslab.open(tmp_path / "x.zarr", "short")

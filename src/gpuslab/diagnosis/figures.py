@@ -41,6 +41,7 @@ _STATES = {
     ),
     "# total capacity; # already allocated; # free; # cached": ("total", "used", "free", "cached"),
     "total capaci?ty of # of which # is free": ("total", "free"),
+    "[;.] # allowed;": ("allowed",),
     "this process has # memory in use": ("own",),
     "memory # is allocated by pytorch,.{0,120}? and # is reserved by pytorch but": ("used", "cached"),
     "currently allocated : # requested : [^d]{1,16} device limit : # free .according to cuda.: #": (
@@ -91,7 +92,9 @@ def figures_in(log: Excerpt) -> Figures:
     elif "used" in state:
         state.setdefault("own", state["used"] + state.get("cached", 0))
         state.setdefault("cached", state["own"] - state["used"])
-    if {"total", "own", "free"} <= set(state):
+    if {"allowed", "own", "free"} <= set(state) and state["allowed"] - state["own"] < state["free"]:
+        state["free"], state["others"] = max(0, state["allowed"] - state["own"]), 0  # its own cap is what it met
+    elif {"total", "own", "free"} <= set(state):
         state["others"] = max(0, state["total"] - state["own"] - state["free"])
     else:
         state = {**_at_start(log, state.get("pool", 0)), **state}

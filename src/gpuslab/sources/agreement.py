@@ -40,6 +40,7 @@ class Agreement:
         self._name, self._meaning = opened.source.name, meaning_of(details, opened.source.dtype)
         self._key = re.sub(r"\d+", "0", opened.key or "")  # shards may be numbered inside too
         self._labels = labels_of(details.attributes)
+        self.difference: str | None = None  # the latest that was warned of
 
     def check(self, opened: Opened) -> None:
         """Refuses another name or packing. Warns of the rest, which may be harmless, as only the user can tell."""
@@ -61,9 +62,10 @@ class Agreement:
         if not (is_missing_alike and are_bounds_alike and mine.retyped == theirs.retyped):
             differences["values"] = f"what its values mean ({other._described()} against {self._described()})"
         if differences:
+            self.difference = f"{other._name} differs from {self._name} in {' and '.join(differences.values())}"
             warn_once(
-                f"{other._name} differs from {self._name} in {' and '.join(differences.values())}, and gpuslab joins "
-                "their values as stored. Open them apart, unless they mean the same.",
+                f"{self.difference}, and gpuslab joins their values as stored. "
+                "Open them apart, unless they mean the same.",
                 about=f"the {list(differences)} of the shards after {self._name}",
             )
 

@@ -43,6 +43,8 @@ class Picked(Composite):
 class Shards(Composite):
     """Files as one array. A few are open at a time."""
 
+    difference: str | None = None  # in what their values mean
+
     def __init__(self, paths: Sequence[str], open_one: Callable[[str], Source]) -> None:
         @functools.lru_cache(min(max(2, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 32), 64))
         def shard(number: int) -> Source:

@@ -83,6 +83,7 @@ def _open_named(names: Any, options: Options) -> tuple[Opened, Location]:
         return source if rows is None else cast(Source, Picked(source, rows))
 
     shards = Shards(paths, open_shard)
+    shards.difference = agreement.difference
     _report_unread(shards, remarks)
     is_shared = key and not re.search(r"\d", key)
     return Opened(cast(Source, shards)), Location(

@@ -88,6 +88,10 @@ def meaning_of(details: Details, dtype: np.dtype, with_default_fill: bool = Fals
     # Some centres give a packed variable's bounds in its unpacked units, as floats.
     are_unpacked = bool(packing) and any(isinstance(at, (float, np.floating)) and not as_values(at) for at in limits)
     low, high = (at if are_unpacked else next(iter(as_values(at)), at) for at in limits)
+    widest = np.iinfo(meant) if meant.kind in "iu" and not are_unpacked else None
+    low = None if low is None or low <= (widest.min if widest else -math.inf) else low
+    high = None if high is None or high >= (widest.max if widest else math.inf) else high
+    bounds = {} if low is None and high is None else bounds  # they exclude nothing
 
     names = ["_Unsigned"] * is_retyped + [*packing] + [name for name, said in {**missing, **bounds}.items() if said]
     if "_FillValue" not in attributes:
@@ -95,7 +99,8 @@ def meaning_of(details: Details, dtype: np.dtype, with_default_fill: bool = Fals
             name, value = DEFAULT_FILL, default_fill(dtype)
         else:
             # xarray keeps _FillValue there in Zarr 2. Other writers put 0 there unasked.
-            is_meant = "_ARRAY_DIMENSIONS" in attributes or (packing and any(_numbers(details.fill_value)))
+            by_xarray, is_zero = "_ARRAY_DIMENSIONS" in attributes, not any(_numbers(details.fill_value))
+            is_meant = (by_xarray and packing) if is_zero else (by_xarray or packing)
             name, value = _ARRAY_FILL, details.fill_value if is_meant else None
         missing[name] = as_values(value)
         names += [name] * len(missing[name])
@@ -143,6 +148,8 @@ def _numbers(attribute: Any) -> list[Any]:
     for value in attribute if isinstance(attribute, (list, tuple)) else np.ravel(attribute):
         if isinstance(value, (bytes, str)):
             value = _parsed(_text(value))
+        if isinstance(value, int) and abs(value) >= 2**1023:  # JSON has no largest number
+            value = math.inf if value > 0 else -math.inf
         if isinstance(value, (int, float, np.integer, np.floating)) and not math.isnan(value):
             found.append(value)
     return found

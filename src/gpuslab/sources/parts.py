@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
 import mmap
@@ -81,6 +82,9 @@ def part_reader(source: Any, field: str | None = None) -> PartReader | None:
     if isinstance(source, FillSearch):
         inner = part_reader(source.inner, field)
         return inner and inner._replace(read=partial(_read_and_search, source, inner))
+    if hasattr(source, "fill_value"):  # netCDF's PaddedSource, whose module would import h5py
+        inner = part_reader(source.inner) if field is None else None
+        return inner and inner._replace(read=partial(_read_padded, source, inner))
     if isinstance(source, FieldSource):
         return part_reader(source.inner, source.field)
     if isinstance(source, (Permuted, TransposedFile)):
@@ -108,6 +112,12 @@ def _read_and_search(source: FillSearch, reader: PartReader, tile: Tile, out: np
     nbytes = reader.read(tile, out)
     source.search(out)
     return nbytes
+
+
+def _read_padded(source: Any, reader: PartReader, tile: Tile, out: np.ndarray) -> int:
+    written = [taken[: bisect.bisect_left(taken, length)] for taken, length in zip(tile, source.inner.shape)]
+    out[...] = source.fill_value
+    return reader.read(written, out[tuple(slice(len(taken)) for taken in written)]) if all(map(len, written)) else 0
 
 
 def _c_strides(shape: Sequence[int], item_bytes: int) -> list[int]:

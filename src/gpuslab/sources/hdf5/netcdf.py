@@ -90,20 +90,20 @@ class PaddedSource:
     """A source that goes on in fill values, along any axes. A row source or a chunk source, as `inner` is."""
 
     def __init__(self, inner: Any, shape: tuple[int, ...], fill_value: Any) -> None:
-        self.inner, self.shape, self._fill_value = inner, shape, fill_value
+        self.inner, self.shape, self.fill_value = inner, shape, fill_value
         self.name, self.dtype, self.chunks, self.borrowed = inner.name, inner.dtype, inner.chunks, inner.borrowed
 
     def details(self) -> Details:
         own, chunks = details_of(self.inner), self.inner.array.chunks or self.shape
         added = count_chunks(self.shape, chunks) - count_chunks(self.inner.shape, chunks)
         return own._replace(
-            fill_value=self._fill_value,
+            fill_value=self.fill_value,
             has_known_gaps=lambda: True,
             count_absent=lambda: None if (absent := own.count_absent()) is None else absent + added,
         )
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
-        out[...] = self._fill_value
+        out[...] = self.fill_value
         written = out[self._written((slice(start, stop), *(slice(0, length) for length in self.shape[1:])))]
         if written.size:
             self.inner.read(start, start + len(written), written)  # HDF5's sources take any strides
@@ -112,7 +112,7 @@ class PaddedSource:
         region = chunk_region(self, index)
         if all(part.stop <= length for part, length in zip(region, self.inner.shape)):
             return self.inner.read_chunk(index, out)
-        chunk = np.full([part.stop - part.start for part in region], self._fill_value, self.dtype)
+        chunk = np.full([part.stop - part.start for part in region], self.fill_value, self.dtype)
         written = self._written(region)
         if chunk[written].size:
             chunk[written] = self.inner.read_chunk(index, None)[written]

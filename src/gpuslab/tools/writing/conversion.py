@@ -18,6 +18,7 @@ from gpuslab.io.scan import scan
 from gpuslab.loader.contents import arrays_in
 from gpuslab.loader.opening import open_view
 from gpuslab.sources.detect import files_and_keys
+from gpuslab.sources.meaning import default_fill, follows_default_fill
 from gpuslab.sources.names import in_natural_order, is_url, resolve, without_secrets
 from gpuslab.sources.options import Options
 from gpuslab.sources.protocol import details_of
@@ -146,6 +147,10 @@ def _require_all_numbers(paths: Sequence[str], found: Mapping[Any, Any], options
     for view in views.values():
         if unread := getattr(view.source, "unread", None):
             raise UnreadableError(f"Nothing was converted, since data would be left behind. {unread}")
+        if difference := getattr(view.source, "difference", None):
+            raise UnreadableError(
+                f"Nothing was converted, since {difference}, and a copy would hide it. Convert them apart."
+            )
     failed = [
         f"{key}: {error}"
         for key, error in found.items()
@@ -208,6 +213,10 @@ def _carry_attributes(view: View, key: str, output: Output, is_shuffled: bool, l
         is_there = key and f"/{key}".startswith(f"/{group}".rstrip("/") + "/")
         _copy_attributes(attributes, output, group, f"the group /{group}", outdated if is_there else attributes, lost)
     _copy_attributes(details.attributes, output, key, view.source.name, outdated, lost)
+    # No reader takes the largest unsigned number for a gap outside netCDF, unless it is told.
+    is_unsigned = view.dtype == view.source.dtype and view.dtype.kind == "u"
+    if is_unsigned and follows_default_fill(details, view.dtype) and details.has_known_gaps():
+        _copy_attributes({"_FillValue": default_fill(view.dtype)}, output, key, view.source.name, (), lost)
 
 
 def _copy_attributes(
