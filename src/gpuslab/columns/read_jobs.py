@@ -32,6 +32,7 @@ from gpuslab.errors import GpuslabError, UnreadableError
 from gpuslab.sources.axes import is_rows_permuted
 from gpuslab.sources.composite import Composite, Leg
 from gpuslab.sources.fields import FieldSource
+from gpuslab.sources.folded import Folded
 from gpuslab.sources.parts import TILE_BYTES, PartReader, part_reader
 from gpuslab.sources.protocol import ChunkSource, RowSource
 from gpuslab.sources.sliceable import SliceableSource
@@ -53,6 +54,8 @@ def read_jobs(view: View, rows: Rows, out: np.ndarray, keep_chunks: bool = False
     out = out.reshape(len(rows), *map(len, view.axes[1:]))
     if isinstance(view.source, Composite):
         return _composite_jobs(view, view.source, stored_rows, out, keep_chunks)
+    if isinstance(view.source, Folded):
+        return _folded_jobs(view, view.source, stored_rows, out)
     if _is_read_in_parts(view) and (reader := part_reader(view.source)):
         return _part_jobs(view, reader, stored_rows, out)
     if view.source.chunks is None:
@@ -118,6 +121,39 @@ def _read_leg(view: View, stored_rows: Rows, leg: Leg, out: np.ndarray, keep: bo
         job()
     if not in_place:
         out[leg.positions] = block
+
+
+def _folded_jobs(view: View, source: Folded, stored_rows: Rows, out: np.ndarray) -> Iterator[Job]:
+    step = max(1, _ROW_JOB_BYTES // max(1, view.row_bytes))
+    for start in range(0, len(stored_rows), step):
+        yield partial(_read_folded, view, source, stored_rows[start : start + step], out[start : start + step])
+
+
+def _read_folded(view: View, source: Folded, stored_rows: Rows, out: np.ndarray) -> None:
+    """A run of its rows is one stretch of the original for each position along the axes before."""
+    inner, shape, axis = source.view, source.folded_shape, source.axis
+    n_stretches, size, width = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]), math.prod(inner.shape[1:])
+    rows = as_vector(stored_rows)
+    for start, stop in runs_of(rows):
+        first, count = int(rows[start]), stop - start
+        if shape == inner.shape:
+            part = inner.sliced([*[slice(None)] * axis, slice(first, first + count)])
+            block = _read_now(part, range(part.shape[0]))
+        else:
+            begins, length = (np.arange(n_stretches) * shape[axis] + first) * size, count * size
+            lows, highs = begins // width, (begins + length - 1) // width + 1
+            edges = np.cumsum([0, *(highs - lows)])
+            covered = _read_now(inner, np.repeat(lows - edges[:-1], highs - lows) + np.arange(edges[-1])).ravel()
+            block = np.lib.stride_tricks.sliding_window_view(covered, length)[edges[:-1] * width + begins % width]
+        moved = np.moveaxis(block.reshape(*shape[:axis], count, *shape[axis + 1 :]), axis, 0)
+        out[start:stop] = converted(view, moved, stored_rows[start:stop])
+
+
+def _read_now(view: View, rows: Rows) -> np.ndarray:
+    out = np.empty((len(rows), *view.shape[1:]), view.dtype)
+    for job in read_jobs(view, rows, out, keep_chunks=True):
+        job()
+    return out
 
 
 def _is_read_in_parts(view: View) -> bool:

@@ -131,14 +131,14 @@ class Slab:
             raise
         return batch
 
-    def whole(self, companions: Sequence[View] = ()) -> Any:
+    def whole(self, companions: Sequence[View] = (), needed_by: str = "") -> Any:
         """All rows, which must not be written to. `companions` are other datasets that are needed whole with it."""
         n_rows = self._view.shape[0]
         if self._view.nbytes == 0:
             return self.fetch(range(n_rows))
         with self._ledger.lock:
             limit = self._ledger.largest_request(self._entry)
-            require_whole_fits(self._requested, limit, companions)
+            require_whole_fits(self._requested, limit, companions, needed_by)
             if self._entry.need != self._need() and self._entry.need.nbytes > limit:
                 self._ledger.change_need(self._entry, self._need())
             array = self._checked(range(n_rows), self._fill_whole)

@@ -5,11 +5,14 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from contextlib import nullcontext as without_test_values
+from functools import partial
 from typing import Any, Callable, Sequence
 
 import pytensor as core
 import pytensor.tensor as T
+from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import ViewOp
+from pytensor.compile.rewriting import inline_ofg_node
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.features import Feature
 from pytensor.graph.op import Op
@@ -18,20 +21,21 @@ from pytensor.graph.traversal import graph_inputs as roots_of
 from pytensor.graph.traversal import toposort
 from pytensor.graph.utils import MethodNotDefined, Scratchpad, add_tag_trace
 from pytensor.link.numba.dispatch.basic import generate_fallback_impl, numba_funcify
-from pytensor.raise_op import Assert
+from pytensor.raise_op import Assert, CheckAndRaise
 from pytensor.scan.op import Scan
 from pytensor.scan.rewriting.io import scan_remove_unused
 from pytensor.tensor import TensorType, TensorVariable
 from pytensor.tensor.basic import Join, MakeVector, ScalarFromTensor
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.math import Argmax, Dot
+from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, advanced_subtensor, get_idx_list
 
 from gpuslab.framework.scan_parts import ScanParts
 
 IS_THEANO = False
-PASSING_ON = (SpecifyShape, ViewOp)
+PASSING_ON = (CheckAndRaise, SpecifyShape, ViewOp)
 REDUCTIONS = (CAReduce, Argmax)
 
 
@@ -118,11 +122,18 @@ def with_pattern(variable: Variable, pattern: Sequence[bool]) -> Variable:
 
 def on_fewer_rows(node: Apply, inputs: Sequence[Variable]) -> Sequence[Variable]:
     """Types hold lengths here, and those of the whole array no longer apply."""
+    if isinstance(node.op, OpFromGraph):  # made for its inputs' types
+        return node.op(*inputs, return_list=True)
     return inputs[:1] if isinstance(node.op, SpecifyShape) else node.op.make_node(*inputs).outputs
 
 
 def is_dot(node: Apply) -> bool:
     return isinstance(getattr(node.op, "core_op", node.op), Dot)
+
+
+def constant_of(variable: Variable) -> Any:
+    value = T.basic.get_underlying_scalar_constant_value(variable, raise_not_constant=False)
+    return None if value is None or isinstance(value, Variable) else value.item()
 
 
 def join_axis(node: Apply) -> int | None:
@@ -138,8 +149,44 @@ def advanced_entries(op: Op, inputs: Sequence[Variable]) -> list[Any] | None:
     return list(get_idx_list(inputs, op.idx_list)) if type(op) is AdvancedSubtensor else None
 
 
+def index_entries(node: Apply) -> list[Any] | None:
+    return list(get_idx_list(node.inputs["Inc" in type(node.op).__name__ :], node.op.idx_list))
+
+
 def indexed(op: Op, array: Variable, entries: Sequence[Any]) -> Variable:
     return advanced_subtensor(array, *entries)
+
+
+def perform(node: Apply, inputs: Sequence[Any]) -> list[Any]:
+    outputs: list[list[Any]] = [[None] for _ in node.outputs]
+    node.op.prepare_node(node, None, None, "py")
+    node.op.perform(node, inputs, outputs)
+    return [cell[0] for cell in outputs]
+
+
+def expanded(node: Apply) -> Sequence[Variable] | None:
+    if isinstance(node.op, OpFromGraph):
+        return inline_ofg_node(node)
+    if isinstance(node.op, (JoinDims, SplitDims)):
+        (shape,) = node.op.infer_shape(node, [tuple(variable.shape) for variable in node.inputs])
+        return [node.inputs[0].reshape(shape, ndim=len(shape))]
+    return None
+
+
+def runs_a_fixed_course(op: Scan) -> bool:
+    return not op.info.as_while and not op.info.n_untraced_sit_sot
+
+
+def inner_graph(op: Scan) -> tuple[Sequence[Variable], Sequence[Variable]]:
+    graph = op.fgraph.unfreeze()
+    return graph.inputs, graph.outputs
+
+
+def scan_like(op: Scan, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Scan:
+    info = dataclasses.replace(op.info, n_non_seqs=op.info.n_non_seqs + len(inputs) - len(op.fgraph.inputs))
+    return Scan(
+        inputs, outputs, info, op.mode, truncate_gradient=op.truncate_gradient, name=op.name, allow_gc=op.allow_gc
+    )
 
 
 def inner_outputs(op: Scan) -> Sequence[Variable]:
@@ -149,11 +196,5 @@ def inner_outputs(op: Scan) -> Sequence[Variable]:
 def scan_parts(op: Scan, inputs: Sequence[Variable], unused: list[int]) -> ScanParts:
     graph = op.fgraph.unfreeze()
     _drop_unused_scan_outputs(graph)
-
-    def op_for(given: list[Variable], results: list[Variable]) -> Scan:
-        info = dataclasses.replace(op.info, n_non_seqs=op.info.n_non_seqs + len(given) - len(graph.inputs))
-        return Scan(
-            given, results, info, op.mode, truncate_gradient=op.truncate_gradient, name=op.name, allow_gc=op.allow_gc
-        )
-
-    return ScanParts(graph.inputs, graph.outputs, list(inputs), {k: k for k in range(op.n_outer_outputs)}, op_for)
+    places = {k: k for k in range(op.n_outer_outputs)}
+    return ScanParts(graph.inputs, graph.outputs, list(inputs), places, partial(scan_like, op))

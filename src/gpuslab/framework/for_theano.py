@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from typing import Any, Callable, Sequence
 
@@ -19,6 +20,7 @@ from theano.scan_module.scan_op import Scan
 from theano.tensor import DimShuffle, Elemwise, Join, Reshape, ScalarFromTensor, TensorType, TensorVariable
 from theano.tensor import patternbroadcast as with_pattern
 from theano.tensor.elemwise import CAReduce
+from theano.tensor.nnet import bn
 from theano.tensor.opt import Assert, MakeVector
 from theano.tensor.subtensor import (
     AdvancedBooleanSubtensor,
@@ -32,7 +34,7 @@ from theano.tensor.type_other import MakeSlice, NoneTypeT, SliceConstant, SliceT
 from gpuslab.framework.scan_parts import ScanParts
 
 IS_THEANO = True
-PASSING_ON = (Rebroadcast, ViewOp)
+PASSING_ON = (Assert, Rebroadcast, ViewOp)
 REDUCTIONS = (CAReduce, T.MaxAndArgmax)
 
 
@@ -62,7 +64,9 @@ def register_rewrite(name: str, rewrite: Callable[[Any], Sequence[Variable] | No
             graph.attach_feature(core.gof.toolbox.ReplaceValidate())
 
         def apply(self, graph: Any) -> None:
-            for place, new in enumerate(rewrite(graph) or ()):
+            with core.configparser.change_flags(warn_float64="ignore", compute_test_value="off"):
+                outputs = rewrite(graph)
+            for place, new in enumerate(outputs or ()):
                 graph.change_input("output", place, new, reason=name)
             graph.validate()
 
@@ -109,11 +113,16 @@ def is_dot(node: Apply) -> bool:
     return isinstance(node.op, T.basic.Dot)
 
 
-def join_axis(node: Apply) -> int | None:
+def constant_of(variable: Variable) -> Any:
+    """The value of a constant scalar, or of an array that is full of one. Else None."""
     try:
-        return int(T.get_scalar_constant_value(node.inputs[0]))
-    except T.NotScalarConstantError:
+        return T.get_scalar_constant_value(variable).item()
+    except (T.NotScalarConstantError, AttributeError):
         return None
+
+
+def join_axis(node: Apply) -> int | None:
+    return constant_of(node.inputs[0])
 
 
 def take_axis(op: Op, inputs: Sequence[Variable]) -> int | None:
@@ -125,7 +134,16 @@ def advanced_entries(op: Op, inputs: Sequence[Variable]) -> list[Any] | None:
     """Its index as slices, None and variables."""
     if type(op) not in (AdvancedSubtensor, AdvancedBooleanSubtensor):
         return None
-    entries = list(map(_entry, inputs[1:]))
+    return _entries(inputs[1:])
+
+
+def index_entries(node: Apply) -> list[Any] | None:
+    """The same, of any Op that reads or writes by an advanced index."""
+    return _entries(node.inputs[1 + ("Inc" in type(node.op).__name__) :])
+
+
+def _entries(indices: Sequence[Variable]) -> list[Any] | None:
+    entries = list(map(_entry, indices))
     return None if any(isinstance(getattr(entry, "type", None), SliceType) for entry in entries) else entries
 
 
@@ -140,6 +158,36 @@ def _entry(index: Variable) -> Any:
 
 def indexed(op: Op, array: Variable, entries: Sequence[Any]) -> Variable:
     return op(array, *entries)
+
+
+def perform(node: Apply, inputs: Sequence[Any]) -> list[Any]:
+    outputs: list[list[Any]] = [[None] for _ in node.outputs]
+    node.op.prepare_node(node, None, None, "py")
+    parameters = node.run_params()
+    node.op.perform(node, inputs, outputs, *([] if parameters is core.gof.graph.NoParams else [parameters]))
+    return [cell[0] for cell in outputs]
+
+
+def expanded(node: Apply) -> Sequence[Variable] | None:
+    """An Op that stands for a graph, as that graph."""
+    if isinstance(node.op, core.OpFromGraph):
+        return core.clone(node.op.local_outputs, dict(zip(node.op.local_inputs, node.inputs)))
+    rewrites = (bn.local_abstract_batch_norm_train, bn.local_abstract_batch_norm_train_grad)
+    return next(filter(None, (r.transform(node) for r in (*rewrites, bn.local_abstract_batch_norm_inference))), None)
+
+
+def runs_a_fixed_course(op: Scan) -> bool:
+    """It has no `until`, and updates no shared variable."""
+    return not op.as_while and not op.n_shared_outs
+
+
+def inner_graph(op: Scan) -> tuple[Sequence[Variable], Sequence[Variable]]:
+    return op.inputs, op.outputs
+
+
+def scan_like(op: Scan, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Scan:
+    """With another inner graph, which may have more non-sequences."""
+    return Scan(*scan_utils.reconstruct_graph(inputs, outputs), copy.copy(op.info))
 
 
 def inner_outputs(op: Scan) -> Sequence[Variable]:

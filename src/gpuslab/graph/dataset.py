@@ -105,10 +105,10 @@ class Dataset:
         return slab.fetch(rows, longer_vector) if slab else read_rows(self.view, rows)
 
     @diagnosed
-    def whole(self, backend: Backend, companions: Sequence[Dataset]) -> Any:
+    def whole(self, backend: Backend, companions: Sequence[Dataset], needed_by: str) -> Any:
         slab = self.slab(backend)
         if slab:
-            return slab.whole([other.view for other in companions])
+            return slab.whole([other.view for other in companions], needed_by)
         return np.require(self.view.in_memory, requirements="A")
 
     def whole_on_host(self, view: View) -> np.ndarray:

@@ -1,130 +1,311 @@
-"""Moving each choice of rows down to the dataset, so that only the batch is read and computed."""
+"""Moving a choice of rows down to the datasets, so that only those rows are read and computed."""
 
 from __future__ import annotations
 
-from typing import Sequence
+import math
+from typing import Any, Sequence, Tuple, Union
 
 from gpuslab.framework import fw
-from gpuslab.graph.analysis import LazyVariables, Variables, with_inputs
+from gpuslab.graph.analysis import LazyVariables, Variables, in_order, with_inputs
 from gpuslab.graph.lazy_ops import Data
 from gpuslab.graph.reshapes import Cover, Cut
-from gpuslab.graph.rowwise import aligned_axes
-from gpuslab.graph.slab_ops import DataShape, Fetch, FetchWhole
-from gpuslab.graph.steps import Step, forms_of, inputs_of
+from gpuslab.graph.rowwise import Part, Split, splits
+from gpuslab.graph.scan_splits import ScanSplit, addends
+from gpuslab.graph.slab_ops import DataShape, Fetch
+from gpuslab.graph.steps import Piece, PieceByNumbers, Step, forms_of, inputs_of, row_numbers
 
-_SAME_LENGTH = fw.Assert("Arrays that are combined row by row have different numbers of rows")
+Choice = Union[Tuple[Step, ...], Piece]
 
-
-def served_from_slabs(outputs: Variables) -> list[fw.Variable]:
-    """The same values, from a graph of stock Ops and `Data` to one without `Data`."""
-    pushdown = _Pushdown(outputs)
-    return [pushdown.full(variable) for variable in outputs]
+_SAME_LENGTH = "Arrays that are combined row by row have different numbers of rows"
+_SAME_LAYOUT = "A reshape puts the rows on another axis than when this function was compiled. Compile it anew"
 
 
-class _Pushdown:
-    def __init__(self, outputs: Variables) -> None:
-        self._lazy = LazyVariables(outputs)
-        self._built: dict[fw.Variable, fw.Variable] = {}
-        self._chosen: dict[tuple[fw.Apply, int, tuple[Step, ...]], Variables] = {}
-        self._shapes: dict[fw.Variable, Sequence[fw.Variable]] = {}
-        needed = self._lazy.nodes_needed(outputs)
-        self._whole_datasets = list(dict.fromkeys(node.op.dataset for node in needed if isinstance(node.op, Data)))
-        for node in needed:
-            for old, new in zip(node.outputs, self._in_full(node)):
-                if new.type != old.type:
-                    new = old.type.filter_variable(fw.with_pattern(new, old.broadcastable))
-                self._built[old] = new
+class Pushdown:
+    """Builds a new graph, in which the variables of an analysed one are there in full, by rows, or by their shapes."""
+
+    def __init__(self, lazy: LazyVariables) -> None:
+        self.lazy = lazy
+        self.built: dict[fw.Variable, fw.Variable] = {}
+        self._by_rows: set[fw.Variable] = set()
+        self._chosen: dict[tuple[fw.Apply, Any, Choice], Sequence[Any]] = {}
+        self._shapes: dict[fw.Variable, Variables] = {}
+        self._laps: dict[fw.Variable, fw.Variable] = {}
+        self._parts: dict[tuple[Choice, fw.Variable], Part] = {}
 
     def full(self, variable: fw.Variable) -> fw.Variable:
         """The variable in the new graph. One that is never computed in full stands for itself, to tell its type."""
-        return self._built.get(variable, variable)
+        return self.built.get(variable, variable)
 
-    def _is_pending(self, variable: fw.Variable) -> bool:
-        return variable in self._lazy and (variable not in self._built or isinstance(variable.owner.op, Data))
+    def build(self, old: fw.Variable, new: fw.Variable, by_rows: bool = False) -> None:
+        """`by_rows`: whatever wants some of its rows computes those all the same."""
+        if new.type != old.type:
+            new = old.type.filter_variable(fw.with_pattern(new, old.broadcastable))
+        self.built[old] = new
+        self._by_rows.update([old] * by_rows)
 
-    def _in_full(self, node: fw.Apply) -> Variables:
+    def is_pending(self, variable: fw.Variable) -> bool:
+        return variable in self.lazy and (variable not in self.built or variable in self._by_rows)
+
+    def in_full(self, node: fw.Apply) -> Variables:
         op, inputs = node.op, list(map(self.full, node.inputs))
-        if isinstance(op, Data):
-            companions = tuple(dataset for dataset in self._whole_datasets if dataset is not op.dataset)
-            return [FetchWhole(op.dataset, op.type, companions).tensor(*inputs)]
-        if inputs and self._is_pending(first := node.inputs[0]):
+        if inputs and self.is_pending(first := node.inputs[0]):
             if isinstance(op, fw.Shape_i):
-                return [self._shape(first)[op.i]]
+                return [self.shape(first)[op.i]]
             if isinstance(op, fw.Shape):
-                return [fw.MakeVector("int64")(*self._shape(first))]
-            if selection := self._lazy.selection(node, inputs):
-                batch = selection.finish(self._rows(first, self._lazy[first].axis, selection.steps))
+                return [fw.MakeVector("int64")(*self.shape(first))]
+            if (selection := self.lazy.selection(node, inputs)) and (selection.steps or first not in self.built):
+                batch = selection.finish(self.rows(first, self.lazy[first].axis, selection.steps))
                 return [fw.copy_stack_trace(node.outputs[0], batch)]
         return with_inputs(node, inputs)
 
-    def _rows(self, variable: fw.Variable, axis: int, steps: tuple[Step, ...]) -> fw.Variable:
-        """`variable` with `steps` applied along `axis`, and its broadcast pattern unchanged."""
-        if not self._is_pending(variable) or self._lazy[variable].axis != axis:
-            result = self.full(variable)
-            for step in steps:
-                result = step.applied_to(result, axis)
-            return result
-        key = (variable.owner, axis, steps)
-        if key not in self._chosen:
-            self._chosen[key] = self._rows_of_outputs(variable.owner, axis, steps)
-        return fw.with_pattern(self._chosen[key][variable.index], variable.broadcastable)
+    def rows(self, variable: fw.Variable, axis: int, choice: Choice) -> fw.Variable:
+        """`variable` with `choice` applied along `axis`, and its broadcast pattern unchanged."""
+        if self.is_pending(variable) and self.lazy[variable].axis == axis:
+            return fw.with_pattern(self.outputs(variable.owner, choice)[variable.index], variable.broadcastable)
+        node = variable.owner
+        # Such as `zeros((n, k))`, which would grow with the data.
+        if node and not any(each in self.lazy for each in (variable, *node.inputs)):
+            for split in splits(node, with_layers=False):
+                if split.outputs[variable.index] == axis and split.counter is None:
+                    if (key := (node, axis, choice)) not in self._chosen:
+                        self._chosen[key] = self._split(node, split, choice)
+                    return fw.with_pattern(self._chosen[key][variable.index], variable.broadcastable)
+        result = self.full(variable)
+        if variable in self.lazy and self.lazy[variable].axis == axis and self.lazy[variable].laps > 1:
+            choice = self._in_all_laps(choice, self.length(variable), self.laps(variable))
+        for step in self._steps(choice, self.shape(variable)[axis]):
+            result = step.applied_to(result, axis)
+        return result
 
-    def _rows_of_outputs(self, node: fw.Apply, axis: int, steps: tuple[Step, ...]) -> Variables:
+    def outputs(self, node: fw.Apply, choice: Choice) -> Sequence[Any]:
+        """For each output of a lazy node or a reduction: its chosen rows, or their part of the total."""
+
+        def needs(each: fw.Apply) -> Variables:
+            return self.same_rows(each) if isinstance(choice, Piece) or not isinstance(each.op, fw.Reshape) else []
+
+        for each in in_order(node.outputs[:1], needs, lambda each: (each, None, choice) in self._chosen):
+            self._chosen[each, None, choice] = self._rows_of_outputs(each, choice)
+        return self._chosen[node, None, choice]
+
+    def same_rows(self, node: fw.Apply) -> Variables:
+        """The pending inputs of which a piece of this node needs the same piece."""
+        selection = self.lazy.selection(node)
+        places = [] if selection and selection.steps else self.lazy.row_inputs(node)
+        return [node.inputs[place] for place in places if self.is_pending(node.inputs[place])]
+
+    def _rows_of_outputs(self, node: fw.Apply, choice: Choice) -> Sequence[Any]:
+        if node in self.lazy.splits:
+            return self._split(node, self.lazy.splits[node], choice)
         op, first, inputs = node.op, node.inputs[0], list(map(self.full, node.inputs))
-        if isinstance(op, Data):
-            return [Fetch(op.dataset, op.type, forms_of(steps)).tensor(*inputs, *inputs_of(steps))]
-        if selection := self._lazy.selection(node, inputs):
-            return [selection.finish(self._rows(first, self._lazy[first].axis, selection.steps + steps))]
         if isinstance(op, fw.Reshape):
-            old_shape = fw.MakeVector("int64")(*self._shape(first))
-            rows, starts, shape = Cover(forms_of(steps))(old_shape, inputs[1], *inputs_of(steps))
-            any_length = fw.TensorType(first.dtype, node.outputs[0].broadcastable)
-            return [Cut(any_length).tensor(self._rows(first, 0, (Step.of(rows),)), starts, shape)]
+            return [self._reshaped(node, choice)]
+        selection = self.lazy.selection(node, inputs)
+        if selection and not selection.steps:
+            return [selection.finish(self.rows(first, self.lazy[first].axis, choice))]
+        steps = self._steps(choice, self.length(node.outputs[0])) if isinstance(choice, Piece) else choice
+        if selection:
+            return [selection.finish(self.rows(first, self.lazy[first].axis, selection.then(steps)))]
+        return [Fetch(op.dataset, op.type, forms_of(steps)).tensor(*inputs, *inputs_of(steps))]
 
-        lengths = {}
-        for place, (variable, at) in enumerate(zip(node.inputs, aligned_axes(node, axis) or ())):
-            if at is not None:
-                inputs[place] = self._rows(variable, at, steps)
-                lengths[place] = variable, at
-        if len(set(lengths.values())) > 1:  # their batches could agree in size, and be misaligned in silence
-            length, *others = (self._shape(variable)[at] for variable, at in lengths.values())
-            place = next(iter(lengths))
-            inputs[place] = _SAME_LENGTH(inputs[place], *(fw.T.eq(length, other) for other in others))
-        return fw.on_fewer_rows(node, inputs)
+    def _steps(self, choice: Choice, length: fw.Variable) -> tuple[Step, ...]:
+        return (choice.along(length),) if isinstance(choice, Piece) else choice
 
-    def _shape(self, variable: fw.Variable) -> Sequence[fw.Variable]:
-        if not self._is_pending(variable):
-            return _with_ones(variable, [self.full(variable).shape[axis] for axis in range(variable.ndim)])
-        if variable not in self._shapes:
+    def _part(self, choice: Choice, length: fw.Variable) -> Part:
+        if (choice, length) not in self._parts:
+            self._parts[choice, length] = Part(row_numbers(length, self._steps(choice, length)), length)
+        return self._parts[choice, length]
+
+    def _checked(self, rows: fw.Variable, choice: Choice, message: str, pairs: Sequence[Any]) -> fw.Variable:
+        """A pass makes its checks once, and so keeps them out of the way of Theano's rewrites."""
+        conditions = [fw.T.eq(one, other) for one, other in pairs if one is not other]
+        if isinstance(choice, Piece) and choice.checks is not None:
+            choice.checks += [(message, condition) for condition in conditions]
+            return rows
+        return fw.Assert(message)(rows, *conditions) if conditions else rows
+
+    def _split(self, node: fw.Apply, split: Split | ScanSplit, choice: Choice) -> Sequence[Any]:
+        inputs = list(map(self.full, node.inputs))
+        cut = [(place, axis) for place, axis in enumerate(split.inputs) if axis is not None]
+        lengths = [self.shape(node.inputs[place])[axis] for place, axis in cut]
+        lengths += [inputs[place] for place in split.stated]
+        length = lengths[0] if lengths else self.shape(node.outputs[0])[split.outputs[0]]
+        laps = {k: self.laps(node.inputs[k]) for k in self.lazy.row_inputs(node) if self.lazy[node.inputs[k]].laps > 1}
+        in_all_laps = self._in_all_laps(choice, length, next(iter(laps.values()))) if laps else choice
+        for place, axis in cut:
+            inputs[place] = self.rows(node.inputs[place], axis, choice if place in laps else in_all_laps)
+        part = self._part(in_all_laps, length)
+        for place in split.stated:
+            inputs[place] = part.count
+        if cut:  # their rows could agree in number, and be misaligned in silence
+            pairs = [(length, other) for other in lengths] + [(next(iter(laps.values())), n) for n in laps.values()]
+            inputs[cut[0][0]] = self._checked(inputs[cut[0][0]], choice, _SAME_LENGTH, pairs)
+        if isinstance(split, ScanSplit):
+            return _scan_on_rows(node, split, inputs, part)
+        return split.build(inputs, part) if split.build else fw.on_fewer_rows(node, inputs)
+
+    def _in_all_laps(self, choice: Choice, length: fw.Variable, laps: fw.Variable) -> tuple[Step, ...]:
+        n_rows = length // laps
+        return (Step.of(fw.T.arange(laps).dimshuffle(0, "x") * n_rows + self._part(choice, n_rows).numbers),)
+
+    def _reshaped(self, node: fw.Apply, choice: Choice) -> fw.Variable:
+        first, output = node.inputs[0], node.outputs[0]
+        old, new = self.lazy[first], self.lazy[output]
+        is_outermost = (old.axis, old.laps) == (0, 1)
+        if is_outermost and not isinstance(choice, Piece):
+            old_shape = fw.MakeVector("int64")(*self.shape(first))
+            rows, starts, shape = Cover(forms_of(choice))(old_shape, self.full(node.inputs[1]), *inputs_of(choice))
+            any_length = fw.TensorType(first.dtype, output.broadcastable)
+            return Cut(any_length).tensor(self.rows(first, 0, (Step.of(rows),)), starts, shape)
+        old_shape, shape = self.shape(first), list(self.shape(output))
+        pairs = [(math.prod(old_shape), math.prod(shape))]
+        piece = self._checked(self.rows(first, old.axis, choice), choice, f"Cannot reshape {first}", pairs)
+        if not is_outermost:
+            n_rows = self.length(first) // self.laps(first)
+            outer = [math.prod(each[:axis]) for each, axis in ((old_shape, old.axis + 1), (shape, new.axis + 1))]
+            pairs = [(n_rows * self.laps(output), shape[new.axis]), outer]  # type: ignore[list-item]
+            piece = self._checked(piece, choice, _SAME_LAYOUT, pairs)
+            shape[new.axis] = self._part(choice, n_rows).count * self.laps(output)
+        else:
+            assert isinstance(choice, Piece)
+            piece = self._checked(piece, choice, _SAME_LAYOUT, [(shape[0] % choice.n_units, 0)] * (choice.checks is None))
+            shape[0] = self._part(choice, shape[0]).count
+        return piece.reshape(shape, ndim=len(shape))
+
+    def length(self, variable: fw.Variable) -> fw.Variable:
+        return self.shape(variable)[self.lazy[variable].axis]
+
+    def laps(self, variable: fw.Variable) -> fw.Variable:
+        """`Lazy.laps`, at the time of the call."""
+        if self.lazy[variable].laps == 1:
+            return fw.T.constant(1, dtype="int64")
+        if variable not in self._laps:
             node = variable.owner
-            inputs = list(map(self.full, node.inputs))
-            if isinstance(node.op, Data):
-                shape = DataShape(node.op.dataset, variable.ndim)(*inputs, return_list=True)
-            elif (
-                self._lazy.selection(node)
-                and not isinstance(node.op, fw.Subtensor)
-                and fw.take_axis(node.op, inputs) is None
-            ):
-                shape = self._shape_of_advanced_index(node, inputs)
-            else:
-                shapes = [self._shape(each) if isinstance(each.type, fw.TensorType) else None for each in node.inputs]
-                shape = node.op.infer_shape(node.clone_with_new_inputs(inputs), shapes)[variable.index]
-            self._shapes[variable] = _with_ones(variable, [fw.T.cast(length, "int64") for length in shape])
+            source = max((node.inputs[k] for k in self.lazy.row_inputs(node)), key=lambda each: self.lazy[each].laps)
+            self._laps[variable] = self.laps(source)
+            if isinstance(node.op, fw.Reshape):
+                self._laps[variable] = self.length(variable) // fw.T.maximum(1, self.length(source) // self.laps(source))
+        return self._laps[variable]
+
+    def shape(self, variable: fw.Variable) -> Variables:
+        if variable not in self._shapes and not self.is_pending(variable):
+            self.give_shape(variable, [self.full(variable).shape[axis] for axis in range(variable.ndim)])
+        if variable not in self._shapes:
+            for node in in_order([variable], self._pending_inputs, self._has_shapes):
+                for output, shape in zip(node.outputs, self._inferred(node)):
+                    if self.is_pending(output):
+                        self._note_shape(output, list(shape))
         return self._shapes[variable]
 
-    def _shape_of_advanced_index(self, node: fw.Apply, inputs: Variables) -> list[fw.Variable]:
-        """Theano can't infer it. The index counts the rows, and no rows at all tell the other lengths."""
-        selection = self._lazy.selection(node, inputs)
-        assert selection is not None
-        (index,) = selection.steps[0].inputs
-        no_rows = fw.T.zeros([0, *self._shape(node.inputs[0])[1:]], node.inputs[0].dtype)
-        others = selection.finish(no_rows)
-        return [
-            fw.T.sum(index) if index.dtype == "bool" else index.size,
-            *(others.shape[k] for k in range(1, others.ndim)),
+    def give_shape(self, variable: fw.Variable, shape: Sequence[Any]) -> None:
+        """`infer_shape` knows a broadcast axis by its constant length."""
+        self._shapes[variable] = [
+            fw.T.constant(1, dtype="int64") if flag else fw.T.cast(length, "int64")
+            for flag, length in zip(variable.broadcastable, shape)
         ]
 
+    def _pending_inputs(self, node: fw.Apply) -> Variables:
+        return list(filter(self.is_pending, node.inputs))
 
-def _with_ones(variable: fw.Variable, shape: Variables) -> Variables:
-    """`infer_shape` knows a broadcast axis by its constant length."""
-    return [fw.T.constant(1, dtype="int64") if flag else n for flag, n in zip(variable.broadcastable, shape)]
+    def _has_shapes(self, node: fw.Apply) -> bool:
+        return all(output in self._shapes for output in node.outputs if self.is_pending(output))
+
+    def _note_shape(self, variable: fw.Variable, shape: list[Any]) -> None:
+        node, axis = variable.owner, self.lazy[variable].axis
+        selection = self.lazy.selection(node)
+        if node in self.lazy.splits or (selection and not selection.steps):  # the very same variable needs no check
+            shape[axis] = self.length(node.inputs[self.lazy.row_inputs(node)[0]])
+        self.give_shape(variable, [0 if length is None else length for length in shape])
+        if any(length is None for length in shape):  # the first row has to tell
+            first_row = self.rows(variable, axis, (Step.of(slice(None, fw.T.constant(1, dtype="int64"))),))
+            self.give_shape(variable, [first_row.shape[k] if n is None else n for k, n in enumerate(shape)])
+
+    def _inferred(self, node: fw.Apply) -> Sequence[Sequence[Any]]:
+        """The outputs' lengths, with None for those that Theano can't infer."""
+        inputs = list(map(self.full, node.inputs))
+        if isinstance(node.op, Data):
+            return [DataShape(node.op.dataset, node.outputs[0].ndim)(*inputs, return_list=True)]
+        selection = self.lazy.selection(node, inputs)
+        if selection and not isinstance(node.op, fw.Subtensor) and fw.take_axis(node.op, inputs) is None:
+            # The index counts the rows, and no rows at all tell the other lengths.
+            (index,) = selection.steps[0].inputs
+            others = selection.finish(fw.T.zeros([0, *self.shape(node.inputs[0])[1:]], node.inputs[0].dtype))
+            n_rows = fw.T.sum(index) if index.dtype == "bool" else index.size
+            return [[n_rows, *(others.shape[k] for k in range(1, others.ndim))]]
+        twin = node.clone_with_new_inputs(inputs)
+        return inferred_shapes(twin, [self.shape(x) if isinstance(x.type, fw.TensorType) else None for x in node.inputs])
+
+
+def inferred_shapes(node: fw.Apply, input_shapes: Sequence[Any]) -> list[list[Any]]:
+    """What `infer_shape` says, with None for a length that it can't tell from the inputs' shapes."""
+    unknown = [[None] * getattr(output, "ndim", 0) for output in node.outputs]
+    try:
+        shapes = node.op.infer_shape(node, [shape and tuple(shape) for shape in input_shapes])
+    except Exception:  # an Op may lack it, or raise anything
+        return unknown
+    given = [length for shape in input_shapes for length in shape or ()]
+    arrays = {*node.outputs, *(x for x in node.inputs if getattr(x, "ndim", 0) and x.dtype.startswith("float"))}
+
+    def told(length: Any) -> Any:
+        length = fw.T.as_tensor_variable(length)
+        ends = {*given, *node.inputs, *node.outputs}
+        used = {x for each in in_order([length], lambda n: n.inputs, lambda n: n.outputs[0] in ends) for x in each.inputs}
+        return None if used & arrays else length
+
+    return [list(map(told, shape)) if shape else missing for shape, missing in zip(shapes, unknown)]
+
+
+def _scan_on_rows(node: fw.Apply, split: ScanSplit, inputs: list[Any], part: Part) -> Variables:
+    """The same pushdown, inside the step. There a shape still means that of all the rows."""
+    piece, inner = PieceByNumbers(), _StepPushdown(split.inner)
+    numbers, length = piece.numbers, piece.n_units
+    places = node.op.get_oinp_iinp_iout_oout_mappings()
+    given = []
+    for k, variable in enumerate(split.inner_inputs):
+        place = places["outer_inp_from_inner_inp"][k]
+        if variable in split.inner:
+            given.append(inner.give_rows(variable, length))
+        else:
+            given.append(variable)
+        if variable in split.sums and k == places["inner_inp_from_outer_inp"][place][0]:
+            inputs[place] = part.once(inputs[place])
+    for each in split.inner.nodes:
+        if any(output in split.sums for output in each.outputs):
+            outputs = inner.addend(each, split.sums, piece, Part(numbers, length))
+        elif each.outputs[0] in split.inner:
+            continue
+        else:
+            outputs = inner.in_full(each)
+        inner.built.update({old: new for old, new in zip(each.outputs, outputs) if old not in split.inner})
+    results = [inner.rows(y, split.inner[y].axis, piece) if y in split.inner else inner.full(y) for y in split.inner_outputs]
+    scan = fw.scan_like(node.op, [*given, numbers, length], results)
+    return scan(*inputs, part.numbers, part.length, return_list=True)
+
+
+class _StepPushdown(Pushdown):
+    """Of a scan's inner graph, whose lazy inputs are cut already."""
+
+    def __init__(self, lazy: LazyVariables) -> None:
+        super().__init__(lazy)
+        self._given: dict[fw.Variable, fw.Variable] = {}
+
+    def give_rows(self, variable: fw.Variable, length: fw.Variable) -> fw.Variable:
+        rows = self._given[variable] = fw.TensorType(variable.dtype, variable.broadcastable)()
+        axis = self.lazy[variable].axis
+        self.give_shape(variable, [length if k == axis else rows.shape[k] for k in range(rows.ndim)])
+        return rows
+
+    def rows(self, variable: fw.Variable, axis: int, choice: Choice) -> fw.Variable:
+        if variable not in self._given:
+            return super().rows(variable, axis, choice)
+        # Any other choice is of the first row, for its shape.
+        return self._given[variable]
+
+    def addend(self, node: fw.Apply, sums: set[fw.Variable], piece: Piece, part: Part) -> Sequence[Any]:
+        """What these rows add to the node's outputs."""
+        if node in self.lazy.splits:
+            return self.outputs(node, piece)
+        inputs = list(map(self.full, node.inputs))
+        for place in addends(node):
+            if node.inputs[place] not in sums:
+                inputs[place] = part.once(inputs[place])
+        return fw.on_fewer_rows(node, inputs)

@@ -37,7 +37,7 @@ class Cover(fw.Op):
 
     def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
         old_shape = inputs[0].tolist()
-        new_shape = _resolved(old_shape, inputs[1].tolist())
+        new_shape = resolved(old_shape, inputs[1].tolist())
         old_width, new_width = math.prod(old_shape[1:]), math.prod(new_shape[1:])
         rows = as_vector(chosen_rows(new_shape[0], self.forms, inputs[2:]))
         if len(rows) * new_width == 0:
@@ -53,13 +53,13 @@ class Cover(fw.Op):
             output[0] = np.array(vector, np.int64)
 
 
-def _resolved(old_shape: list[int], new_shape: list[int]) -> list[int]:
+def resolved(old_shape: list[int], new_shape: list[int]) -> list[int]:
     size, known = math.prod(old_shape), math.prod(length for length in new_shape if length >= 0)
     unknown = sum(length < 0 for length in new_shape)
-    resolved = [size // known if length < 0 and known else length for length in new_shape]
-    if unknown > 1 or min(resolved) < 0 or math.prod(resolved) != size:
+    shape = [size // known if length < 0 and known else length for length in new_shape]
+    if unknown > 1 or min(shape) < 0 or math.prod(shape) != size:
         raise ArgumentError(f"Cannot reshape input of shape {tuple(old_shape)} to shape {tuple(new_shape)}")
-    return resolved
+    return shape
 
 
 @stable_name

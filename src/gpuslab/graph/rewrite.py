@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from gpuslab.framework import fw
 from gpuslab.graph.analysis import Variables, rebuilt
 from gpuslab.graph.estimate.forecast import forecast
 from gpuslab.graph.lazy_ops import ConstantSlice, Data, Indexes
-from gpuslab.graph.pushdown import served_from_slabs
+from gpuslab.graph.passes import served_from_slabs
+from gpuslab.graph.preparation import with_composites_expanded, with_fewer_passes
 from gpuslab.graph.scans import datasets_in, with_scans_rewritten
+from gpuslab.graph.turning import with_batches_on_any_axis, with_time_major_sets
 
 
-def rewrite(outputs: Variables) -> Variables:
-    return served_from_slabs(with_scans_rewritten(rebuilt(outputs, _as_stock), rewrite))
+def rewrite(outputs: Variables, kept: list[Any]) -> Variables:
+    """`kept` is given what the new Ops refer to weakly."""
+    outputs = with_composites_expanded(with_batches_on_any_axis(rebuilt(outputs, _as_stock)))
+    outputs = with_scans_rewritten(with_time_major_sets(outputs), partial(rewrite, kept=kept))
+    kept += datasets_in(fw.nodes_of(outputs))
+    return served_from_slabs(with_fewer_passes(outputs), kept)
 
 
 def _as_stock(node: fw.Apply, inputs: Variables) -> Variables | None:
@@ -36,8 +43,8 @@ def _serve_datasets(graph: Any) -> Variables | None:
     datasets = datasets_in(list(graph.apply_nodes))
     if not datasets and not any(isinstance(node.op, Indexes) for node in graph.apply_nodes):
         return None
-    fw.keep_with(graph, datasets)  # the new Ops hold them weakly
-    return rewrite(list(graph.outputs))
+    fw.keep_with(graph, kept := list(datasets))
+    return rewrite(list(graph.outputs), kept)
 
 
 fw.register_rewrite("gpuslab_serve_datasets", _serve_datasets)

@@ -7,6 +7,7 @@ from typing import Callable
 from gpuslab.framework import fw
 from gpuslab.graph.analysis import LazyVariables, Variables, rebuilt
 from gpuslab.graph.dataset import Dataset
+from gpuslab.graph.known import datasets_under, fit_whole, limit_of
 from gpuslab.graph.lazy_ops import ConstantSlice, Data
 
 
@@ -27,24 +28,47 @@ def with_scans_rewritten(outputs: Variables, rewrite: Callable[[Variables], Vari
 
     def rewrite_scan(node: fw.Apply, inputs: Variables) -> Variables | None:
         op = node.op
-        if not isinstance(op, fw.Scan):
+        if not isinstance(op, fw.Scan) or node in lazy.splits:
             return None
         datasets = [each for each in op.outer_non_seqs(node.inputs) if each in lazy and not lazy[each].is_batch]
-        if not datasets and not datasets_in(fw.nodes_of(fw.inner_outputs(op))):
+        streams = any(_is_streamed(each, lazy) for each in op.outer_seqs(node.inputs))
+        if not datasets and not streams and not datasets_in(fw.nodes_of(fw.inner_outputs(op))):
             return None
         # A gradient's scan has an output, as large as the dataset, for a gradient that nobody asked for.
         unused = [place for place, output in enumerate(node.outputs) if output not in used]
         inner_inputs, inner_outputs, inputs, places, op_for = fw.scan_parts(op, inputs, unused)
         n_fixed = len(op.outer_non_seqs(node.inputs))
         fixed = dict(zip(inner_inputs[len(inner_inputs) - n_fixed :], inputs[len(inputs) - n_fixed :]))
-        moved = _move_inside(fixed)
-        inner_outputs = list(rewrite(rebuilt(inner_outputs, replacing=moved)))
-        inner_inputs = [*inner_inputs[: len(inner_inputs) - n_fixed], *fixed]
-        scan = op_for(inner_inputs, inner_outputs)
-        new = scan(*inputs[: len(inputs) - n_fixed], *fixed.values(), return_list=True)
+        inner_inputs, inputs = inner_inputs[: len(inner_inputs) - n_fixed], inputs[: len(inputs) - n_fixed]
+        if streams:
+            rows = _by_number(inner_inputs, inputs, len(op.outer_seqs(node.inputs)), fixed)
+            inner_outputs = rebuilt(inner_outputs, replacing=rows)
+        inner_outputs = list(rewrite(rebuilt(inner_outputs, replacing=_move_inside(fixed))))
+        new = op_for([*inner_inputs, *fixed], inner_outputs)(*inputs, *fixed.values(), return_list=True)
         return [new[places[place]] if place in places else output for place, output in enumerate(node.outputs)]
 
     return rebuilt(outputs, rewrite_scan)
+
+
+def _is_streamed(sequence: fw.Variable, lazy: LazyVariables) -> bool:
+    """A row at a time is slower, so a sequence that fits is given whole."""
+    if not lazy.is_whole(sequence) or lazy[sequence].axis != 0:
+        return False
+    datasets, nbytes = datasets_under([sequence]), lazy.known.nbytes(sequence)
+    return not fit_whole(datasets) and (nbytes is None or nbytes > limit_of(datasets) // 2)
+
+
+def _by_number(
+    inner_inputs: list[fw.Variable], inputs: list[fw.Variable], n_sequences: int, fixed: dict[fw.Variable, fw.Variable]
+) -> dict[fw.Variable, fw.Variable]:
+    """Makes each streamed sequence a non-sequence, and puts the step's number in its place. Gives the step's rows."""
+    lazy, rows = LazyVariables(inputs[1 : 1 + n_sequences]), {}
+    for place, sequence in enumerate(inputs[1 : 1 + n_sequences]):
+        if _is_streamed(sequence, lazy):
+            whole, number = sequence.type(), fw.T.lscalar()
+            rows[inner_inputs[place]] = inner_inputs[place].type.filter_variable(whole[number])
+            fixed[whole], inner_inputs[place], inputs[1 + place] = sequence, number, fw.T.arange(inputs[0], dtype="int64")
+    return rows
 
 
 def _move_inside(fixed: dict[fw.Variable, fw.Variable]) -> dict[fw.Variable, fw.Variable]:

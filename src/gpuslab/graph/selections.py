@@ -20,10 +20,33 @@ class Selection(NamedTuple):
         """Whether this looks like a training batch, rather than a split or a shuffle of the dataset."""
         for form, inputs in self.steps:
             if form and form[0] and form[1]:
-                return not all(isinstance(root, fw.Constant) for root in fw.roots_of(inputs))
+                return varies(inputs)
             if not form:
-                return bool(inputs[0].owner) and isinstance(inputs[0].owner.op, fw.Subtensor)
+                return bool(inputs[0].owner) and isinstance(inputs[0].owner.op, fw.Subtensor) and varies(inputs)
         return False
+
+    @property
+    def chooses_few(self) -> bool:
+        """Whether it is a batch, or rows by numbers that don't follow from datasets."""
+        numbers = [inputs[0] for form, inputs in self.steps if not form and not _is_mask(inputs[0])]
+        return self.is_batch or (bool(numbers) and (varies(numbers) or not any(map(is_token, fw.roots_of(numbers)))))
+
+    def then(self, steps: tuple[Step, ...]) -> tuple[Step, ...]:
+        """Its steps and these. A slice of a long index is taken first, or each batch would check all of the index."""
+        if len(self.steps) == 1 and not self.steps[0].form and steps and steps[0].form:
+            (index,) = self.steps[0].inputs
+            if index.ndim == 1 and not _is_mask(index):
+                return (Step.of(steps[0].applied_to(index, 0)), *steps[1:])
+        return self.steps + steps
+
+
+def is_token(root: fw.Variable) -> bool:
+    return root.name == "gpuslab token"
+
+
+def varies(variables: Sequence[fw.Variable]) -> bool:
+    """Whether they depend on anything but constants and datasets."""
+    return not all(isinstance(root, fw.Constant) or is_token(root) for root in fw.roots_of(variables))
 
 
 def selection_of(op: fw.Op, inputs: Sequence[fw.Variable], axis: int) -> Selection | None:

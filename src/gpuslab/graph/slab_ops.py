@@ -95,14 +95,17 @@ class FetchWhole(_FromSlab):
     __props__ = ("handle", "type", "on_gpu", "companions")
     # Theano never writes to a view of a shared input, and copies one before it returns it.
     view_map = {0: [0]}  # noqa: RUF012
+    needed_by = ""  # the Op that can't be split; the pickles of version 0.1 name none
 
-    def __init__(self, dataset: Dataset, type: fw.TensorType, companions: tuple[Dataset, ...]) -> None:
+    def __init__(self, dataset: Dataset, type: fw.TensorType, companions: tuple[Dataset, ...], needed_by: str) -> None:
         super().__init__(dataset, type)
+        self.needed_by = needed_by
         self.companions = tuple(other.handle for other in companions)
 
     def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
         forecast().tell_ledger()
-        outputs[0][0] = self.handle.dataset.whole(self.backend, [other.dataset for other in self.companions])
+        companions = [other.dataset for other in self.companions]
+        outputs[0][0] = self.handle.dataset.whole(self.backend, companions, self.needed_by)
 
     def infer_shape(self, node: fw.Apply, shapes: Sequence[Any]) -> list[tuple[fw.Variable, ...]]:
         return [tuple(DataShape(self.handle.dataset, self.type.ndim)(node.inputs[0], return_list=True))]

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
-from gpuslab.common.rows import Rows, checked, pick
+from gpuslab.common.rows import Rows, as_vector, checked, pick
 from gpuslab.errors import RowIndexError
 from gpuslab.framework import fw
+from gpuslab.pickles import stable_name
 
 # Which of start, stop and step a slice has; () for an integer index or a mask.
 Form = Tuple[bool, ...]
@@ -34,6 +35,55 @@ class Step(NamedTuple):
             (index,) = self.inputs
             chosen = variable.take(index.nonzero()[0] if index.dtype == "bool" else index.flatten(), axis=axis)
         return fw.with_pattern(chosen, variable.broadcastable)
+
+
+class Piece:
+    """The same share of every array in a pass. Each has a whole number of rows for each of the pass's units."""
+
+    def __init__(self) -> None:
+        self.start, self.stop, self.n_units = fw.T.lscalars("start", "stop", "n_units")
+        self.steps: dict[fw.Variable, Step] = {}  # by the length that they choose from
+        self.checks: list[tuple[str, fw.Variable]] | None = []  # messages and conditions; None to check in place
+
+    def along(self, length: fw.Variable) -> Step:
+        if length not in self.steps:
+            self.steps[length] = self._step(length // fw.T.maximum(1, self.n_units))
+        return self.steps[length]
+
+    def _step(self, unit: fw.Variable) -> Step:
+        return Step.of(slice(self.start * unit, self.stop * unit))
+
+
+class PieceByNumbers(Piece):
+    """Any of `n_units` rows, as a scan's step sees them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.numbers, self.checks = fw.T.lvector("numbers"), None
+
+    def _step(self, unit: fw.Variable) -> Step:
+        return Step.of((self.numbers.dimshuffle(0, "x") * unit + fw.T.arange(unit)).flatten())
+
+
+def row_numbers(length: fw.Variable, steps: Sequence[Step]) -> fw.Variable:
+    return RowNumbers(forms_of(steps))(length, *inputs_of(steps))
+
+
+@stable_name
+@fw.runs_in_python
+class RowNumbers(fw.Op):
+    """From a length and the steps' inputs, to the rows that they choose."""
+
+    __props__ = ("forms",)
+
+    def __init__(self, forms: tuple[Form, ...]) -> None:
+        self.forms = forms
+
+    def make_node(self, *inputs: fw.Variable) -> fw.Apply:
+        return fw.Apply(self, list(map(fw.T.as_tensor_variable, inputs)), [fw.T.lvector()])
+
+    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
+        outputs[0][0] = np.array(as_vector(chosen_rows(int(inputs[0]), self.forms, inputs[1:])), np.int64)
 
 
 def forms_of(steps: Sequence[Step]) -> tuple[Form, ...]:

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
-import os
 from typing import NamedTuple, Sequence
 
 import theano
 
-import gpuslab
 from gpuslab.common.shown import Shown
 from gpuslab.graph.estimate.walk import Block, Usage
+from gpuslab.graph.lines import nearest_line
 from gpuslab.pickles import stable_name
 
 _LISTED = 10
 _BOOKKEEPING_BYTES = 1024  # the error flags of the context and of kernels
-_LIBRARIES = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (theano, gpuslab))
 
 
 @stable_name
@@ -68,21 +65,4 @@ def report(shared: list[Block], usage: Usage, guessed: Sequence[str]) -> Estimat
 def _described(block: Block) -> Allocation:
     variable = block.variable
     name = str(variable.owner.op) if variable.owner else variable.name or type(variable).__name__
-    return Allocation(*block[:3], f"scratch of {name}" if block.is_scratch else name, _nearest_line(variable))
-
-
-def _nearest_line(variable: theano.Variable) -> str:
-    """Many rewrites drop a variable's trace. Then what uses it, or what it is made from, has to tell."""
-    queue, seen = collections.deque([variable]), {variable}
-    while queue:
-        variable = queue.popleft()
-        for trace in getattr(variable.tag, "trace", ()):
-            for file, number, _, source in reversed(trace):
-                if not file.startswith(_LIBRARIES):
-                    return f"{os.path.basename(file)}:{number}: {(source or '').strip()}"
-        clients = [client for client, _ in getattr(variable, "clients", ()) if client != "output"]
-        made_from = variable.owner.inputs if variable.owner else []
-        neighbours = [x for x in [*(out for node in clients for out in node.outputs), *made_from] if x not in seen]
-        seen.update(neighbours)
-        queue += neighbours
-    return ""
+    return Allocation(*block[:3], f"scratch of {name}" if block.is_scratch else name, nearest_line(variable))

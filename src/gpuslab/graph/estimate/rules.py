@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any, Sequence
 
@@ -92,13 +93,19 @@ def _larger_branch(shapes: Shapes, node: theano.Apply) -> list[Lengths]:
 
 def _fetch(shapes: Shapes, node: theano.Apply) -> list[Lengths]:
     n_rows, *row_shape = node.op.handle.dataset.view.shape
+    is_assumed = shapes.rows is not None and node.op.forms[-1]
+    return [(shapes.rows if is_assumed else _count(shapes, n_rows, node), *row_shape)]  # type: ignore[list-item]
+
+
+def _count(shapes: Shapes, n_rows: int, node: theano.Apply) -> int:
+    """Of the rows that a node's steps choose."""
     inputs = iter(node.inputs[1:])
     for form in node.op.forms:
         if form:
             n_rows = len(_sliced(shapes, n_rows, slice(*[next(inputs) if given else None for given in form])))
         else:
             n_rows = math.prod(shapes.of(next(inputs)))  # of a mask, an upper bound
-    return [(n_rows if shapes.rows is None or not node.op.forms[-1] else shapes.rows, *row_shape)]
+    return n_rows
 
 
 def _scan(shapes: Shapes, node: theano.Apply) -> Sequence[Lengths]:
@@ -120,6 +127,21 @@ def _scan(shapes: Shapes, node: theano.Apply) -> Sequence[Lengths]:
     return [*map(shapes.of, states), *collected, *map(shapes.of, op.outer_shared(node))]
 
 
+def _piecewise(shapes: Shapes, node: theano.Apply) -> list[Lengths]:
+    work = node.op.work
+    graph, arguments = work.function.maker.fgraph, work.first_piece(list(map(shapes.example, node.inputs)))
+    piece = shapes.inner[node] = Shapes(dict(zip(graph.inputs, arguments)), shapes.rules, None)
+    for inner_node in graph.toposort():
+        piece.infer(inner_node)
+    shapes.guessed += piece.guessed
+    size, n_units = map(int, arguments[1:3])
+    firsts = itertools.accumulate([0, *(result.n_parts for result in work.results)])
+    return [
+        tuple(n * n_units // max(1, size) if k == result.joined_by else n for k, n in enumerate(piece.of(graph.outputs[first])))
+        for result, first in zip(work.results, firsts)
+    ]
+
+
 RULES: dict[str, Rule] = {
     **dict.fromkeys(["Elemwise", "GpuElemwise"], _elementwise),
     **dict.fromkeys(["BaseGpuCorrMM", "BaseGpuCorr3dMM"], _convolution),
@@ -137,4 +159,6 @@ RULES: dict[str, Rule] = {
     "IfElse": _larger_branch,
     "Scan": _scan,
     "Fetch": _fetch,
+    "Piecewise": _piecewise,
+    "RowNumbers": lambda shapes, node: [(_count(shapes, shapes.integer(node.inputs[0]), node),)],
 }

@@ -92,6 +92,9 @@ def _scratch(node: theano.Apply, layouts: Layouts) -> Usage:
         step = walk(graph, execution_order(graph), layouts.shapes.inner[node], frees=node.op.allow_gc)
         # A step's result may be made while the one from the step before is still held.
         return Usage([*step.at_peak, *sorted(step.at_peak, key=lambda block: block.nbytes)[-1:]], step.all_blocks)
+    if node in layouts.shapes.inner:  # one piece of a pass
+        graph = node.op.work.function.maker.fgraph
+        return walk(graph, execution_order(graph), layouts.shapes.inner[node], frees=theano.config.allow_gc)
     if type(node.op).__name__.startswith("GpuDnn"):
         layouts.shapes.guessed.append(f"cuDNN's workspace for {node.op}")
     output = node.outputs[0]

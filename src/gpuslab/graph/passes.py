@@ -1,0 +1,135 @@
+"""From a graph on `Data` to one that fetches batches, and passes over whole sets in pieces."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any, Sequence
+
+from gpuslab.framework import fw
+from gpuslab.graph.analysis import LazyVariables, Variables, in_order, with_inputs
+from gpuslab.graph.known import Known
+from gpuslab.graph.lazy_ops import Data
+from gpuslab.graph.needs import Needs, is_end_of_a_sum
+from gpuslab.graph.piecewise import Pass, Piecewise, Result, placed
+from gpuslab.graph.pushdown import Pushdown
+from gpuslab.graph.refusals import named, require_inputs_fit, require_known_to_fit
+from gpuslab.graph.selections import varies
+from gpuslab.graph.slab_ops import FetchWhole
+from gpuslab.graph.steps import Piece
+from gpuslab.graph.totals import ADD
+
+
+def served_from_slabs(outputs: Variables, kept: list[Any]) -> list[fw.Variable]:
+    """The same values, from a graph of stock Ops and `Data` to one without `Data`. `kept` is given the passes."""
+    lazy = LazyVariables(outputs)
+    needs, pushdown = Needs(lazy, outputs), Pushdown(lazy)
+    whole = list(dict.fromkeys(node.op.dataset for node in lazy.nodes if isinstance(node.op, Data) and node in needs.in_full))
+    nodes, targets = collections.defaultdict(list), collections.defaultdict(list)
+    for node in lazy.nodes:
+        nodes[needs.depth[node.outputs[0]]] += [node] * (node in needs.in_full)
+        for output in filter(needs.by_pass.__contains__, node.outputs):
+            targets[needs.depth[output]].append(output)
+    for depth in sorted({*nodes, *targets}):
+        for group in _sharing_rows(targets[depth], pushdown):
+            kept.append(_add_pass(group, needs, pushdown))
+        for node in nodes[depth]:
+            if isinstance(op := node.op, Data):
+                reason = named(needs.needed_by[node.outputs[0]])
+                require_known_to_fit(op.dataset, whole, reason)
+                fetch = FetchWhole(op.dataset, op.type, tuple(each for each in whole if each is not op.dataset), reason)
+                pushdown.build(node.outputs[0], fetch.tensor(*map(pushdown.full, node.inputs)), by_rows=True)
+            else:
+                for old, new in zip(node.outputs, pushdown.in_full(node)):
+                    pushdown.build(old, new)
+    return [pushdown.full(variable) for variable in outputs]
+
+
+def _source_of(target: fw.Variable, lazy: LazyVariables) -> fw.Variable:
+    return target.owner.inputs[0] if is_end_of_a_sum(target.owner, lazy) else target
+
+
+def _sharing_rows(targets: Variables, pushdown: Pushdown) -> list[list[fw.Variable]]:
+    """Groups that follow row by row from the same datasets. Each has one pass."""
+    groups: list[tuple[set[Any], list[fw.Variable]]] = []
+    for target in targets:
+        nodes = in_order([_source_of(target, pushdown.lazy)], pushdown.same_rows, lambda node: False)
+        used = {node.op.dataset if isinstance(node.op, Data) else node for node in nodes}
+        joined = [group for group in groups if group[0] & used]
+        groups = [group for group in groups if not group[0] & used]
+        groups.append((used.union(*(g[0] for g in joined)), [*(each for g in joined for each in g[1]), target]))
+    return [members for _, members in groups]
+
+
+def _add_pass(targets: Variables, needs: Needs, pushdown: Pushdown) -> Pass:
+    lazy, piece = pushdown.lazy, Piece()
+    results, parts = [], []
+    for target in targets:
+        source = _source_of(target, lazy)
+        given = pushdown.outputs(source.owner, piece)[source.index]
+        if source is not target:
+            (given,) = with_inputs(target.owner, [given, *target.owner.inputs[1:]])
+        given = list(given) if isinstance(given, tuple) else [given]
+        if target in lazy:
+            given.append(pushdown.laps(target))
+            results.append(Result(target.type, lazy[target].axis, len(given), named(needs.needed_by[target])))
+        else:
+            given[0] = placed(fw.with_pattern(given[0], target.broadcastable))
+            results.append(Result(target.type, lazy.total_of(source) or ADD, len(given)))
+        parts += given
+    lengths = [fw.T.cast(length, "int64") for length in piece.steps]
+    for message, condition in piece.checks or ():
+        lengths[0] = fw.Assert(message)(lengths[0], condition)
+    outer, inner, parts = _cut_out(parts, [piece.start, piece.stop, piece.n_units])
+    require_inputs_fit(outer, Known())
+    work = Pass(inner, parts, results, len(lengths))
+    if not varies(inputs := [*lengths, *outer]):
+        in_a_step = any(selection and selection.chooses_few for selection in map(lazy.selection, lazy.nodes))
+        work.remember([*work.datasets, *_datasets_read_for(inputs)], in_a_step)
+    for target, output in zip(targets, Piecewise(work)(*lengths, *map(placed, outer), return_list=True)):
+        pushdown.build(target, fw.T.as_tensor_variable(output), by_rows=True)
+    for target, result in zip(targets, results):
+        if result.needed_by:
+            require_known_to_fit(lazy.known.nbytes(target), work.datasets, result.needed_by)
+    return work
+
+
+def _datasets_read_for(variables: Variables) -> list[Any]:
+    ops = [node.op for node in fw.nodes_of(variables)]
+    of_passes = [dataset for op in ops if isinstance(op, Piecewise) for dataset in op.work.sources]
+    return [*of_passes, *(op.handle.dataset for op in ops if hasattr(op, "handle")), *_in_scans(ops)]
+
+
+def _in_scans(ops: Sequence[fw.Op]) -> list[Any]:
+    return [each for op in ops if isinstance(op, fw.Scan) for each in _datasets_read_for(list(fw.inner_outputs(op)))]
+
+
+def _cut_out(outputs: Variables, bounds: Variables) -> tuple[list[Any], list[Any], list[Any]]:
+    """The graph of one piece: the values that it takes from outside, its inputs with `bounds` first, and its outputs."""
+    inside, fixed = set(bounds), set()
+    for node in in_order(outputs, lambda node: node.inputs, lambda node: False):
+        if any(variable in inside for variable in node.inputs):
+            inside.update(node.outputs)
+        elif type(node.op).__module__.startswith(f"{fw.core.__name__}."):
+            fixed.update(node.outputs * all(x in fixed or isinstance(x, fw.Constant) for x in node.inputs))
+
+    def is_outside(node: fw.Apply) -> bool:
+        """Theano's rewrites need to see constants and broadcasts."""
+        output = node.outputs[0]
+        is_value = isinstance(output.type, fw.TensorType) and not isinstance(node.op, fw.DimShuffle)
+        return is_value and output not in inside and output not in fixed
+
+    new: dict[fw.Variable, fw.Variable] = {bound: bound for bound in bounds}
+    outer, inner = [], list(bounds)
+
+    def within(variable: fw.Variable) -> fw.Variable:
+        if variable not in new and isinstance(variable, fw.Constant):
+            new[variable] = variable.clone()
+        elif variable not in new:
+            outer.append(variable)
+            inner.append(placed(variable).type())
+            new[variable] = inner[-1] if inner[-1].type == variable.type else fw.T.as_tensor_variable(inner[-1])
+        return new[variable]
+
+    for node in in_order(outputs, lambda node: node.inputs, is_outside):
+        new.update(zip(node.outputs, node.clone_with_new_inputs(list(map(within, node.inputs))).outputs))
+    return outer, inner, list(map(within, outputs))

@@ -1,0 +1,85 @@
+"""How many rows a piece of a pass has, so that they fit together with all that is computed from them."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import numpy as np
+
+from gpuslab.common import settings
+from gpuslab.common.sizes import MiB
+from gpuslab.device.choice import backend_for
+from gpuslab.device.ledger import ledger
+from gpuslab.errors import GpuslabError
+from gpuslab.framework import fw
+from gpuslab.graph.dataset import Dataset
+from gpuslab.graph.estimate.forecast import forecast
+from gpuslab.graph.known import Known, limit_of
+from gpuslab.graph.slab_ops import Fetch
+from gpuslab.pickles import stable_name
+
+if fw.IS_THEANO:
+    from gpuslab.graph.estimate.functions import estimate_graph
+    from gpuslab.graph.estimate.walk import execution_order
+
+# The most bytes of data in a piece. A card needs many rows to be kept busy, and a processor wants them in its cache.
+_ON_A_CARD, _ON_A_PROCESSOR = 32 * MiB, 4 * MiB
+_INTERMEDIATES_OVER_DATA = 8
+
+
+@stable_name
+class PieceSize:
+    """For the function of one piece. `inputs` and `outputs` are its graph before it was compiled."""
+
+    def __init__(self, function: Any, inputs: list[Any], outputs: list[Any], datasets: list[Dataset]) -> None:
+        self._function, self._inputs, self._outputs, self._datasets = function, inputs, outputs, datasets
+        self._latest: tuple[Any, int] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_latest": None}
+
+    def units(self, n_units: int, fixed: Sequence[Any]) -> int:
+        """`fixed` are the other inputs, or their shapes."""
+        lengths = [int(x) if getattr(x, "shape", None) == () and x.dtype.kind in "iu" else _shape_of(x) for x in fixed]
+        views = [(each.view.shape, each.view.dtype) for each in self._datasets]
+        key = (n_units, lengths, views, settings.revision())
+        if self._latest is None or self._latest[0] != key:
+            self._latest = key, self._largest(n_units, fixed) if n_units > 1 else n_units
+            graph = self._function.maker.fgraph
+            forecast().watch(graph, {x: each.storage for x, each in zip(graph.inputs, self._function.input_storage)})
+        return self._latest[1]
+
+    def _largest(self, n_units: int, fixed: Sequence[Any]) -> int:
+        limit, free = limit_of(self._datasets), ledger().free_without_slabs()
+        most = _ON_A_CARD if backend_for().overlaps else _ON_A_PROCESSOR
+        headroom = max(free - ledger().budget(), free // 4)
+        room = min(limit, headroom // 2, _INTERMEDIATES_OVER_DATA * most, backend_for().largest_array())
+
+        def arguments(units: int) -> list[Any]:
+            return [*(np.array(number, np.int64) for number in (0, units, n_units)), *fixed]
+
+        # Two more pieces may be on their way while one is computed on.
+        units = max(1, min(n_units, min(limit // 4, most) // max(1, self._bytes_of(arguments(1), Fetch))))
+        for_weights = self._peak(arguments(1))
+        while units > 1 and (for_rows := self._peak(arguments(units)) - for_weights) > room:
+            units = max(1, min(units * room // for_rows, units * 7 // 8))
+        return units
+
+    def _peak(self, arguments: list[Any]) -> int:
+        if not fw.IS_THEANO:  # there is no estimate, and this is more than any peak
+            return self._bytes_of(arguments, fw.Op)
+        graph = self._function.maker.fgraph
+        try:
+            return estimate_graph(graph, execution_order(graph), arguments, fw.core.config.allow_gc).peak_bytes
+        except GpuslabError:  # the call will say what is wrong
+            return 0
+
+    def _bytes_of(self, arguments: list[Any], kind: type) -> int:
+        """Of all that the Ops of this kind give."""
+        known = Known(dict(zip(self._inputs, arguments)))
+        outputs = [output for node in fw.nodes_of(self._outputs) if isinstance(node.op, kind) for output in node.outputs]
+        return sum(known.nbytes(output) or 0 for output in outputs if getattr(output, "ndim", 0))
+
+
+def _shape_of(value: Any) -> Any:
+    return value if isinstance(value, tuple) else getattr(value, "shape", None)

@@ -1,0 +1,102 @@
+"""Restating a graph on whole sets so that more of it can be split, in fewer passes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from gpuslab.framework import fw
+from gpuslab.graph.analysis import LazyVariables, Variables, rebuilt, with_inputs
+from gpuslab.graph.pushdown import inferred_shapes
+from gpuslab.graph.rowwise import SquaredDeviations, reduced_axes
+from gpuslab.graph.scan_splits import is_fill
+from gpuslab.graph.totals import ADD
+
+
+def with_composites_expanded(outputs: Variables) -> Variables:
+    """Batch normalisation, say, becomes its reductions and its work on each row."""
+    lazy = LazyVariables([])
+
+    def expand(node: fw.Apply, inputs: Variables) -> Variables:
+        same = with_inputs(node, inputs)
+        lazy.extend(same)
+        if same[0].owner in lazy.splits or not any(map(lazy.is_whole, inputs)):
+            return same
+        graph = fw.expanded(same[0].owner)
+        return same if graph is None else rebuilt(graph, expand, {variable: variable for variable in inputs})
+
+    return rebuilt(outputs, expand)
+
+
+def with_fewer_passes(outputs: Variables) -> Variables:
+    """What needs only a reduction's shape, as the start of a gradient does, or only a mean, doesn't wait for it."""
+    lazy = LazyVariables(outputs)
+    later: set[fw.Variable] = set()  # known only after a pass
+    for node in lazy.nodes:
+        if any(map(lazy.total_of, node.outputs)) or any(variable in later for variable in node.inputs):
+            later.update(node.outputs)
+    shapes = _Shapes()
+
+    def restate(node: fw.Apply, inputs: Variables) -> Variables:
+        if inputs and inputs[0] in shapes.later and (new := _from_the_shape(node, inputs, shapes.of(inputs[0]))):
+            return [node.outputs[0].type.filter_variable(fw.with_pattern(new[0], node.outputs[0].broadcastable))]
+        outputs = with_inputs(node, inputs)
+        if lazy.total_of(node.outputs[0]) == ADD and (found := _squared_difference(node)) and found[1] in later:
+            if lazy.is_whole(found[0]) and (now := _squared_difference(outputs[0].owner)):
+                outputs = [_in_one_pass(node, *now)]
+        shapes.later.update(new for old, new in zip(node.outputs, outputs) if old in later and old not in lazy)
+        return outputs
+
+    return rebuilt(outputs, restate) if later else outputs
+
+
+class _Shapes:
+    def __init__(self) -> None:
+        self.later: set[fw.Variable] = set()
+        self._found: dict[fw.Variable, list[Any]] = {}
+
+    def of(self, variable: fw.Variable) -> Any:
+        if not isinstance(variable.type, fw.TensorType):
+            return None
+        if variable not in self._found:
+            lengths = [None] * variable.ndim
+            if variable in self.later and variable.ndim:
+                lengths = inferred_shapes(variable.owner, list(map(self.of, variable.owner.inputs)))[variable.index]
+            self._found[variable] = [
+                fw.T.constant(1, dtype="int64") if flag else variable.shape[k] if n is None else fw.T.cast(n, "int64")
+                for k, (flag, n) in enumerate(zip(variable.broadcastable, lengths))
+            ]
+        return self._found[variable]
+
+
+def _from_the_shape(node: fw.Apply, inputs: Variables, shape: Any) -> Variables:
+    if isinstance(node.op, fw.Shape):
+        return [fw.MakeVector("int64")(*shape)]
+    if isinstance(node.op, fw.Shape_i):
+        return [shape[node.op.i]]
+    if is_fill(node) and inputs[0].broadcastable == node.outputs[0].broadcastable:
+        return [fw.T.alloc(inputs[1], *shape) if shape else inputs[1]]
+    return []
+
+
+def _squared_difference(node: fw.Apply) -> Variables | None:
+    """`values` and `centre`, if this is the sum of `(values - centre) ** 2` along axes that the centre lacks."""
+    square = node.inputs[0].owner if type(node.op).__name__ == "Sum" else None
+    is_power = _scalar_op(square) == "Pow" and fw.constant_of(square.inputs[1]) == 2  # type: ignore[union-attr]
+    if square is None or not (is_power or _scalar_op(square) == "Sqr") or _scalar_op(square.inputs[0].owner) != "Sub":
+        return None
+    values, centre = square.inputs[0].owner.inputs
+    is_real = node.inputs[0].dtype.startswith("float") and values.broadcastable == node.inputs[0].broadcastable
+    return (values, centre) if is_real and all(centre.broadcastable[axis] for axis in reduced_axes(node)) else None
+
+
+def _scalar_op(node: fw.Apply | None) -> str:
+    return type(node.op.scalar_op).__name__ if node and isinstance(node.op, fw.Elemwise) else ""
+
+
+def _in_one_pass(node: fw.Apply, values: fw.Variable, centre: fw.Variable) -> fw.Variable:
+    axes, output = reduced_axes(node), node.outputs[0]
+    count = math.prod(values.shape[axis] for axis in axes)
+    offset = values.sum(axes, dtype="float64") / fw.T.maximum(count, 1) - centre.sum(axes, dtype="float64")
+    total = SquaredDeviations(axes)(values) + fw.T.switch(count, count * fw.T.sqr(offset), 0)
+    return output.type.filter_variable(fw.with_pattern(total.astype(output.dtype), output.broadcastable))

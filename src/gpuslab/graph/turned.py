@@ -1,0 +1,96 @@
+"""A dataset whose rows are another axis of its parent, perhaps after a reshape."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from gpuslab.common.rows import as_slice
+from gpuslab.errors import RowIndexError
+from gpuslab.framework import fw
+from gpuslab.graph.dataset import Dataset
+from gpuslab.graph.reshapes import resolved
+from gpuslab.graph.steps import Form, chosen_rows
+from gpuslab.pickles import stable_name
+from gpuslab.sources.axes import permuted
+from gpuslab.sources.composite import Composite
+from gpuslab.sources.folded import Folded
+from gpuslab.sources.memory import MemorySource
+from gpuslab.sources.view import View
+
+
+@stable_name
+class Turn(NamedTuple):
+    axis: int
+    is_folded: bool = False  # then `Fold` gives the other two, in each call
+    rows: range = range(0)
+    shape: tuple[int, ...] = ()
+
+
+@stable_name
+class Turned(Dataset):
+    """Its `index` is a `Turn`. It has a slab of its own, and so resident rows and read-ahead like any dataset."""
+
+    @classmethod
+    def of(cls, parent: Dataset, turn: Turn) -> Turned:
+        """All functions share one, unless its shape follows their inputs."""
+        same = [each for each in parent._slices if isinstance(each, cls) and each.index == turn and not turn.is_folded]
+        return same[0] if same else cls(None, parent.allowance, parent.converts, parent, turn)  # type: ignore[arg-type]
+
+    @property
+    def view(self) -> View:
+        if self._view is None:
+            turn, whole = self.index, self.parent.view
+            part = whole.sliced([as_slice(turn.rows)]) if turn.is_folded else whole
+            shape = turn.shape if turn.is_folded else whole.shape
+            if not shape or np.prod(shape, dtype=object) != np.prod(part.shape, dtype=object):
+                raise RowIndexError(f"{whole} hasn't been reshaped yet")
+            self._view = _along(part, shape, turn.axis)
+        return self._view
+
+    def fold(self, rows: range, shape: list[int]) -> None:
+        old_shape = [len(rows), *self.parent.view.shape[1:]]
+        turn = self.index._replace(rows=rows, shape=tuple(resolved(old_shape, shape)))
+        if turn != self.index:
+            self.index = turn
+            self._refresh()
+
+
+def _along(view: View, shape: tuple[int, ...], axis: int) -> View:
+    source, array = view.source, view.in_memory
+    if array is not None and (shape == view.shape or array.flags.c_contiguous):
+        source = MemorySource(np.moveaxis(array.reshape(shape), axis, 0), source.borrowed)
+        return View(source, None, tuple(map(range, source.shape)), frozenset(), view.casts)
+    if shape == view.shape and (hasattr(source, "permuted") or source.chunks) and not isinstance(source, Composite):
+        first = [stored for stored in range(len(view.axes)) if stored not in view.dropped][axis]
+        order = [first, *(stored for stored in range(len(view.axes)) if stored != first)]
+        axes, dropped = tuple(view.axes[stored] for stored in order), frozenset(map(order.index, view.dropped))
+        return dataclasses.replace(view, source=permuted(source, order), axes=axes, dropped=dropped)
+    folded = Folded(view.narrowest(), shape, axis)
+    whole = View(cast(Any, folded), view.location, tuple(map(range, folded.shape)), frozenset(), (folded.dtype,))
+    return whole.astype(view.dtype)
+
+
+@stable_name
+@fw.runs_in_python
+class Fold(fw.Op):
+    """Gives a `Turned` its shape, and then its token. Inputs: the token, the shape, and the inputs of slices."""
+
+    __props__ = ("handle", "forms")
+
+    def __init__(self, dataset: Turned, forms: tuple[Form, ...]) -> None:
+        self.handle, self.forms = dataset.handle, forms
+
+    def make_node(self, *inputs: fw.Variable) -> fw.Apply:
+        return fw.Apply(self, list(map(fw.T.as_tensor_variable, inputs)), [fw.T.lscalar()])
+
+    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
+        dataset = cast(Turned, self.handle.dataset)
+        rows = chosen_rows(dataset.parent.view.shape[0], self.forms, inputs[2:])
+        dataset.fold(cast(range, rows), inputs[1].tolist())
+        outputs[0][0] = np.zeros((), np.int64)
+
+    def do_constant_folding(self, *place: Any) -> bool:
+        return False
