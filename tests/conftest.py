@@ -1,4 +1,5 @@
 import importlib.util
+import signal
 import subprocess
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from tests.compiler import compile_quickly
 from tests.support import RUNS_ALL, examples, threads_left
 
 compile_quickly()
+# A shell's background job ignores Ctrl-C, and so would the children that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 hypothesis.settings.register_profile(
     "seeded",
     max_examples=examples(100),
