@@ -208,12 +208,9 @@ class TestWhole:
         )
         np.testing.assert_allclose(ours(), plain(), rtol=1e-6)
 
-    @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-    def test_where_it_does_not(self, datasets, optimizer):
-        function, spent = (
-            theano.function([], datasets[0].mean(0), mode=theano.compile.Mode(optimizer=optimizer)),
-            Spent(),
-        )
+    @theano_only
+    def test_where_it_does_not_and_no_optimizer_runs(self, datasets):
+        function, spent = theano.function([], datasets[0].mean(0), mode=theano.compile.Mode(optimizer=None)), Spent()
         with pytest.raises(gpuslab.GpuslabError, match=r"18\.75 KiB.*1\.46 KiB.*get_value\(\)\.mean\(0\)") as raised:
             function()
         assert isinstance(raised.value, MemoryError)
@@ -222,13 +219,13 @@ class TestWhole:
     def test_two_that_fit_only_apart(self):
         gpuslab.configure(memory=X.nbytes + 100)
         x, other = gpuslab.load(X), gpuslab.load(X + 1)
-        functions = [theano.function([], each) for each in (x, other)]
+        functions = [theano.function([], T.sort(each, 0)) for each in (x, other)]
         for _ in range(2):
-            assert_same(functions[0](), X)
-            assert_same(functions[1](), X + 1)
+            assert_same(functions[0](), np.sort(X, 0))
+            assert_same(functions[1](), np.sort(X + 1, 0))
         assert gpuslab.stats().slab_bytes_peak <= X.nbytes + 100
         with pytest.raises(MemoryError, match="at once"):
-            (x + other).eval()
+            T.sort(x + other, 0).eval()
 
 
 class TestScan:

@@ -1,12 +1,15 @@
 """Expressions on whole sets give what they give on `theano.shared`, under a budget of an eighth of the data."""
 
+import gc
 import pickle
 
 import numpy as np
 import pytest
 
 import gpuslab
-from tests.graph.framework import IS_THEANO, T, scan, softmax, theano, theano_only
+from gpuslab.graph import statistics
+from gpuslab.graph.totals import ARGMAX, Total
+from tests.graph.framework import IS_THEANO, T, change_flags, scan, softmax, theano, theano_only
 from tests.support import Spent, assert_same, sample, slow
 
 N = 403
@@ -149,7 +152,7 @@ EXPRESSIONS = {
     "a scan with taps": (2, lambda x, y: [scan(lambda a, b, last: (a * b).sum() + last / 2, [{"input": x, "taps": [-1, 0]}], X[0, 0])]),
     "a step that counts the rows": (
         1,
-        lambda x, y: [scan(lambda row, h: h + row / row.shape[0].astype("float32"), x.T, T.zeros_like(x[:, 0]))[-1]],
+        lambda x, y: [scan(lambda row, h: h + row / row.shape[0].astype("float32"), x.T, T.zeros(x.shape[:1], "float32"))[-1]],
     ),
 }
 QUICK = ("itself", "standardised", "sorted scores", "a scan over the rows")
@@ -159,3 +162,195 @@ QUICK = ("itself", "standardised", "sorted scores", "a scan over the rows")
 def test_expressions(load, name):
     n_passes, build = EXPRESSIONS[name]
     assert compare(load, build) <= n_passes
+
+
+def test_integers_are_exact_and_sums_keep_their_precision(load):
+    large = np.random.RandomState(0).randint(2**52, 2**53, (N, 12))
+    assert_same(load(large).sum(0).eval(), large.sum(0))
+    drops = np.concatenate([[2**24] * 300, np.full(30_000, 1 / 512), [-(2**24)] * 300]).astype("float32")
+    gpuslab.configure(memory=1200)  # pieces of 75, which divides the runs
+    assert load(drops).sum().eval() == pytest.approx(30_000 / 512, rel=1e-6)
+
+
+def test_a_variance_about_a_large_mean(load):
+    values = X.astype("float64") + 1e9
+    np.testing.assert_allclose(load(values).var(0).eval(), values.var(0), rtol=1e-6)
+
+
+def test_the_first_of_equal_values_and_the_first_nan(load):
+    values = np.zeros((N, 24), "float32")
+    values[[50, 300], 0], values[[200, 390], 1], values[100, 1] = 1, np.nan, 5
+    compare(load, lambda x: [x.argmax(0)[::2], (x + 1).argmin(0)[::2]], values)
+    total = Total(ARGMAX)  # whether a piece's own argmax finds NaN depends on the device
+    for start in range(0, N, 70):
+        total.add([values[start : start + 70].argmax(0) + start, values[start : start + 70].max(0)])
+    assert_same(total.parts[0], values.argmax(0))
+
+
+def test_a_slice_of_the_predictions_reads_its_batch(load):
+    i, steps = T.lscalar(), X.reshape(N, 6, 4)
+    for (build, array), last in (((perceptron, X), 0), (MODELS["recurrent"][:2], 0), (MODELS["recurrent"][:2], 1)):
+        ours, plain = (build(each, theano.shared(Y))[2] for each in (load(array), theano.shared(array)))
+        index = theano.shared(np.array([7, 400, 7, 3])) if last else slice(i, i + 10)
+        functions = [theano.function([i], [p[index]], on_unused_input="ignore") for p in (ours, plain)]
+        spent = Spent()
+        assert_close(functions[0](200), functions[1](200))
+        assert spent.bytes_read <= steps[:10].nbytes
+
+
+def test_full_batch_descent_applies_its_updates_once(load):
+    def train(x, y):
+        w, inputs, targets = weights(24), T.matrix(), T.ivector()
+        loss = ((inputs.dot(w) - targets.astype("float32")) ** 2).mean()
+        updates = {w: w - np.float32(0.1) * theano.grad(loss, w)}
+        step = theano.function([], loss, updates=updates, givens={inputs: x, targets: y})
+        return [*(step() for _ in range(4)), w.get_value()]
+
+    assert_close(train(load(X), load(Y)), train(theano.shared(X), theano.shared(Y)))
+
+
+@theano_only
+@pytest.mark.slow
+def test_batch_normalisation_uses_the_whole_sets_statistics(load):
+    def build(x, y):
+        w, scale, shift = weights(24, 3), weights(3), weights(3)
+        normalised, *_ = T.nnet.bn.batch_normalization_train(x.dot(w), scale, shift)
+        return classifier(normalised, y, [w, scale, shift])
+
+    assert compare(load, build) <= 4  # the statistics, the gradient's two means in turn, and the gradient
+
+
+def test_random_draws_are_those_of_the_whole_set(load):
+    def build(x, y):
+        if IS_THEANO:
+            from theano.sandbox.rng_mrg import MRG_RandomStreams
+
+            return [(x * MRG_RandomStreams(1).uniform(x.shape, nstreams=8)).sum(0)]
+        return [(x * T.random.utils.RandomStream(1).uniform(size=x.shape).astype("float32")).sum(0)]
+
+    compare(load, build)
+
+
+def test_a_users_op_is_never_split(load):
+    class Softmax(theano.gof.Op if IS_THEANO else theano.graph.Op):
+        def make_node(self, x):
+            return (theano.Apply if IS_THEANO else theano.graph.Apply)(self, [x], [x.type()])
+
+        def perform(self, node, inputs, outputs):
+            outputs[0][0] = inputs[0] - inputs[0].mean(0)
+
+    with pytest.raises(MemoryError, match="Softmax.*piece by piece"):
+        theano.function([], Softmax()(load(X)).max())
+
+
+class TestStatistics:
+    @pytest.fixture(params=["file", "borrowed"])
+    def parts(self, request, load):
+        data, i = X.copy(), T.lscalar()
+        x = load(data) if request.param == "file" else gpuslab.load(data)
+        return data, x, theano.function([i], [((x - x.mean(0)) / x.std(0))[i : i + 10]])
+
+    @staticmethod
+    def expected(data, i):
+        return [((data - data.mean(0)) / data.std(0))[i : i + 10]]
+
+    def test_are_computed_once_and_after_set_value(self, parts):
+        _, x, batch = parts
+        for data in (X, X[::-2] * 3, X):
+            assert_close(batch(0), self.expected(data, 0))
+            spent = Spent()
+            for i in (150, 50, 100):
+                assert_close(batch(i), self.expected(data, i))
+            assert max(spent.bytes_read, spent.bytes_uploaded) <= X[:30].nbytes
+            x.set_value(X[::-2] * 3 if data is X else X)
+
+    @pytest.mark.parametrize("parts", ["borrowed"], indirect=True)
+    def test_follow_a_change_in_place(self, parts):
+        data, _, batch = parts
+        batch(0)
+        data[400, 3] = 100
+        assert_close(batch(0), self.expected(data, 0))
+
+    @pytest.mark.parametrize("parts", ["borrowed"], indirect=True)
+    def test_of_a_large_writable_array_are_checked_in_turns(self, parts, monkeypatch):
+        monkeypatch.setattr(statistics, "_CHECKED_IN_A_STEP", X.nbytes // 4)
+        data, _, batch = parts
+        batch(0)
+        data *= 2
+        data += 1
+        with pytest.warns(gpuslab.GpuslabWarning, match="unseen for 4 calls"):
+            assert_close(batch(0), self.expected(data, 0))
+        data[401, 3] = 100
+        assert_close([batch(0) for _ in range(4)][-1], self.expected(data, 0))
+
+    def test_follow_the_data_of_an_earlier_pass_and_not_a_parameter(self, load):
+        x, other, w = load(X), load(X + 1), theano.shared(np.float32(1))
+        function = theano.function([], [abs(x - other.mean(0)).max(0), (other * w).sum(0)])
+        function()
+        other.set_value(X * 2)
+        w.set_value(np.float32(3))
+        assert_close(function(), [abs(X - 2 * X.mean(0)).max(0), 6 * X.sum(0)])
+
+    def test_are_not_changed_by_their_user(self, load):
+        function = theano.function([], load(X).max(0))
+        function()[:] = 0
+        assert_same(function(), X.max(0))
+
+
+class TestWhatCannotBeSplit:
+    USES = {  # noqa: RUF012
+        "Sort": lambda x: T.sort(x * 2, 0),
+        "[dD]ot": lambda x: x.dot(x.T).sum(),
+        "Cum": lambda x: T.cumsum(x.dot(weights(24, 12)), 0),
+    }
+
+    @pytest.mark.parametrize("name", USES)
+    def test_is_refused_when_it_is_compiled(self, load, name):
+        flags = {"on_opt_error": "warn"}  # the default, under which Theano hides the errors of rewrites
+        with change_flags(**flags), pytest.raises(MemoryError, match=f"{name}.*test_whole_sets.py:\\d+: ") as raised:
+            theano.function([], self.USES[name](load(X)))
+        assert isinstance(raised.value, gpuslab.GpuslabError)
+        assert gpuslab.stats().bytes_read == 0
+
+    @pytest.mark.parametrize("name", [slow("Sort"), "[dD]ot", slow("Cum")])
+    def test_works_where_it_fits_and_is_refused_once_it_does_not(self, load, name):
+        x = load(X[:20])
+        function = theano.function([], [self.USES[name](x)])
+        assert_close(function(), [self.USES[name](theano.shared(X[:20])).eval()])
+        x.set_value(X)
+        with pytest.raises(MemoryError, match=f"{name}.*test_whole_sets.py"):
+            function()
+
+
+def test_arrays_of_different_lengths_are_not_combined(load):
+    with pytest.raises(AssertionError, match="different numbers of rows"):
+        (load(X[:400]) * load(X[:200])).sum().eval()
+
+
+def test_a_count_that_is_shorter_chooses_the_first_rows(load):
+    n, x = T.lscalar(), load(X)
+    assert_same(x[T.arange(n), T.arange(n) % 2].eval({n: 5}), X[np.arange(5), np.arange(5) % 2])
+    assert_same((x * 2)[T.arange(5), Y[:5]].eval(), 2 * X[np.arange(5), Y[:5]])
+
+
+def test_any_number_of_rows_after_a_pickle(load):
+    x = load(X[:1])
+    function = theano.function([], [x.sum(0), x * 2])
+    x, function = pickle.loads(pickle.dumps((x, function)))
+    gc.collect()
+    for data in (X, X[:0], X[:1], X[:, :5]):
+        x.set_value(data)
+        assert_close(function(), [data.sum(0), data * 2])
+
+
+@theano_only
+def test_a_piece_and_its_intermediates_fit_whatever_the_rows(load):
+    gpuslab.configure(memory=200_000)
+    x, w = load(np.tile(X, (50, 1))), weights(24, 500)
+    function = theano.function([], T.tanh(x.dot(w)).sum())
+    estimates = [gpuslab.estimate(function)]
+    x.set_value(np.tile(X, (500, 1)))
+    estimates.append(gpuslab.estimate(function))
+    assert estimates[0].peak_bytes == estimates[1].peak_bytes
+    assert 100_000 < estimates[0].peak_bytes - estimates[0].shared_bytes < 210_000
+    assert estimates[0].unknown == ()

@@ -81,6 +81,7 @@ class Pass:
         self.results, self.n_lengths = results, n_lengths
         self.function = fw.core.function(inputs, outputs, on_unused_input="ignore", name="gpuslab piece")
         self.function.trust_input = True
+        fw.keep_with(self.function.maker.fgraph, self.datasets)
         self.size = PieceSize(self.function, inputs, outputs, self.datasets)
         self._remembered: Remembered | None = None
 
