@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Mapping, Sequence
+import difflib
+import functools
+import inspect
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, NoReturn, Sequence
 
 from gpuslab.common.sizes import Size, parse_size
+from gpuslab.errors import NoKeysError, WrongTypeError
 from gpuslab.framework import choose
 from gpuslab.loader.lazy import LazyArray
-from gpuslab.loader.opening import open_view
+from gpuslab.loader.opening import may_lack_chunks, open_view
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -28,6 +32,7 @@ def open(
     shape: Sequence[int] | None = None,
     offset: int = 0,
     storage_options: Mapping[str, Any] | None = None,
+    **unknown: NoReturn,
 ) -> LazyArray:
     """A read-only lazy array. Reads metadata only, and needs no Theano.
 
@@ -48,20 +53,25 @@ def open(
     >>> gpuslab.open("rows.npy")[[3, 0], 1]
     array([10,  1])
     """
+    _require_known(unknown, open)
     raw = {"stored_dtype": stored_dtype, "shape": shape, "offset": offset}
     choice = {"field": field, "axis": axis, "split": split, "strict": strict, "storage_options": storage_options}
     return LazyArray(open_view(source, key, dtype=dtype, borrow=True, **choice, **raw))
 
 
 def load(
-    source: Any,
+    source: Any = None,
+    *in_order: Any,
     key: str | None = None,
-    *,
-    field: str | None = None,
-    dtype: DTypeLike = None,
+    value: Any = None,
     name: str | None = None,
+    strict: bool | None = None,
+    allow_downcast: bool | None = None,
     borrow: bool = True,
     broadcastable: Sequence[bool] | None = None,
+    target: str | None = None,
+    field: str | None = None,
+    dtype: DTypeLike = None,
     memory: Size | None = None,
     backend: str | None = None,
     **options: Any,
@@ -70,8 +80,13 @@ def load(
 
     Args:
         source, key, field, dtype, options: As for `open`.
+        in_order: `key`, or `name` where the source has no keys; then `strict` and `allow_downcast`.
+        value: `theano.shared`'s word for `source`.
         name, broadcastable: As for `theano.shared`.
+        strict: `set_value` takes arrays of the variable's own dtype only. For HDF5, Zarr and npz: as for `open`.
+        allow_downcast: `set_value` takes data that loses precision, as it does where `dtype` is given.
         borrow: False takes a private copy of an ndarray. Files and memmaps are never copied.
+        target: "cpu" keeps the data and its batches on the host.
         memory: The most device memory that this dataset and its slices may hold, within the process's budget.
         backend: "theano" or "pytensor". Default: the one that the program has imported, or that is installed.
 
@@ -81,9 +96,51 @@ def load(
     >>> float(total(1))
     51.0
     """
-    view = open_view(source, key, field=field, dtype=dtype, borrow=borrow, **options)
+    _require_known(options, load, open)
+    if len(in_order) > 3:
+        raise WrongTypeError(
+            "load takes the data, a key or name, strict and allow_downcast by position. Name the rest."
+        )
+    second, third, fourth = (*in_order, None, None, None)[:3]
+    source = _given_once("the data", source, value)
+    if source is None:
+        raise WrongTypeError("load needs the data: an array, or the path of a file.")
+    strict = bool(_given_once("strict", third, strict))
+    allow_downcast = _given_once("allow_downcast", fourth, allow_downcast)
+
+    opened = functools.partial(open_view, source, field=field, dtype=dtype, borrow=borrow, strict=strict, **options)
+    if second is None or key is not None:
+        view, name = opened(key=key), _given_once("name", second, name)
+    else:
+        try:
+            view = opened(key=second)
+        except NoKeysError:
+            view, name = opened(), _given_once("name", second, name)
     limit = None if memory is None else parse_size(memory, "memory")
     choose("gpuslab.load", backend)
+    from gpuslab.graph.manners import Manners, is_host
     from gpuslab.graph.variable import dataset_variable
 
-    return dataset_variable(view, name=name, broadcastable=broadcastable, limit=limit, converts=dtype is not None)
+    if dtype is not None:
+        manners = Manners(allow_downcast=True, on_host=is_host(target))
+    else:
+        manners = Manners(strict and not may_lack_chunks(view), allow_downcast, is_host(target))
+    return dataset_variable(view, name, broadcastable, limit, manners)
+
+
+def _given_once(what: str, one: Any, other: Any) -> Any:
+    if one is not None and other is not None:
+        raise WrongTypeError(f"load was given {what} twice.")
+    return other if one is None else one
+
+
+def _require_known(given: Iterable[str], *functions: Callable[..., Any]) -> None:
+    """The first of `functions` was called, and takes the arguments of all."""
+    parameters = [each for function in functions for each in inspect.signature(function).parameters.values()]
+    known = list(dict.fromkeys(each.name for each in parameters if each.default is not each.empty))
+    for name in given:
+        if name not in known:
+            guess = "".join(f" Did you mean {each}=?" for each in difflib.get_close_matches(name, known, 1))
+            raise WrongTypeError(
+                f"gpuslab.{functions[0].__name__} has no argument {name!r}.{guess} It takes {', '.join(known)}."
+            )

@@ -39,8 +39,16 @@ class ArrayKeyError(GpuslabError, KeyError, ValueError):
         return str(self.args[0])  # KeyError would put quotes around the sentence
 
 
+class NoKeysError(ArgumentError, ArrayKeyError):
+    """A key was given for a source that is one array."""
+
+
 class UnreadableError(GpuslabError, OSError, ValueError):
     """A file is damaged, changed under the reader, or in a format that can't be streamed."""
+
+
+class AbsentDataError(MissingFileError, UnreadableError):
+    """The data that a pickle named is used, and wasn't there when the pickle was loaded."""
 
 
 class RowIndexError(GpuslabError, IndexError):

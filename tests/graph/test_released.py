@@ -41,3 +41,13 @@ def test_pickles_of_a_variable_and_a_function(tmp_path, made_by):
     assert_same(things["expression"].eval({things["expression"].owner.inputs[1]: [4]}), rows[[4]])
     things["variable"].set_value(DATA + 1)
     assert_same(things["function"](3, [0])[0], DATA[3:5] + 1)
+
+
+def test_the_releases_pickle_opens_without_its_data(tmp_path):
+    pickled = stored_pickle(cases.things_with_theano, tmp_path)
+    (tmp_path / "data.npy").rename(tmp_path / "moved.npy")
+    things = pickle.loads(pickled)
+    with pytest.raises(FileNotFoundError, match=r"data\.npy.*set_value"):
+        things["function"](3, [0])
+    things["variable"].set_value(tmp_path / "moved.npy")
+    assert_same(things["function"](3, [0])[0], DATA[3:5])

@@ -100,7 +100,7 @@ class Epochs:
     def __init__(self, kind, datasets, by_variable, options, seen):
         self.kind, self.datasets, self.by_variable, self.options, self.seen = kind, datasets, by_variable, options, seen
         self.data, self.n_rows = [dataset.data for dataset in datasets], len(datasets[0].values)
-        arrays = [each.variable if by_variable else each.variable.get_value() for each in datasets]
+        arrays = [each.variable if by_variable else each.variable.get_value(borrow=True) for each in datasets]
         make = gpuslab.batches if kind == "batches" else gpuslab.Feed
         self.feed = make(np.arange(self.n_rows, dtype="int32"), *arrays, progress=False, **options)
         self.read = kind != "batches" and theano.function([self.feed.index], list(self.feed.batch), mode=MODE)

@@ -28,7 +28,7 @@ from gpuslab.common.rows import (
     split_by_block,
 )
 from gpuslab.common.sizes import KiB, MiB
-from gpuslab.errors import GpuslabError, UnreadableError
+from gpuslab.errors import AbsentDataError, GpuslabError, UnreadableError
 from gpuslab.sources.axes import is_rows_permuted
 from gpuslab.sources.composite import Composite, Leg
 from gpuslab.sources.fields import FieldSource
@@ -91,6 +91,8 @@ def _naming_failures(view: View, stored_rows: Rows) -> Iterator[None]:
         yield
     except Exception as error:
         if isinstance(error, (GpuslabError, MemoryError)) and not isinstance(error, OSError):
+            raise
+        if isinstance(error, AbsentDataError):  # no row is to blame
             raise
         rows = as_vector(stored_rows)
         raise UnreadableError(f"Can't read rows {rows.min()} to {rows.max()} of {view.source.name}: {error}") from error

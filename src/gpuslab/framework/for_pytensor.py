@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import warnings
 from contextlib import nullcontext as without_test_values
 from typing import Any, Callable, Sequence
@@ -48,6 +49,21 @@ def register_shared(kind: type, convert: Callable[..., Any]) -> None:
     T._as_tensor_variable.register(kind)(
         lambda value, *rest, **options: T._as_tensor_variable(value.copy(), *rest, **options)
     )
+
+
+def precede_shared(take: Callable[..., Any]) -> None:
+    ordinary = core.compile.sharedvalue.shared_constructor
+
+    @functools.wraps(ordinary)  # with its `register`; one of those would lose to a later one for the same class
+    def constructor(value: Any, **options: Any) -> Any:
+        variable = take(value, **options)
+        return ordinary(value, **options) if variable is None else variable
+
+    core.compile.sharedvalue.shared_constructor = constructor
+
+
+def wrap_update_checks(wrap: Callable[[Any], Any]) -> None:
+    core.compile.rebuild.rebuild_collect_shared = wrap(core.compile.rebuild.rebuild_collect_shared)
 
 
 def register_rewrite(name: str, rewrite: Callable[[Any], Sequence[Variable] | None]) -> None:

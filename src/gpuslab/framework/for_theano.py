@@ -54,6 +54,31 @@ def register_shared(kind: type, convert: Callable[..., Any]) -> None:
     core.compile.shared_constructor(constructor)
 
 
+def precede_shared(take: Callable[..., Any]) -> None:
+    """Offer each value of `shared` to `take` first, which gives a variable or None."""
+
+    def constructor(value: Any, **options: Any) -> Any:
+        if (variable := take(value, **options)) is None:
+            raise TypeError("not taken")
+        return variable
+
+    class Constructors(list):
+        """The last is tried first, and a GPU that starts later appends its own."""
+
+        def append(self, other: Any) -> None:
+            self.insert(self.index(constructor) if constructor in self else len(self), other)
+
+    core.shared.constructors = Constructors(core.shared.constructors)
+    core.compile.shared_constructor(constructor)
+
+
+def wrap_update_checks(wrap: Callable[[Any], Any]) -> None:
+    """The functions that refuse to update what is no shared variable. There is no hook for that."""
+    module = sys.modules["theano.compile.pfunc"]
+    vars(module)["rebuild_collect_shared"] = wrap(module.rebuild_collect_shared)
+    core.OrderedUpdates.__setitem__ = wrap(core.OrderedUpdates.__setitem__)
+
+
 def register_rewrite(name: str, rewrite: Callable[[Any], Sequence[Variable] | None]) -> None:
     """`rewrite(graph)` gives new outputs. It runs before scan's first rewrites, at 0.05."""
 

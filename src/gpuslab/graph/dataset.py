@@ -10,13 +10,16 @@ import numpy as np
 from gpuslab.common import settings
 from gpuslab.common.rows import Rows
 from gpuslab.device.backend import CPU, Backend
+from gpuslab.device.choice import backend_for
 from gpuslab.device.ledger import Allowance, ledger
 from gpuslab.device.limits import require_whole_fits
 from gpuslab.device.permutation_uploader import LongerVector
 from gpuslab.device.slab import Slab
 from gpuslab.graph.cells import count_cells
 from gpuslab.graph.failures import diagnosed
+from gpuslab.graph.manners import Manners
 from gpuslab.io.reads import read_rows
+from gpuslab.loader.indexing import read_to_ram
 from gpuslab.pickles import stable_name
 from gpuslab.sources.view import View
 
@@ -51,17 +54,19 @@ class Dataset:
         self,
         view: View | None,
         allowance: Allowance,
-        converts: bool,
+        manners: Manners,
         parent: Dataset | None = None,
         index: Sequence[slice | int] = (),
     ) -> None:
-        self.__setstate__((view, allowance, converts, parent, index))
+        self.__setstate__((view, allowance, manners, parent, index))
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self.own_view, self.allowance, self.converts, self.parent, self.index
+        return self.own_view, self.allowance, self.manners, self.parent, self.index
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.own_view, self.allowance, self.converts, self.parent, self.index = state
+        self.own_view, self.allowance, self.manners, self.parent, self.index = state
+        if isinstance(state[2], bool):  # version 0.1 kept only whether `load` was given a dtype
+            self.manners = Manners(allow_downcast=state[2] or None)
         self._view: View | None = self.own_view
         self.handle = Handle(self)
         self._slabs: dict[Backend, Slab] = {}
@@ -70,7 +75,7 @@ class Dataset:
             self.parent._slices.add(self)
 
     def sliced(self, index: Sequence[slice | int]) -> Dataset:
-        return Dataset(None, self.allowance, self.converts, self, index)
+        return Dataset(None, self.allowance, self.manners, self, index)
 
     @property
     def view(self) -> View:
@@ -109,7 +114,9 @@ class Dataset:
         slab = self.slab(backend)
         if slab:
             return slab.whole([other.view for other in companions])
-        return np.require(self.view.in_memory, requirements="A")
+        if self.view.plain_array is None:
+            return read_to_ram(self.view, range(self.view.shape[0]))
+        return np.require(self.view.plain_array, requirements="A")
 
     def whole_on_host(self, view: View) -> np.ndarray:
         """For a graph that no rewrite has seen."""
@@ -128,10 +135,9 @@ class Dataset:
 
     def _needs_slab(self, backend: Backend) -> bool:
         """On the CPU an ndarray is used where it lies, as `theano.shared` does, unless a budget is to be kept."""
-        view = self.view
-        if backend.is_gpu or view.in_memory is None or view.casts != (view.source.dtype,):
-            return True
-        return self.configured_limit is not None
+        if self.manners.on_host and not backend.is_gpu and backend_for().is_gpu:  # the budget is the card's
+            return False
+        return backend.is_gpu or self.view.plain_array is None or self.configured_limit is not None
 
     def __str__(self) -> str:
         return (self.own_view.source.name if self.own_view else str(self.parent))[-60:]

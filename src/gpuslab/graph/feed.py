@@ -22,6 +22,7 @@ from gpuslab.graph.dataset import Dataset
 from gpuslab.graph.estimate import stand_ins
 from gpuslab.graph.estimate.forecast import forecast
 from gpuslab.graph.failures import diagnosed
+from gpuslab.graph.manners import Manners
 from gpuslab.graph.variable import DatasetVariable
 from gpuslab.io.prefetcher import Batch
 from gpuslab.io.reads import read_samples
@@ -63,7 +64,7 @@ class Feed(Epochs[Any]):
         self._narrow_columns = [column.narrowest() for column in self._columns]
         # A loaded array's dataset has the slab that its slices use too.
         self._datasets = [
-            x._dataset if isinstance(x, DatasetVariable) else Dataset(column.view, Allowance(), converts=False)
+            x._dataset if isinstance(x, DatasetVariable) else Dataset(column.view, Allowance(), Manners())
             for x, column in zip(arrays, self._columns)
         ]
         self._inputs, dtypes = self._make_inputs()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from typing import Any, Callable, Iterator, NoReturn, Sequence
 
 import numpy as np
@@ -10,15 +11,18 @@ import numpy as np
 import gpuslab.graph.rewrite  # noqa: F401 (registers the rewrite, also when a variable is unpickled)
 from gpuslab.device.choice import backend_for
 from gpuslab.device.ledger import Allowance
-from gpuslab.errors import ReadOnlyError, WrongTypeError
+from gpuslab.errors import WrongTypeError, warn_once
 from gpuslab.framework import fw
 from gpuslab.graph.analysis import Variables, rebuilt
 from gpuslab.graph.dataset import Dataset
 from gpuslab.graph.debug_values import DatasetTag, set_test_value
 from gpuslab.graph.lazy_ops import ConstantSlice, Data
+from gpuslab.graph.manners import Manners
 from gpuslab.loader.lazy import LazyArray
 from gpuslab.loader.looking import Looks
 from gpuslab.loader.opening import open_view
+from gpuslab.loader.private_copy import PrivateCopy
+from gpuslab.loader.snapshot import can_change, copied, is_affordable
 from gpuslab.pickles import stable_name
 from gpuslab.sources.view import View
 
@@ -27,7 +31,7 @@ if fw.IS_THEANO:
 
 
 def dataset_variable(
-    view: View, name: str | None, broadcastable: Sequence[bool] | None, limit: int | None, converts: bool
+    view: View, name: str | None, broadcastable: Sequence[bool] | None, limit: int | None, manners: Manners
 ) -> DatasetVariable:
     pattern = (False,) * len(view.shape) if broadcastable is None else tuple(broadcastable)
     try:
@@ -37,7 +41,7 @@ def dataset_variable(
     _require_shape(view, tensor_type)
     backend_for(view.dtype)  # warns now if the GPU didn't start
     token = fw.core.shared(np.int64(0), name="gpuslab token")
-    return _output_of(Data(Dataset(view, Allowance(limit), converts), tensor_type), [token], tensor_type, name)
+    return _output_of(Data(Dataset(view, Allowance(limit), manners), tensor_type), [token], tensor_type, name)
 
 
 def _output_of(op: Data | ConstantSlice, inputs: Variables, tensor_type: fw.TensorType, name: str | None) -> Any:
@@ -72,9 +76,17 @@ class DatasetVariable(fw.TensorVariable, Looks):
     def __repr__(self, *options: Any, **more: Any) -> str:
         return f"<gpuslab dataset: {self._view}>"
 
-    def get_value(self, borrow: bool = False, return_internal_type: bool = False) -> LazyArray:
-        """The data as a lazy array. Reads nothing."""
-        return LazyArray(self._dataset.view)
+    def get_value(self, borrow: bool = False, return_internal_type: bool = False) -> Any:
+        """The data as a lazy array: a private copy that can be changed, or with `borrow` a read-only view."""
+        view, manners = self._dataset.view, self._dataset.manners
+        if not borrow:
+            return PrivateCopy(view)
+        if manners.exemption:  # a program written for Theano may write to it: a download, or the variable's own array
+            if not _is_on_host(view, manners):
+                return PrivateCopy(view)
+            if view.plain_array is not None and view.source.borrowed:
+                return view.plain_array
+        return LazyArray(view)
 
     def eval(self, inputs_to_values: Any = None, **options: Any) -> Any:
         return super().eval(inputs_to_values, **options) if inputs_to_values else self.get_value()
@@ -83,22 +95,25 @@ class DatasetVariable(fw.TensorVariable, Looks):
         """Swap the data, also under compiled functions, for anything that `load` takes.
 
         As in Theano, an ndarray is copied unless `borrow` is true. The rank and dtype stay: data that would lose
-        precision is refused, unless `load` was given a `dtype`.
+        precision is refused, unless `load` was given `allow_downcast=True` or a `dtype`.
         """
-        view = open_view(new_value, borrow=borrow)
+        manners = self._dataset.manners
+        view = open_view(new_value, borrow=borrow or bool(manners.exemption))
+        manners.require_castable(new_value, view, self.dtype)
         if view.nbytes == 0 and len(view.shape) != self.ndim:  # [] or [[]], to free the memory
             view = open_view(np.empty([int(flag) for flag in self.broadcastable], self.dtype))
         _require_shape(view, self.type)
-        has_no_dtype = isinstance(new_value, (list, tuple, range)) or view.nbytes == 0
-        if not (np.can_cast(view.dtype, self.dtype) or self._dataset.converts or has_no_dtype):
-            raise WrongTypeError(
-                f"A variable of {self.dtype} can't take {view} without losing precision. "
-                f"Convert it: set_value(gpuslab.open(data, dtype={self.dtype!r}))."
-            )
+        if manners.exemption and not borrow:
+            view = as_theano_keeps(view, manners)
         self._dataset.swap(view.astype(self.dtype))
 
     def zero(self, borrow: bool = False) -> NoReturn:
-        raise ReadOnlyError("A dataset is read-only. Swap its data with set_value.")
+        _refuse_update(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "default_update" and value is not None:  # Theano would ignore it
+            _refuse_update(self)
+        super().__setattr__(name, value)
 
     def clone(self, **options: Any) -> fw.TensorVariable:
         """A clone may end up without this one's owner, so it is a plain variable."""
@@ -140,10 +155,48 @@ class DatasetVariable(fw.TensorVariable, Looks):
             if twin is None:
                 return node.op(*inputs, return_list=True)
             node = fw.Apply(twin, inputs, [node.outputs[0].type()])
-            set_test_value(node, self.get_value())
+            set_test_value(node, LazyArray(self._view))
             return node.outputs
 
         return rebuilt([result], with_twin, {**given, stand_in: self})[0]
+
+
+def _is_on_host(view: View, manners: Manners) -> bool:
+    return manners.on_host or not backend_for(view.dtype).is_gpu
+
+
+def as_theano_keeps(view: View, manners: Manners) -> View:
+    """For `borrow=False` under gpuslab.auto: a copy of all that the program could change, where RAM allows."""
+    if not (can_change(view) or (view.source.borrowed and view.in_memory is not None)):
+        return view
+    if is_affordable(view):
+        return copied(view, borrowed=_is_on_host(view, manners))  # there, get_value(borrow=True) lends it
+    if can_change(view):
+        warn_once(
+            f"{view} is too large to be copied, so the variable will follow any change that you make to it. "
+            "Pass borrow=True if you make none.",
+            about=f"a copy of {view}",
+        )
+    return view
+
+
+def _refuse_update(variable: DatasetVariable) -> NoReturn:
+    raise variable._dataset.manners.refusal_to_update(variable.name, variable._view) from None
+
+
+def _explaining_updates(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Theano's error for an update of what is no shared variable has that variable as its last argument."""
+
+    @functools.wraps(method)
+    def explained(*arguments: Any, **options: Any) -> Any:
+        try:
+            return method(*arguments, **options)
+        except TypeError as error:
+            if error.args and isinstance(error.args[-1], DatasetVariable) and "SharedVariable" in str(error.args[0]):
+                _refuse_update(error.args[-1])
+            raise
+
+    return explained
 
 
 def _leaves(index: Any) -> Iterator[Any]:
@@ -178,7 +231,8 @@ def _constant_slice(entries: tuple[Any, ...], ndim: int) -> tuple[slice | int, .
 
 def _shared_from_lazy_array(value: Any, **options: Any) -> Any:
     """Without this, `theano.shared(x.get_value()[:10])` would give a variable that is no tensor."""
-    return fw.core.shared(np.asarray(value), **{**options, "borrow": True})
+    return fw.core.shared(value.copy(), **{**options, "borrow": True})
 
 
 fw.register_shared(LazyArray, _shared_from_lazy_array)
+fw.wrap_update_checks(_explaining_updates)

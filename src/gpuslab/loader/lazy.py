@@ -1,9 +1,9 @@
-"""The lazy array that `gpuslab.open` and `get_value` give."""
+"""The lazy array that `gpuslab.open` and `get_value(borrow=True)` give."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, Iterator, NoReturn
+from typing import Any, Iterator
 
 import numpy as np
 
@@ -59,7 +59,7 @@ class LazyArray(Looks):
 
     @property
     def nbytes(self) -> int:
-        return self._view.nbytes
+        return self.size * self.itemsize
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -84,11 +84,15 @@ class LazyArray(Looks):
         return values if dtype is None else values.astype(dtype, copy=False)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        written = [*options.get("out", ()), *(inputs[:1] if method == "at" else ())]
-        if any(isinstance(array, LazyArray) for array in written):
-            self._refuse_write()
+        if out := options.get("out"):
+            options["out"] = tuple(map(_for_writing, out))
+        if method == "at":
+            inputs = (_for_writing(inputs[0]), *inputs[1:])
+        if isinstance(options.get("where"), LazyArray):
+            options["where"] = np.asarray(options["where"])
         arrays = (np.asarray(value) if isinstance(value, LazyArray) else value for value in inputs)
-        return getattr(ufunc, method)(*arrays, **options)
+        result = getattr(ufunc, method)(*arrays, **options)
+        return out[0] if out and len(out) == 1 else result
 
     def __bool__(self) -> bool:
         return bool(np.asarray(self) if self.size <= 1 else np.empty(2))  # NumPy's own error, with nothing read
@@ -98,23 +102,24 @@ class LazyArray(Looks):
 
     def __getattr__(self, name: str) -> Any:
         if name in _WRITING:
-            return self._refuse_write
+            return lambda *arguments, **options: getattr(self._writable(), name)(*arguments, **options)
         if name not in _READ_WHOLE:
             raise AttributeError(f"A lazy array has no attribute {name!r}. numpy.asarray(array) gives an ndarray.")
         if not callable(getattr(np.ndarray, name)):
             return getattr(np.asarray(self), name)
         return lambda *arguments, **options: getattr(np.asarray(self), name)(*arguments, **options)
 
-    def _refuse_write(self, *arguments: Any, **options: Any) -> NoReturn:
+    def _writable(self) -> np.ndarray:
         raise ReadOnlyError(
             f"{self._view} is read-only. Change a copy (numpy.array(rows)), or swap a variable's data with set_value."
         )
 
-    __setitem__ = _refuse_write
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._writable()[index] = value
 
     def copy(self, order: Any = "C") -> np.ndarray:
         """The whole array in RAM."""
-        return np.asarray(np.asarray(self), order=order)
+        return np.asarray(LazyArray.__array__(self), order=order)
 
     def take(self, indices: Any, axis: int | None = None, out: Any = None, mode: Any = "raise") -> Any:
         """As `ndarray.take`. Reads only the rows that it names."""
@@ -159,6 +164,17 @@ class LazyArray(Looks):
         return reduce(self._view, "all", axis, out, keepdims)
 
 
+def _for_writing(array: Any) -> Any:
+    return array._writable() if isinstance(array, LazyArray) else array
+
+
+def _in_place(name: str) -> Any:
+    def operate(self: LazyArray, other: Any) -> LazyArray:
+        return NotImplemented if getattr(self._writable(), name)(other) is NotImplemented else self
+
+    return operate
+
+
 def _on_values(name: str) -> Any:
     """ndarray's own operator, which knows to give way to an operand such as a Theano variable."""
     return lambda self, *other: getattr(np.asarray(self), name)(*other)
@@ -181,6 +197,6 @@ for _name in (
 ):
     setattr(LazyArray, f"__{_name}__", _on_values(f"__{_name}__"))
     setattr(LazyArray, f"__r{_name}__", _on_values(f"__r{_name}__"))
-    setattr(LazyArray, f"__i{_name}__", LazyArray._refuse_write)
+    setattr(LazyArray, f"__i{_name}__", _in_place(f"__i{_name}__"))
 for _name in ("lt", "le", "eq", "ne", "gt", "ge", "neg", "pos", "abs", "invert"):
     setattr(LazyArray, f"__{_name}__", _on_values(f"__{_name}__"))

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
-from gpuslab.common.ram import require_ram
 from gpuslab.errors import WrongTypeError
 from gpuslab.loader.lazy import LazyArray
+from gpuslab.loader.snapshot import copied
 from gpuslab.sources.meaning import warn_of_meaning
-from gpuslab.sources.memory import MemorySource
 from gpuslab.sources.options import Options
 from gpuslab.sources.view import View
 
@@ -22,20 +19,23 @@ def open_view(data: Any, key: str | None = None, *, dtype: Any = None, borrow: b
             raise WrongTypeError(f"{data} is a symbolic expression, not data. Pass the dataset that it is made from.")
         data = data.get_value(borrow=True)
     if isinstance(data, LazyArray):
-        chosen.refuse("key field axis split strict stored_dtype shape offset", "This array is already open")
+        chosen.refuse("key field axis split stored_dtype shape offset", "This array is already open")
         view = data._view
+        if view.location and may_lack_chunks(view) and not view.location.options.strict:
+            chosen.refuse("strict", "This array is already open")
     else:
         view = View.of(data, chosen)
         warn_of_meaning(view.source)
-    if not borrow:
-        view = _unshared(view)
+    if not borrow and view.in_memory is not None and view.source.borrowed:
+        view = copied(view)
     return view if dtype is None else view.astype(dtype)
 
 
-def _unshared(view: View) -> View:
-    array = view.in_memory
-    if array is None or not view.source.borrowed:
-        return view
-    require_ram(array.nbytes, f"A private copy of {view}", "Pass borrow=True to use the array where it is.")
-    copy = MemorySource(np.array(array, order="C"), borrowed=False)
-    return View(copy, None, tuple(map(range, copy.shape)), frozenset(), view.casts)
+def may_lack_chunks(view: View) -> bool:
+    """Whether it lies in HDF5 or Zarr, which `strict=` looks into. A member of an npz file passes for that too."""
+    if view.location is None:
+        return False
+    source: Any = view.source
+    while getattr(source, "inner", None) is not None:
+        source = source.inner
+    return bool(view.location.options.key or source.chunks)

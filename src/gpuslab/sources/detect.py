@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from gpuslab.errors import ArgumentError, UnreadableError, WrongTypeError, warn_once
+from gpuslab.errors import ArgumentError, NoKeysError, UnreadableError, WrongTypeError, warn_once
 from gpuslab.sources.agreement import Agreement
 from gpuslab.sources.axes import permuted
 from gpuslab.sources.composite import Picked, Shards
@@ -61,7 +61,8 @@ def _open_named(names: Any, options: Options) -> tuple[Opened, Location]:
     paths, keys = files_and_keys(names, options.key)
     if keys != {None}:
         if len(keys) > 1 or options.key is not None:
-            raise ArgumentError("More than one key is given. Give one: after the colon, or as key=.")
+            kind = ArgumentError if len(keys) > 1 else NoKeysError
+            raise kind("More than one key is given. Give one: after the colon, or as key=.")
         options = dataclasses.replace(options, key=keys.pop())
     versions, remarks = Versions(), {path: Remarks() for path in paths}
     if len(paths) == 1:
@@ -144,6 +145,10 @@ def _adopt(data: Any, options: Options) -> tuple[Opened, str | None]:
         except ValueError as error:
             raise WrongTypeError(f"This {type(data).__name__} is not a rectangular array: {error}") from error
     raise WrongTypeError(f"A {type(data).__name__} can't be read. Pass an array, or the path of a file of arrays.")
+
+
+def is_stored_array(value: Any) -> bool:
+    return _is_instance(value, "h5py", "Dataset") or _is_instance(value, "zarr", "Array")
 
 
 def _is_instance(value: Any, module: str, class_name: str) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 
 from gpuslab.pickles import stable_name
 from gpuslab.sources import mapped
+from gpuslab.sources.absent import AbsentSource
 from gpuslab.sources.files import OpenFile
 from gpuslab.sources.protocol import Details
 
@@ -91,6 +92,10 @@ def _mapping_under(array: Any) -> np.memmap | None:
 @stable_name
 def _map_again(
     path: str, end: int, shape: tuple[int, ...], dtype: np.dtype, offset: int, strides: tuple[int, ...]
-) -> MemorySource:
-    OpenFile(path).require_size(end)
+) -> MemorySource | AbsentSource:
+    try:
+        OpenFile(path).require_size(end)
+    except OSError as error:
+        recipe = _map_again, (path, end, shape, dtype, offset, strides)
+        return AbsentSource(f"a memmap of {path}", shape, dtype, error, recipe)
     return MemorySource(np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r"), offset, strides))

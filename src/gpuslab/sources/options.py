@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any, Mapping, NamedTuple
 
 from gpuslab.common.rows import Rows
-from gpuslab.errors import ArgumentError
+from gpuslab.errors import ArgumentError, NoKeysError
 from gpuslab.pickles import stable_name
 from gpuslab.sources.protocol import Source
 
@@ -31,7 +31,7 @@ class Options:
         for name in names.split():
             value, default = getattr(self, name), getattr(Options(), name)
             if value is not None if default is None else value != default:
-                raise ArgumentError(f"{reason}. Leave {name}= out.")
+                raise (NoKeysError if name == "key" else ArgumentError)(f"{reason}. Leave {name}= out.")
 
 
 @stable_name

@@ -12,12 +12,13 @@ import numpy as np
 
 from gpuslab.common.rows import as_slice
 from gpuslab.common.sizes import format_size
-from gpuslab.errors import RowIndexError, UnreadableError, WrongTypeError
+from gpuslab.errors import ArrayKeyError, RowIndexError, UnreadableError, WrongTypeError
 from gpuslab.pickles import stable_name
+from gpuslab.sources.absent import AbsentSource
 from gpuslab.sources.composite import Picked
 from gpuslab.sources.detect import open_source
 from gpuslab.sources.memory import MemorySource
-from gpuslab.sources.names import is_url
+from gpuslab.sources.names import is_url, without_secrets
 from gpuslab.sources.options import Location, Options
 from gpuslab.sources.protocol import Source
 
@@ -90,10 +91,20 @@ class View:
     @cached_property
     def in_memory(self) -> np.ndarray | None:
         """These rows in the stored dtype, where the source is an ndarray in RAM."""
-        if not isinstance(self.source, MemorySource) or self.source.mapping is not None:
+        return self.held_array if getattr(self.source, "mapping", None) is None else None
+
+    @property
+    def held_array(self) -> np.ndarray | None:
+        """The same, also of a memmap."""
+        if not isinstance(self.source, MemorySource):
             return None
         index = (taken[0] if axis in self.dropped else as_slice(taken) for axis, taken in enumerate(self.axes))
         return self.source.array[tuple(index)]
+
+    @property
+    def plain_array(self) -> np.ndarray | None:
+        """`in_memory`, where it needs no conversion."""
+        return self.in_memory if self.casts == (self.source.dtype,) else None
 
     def sliced(self, index: Sequence[slice | int]) -> View:
         """Apply a slice of the rows, then slices or integers on the following axes."""
@@ -158,7 +169,14 @@ def _is_exact(before: np.dtype, after: np.dtype) -> bool:
 
 @stable_name
 def _reopen(location: Location, shape: tuple[int, ...], dtype: np.dtype, *selection: Any) -> View:
-    whole = View.of(*location)
+    try:
+        whole = View.of(*location)
+    except (OSError, ArrayKeyError) as error:
+        name = without_secrets(location.paths[0])
+        return View(AbsentSource(name, shape, dtype, error), location, *selection)
     if (whole.source.shape, whole.source.dtype) != (shape, dtype):
-        raise UnreadableError(f"{whole} had shape {shape} and dtype {dtype} when it was pickled. Load it anew.")
+        raise UnreadableError(
+            f"{whole} had shape {shape} and dtype {dtype} when it was pickled. Load it anew, "
+            "or move it away to open the pickle without its data."
+        )
     return View(whole.source, whole.location, *selection)

@@ -13,7 +13,7 @@ from typing import Any, Iterator
 import numpy as np
 
 from gpuslab.common.sizes import format_size
-from gpuslab.errors import NotInstalledError, UnreadableError, WrongTypeError
+from gpuslab.errors import NoKeysError, NotInstalledError, UnreadableError, WrongTypeError
 from gpuslab.sources.keys import no_such_key, only_key
 from gpuslab.sources.options import Opened, Options
 from gpuslab.sources.protocol import Details
@@ -29,6 +29,8 @@ def open_zarr(store: Store, options: Options, borrowed: bool = False) -> Opened:
     key = (options.key or "").strip("/")
     found = None if ".." in key.split("/") else _array_metadata(store, key)
     if found is None:
+        if key and _array_metadata(store, "") is not None:
+            raise NoKeysError(f"{store.name} has no array {key!r}: it is itself one array. Leave key= out.")
         keys = list(_array_keys(store, ""))
         # The store may have been zipped together with its folder.
         prefixes = [key, *(joined(top, key) for top in store.children("") if len(store.children("")) == 1)]

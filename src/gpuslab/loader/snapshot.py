@@ -1,0 +1,69 @@
+"""Data as it is now, although the program may change the array that holds it."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from gpuslab.common.ram import available_ram, require_ram
+from gpuslab.common.sizes import MiB
+from gpuslab.errors import UnreadableError
+from gpuslab.io.reads import read_rows
+from gpuslab.sources.memory import MemorySource, is_writable
+from gpuslab.sources.view import View
+
+_COPIED_UP_TO = 16 * MiB
+_PLACES = np.random.PCG64(0).random_raw(4096)
+
+
+def can_change(view: View) -> bool:
+    return view.source.borrowed and is_writable(view.source)
+
+
+def is_affordable(view: View) -> bool:
+    """Whether a copy leaves half of the free RAM."""
+    return _as_stored(view).nbytes <= available_ram() // 2
+
+
+def copied(view: View, borrowed: bool = False) -> View:
+    """The same values, from a new ndarray."""
+    stored, held = _as_stored(view), view.held_array
+    require_ram(stored.nbytes, f"A private copy of {view}", "Pass borrow=True to use the array where it is.")
+    if held is None:
+        array = read_rows(stored, range(view.shape[0]))
+    else:
+        array = np.empty(held.shape, held.dtype)
+        MemorySource(held).read(0, len(held), array)
+    return viewing(array, borrowed, view.casts)
+
+
+def viewing(array: np.ndarray, borrowed: bool, casts: tuple[np.dtype, ...]) -> View:
+    return View(MemorySource(array, borrowed), None, tuple(map(range, array.shape)), frozenset(), casts)
+
+
+def _as_stored(view: View) -> View:
+    return dataclasses.replace(view, casts=(np.dtype(view.source.dtype.name),))
+
+
+class Snapshot:
+    """A small ndarray or memmap is copied. Of a large ndarray some values are, so that a change can be refused."""
+
+    def __init__(self, view: View) -> None:
+        is_exposed = view.held_array is not None and view.nbytes > 0 and can_change(view)
+        self.view = copied(view) if is_exposed and _as_stored(view).nbytes <= _COPIED_UP_TO else view
+        self._sample = self._sampled() if is_exposed and self.view is view else None
+
+    def _sampled(self) -> bytes | None:
+        array = self.view.in_memory
+        if array is None:
+            return None
+        return array[np.unravel_index((_PLACES % np.uint64(array.size)).astype(np.intp), array.shape)].tobytes()
+
+    def checked(self) -> View:
+        if self._sample is not None and self._sample != self._sampled():
+            raise UnreadableError(
+                f"{self.view} has changed since get_value(), and was too large to be copied then. "
+                "Write get_value().copy() to keep the old values, or get_value(borrow=True) to follow the array."
+            )
+        return self.view

@@ -1,0 +1,31 @@
+"""The stand-in for data that a pickle names, and that can't be opened."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from gpuslab.errors import AbsentDataError
+
+
+class AbsentSource:
+    """It has the shape and dtype of the data, and raises when it is read. `recipe` is how the data was pickled."""
+
+    chunks = None
+    borrowed = False
+
+    def __init__(
+        self, name: str, shape: tuple[int, ...], dtype: np.dtype, reason: Exception, recipe: Any = None
+    ) -> None:
+        self.name, self.shape, self.dtype = name, shape, dtype
+        self._reason, self._recipe = str(reason), recipe
+
+    def read(self, start: int, stop: int, out: np.ndarray) -> None:
+        raise AbsentDataError(
+            f"The data of {self.name} couldn't be opened when its pickle was loaded: {self._reason} "
+            "Give the variable its data with set_value(new_path), or put the file back and load the pickle again."
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._recipe

@@ -1,0 +1,202 @@
+"""What `get_value()` gives, against an ndarray. `PrivateCopy` needs no Theano, so these run on every NumPy."""
+
+import copy
+import pickle
+
+import hypothesis
+import hypothesis.strategies as st
+import numpy as np
+import psutil
+import pytest
+
+import gpuslab
+from gpuslab.loader import copied_rows, private_copy, snapshot
+from gpuslab.loader.private_copy import PrivateCopy
+from tests.support import FORMATS, Spent, assert_same, sample, write_npy
+
+X = sample((40, 6))
+
+
+def copy_of(data):
+    return PrivateCopy(gpuslab.open(data)._view)
+
+
+EDITS = """
+v[...] = 7
+v *= 2
+v[3][2] = 1
+v[-1][::2] += 5
+v[:10][:] = 0
+v[5:][::-2][1:, 2:][0][1] = -1
+v[:, 1] /= 4
+v[2, 1:4][:] = 9
+v[None][0, 3] = 2
+v[..., None][4] = 3
+v[[1, 30]] = 5
+v[[1, 30]][:] = 5
+v[v > 60] = 0
+v[:] = v[::-1]
+v[1:] = v[:-1]
+v[0] = v[1]
+row = v[3]; v[3] = 1; v[4] = row
+a, b = v[1], v[2]; v[2] = a; b += 1; v[1] = b
+part = v[:10]; part -= part.mean(0)
+part = v[:10]; v += 1; v[20:30] = part
+np.sqrt(v, out=v)
+np.add(v[:5], 1, v[5:10])
+np.clip(v, 10, 20, out=v)
+np.add.at(v, [1, 1], 2)
+np.take(X, range(39, -1, -1), 0, out=v)
+np.dot(X, np.eye(6, dtype="f4") * 2, out=v)
+np.sum(X, 0, out=v[0])
+v.sort(0)
+v[10:].sort()
+v.fill(3)
+v.put([0, 7], -1)
+np.copyto(v[3:], 1)
+np.putmask(v, X > 50, 0)
+np.fill_diagonal(v, 0)
+np.asarray(v)[3] = 0
+np.asarray(v[4:9])[3] = 0
+np.array(v)[3] = 0
+v.copy()[3] = 0
+v.astype("f4")[3] = 0
+copy.copy(v)[3] = 0
+v[0] = 1; copy.deepcopy(v)[3] = 0
+v.T[1] = 0
+v.reshape(-1)[7] = 0
+v.flat[9] = 0
+v.flat = 4
+for row in v: row -= row.min()
+np.random.RandomState(0).shuffle(v[3])
+np.random.RandomState(0).shuffle(v[10:])
+np.random.RandomState(0).permutation(v[:, 0])
+"""
+
+
+@pytest.mark.parametrize("edit", EDITS.strip().splitlines())
+def test_an_edit_does_what_it_does_to_an_ndarray(tmp_path, edit):
+    data = X.copy()
+    for source in (data, write_npy(tmp_path, X)):
+        ours, expected = copy_of(source), X.copy()
+        for v in (ours, expected):
+            exec(edit, {"v": v, "np": np, "X": X, "copy": copy})
+        assert_same(ours[[3, 1, 30]], expected[[3, 1, 30]])
+        np.testing.assert_allclose(ours.sum(0), expected.sum(0), rtol=1e-5, atol=1e-3)
+        np.testing.assert_allclose(pickle.loads(pickle.dumps(ours)), expected, atol=1e-4)
+        np.testing.assert_allclose(ours, expected, atol=1e-4)
+        assert_same(gpuslab.open(source), X)
+
+
+def legacy_shuffle(array):
+    np.random.seed(1)
+    np.random.shuffle(array)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("shape", [(50,), (50, 1), (50, 3, 2), (1, 2), (0, 2)], ids=str)
+@pytest.mark.parametrize(
+    "shuffle",
+    [lambda a: np.random.RandomState(1).shuffle(a), lambda a: np.random.default_rng(1).shuffle(a), legacy_shuffle],
+    ids=["RandomState", "Generator", "np.random"],
+)
+def test_a_shuffle_gives_numpys_order(tmp_path, shape, shuffle):
+    expected = sample(shape)
+    ours = copy_of(write_npy(tmp_path, expected))
+    shuffle(ours), shuffle(expected)
+    assert_same(ours, expected)
+
+
+slices = st.builds(
+    slice, st.none() | st.integers(-45, 45), st.none() | st.integers(-45, 45), st.sampled_from([1, 3, -2])
+)
+actions = st.sampled_from(["slice", "row", "array", "write", "drop", "read"])
+
+
+@hypothesis.given(st.lists(st.tuples(actions, st.integers(0, 99), slices), max_size=25))
+def test_views_that_come_and_go(steps):
+    data = sample((40, 1500))  # a row is over a page, so its memory is given back
+    data.flags.writeable = False
+    pairs = [(copy_of(data), data.copy())]
+    for action, number, rows in steps:
+        ours, expected = pair = pairs[number % len(pairs)]
+        if action == "slice":
+            pairs.append((ours[rows], expected[rows]))
+        elif action == "row" and expected.ndim > 1 and len(expected):
+            pairs.append((ours[number % len(ours)], expected[number % len(ours)]))
+        elif action == "array" and pair is not pairs[0]:
+            pairs.append((np.asarray(ours), expected))
+        elif action == "write" and pair is not pairs[0]:
+            ours[rows] = expected[rows] = -number
+        elif action == "drop" and pair is not pairs[0]:
+            del pairs[number % len(pairs)]
+        else:
+            assert_same(ours[20:].copy(), expected[20:])
+    for ours, expected in pairs[::-1]:
+        assert_same(ours.copy(), expected)
+
+
+@pytest.mark.parametrize("name", ["npy", "memmap", "hdf5, gzip", "writable h5py dataset"])
+def test_it_reads_only_what_is_used(tmp_path, name):
+    data = sample((700, 6))
+    source, spent = FORMATS[name](tmp_path, data), Spent()
+    v = copy_of(source)
+    assert (v.shape, len(v[:10]), v.nbytes, spent.bytes_read) == (data.shape, 10, data.nbytes, 0)
+    assert_same(v[:10], data[:10])
+    assert_same(v[-1], data[-1])
+    v[:7][:] = 0
+    assert_same(v[:14].max(1), [*np.zeros(7, "f4"), *data[7:14].max(1)])
+    assert spent.bytes_read < data.nbytes / 10
+
+
+def test_it_can_be_saved_over_its_own_file(tmp_path):
+    v = copy_of(path := write_npy(tmp_path, X))
+    v[3][2] = -1
+    np.save(path, v)
+    assert np.argwhere(np.load(path) != X).tolist() == [[3, 2]]
+
+
+def test_a_loop_over_a_large_array_keeps_only_what_it_changed(tmp_path, monkeypatch):
+    monkeypatch.setattr(copied_rows, "_TRIM_BYTES", 2**21)
+    np.lib.format.open_memmap(tmp_path / "x.npy", "w+", "u1", (4000, 2**15))
+    v, memory = copy_of(tmp_path / "x.npy"), psutil.Process().memory_info
+    before = memory().rss
+    for number, row in enumerate(v):
+        row[5] = number % 1000 == 7
+    assert memory().rss - before < v.nbytes / 3
+    assert [v[number][5] for number in (6, 7, 3007)] == [0, 1, 1]
+
+
+def test_statistics_and_columns_need_no_ram_for_the_whole(tmp_path, monkeypatch):
+    data = sample((400, 100))
+    v = copy_of(write_npy(tmp_path, data))
+    monkeypatch.setattr(private_copy, "_MOST_WASTED_BYTES", 0)
+    monkeypatch.setattr("gpuslab.common.ram._WORTH_ASKING", 0)
+    monkeypatch.setattr("gpuslab.common.ram.available_ram", lambda: data.nbytes // 4)
+    row = v[3]
+    assert_same(np.max(v, 0), data.max(0))
+    assert_same(v[:, 3], data[:, 3])
+    assert_same(row, data[3])
+    with pytest.raises(ValueError, match="read-only"):  # rather than a write that is lost
+        np.asarray(v[:, 3])[0] = 1
+    with pytest.raises(MemoryError, match=r"gpuslab\.create"):
+        v *= 2
+
+
+@pytest.mark.parametrize("name", ["ndarray", "strided ndarray", "strided memmap"])
+def test_a_later_change_of_the_array_does_not_show(tmp_path, name):
+    data = FORMATS[name](tmp_path, X)
+    v = copy_of(data)
+    data[7, 1] += 1
+    assert_same(v, X)
+
+
+def test_a_change_of_an_array_too_large_to_copy_is_refused(monkeypatch):
+    monkeypatch.setattr(snapshot, "_COPIED_UP_TO", 0)
+    data = X.copy()
+    v = copy_of(data)
+    assert_same(v.max(0), X.max(0))
+    data /= 255
+    for use in (np.asarray, np.max, lambda v: v[3]):
+        with pytest.raises(gpuslab.GpuslabError, match=r"changed since get_value\(\)"):
+            use(v)
