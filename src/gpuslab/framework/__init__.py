@@ -14,16 +14,16 @@ if TYPE_CHECKING:
 
 __all__ = ["choose", "fw"]
 
-_NAMES = ("theano", "pytensor")
+NAMES = ("theano", "pytensor")
 _chosen: list[str] = []
 
 
-def choose(feature: str, backend: str | None = None, among: tuple[str, ...] = _NAMES) -> str:
+def choose(feature: str, backend: str | None = None, among: tuple[str, ...] = NAMES) -> str:
     """`backend`, else the framework that the program has imported, else the one that is installed."""
-    if backend not in (None, *_NAMES):
+    if backend not in (None, *NAMES):
         raise ArgumentError(f"backend={backend!r} is not one of 'theano' and 'pytensor'.")
-    imported = [name for name in _NAMES if name in sys.modules]
-    wanted = [backend] if backend else _chosen or imported or _NAMES
+    imported = [name for name in NAMES if name in sys.modules]
+    wanted = [backend] if backend else _chosen or imported or NAMES
     usable = [name for name in wanted if name in among and (name in imported or importlib.util.find_spec(name))]
     if not usable:
         extras = " or ".join(f"[{name}]" for name in ([backend] if backend else among))
@@ -40,4 +40,6 @@ def choose(feature: str, backend: str | None = None, among: tuple[str, ...] = _N
 def __getattr__(name: str) -> Any:
     if name != "fw":
         raise AttributeError(name)
-    return importlib.import_module(f"gpuslab.framework.for_{choose('A dataset variable')}")
+    chosen = choose("A dataset variable")
+    importlib.import_module(chosen)  # before its adapter, which gpuslab.auto needs as soon as this import ends
+    return importlib.import_module(f"gpuslab.framework.for_{chosen}")

@@ -1,0 +1,160 @@
+"""`gpuslab.auto` changes a whole process, so each test runs a program."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from tests.graph.framework import DEVICE, theano, theano_only
+from tests.simulated_card import WITH_CARD
+
+AUTO = ["-m", "gpuslab.auto"]
+FLAGS = f"{theano.__name__.upper()}_FLAGS"
+START = f"""
+import numpy as np, {theano.__name__} as theano, {theano.__name__}.tensor as T
+from {theano.__name__} import shared
+X = np.arange(6000, dtype="float32").reshape(1000, 6)
+is_paged = lambda x: "gpuslab" in repr(x)
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(program, *command, start=START, before=(), status=0, **variables):
+        (tmp_path / "code").mkdir(exist_ok=True)
+        (tmp_path / "code/train.py").write_text(start + textwrap.dedent(program))
+        variables = {**os.environ, "THEANO_GPU_IS_ALREADY_ACTIVE": "", "GPUSLAB_AUTO_MIN": "10kB", **variables}
+        command = [*before, sys.executable, *(command or [*AUTO, "code/train.py"])]
+        done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+        assert status in (None, done.returncode), done.stderr
+        return done
+
+    return run
+
+
+def said(done):
+    return [line for line in done.stderr.splitlines() if line.startswith("gpuslab.auto")]
+
+
+@pytest.mark.parametrize("ending", ["pass", "sys.exit(3)", "sys.exit('why')", "1 / 0", "raise KeyboardInterrupt", "("])
+def test_a_script_runs_as_under_python(run, ending):
+    program = f"""
+        import atexit, os, pickle, sys
+        class Model: pass
+        atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Model())))))
+        print(sys.argv, sys.path, __name__, os.path.abspath(__file__), __spec__, __package__)
+        print([name for name in ("numpy", "theano", "pytensor") if name in sys.modules])
+        def end():
+            {ending}
+        end()
+    """
+    plain, ours = (run(program, *way, "code/train.py", "-m", "--help", start="", status=None) for way in ([], AUTO))
+    assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout)
+    if sys.version_info >= (3, 9):  # from which on Python names a script by its absolute path
+        assert ours.stderr == plain.stderr
+
+
+def test_a_module_and_wrong_usage(run):
+    program = "import sys; print(__name__, sys.argv[1:])"
+    assert run(program, *AUTO, "-m", "train", "a", start="", PYTHONPATH=f"code:{':'.join(sys.path)}").stdout == (
+        "__main__ ['a']\n"
+    )
+    assert "usage:" in run("", *AUTO, status=2).stderr
+    assert "can't open file" in run("", *AUTO, "typo.py", status=2).stderr
+
+
+def test_what_is_taken_and_how_it_behaves(run):
+    program = """
+        import h5py, pickle, pytest, scipy.sparse, zarr
+        import gpuslab, gpuslab.auto
+        np.save("x.npy", X)
+        with h5py.File("x.h5", "w") as file:
+            file["x"] = X
+        file = h5py.File("x.h5", "r+")
+        file["small"] = X[:5]
+        for data in (X.copy(), np.load("x.npy", mmap_mode="r+"), file["x"], zarr.array(X)):
+            x = shared(data, "train_x")
+            data[3] = 0
+            assert is_paged(x) and x.name == "train_x" and (x.get_value() == X).all()
+            x.set_value(data)
+            data[3] = X[3]
+            assert not x.get_value()[3].any()
+
+        data, i = X.copy(), T.lscalar()
+        x = theano.shared(value=data, borrow=True, strict=True)
+        rows = theano.function([i], x[i : i + 2])
+        data[4] = 0
+        assert (rows(3) == data[3:5]).all()
+        with pytest.raises(TypeError, match="strict"):
+            x.set_value(X.astype("int8"))
+        for x in (x, shared(X), shared(gpuslab.open(X))):
+            expected, v = np.array(x.get_value()), x.get_value(borrow=True)
+            np.random.RandomState(0).shuffle(v), np.random.RandomState(0).shuffle(expected)
+            x.set_value(v, borrow=True)
+            assert is_paged(x) and (x.get_value() == expected).all()
+        assert shared(X.reshape(-1, 1), broadcastable=(False, True)).broadcastable == (False, True)
+
+        others = [X[:5], file["small"], 3.0, np.random.default_rng(0), scipy.sparse.csr_matrix(X)]
+        for value in others:
+            assert isinstance(shared(value), theano.compile.SharedVariable)
+        assert shared(file["small"]).ndim == 2
+        with pytest.raises(TypeError):
+            shared(X, unknown=1)
+        if theano.__name__ == "theano":
+            from theano.sandbox.rng_mrg import MRG_RandomStreams
+            assert MRG_RandomStreams(1).uniform((9,), nstreams=1000).eval().shape == (9,)
+            assert not any(is_paged(shared(each)) for each in (np.random.RandomState(0), X.astype(str)))
+            assert is_paged(shared(X, target="cpu"))
+            if theano.config.device != "cpu":
+                assert not is_paged(shared(theano.gpuarray.pygpu.array(X, context=theano.gpuarray.get_context(None))))
+        else:
+            assert shared(X.reshape(-1, 1), shape=(6000, 1)).broadcastable == (False, True)
+    """
+    lines = said(run(program))
+    assert len(lines) == 9
+    assert lines[0] == (
+        "gpuslab.auto: paging 'train_x', an ndarray (shape (1000, 6), float32, 23.44 KiB), from train.py:15"
+    )
+
+
+def test_the_error_of_an_update_says_how_to_exempt(run):
+    program = """
+        x, w = shared(X[:900]), shared(X, "w")
+        theano.function([], updates=[(w, w + 1)])()
+        print(is_paged(x), w.get_value()[0, 0])
+    """
+    error = run(program, status=1, GPUSLAB_AUTO_SKIP="other").stderr.splitlines()[-1]
+    (setting,) = (word for word in error.split() if "=" in word)
+    for variables in ([setting.split("=")], [("GPUSLAB_AUTO_SKIP", "w")]):
+        assert run(program, **dict(variables)).stdout == "True 1.0\n"
+
+
+@pytest.mark.parametrize("first", ["", f"import {theano.__name__}", "import gpuslab; later = lambda: gpuslab.Feed"])
+def test_the_import(run, first):
+    start = f"""
+import os
+later = int
+{first}
+import gpuslab.auto
+os.environ["{FLAGS}"] = os.environ.get("{FLAGS}", "") + ",warn_float64=warn"
+later()
+"""
+    done = run("print(is_paged(shared(X)), theano.config.warn_float64)", "code/train.py", start=start + START)
+    assert done.stdout == ("True ignore\n" if first.endswith(theano.__name__) else "True warn\n")
+
+
+@theano_only
+@pytest.mark.skipif(DEVICE != "cpu", reason="it starts a card of its own")
+def test_a_card_that_starts_later_decides_what_is_large(run):
+    program = """
+        import theano.gpuarray
+        print(is_paged(shared(np.zeros((20, 2**20), "u1"))))
+        theano.gpuarray.use("cuda")
+        x, small = shared(np.ones((20, 2**20), "u1")), shared(np.ones((8, 2**20), "u1"))
+        print(is_paged(x), type(small).__name__, x[T.constant(3)].eval().sum())
+    """
+    start = f"import os; os.environ['THEANO_FLAGS'] += ',device=cpu'{START}"
+    done = run(program, start=start, before=[WITH_CARD], CARD_MEMORY=str(2**26), GPUSLAB_AUTO_MIN="")
+    assert done.stdout == f"False\nTrue GpuArraySharedVariable {2**20}\n"
