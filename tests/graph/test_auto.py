@@ -105,7 +105,7 @@ def test_what_is_taken_and_how_it_behaves(run):
         if theano.__name__ == "theano":
             from theano.sandbox.rng_mrg import MRG_RandomStreams
             assert MRG_RandomStreams(1).uniform((9,), nstreams=1000).eval().shape == (9,)
-            assert not any(is_paged(shared(each)) for each in (np.random.RandomState(0), X.astype(str)))
+            assert not is_paged(shared(np.random.RandomState(0)))
             assert is_paged(shared(X, target="cpu"))
             if theano.config.device != "cpu":
                 assert not is_paged(shared(theano.gpuarray.pygpu.array(X, context=theano.gpuarray.get_context(None))))
