@@ -43,6 +43,7 @@ class OnDevice(fw.Op):
 class _FromSlab(OnDevice):
     def __init__(self, dataset: Dataset, type: fw.TensorType) -> None:
         super().__init__(type)
+        self.on_gpu &= not dataset.manners.on_host
         self.handle = dataset.handle
 
     def make_node(self, *inputs: fw.Variable) -> fw.Apply:

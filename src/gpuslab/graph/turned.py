@@ -37,7 +37,7 @@ class Turned(Dataset):
     def of(cls, parent: Dataset, turn: Turn) -> Turned:
         """All functions share one, unless its shape follows their inputs."""
         same = [each for each in parent._slices if isinstance(each, cls) and each.index == turn and not turn.is_folded]
-        return same[0] if same else cls(None, parent.allowance, parent.converts, parent, turn)  # type: ignore[arg-type]
+        return same[0] if same else cls(None, parent.allowance, parent.manners, parent, turn)  # type: ignore[arg-type]
 
     @property
     def view(self) -> View:
