@@ -447,9 +447,12 @@ def test_any_mix_of_uses():
     phases = [hypothesis.Phase.generate]  # shrinking takes minutes, and a fault between threads doesn't repeat
     count, deadline = 60 if MINUTES else examples(24), time.monotonic() + 60 * MINUTES
     settings = hypothesis.settings(max_examples=count, stateful_step_count=50, derandomize=False, phases=phases)
-    for seed in itertools.count(int(os.environ.get("GPUSLAB_TEST_SEED", "0"))):
+    first = int(os.environ.get("GPUSLAB_TEST_SEED", "0"))
+    for seed in itertools.count(first):
         run_state_machine_as_test(hypothesis.seed(seed)(lambda: Machine()), settings=settings)
         print(f"seed {seed} passed; so far {dict(CHECKED)}", flush=True)
-        if time.monotonic() > deadline:
+        # A seed's few programs differ between Hypothesis's versions, and may have no feed.
+        is_enough = min(CHECKED[name] for name in ("results", "batches")) > 20
+        if time.monotonic() > deadline and (is_enough or seed > first + 5):
             break
-    assert min(CHECKED[name] for name in ("results", "batches")) > 20
+    assert is_enough
