@@ -149,10 +149,15 @@ EXPRESSIONS = {
     "sums by class": (1, lambda x, y: [T.inc_subtensor(T.ones((3, 24), "float32")[y], x)]),
     "a map": (1, lambda x, y: [scan(lambda row: T.sort(row)[:3], x * 2)]),
     "a scan over the rows": (1, lambda x, y: [scan(lambda row, last: row + last.mean(), x, X[0])[-1]]),
-    "a scan with taps": (2, lambda x, y: [scan(lambda a, b, last: (a * b).sum() + last / 2, [{"input": x, "taps": [-1, 0]}], X[0, 0])]),
+    "a scan with taps": (
+        2,
+        lambda x, y: [scan(lambda a, b, last: (a * b).sum() + last / 2, [{"input": x, "taps": [-1, 0]}], X[0, 0])],
+    ),
     "a step that counts the rows": (
         1,
-        lambda x, y: [scan(lambda row, h: h + row / row.shape[0].astype("float32"), x.T, T.zeros(x.shape[:1], "float32"))[-1]],
+        lambda x, y: [
+            scan(lambda row, h: h + row / row.shape[0].astype("float32"), x.T, T.zeros(x.shape[:1], "float32"))[-1]
+        ],
     ),
 }
 QUICK = ("itself", "standardised", "sorted scores", "a scan over the rows")

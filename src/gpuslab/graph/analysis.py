@@ -34,7 +34,9 @@ def with_inputs(node: fw.Apply, inputs: Variables) -> Variables:
     return node.outputs if unchanged else node.clone_with_new_inputs(inputs).outputs
 
 
-def in_order(outputs: Variables, needs: Callable[[fw.Apply], Variables], is_done: Callable[..., bool]) -> Iterator[fw.Apply]:
+def in_order(
+    outputs: Variables, needs: Callable[[fw.Apply], Variables], is_done: Callable[..., bool]
+) -> Iterator[fw.Apply]:
     """The nodes that aren't done, each after those that it needs. Graphs are deeper than Python's stack."""
     seen, stack = set(), [(output.owner, False) for output in reversed(outputs)]
     while stack:

@@ -23,7 +23,9 @@ def served_from_slabs(outputs: Variables, kept: list[Any]) -> list[fw.Variable]:
     """The same values, from a graph of stock Ops and `Data` to one without `Data`. `kept` is given the passes."""
     lazy = LazyVariables(outputs)
     needs, pushdown = Needs(lazy, outputs), Pushdown(lazy)
-    whole = list(dict.fromkeys(node.op.dataset for node in lazy.nodes if isinstance(node.op, Data) and node in needs.in_full))
+    whole = list(
+        dict.fromkeys(node.op.dataset for node in lazy.nodes if isinstance(node.op, Data) and node in needs.in_full)
+    )
     nodes, targets = collections.defaultdict(list), collections.defaultdict(list)
     for node in lazy.nodes:
         nodes[needs.depth[node.outputs[0]]] += [node] * (node in needs.in_full)

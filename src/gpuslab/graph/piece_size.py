@@ -77,7 +77,9 @@ class PieceSize:
     def _bytes_of(self, arguments: list[Any], kind: type) -> int:
         """Of all that the Ops of this kind give."""
         known = Known(dict(zip(self._inputs, arguments)))
-        outputs = [output for node in fw.nodes_of(self._outputs) if isinstance(node.op, kind) for output in node.outputs]
+        outputs = [
+            output for node in fw.nodes_of(self._outputs) if isinstance(node.op, kind) for output in node.outputs
+        ]
         return sum(known.nbytes(output) or 0 for output in outputs if getattr(output, "ndim", 0))
 
 

@@ -167,7 +167,9 @@ class Pushdown:
             shape[new.axis] = self._part(choice, n_rows).count * self.laps(output)
         else:
             assert isinstance(choice, Piece)
-            piece = self._checked(piece, choice, _SAME_LAYOUT, [(shape[0] % choice.n_units, 0)] * (choice.checks is None))
+            piece = self._checked(
+                piece, choice, _SAME_LAYOUT, [(shape[0] % choice.n_units, 0)] * (choice.checks is None)
+            )
             shape[0] = self._part(choice, shape[0]).count
         return piece.reshape(shape, ndim=len(shape))
 
@@ -183,7 +185,9 @@ class Pushdown:
             source = max((node.inputs[k] for k in self.lazy.row_inputs(node)), key=lambda each: self.lazy[each].laps)
             self._laps[variable] = self.laps(source)
             if isinstance(node.op, fw.Reshape):
-                self._laps[variable] = self.length(variable) // fw.T.maximum(1, self.length(source) // self.laps(source))
+                self._laps[variable] = self.length(variable) // fw.T.maximum(
+                    1, self.length(source) // self.laps(source)
+                )
         return self._laps[variable]
 
     def shape(self, variable: fw.Variable) -> Variables:
@@ -232,7 +236,9 @@ class Pushdown:
             n_rows = fw.T.sum(index) if index.dtype == "bool" else index.size
             return [[n_rows, *(others.shape[k] for k in range(1, others.ndim))]]
         twin = node.clone_with_new_inputs(inputs)
-        return inferred_shapes(twin, [self.shape(x) if isinstance(x.type, fw.TensorType) else None for x in node.inputs])
+        return inferred_shapes(
+            twin, [self.shape(x) if isinstance(x.type, fw.TensorType) else None for x in node.inputs]
+        )
 
 
 def inferred_shapes(node: fw.Apply, input_shapes: Sequence[Any]) -> list[list[Any]]:
@@ -248,7 +254,9 @@ def inferred_shapes(node: fw.Apply, input_shapes: Sequence[Any]) -> list[list[An
     def told(length: Any) -> Any:
         length = fw.T.as_tensor_variable(length)
         ends = {*given, *node.inputs, *node.outputs}
-        used = {x for each in in_order([length], lambda n: n.inputs, lambda n: n.outputs[0] in ends) for x in each.inputs}
+        used = {
+            x for each in in_order([length], lambda n: n.inputs, lambda n: n.outputs[0] in ends) for x in each.inputs
+        }
         return None if used & arrays else length
 
     return [list(map(told, shape)) if shape else missing for shape, missing in zip(shapes, unknown)]
@@ -276,7 +284,9 @@ def _scan_on_rows(node: fw.Apply, split: ScanSplit, inputs: list[Any], part: Par
         else:
             outputs = inner.in_full(each)
         inner.built.update({old: new for old, new in zip(each.outputs, outputs) if old not in split.inner})
-    results = [inner.rows(y, split.inner[y].axis, piece) if y in split.inner else inner.full(y) for y in split.inner_outputs]
+    results = [
+        inner.rows(y, split.inner[y].axis, piece) if y in split.inner else inner.full(y) for y in split.inner_outputs
+    ]
     scan = fw.scan_like(node.op, [*given, numbers, length], results)
     return scan(*inputs, part.numbers, part.length, return_list=True)
 

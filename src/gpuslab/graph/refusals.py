@@ -33,7 +33,9 @@ def require_known_to_fit(needed: Dataset | int | None, datasets: Sequence[Datase
     limit = min(filter(None, (each.configured_limit for each in datasets)), default=None)
     try:
         if isinstance(needed, Dataset) and needed.configured_limit:
-            require_whole_fits(needed.view, needed.configured_limit, [d.view for d in datasets if d is not needed], needed_by)
+            require_whole_fits(
+                needed.view, needed.configured_limit, [d.view for d in datasets if d is not needed], needed_by
+            )
         elif isinstance(needed, int) and limit and needed > limit:
             raise too_large_to_gather(needed, limit, needed_by)
     except TooLargeError as error:

@@ -177,7 +177,9 @@ def _alloc(node: fw.Apply) -> Iterator[Split]:
     ndim = node.outputs[0].ndim
     n_values = len(node.inputs) - ndim  # AllocEmpty has none
     for axis in range(ndim):
-        yield Split([_from_the_end(each, axis, ndim) for each in node.inputs[:n_values]], [axis], None, [n_values + axis])
+        yield Split(
+            [_from_the_end(each, axis, ndim) for each in node.inputs[:n_values]], [axis], None, [n_values + axis]
+        )
 
 
 def _from_the_end(variable: fw.Variable, axis: int, ndim: int) -> int | None:
@@ -187,7 +189,9 @@ def _from_the_end(variable: fw.Variable, axis: int, ndim: int) -> int | None:
 
 def _arange(node: fw.Apply) -> list[Split]:
     dtype = node.outputs[0].dtype
-    return [Split([], [0], lambda inputs, part: [(inputs[0] + inputs[2] * part.numbers).astype(dtype)])] * ("int" in dtype)
+    return [Split([], [0], lambda inputs, part: [(inputs[0] + inputs[2] * part.numbers).astype(dtype)])] * (
+        "int" in dtype
+    )
 
 
 def _is_all(entry: Any) -> bool:

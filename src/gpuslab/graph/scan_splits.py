@@ -34,7 +34,9 @@ def scan_splits(node: fw.Apply, lazy: LazyVariables, analyse: Callable[..., Lazy
         return
     sequences = range(1, 1 + len(op.outer_seqs(node.inputs)))
     if len(op.outer_nitsot(node.inputs)) == len(node.outputs):
-        if any(place < len(node.inputs) and getattr(lazy.get(node.inputs[place]), "axis", 1) == 0 for place in sequences):
+        if any(
+            place < len(node.inputs) and getattr(lazy.get(node.inputs[place]), "axis", 1) == 0 for place in sequences
+        ):
             stated = [0, *range(sequences.stop, sequences.stop + len(node.outputs))]
             yield Split([None, *[0] * len(sequences)], [0] * len(node.outputs), None, stated)
             return

@@ -67,7 +67,11 @@ def _by_number(
         if _is_streamed(sequence, lazy):
             whole, number = sequence.type(), fw.T.lscalar()
             rows[inner_inputs[place]] = inner_inputs[place].type.filter_variable(whole[number])
-            fixed[whole], inner_inputs[place], inputs[1 + place] = sequence, number, fw.T.arange(inputs[0], dtype="int64")
+            fixed[whole], inner_inputs[place], inputs[1 + place] = (
+                sequence,
+                number,
+                fw.T.arange(inputs[0], dtype="int64"),
+            )
     return rows
 
 

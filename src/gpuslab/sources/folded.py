@@ -15,5 +15,10 @@ class Folded:
 
     def __init__(self, view: View, folded_shape: tuple[int, ...], axis: int) -> None:
         self.view, self.folded_shape, self.axis = view, folded_shape, axis
-        self.inner, self.name, self.borrowed, self.dtype = view.source, view.source.name, view.source.borrowed, view.dtype
+        self.inner, self.name, self.borrowed, self.dtype = (
+            view.source,
+            view.source.name,
+            view.source.borrowed,
+            view.dtype,
+        )
         self.shape = (folded_shape[axis], *folded_shape[:axis], *folded_shape[axis + 1 :])

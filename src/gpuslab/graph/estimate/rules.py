@@ -137,7 +137,10 @@ def _piecewise(shapes: Shapes, node: theano.Apply) -> list[Lengths]:
     size, n_units = map(int, arguments[1:3])
     firsts = itertools.accumulate([0, *(result.n_parts for result in work.results)])
     return [
-        tuple(n * n_units // max(1, size) if k == result.joined_by else n for k, n in enumerate(piece.of(graph.outputs[first])))
+        tuple(
+            n * n_units // max(1, size) if k == result.joined_by else n
+            for k, n in enumerate(piece.of(graph.outputs[first]))
+        )
         for result, first in zip(work.results, firsts)
     ]
 
