@@ -15,6 +15,7 @@ CASES = {
     "borrowed": "step_time:with_and_without_the_check",
     "gzip": "step_time:on_cold_gzip",
     "host-shared": "step_time:against_host_shared",
+    "whole": "whole_sets:against_a_loop",
     "overlap": "overlap:on_the_simulated_card",
     "uploads": "footprint:uploads",
     "memory": "footprint:process_memory",

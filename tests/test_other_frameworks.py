@@ -9,7 +9,7 @@ import zarr
 
 import gpuslab
 from examples import minibatch_advi, torch_and_jax
-from tests.support import FORMATS, assert_same, run_python, sample
+from tests.support import FORMATS, assert_same, run_python, sample, write_npy
 
 X = sample((60, 5, 4))
 
@@ -35,6 +35,27 @@ def test_pymc_observes_a_dataset_and_a_feeds_batch():
                 pm.Normal("y", pm.Normal("mean"), 30, observed=observed)
             logps.append(model.compile_logp()({"mean": np.float32(1)}))
         assert logps[0] == pytest.approx(logps[1])
+
+
+def test_pymc_observes_more_than_fits(tmp_path):
+    import pymc as pm
+
+    inputs = sample((4000, 6)) / 120
+    outputs = inputs.sum(1) + sample((4000,), seed=1) / 120
+    gpuslab.configure(memory=outputs.nbytes // 8)
+
+    def evaluate(x, y):
+        with pm.Model() as model:
+            pm.Normal("y", x @ pm.Normal("slopes", shape=6), pm.Normal("noise"), observed=y)
+        function = model.compile_fn([model.logp(), model.dlogp()], inputs=model.value_vars)
+        return [function({"slopes": np.full(6, 0.9, "float32"), "noise": np.float32(noise)}) for noise in (0.5, -1)]
+
+    ours = evaluate(gpuslab.load(write_npy(tmp_path, inputs)), gpuslab.load(outputs))
+    plain = evaluate(pytensor.shared(inputs), outputs)
+    for one, other in zip(ours[0], plain[0]):
+        np.testing.assert_allclose(one, other, rtol=1e-4)
+    assert ours[1][0] == plain[1][0] == -np.inf  # PyMC's own rewrites reach the pieces
+    assert 0 < gpuslab.stats().slab_bytes_peak <= outputs.nbytes // 8
 
 
 def test_a_checkpoint_holds_pytensors_generators(tmp_path):

@@ -8,7 +8,7 @@ import numpy as np
 from tests.examples.test_programs import CHECKOUT, run
 
 PROGRAM = CHECKOUT / "examples/larger_than_the_card.py"
-BUDGET = 2_500_000  # bytes; the training set has 8,640,000 and the validation set 1,728,000
+BUDGET = 400_000  # bytes; the training set has 8,640,000 and the validation set 1,728,000
 PRINT_PEAK = "import atexit, gpuslab; atexit.register(lambda: print('peak', gpuslab.stats().slab_bytes_peak))"
 
 

@@ -148,6 +148,7 @@ EXPRESSIONS = {
     "softmax over the rows": (3, lambda x, y: [T.exp(x - x.max(0)) / T.exp(x - x.max(0)).sum(0)]),
     "sums by class": (1, lambda x, y: [T.inc_subtensor(T.ones((3, 24), "float32")[y], x)]),
     "a map": (1, lambda x, y: [scan(lambda row: T.sort(row)[:3], x * 2)]),
+    "a map that looks rows up": (2, lambda x, y: [scan(lambda k, x: x[k].sum(), y, non_sequences=x)]),
     "a scan over the rows": (1, lambda x, y: [scan(lambda row, last: row + last.mean(), x, X[0])[-1]]),
     "a scan with taps": (
         2,
@@ -244,7 +245,7 @@ def test_a_users_op_is_never_split(load):
         def perform(self, node, inputs, outputs):
             outputs[0][0] = inputs[0] - inputs[0].mean(0)
 
-    with pytest.raises(MemoryError, match="Softmax.*piece by piece"):
+    with pytest.raises(MemoryError, match=r"Softmax.*piece by piece"):
         theano.function([], Softmax()(load(X)).max())
 
 

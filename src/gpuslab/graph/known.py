@@ -51,7 +51,7 @@ class Known(Shapes):
         return None if shape is None else math.prod(shape) * np.dtype(variable.dtype).itemsize
 
     def of(self, variable: fw.Variable) -> Lengths:
-        if variable.owner is None and variable not in self._shapes and getattr(variable, "ndim", 0):
+        if variable.owner is None and variable not in self._shapes and getattr(variable, "ndim", 0) > 0:
             return tuple(_held_by(variable).shape)
         return super().of(variable)
 

@@ -26,7 +26,8 @@ def served_from_slabs(outputs: Variables, kept: list[Any]) -> list[fw.Variable]:
     whole = list(
         dict.fromkeys(node.op.dataset for node in lazy.nodes if isinstance(node.op, Data) and node in needs.in_full)
     )
-    nodes, targets = collections.defaultdict(list), collections.defaultdict(list)
+    nodes: dict[int, list[fw.Apply]] = collections.defaultdict(list)  # by their depth
+    targets: dict[int, list[fw.Variable]] = collections.defaultdict(list)
     for node in lazy.nodes:
         nodes[needs.depth[node.outputs[0]]] += [node] * (node in needs.in_full)
         for output in filter(needs.by_pass.__contains__, node.outputs):
@@ -106,7 +107,7 @@ def _in_scans(ops: Sequence[fw.Op]) -> list[Any]:
 
 
 def _cut_out(outputs: Variables, bounds: Variables) -> tuple[list[Any], list[Any], list[Any]]:
-    """The graph of one piece: the values that it takes from outside, its inputs with `bounds` first, and its outputs."""
+    """The graph of one piece: the values that it takes from outside, its inputs (`bounds` first) and its outputs."""
     inside, fixed = set(bounds), set()
     for node in in_order(outputs, lambda node: node.inputs, lambda node: False):
         if any(variable in inside for variable in node.inputs):

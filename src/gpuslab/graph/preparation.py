@@ -41,9 +41,9 @@ def with_fewer_passes(outputs: Variables) -> Variables:
         if inputs and inputs[0] in shapes.later and (new := _from_the_shape(node, inputs, shapes.of(inputs[0]))):
             return [node.outputs[0].type.filter_variable(fw.with_pattern(new[0], node.outputs[0].broadcastable))]
         outputs = with_inputs(node, inputs)
-        if lazy.total_of(node.outputs[0]) == ADD and (found := _squared_difference(node)) and found[1] in later:
-            if lazy.is_whole(found[0]) and (now := _squared_difference(outputs[0].owner)):
-                outputs = [_in_one_pass(node, *now)]
+        found = _squared_difference(node) if lazy.total_of(node.outputs[0]) == ADD else None
+        if found and lazy.is_whole(found[0]) and found[1] in later and (now := _squared_difference(outputs[0].owner)):
+            outputs = [_in_one_pass(node, *now)]
         shapes.later.update(new for old, new in zip(node.outputs, outputs) if old in later and old not in lazy)
         return outputs
 

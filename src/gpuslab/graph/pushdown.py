@@ -128,7 +128,7 @@ class Pushdown:
         cut = [(place, axis) for place, axis in enumerate(split.inputs) if axis is not None]
         lengths = [self.shape(node.inputs[place])[axis] for place, axis in cut]
         lengths += [inputs[place] for place in split.stated]
-        length = lengths[0] if lengths else self.shape(node.outputs[0])[split.outputs[0]]
+        length = lengths[0] if lengths else self.shape(node.outputs[0])[int(split.outputs[0])]
         laps = {k: self.laps(node.inputs[k]) for k in self.lazy.row_inputs(node) if self.lazy[node.inputs[k]].laps > 1}
         in_all_laps = self._in_all_laps(choice, length, next(iter(laps.values()))) if laps else choice
         for place, axis in cut:

@@ -15,7 +15,7 @@ from gpuslab.graph.lines import nearest_line
 from gpuslab.graph.rowwise import splits
 
 
-class _Refusal(TooLargeError, AssertionError):
+class UnsplittableError(TooLargeError, AssertionError):
     """Theano's optimizer only logs any other kind of error."""
 
 
@@ -39,7 +39,7 @@ def require_known_to_fit(needed: Dataset | int | None, datasets: Sequence[Datase
         elif isinstance(needed, int) and limit and needed > limit:
             raise too_large_to_gather(needed, limit, needed_by)
     except TooLargeError as error:
-        raise _Refusal(str(error)) from None
+        raise UnsplittableError(str(error)) from None
     except IndexError:  # a slice of columns that aren't there yet
         pass
 
@@ -47,10 +47,11 @@ def require_known_to_fit(needed: Dataset | int | None, datasets: Sequence[Datase
 def require_inputs_fit(inputs: Sequence[fw.Variable], known: Known) -> None:
     """A random draw for every row, say, is made whole before the pieces take their parts of it."""
     for variable in inputs:
-        if variable.owner and getattr(variable, "ndim", 0) and not hasattr(variable.owner.inputs[0], "container"):
+        is_computed = variable.owner and not any(hasattr(each, "container") for each in variable.owner.inputs[:1])
+        if is_computed and getattr(variable, "ndim", 0):
             nbytes = known.nbytes(variable) or 0
             if nbytes > ledger().budget() and nbytes > (free := ledger().free_without_slabs()):
-                raise _Refusal(
+                raise UnsplittableError(
                     f"{named(_origin(variable.owner))} can't be computed piece by piece. Its result takes "
                     f"{format_size(nbytes)}, and the device has {format_size(free)} free. Loop over batches instead."
                 )

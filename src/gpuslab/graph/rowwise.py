@@ -30,7 +30,7 @@ class Part(NamedTuple):
     length: fw.Variable  # of the whole axis
 
     @property
-    def count(self) -> fw.Variable:  # type: ignore[override]
+    def count(self) -> fw.Variable:
         return self.numbers.shape[0]
 
     def once(self, addend: fw.Variable) -> fw.Variable:

@@ -32,16 +32,20 @@ def scan_splits(node: fw.Apply, lazy: LazyVariables, analyse: Callable[..., Lazy
     op = node.op
     if not fw.runs_a_fixed_course(op) or datasets_under(list(fw.inner_outputs(op))):
         return
-    sequences = range(1, 1 + len(op.outer_seqs(node.inputs)))
-    if len(op.outer_nitsot(node.inputs)) == len(node.outputs):
-        if any(
-            place < len(node.inputs) and getattr(lazy.get(node.inputs[place]), "axis", 1) == 0 for place in sequences
-        ):
-            stated = [0, *range(sequences.stop, sequences.stop + len(node.outputs))]
-            yield Split([None, *[0] * len(sequences)], [0] * len(node.outputs), None, stated)
-            return
-    if split := _over_time(node, lazy, analyse):
+    if _is_a_map(node, lazy):
+        n_sequences, n_outputs = len(op.outer_seqs(node.inputs)), len(node.outputs)
+        numbers_of_steps = [0, *range(1 + n_sequences, 1 + n_sequences + n_outputs)]
+        yield Split([None, *[0] * n_sequences], [0] * n_outputs, None, numbers_of_steps)
+    elif split := _over_time(node, lazy, analyse):
         yield split
+
+
+def _is_a_map(node: fw.Apply, lazy: LazyVariables) -> bool:
+    """Whether its steps are rows, and no step depends on another or looks rows up."""
+    op, inputs = node.op, node.inputs
+    has_state = len(op.outer_nitsot(inputs)) < len(node.outputs) or op.truncate_gradient != -1
+    steps_are_rows = any(lazy.is_whole(each) and lazy[each].axis == 0 for each in op.outer_seqs(inputs))
+    return steps_are_rows and not has_state and not any(each in lazy for each in op.outer_non_seqs(inputs))
 
 
 def _over_time(node: fw.Apply, lazy: LazyVariables, analyse: Callable[..., LazyVariables]) -> ScanSplit | None:

@@ -93,8 +93,8 @@ def _larger_branch(shapes: Shapes, node: theano.Apply) -> list[Lengths]:
 
 def _fetch(shapes: Shapes, node: theano.Apply) -> list[Lengths]:
     n_rows, *row_shape = node.op.handle.dataset.view.shape
-    is_assumed = shapes.rows is not None and node.op.forms[-1]
-    return [(shapes.rows if is_assumed else _count(shapes, n_rows, node), *row_shape)]  # type: ignore[list-item]
+    assumed = shapes.rows if node.op.forms[-1] else None
+    return [(_count(shapes, n_rows, node) if assumed is None else assumed, *row_shape)]
 
 
 def _count(shapes: Shapes, n_rows: int, node: theano.Apply) -> int:
