@@ -29,7 +29,7 @@ _HOMES = [
     ("graph.piece_size", None, "PieceSize"),
     ("graph.piecewise", None, "Pass Piecewise Result"),
     ("graph.reshapes", None, "Cover Cut"),
-    ("graph.slab_ops", None, "DataShape Fetch FetchWhole"),
+    ("graph.slab_ops", None, "DataShape Fetch FetchPiece FetchWhole"),
     ("graph.statistics", None, "Remembered"),
     ("graph.steps", None, "RowNumbers"),
     ("graph.turned", None, "Fold Turn Turned"),

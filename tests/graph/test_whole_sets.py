@@ -170,6 +170,17 @@ def test_expressions(load, name):
     assert compare(load, build) <= n_passes
 
 
+@pytest.mark.parametrize("is_writable", [True, False])
+def test_a_users_array_is_left_as_it_is(load, is_writable):
+    data = X.copy()
+    data.flags.writeable = is_writable
+    x, w = gpuslab.load(data), weights(24)
+    rows, total = theano.function([], [x, T.tanh(x * w + 1).sum(0)])()
+    assert_close([rows, total], [X, np.tanh(X * w.get_value() + 1).sum(0)])
+    rows[:] = 0
+    assert_same(data, X)
+
+
 def test_integers_are_exact_and_sums_keep_their_precision(load):
     large = np.random.RandomState(0).randint(2**52, 2**53, (N, 12))
     assert_same(load(large).sum(0).eval(), large.sum(0))

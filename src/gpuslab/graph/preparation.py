@@ -7,7 +7,7 @@ from typing import Any
 
 from gpuslab.framework import fw
 from gpuslab.graph.analysis import LazyVariables, Variables, rebuilt, with_inputs
-from gpuslab.graph.pushdown import inferred_shapes
+from gpuslab.graph.inference import inferred_shapes
 from gpuslab.graph.rowwise import SquaredDeviations, reduced_axes
 from gpuslab.graph.scan_splits import is_fill
 from gpuslab.graph.totals import ADD

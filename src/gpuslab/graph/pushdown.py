@@ -7,12 +7,14 @@ from typing import Any, Sequence, Tuple, Union
 
 from gpuslab.framework import fw
 from gpuslab.graph.analysis import LazyVariables, Variables, in_order, with_inputs
+from gpuslab.graph.inference import inferred_shapes
 from gpuslab.graph.lazy_ops import Data
 from gpuslab.graph.reshapes import Cover, Cut
 from gpuslab.graph.rowwise import Part, Split, splits
-from gpuslab.graph.scan_splits import ScanSplit, addends
-from gpuslab.graph.slab_ops import DataShape, Fetch
-from gpuslab.graph.steps import Piece, PieceByNumbers, Step, forms_of, inputs_of, row_numbers
+from gpuslab.graph.scan_pushdown import scan_on_rows
+from gpuslab.graph.scan_splits import ScanSplit
+from gpuslab.graph.slab_ops import DataShape, Fetch, FetchPiece
+from gpuslab.graph.steps import Piece, Step, forms_of, inputs_of, row_numbers
 
 Choice = Union[Tuple[Step, ...], Piece]
 
@@ -27,6 +29,7 @@ class Pushdown:
         self.lazy = lazy
         self.built: dict[fw.Variable, fw.Variable] = {}
         self._by_rows: set[fw.Variable] = set()
+        self._cut: dict[fw.Variable, fw.Variable] = {}
         self._chosen: dict[tuple[fw.Apply, Any, Choice], Sequence[Any]] = {}
         self._shapes: dict[fw.Variable, Variables] = {}
         self._laps: dict[fw.Variable, fw.Variable] = {}
@@ -42,6 +45,14 @@ class Pushdown:
             new = old.type.filter_variable(fw.with_pattern(new, old.broadcastable))
         self.built[old] = new
         self._by_rows.update([old] * by_rows)
+
+    def take_as_cut(self, variable: fw.Variable, length: fw.Variable) -> fw.Variable:
+        """For an input of a scan's step: a new input, which has only the chosen ones of its `length` rows."""
+        rows = self._cut[variable] = fw.TensorType(variable.dtype, variable.broadcastable)()
+        self._give_shape(
+            variable, [length if k == self.lazy[variable].axis else rows.shape[k] for k in range(rows.ndim)]
+        )
+        return rows
 
     def is_pending(self, variable: fw.Variable) -> bool:
         return variable in self.lazy and (variable not in self.built or variable in self._by_rows)
@@ -60,6 +71,10 @@ class Pushdown:
 
     def rows(self, variable: fw.Variable, axis: int, choice: Choice) -> fw.Variable:
         """`variable` with `choice` applied along `axis`, and its broadcast pattern unchanged."""
+        if (
+            variable in self._cut
+        ):  # a step has one choice, but for that of the first row, whose shape is all that counts
+            return self._cut[variable]
         if self.is_pending(variable) and self.lazy[variable].axis == axis:
             return fw.with_pattern(self.outputs(variable.owner, choice)[variable.index], variable.broadcastable)
         node = variable.owner
@@ -105,7 +120,10 @@ class Pushdown:
         steps = self._steps(choice, self.length(node.outputs[0])) if isinstance(choice, Piece) else choice
         if selection:
             return [selection.finish(self.rows(first, self.lazy[first].axis, selection.then(steps)))]
-        return [Fetch(op.dataset, op.type, forms_of(steps)).tensor(*inputs, *inputs_of(steps))]
+        fetch = Fetch(op.dataset, op.type, forms_of(steps))
+        if isinstance(choice, Piece) and not fetch.on_gpu:
+            fetch = FetchPiece(op.dataset, op.type, fetch.forms)
+        return [fetch.tensor(*inputs, *inputs_of(steps))]
 
     def _steps(self, choice: Choice, length: fw.Variable) -> tuple[Step, ...]:
         return (choice.along(length),) if isinstance(choice, Piece) else choice
@@ -140,7 +158,7 @@ class Pushdown:
             pairs = [(length, other) for other in lengths] + [(next(iter(laps.values())), n) for n in laps.values()]
             inputs[cut[0][0]] = self._checked(inputs[cut[0][0]], choice, _SAME_LENGTH, pairs)
         if isinstance(split, ScanSplit):
-            return _scan_on_rows(node, split, inputs, part)
+            return scan_on_rows(node, split, inputs, part, Pushdown(split.inner))
         return split.build(inputs, part) if split.build else fw.on_fewer_rows(node, inputs)
 
     def _in_all_laps(self, choice: Choice, length: fw.Variable, laps: fw.Variable) -> tuple[Step, ...]:
@@ -192,7 +210,7 @@ class Pushdown:
 
     def shape(self, variable: fw.Variable) -> Variables:
         if variable not in self._shapes and not self.is_pending(variable):
-            self.give_shape(variable, [self.full(variable).shape[axis] for axis in range(variable.ndim)])
+            self._give_shape(variable, [self.full(variable).shape[axis] for axis in range(variable.ndim)])
         if variable not in self._shapes:
             for node in in_order([variable], self._pending_inputs, self._has_shapes):
                 for output, shape in zip(node.outputs, self._inferred(node)):
@@ -200,7 +218,7 @@ class Pushdown:
                         self._note_shape(output, list(shape))
         return self._shapes[variable]
 
-    def give_shape(self, variable: fw.Variable, shape: Sequence[Any]) -> None:
+    def _give_shape(self, variable: fw.Variable, shape: Sequence[Any]) -> None:
         """`infer_shape` knows a broadcast axis by its constant length."""
         self._shapes[variable] = [
             fw.T.constant(1, dtype="int64") if flag else fw.T.cast(length, "int64")
@@ -218,10 +236,10 @@ class Pushdown:
         selection = self.lazy.selection(node)
         if node in self.lazy.splits or (selection and not selection.steps):  # the very same variable needs no check
             shape[axis] = self.length(node.inputs[self.lazy.row_inputs(node)[0]])
-        self.give_shape(variable, [0 if length is None else length for length in shape])
+        self._give_shape(variable, [0 if length is None else length for length in shape])
         if any(length is None for length in shape):  # the first row has to tell
             first_row = self.rows(variable, axis, (Step.of(slice(None, fw.T.constant(1, dtype="int64"))),))
-            self.give_shape(variable, [first_row.shape[k] if n is None else n for k, n in enumerate(shape)])
+            self._give_shape(variable, [first_row.shape[k] if n is None else n for k, n in enumerate(shape)])
 
     def _inferred(self, node: fw.Apply) -> Sequence[Sequence[Any]]:
         """The outputs' lengths, with None for those that Theano can't infer."""
@@ -239,83 +257,3 @@ class Pushdown:
         return inferred_shapes(
             twin, [self.shape(x) if isinstance(x.type, fw.TensorType) else None for x in node.inputs]
         )
-
-
-def inferred_shapes(node: fw.Apply, input_shapes: Sequence[Any]) -> list[list[Any]]:
-    """What `infer_shape` says, with None for a length that it can't tell from the inputs' shapes."""
-    unknown = [[None] * getattr(output, "ndim", 0) for output in node.outputs]
-    try:
-        shapes = node.op.infer_shape(node, [shape and tuple(shape) for shape in input_shapes])
-    except Exception:  # an Op may lack it, or raise anything
-        return unknown
-    given = [length for shape in input_shapes for length in shape or ()]
-    arrays = {*node.outputs, *(x for x in node.inputs if getattr(x, "ndim", 0) and x.dtype.startswith("float"))}
-
-    def told(length: Any) -> Any:
-        length = fw.T.as_tensor_variable(length)
-        ends = {*given, *node.inputs, *node.outputs}
-        used = {
-            x for each in in_order([length], lambda n: n.inputs, lambda n: n.outputs[0] in ends) for x in each.inputs
-        }
-        return None if used & arrays else length
-
-    return [list(map(told, shape)) if shape else missing for shape, missing in zip(shapes, unknown)]
-
-
-def _scan_on_rows(node: fw.Apply, split: ScanSplit, inputs: list[Any], part: Part) -> Variables:
-    """The same pushdown, inside the step. There a shape still means that of all the rows."""
-    piece, inner = PieceByNumbers(), _StepPushdown(split.inner)
-    numbers, length = piece.numbers, piece.n_units
-    places = node.op.get_oinp_iinp_iout_oout_mappings()
-    given = []
-    for k, variable in enumerate(split.inner_inputs):
-        place = places["outer_inp_from_inner_inp"][k]
-        if variable in split.inner:
-            given.append(inner.give_rows(variable, length))
-        else:
-            given.append(variable)
-        if variable in split.sums and k == places["inner_inp_from_outer_inp"][place][0]:
-            inputs[place] = part.once(inputs[place])
-    for each in split.inner.nodes:
-        if any(output in split.sums for output in each.outputs):
-            outputs = inner.addend(each, split.sums, piece, Part(numbers, length))
-        elif each.outputs[0] in split.inner:
-            continue
-        else:
-            outputs = inner.in_full(each)
-        inner.built.update({old: new for old, new in zip(each.outputs, outputs) if old not in split.inner})
-    results = [
-        inner.rows(y, split.inner[y].axis, piece) if y in split.inner else inner.full(y) for y in split.inner_outputs
-    ]
-    scan = fw.scan_like(node.op, [*given, numbers, length], results)
-    return scan(*inputs, part.numbers, part.length, return_list=True)
-
-
-class _StepPushdown(Pushdown):
-    """Of a scan's inner graph, whose lazy inputs are cut already."""
-
-    def __init__(self, lazy: LazyVariables) -> None:
-        super().__init__(lazy)
-        self._given: dict[fw.Variable, fw.Variable] = {}
-
-    def give_rows(self, variable: fw.Variable, length: fw.Variable) -> fw.Variable:
-        rows = self._given[variable] = fw.TensorType(variable.dtype, variable.broadcastable)()
-        axis = self.lazy[variable].axis
-        self.give_shape(variable, [length if k == axis else rows.shape[k] for k in range(rows.ndim)])
-        return rows
-
-    def rows(self, variable: fw.Variable, axis: int, choice: Choice) -> fw.Variable:
-        if variable not in self._given:
-            return super().rows(variable, axis, choice)
-        # Any other choice is of the first row, for its shape.
-        return self._given[variable]
-
-    def addend(self, node: fw.Apply, sums: set[fw.Variable], piece: Piece, part: Part) -> Sequence[Any]:
-        """What these rows add to the node's outputs."""
-        if node in self.lazy.splits:
-            return self.outputs(node, piece)
-        inputs = list(map(self.full, node.inputs))
-        for place in addends(node):
-            if node.inputs[place] not in sums:
-                inputs[place] = part.once(inputs[place])
-        return fw.on_fewer_rows(node, inputs)

@@ -8,6 +8,8 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from gpuslab.common import counters
+from gpuslab.common.rows import as_slice
 from gpuslab.device.backend import CPU, Backend
 from gpuslab.device.choice import backend_for, gpu_backend
 from gpuslab.framework import fw
@@ -87,6 +89,21 @@ class Fetch(_FromSlab):
 
     def __str__(self) -> str:
         return f"Fetch{{{self.handle}}}"
+
+
+@stable_name
+class FetchPiece(Fetch):
+    """The same for a pass on the CPU, which computes on a user's array where it lies."""
+
+    view_map = {0: [0]}  # noqa: RUF012 (as for FetchWhole)
+
+    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
+        array = self.handle.dataset.view.plain_array
+        if array is not None and isinstance(rows := chosen_rows(len(array), self.forms, inputs[1:]), range):
+            outputs[0][0] = np.require(array[as_slice(rows)], requirements="CA")
+            counters.count_read(outputs[0][0].nbytes)
+        else:
+            super().perform(node, inputs, outputs)
 
 
 @stable_name
