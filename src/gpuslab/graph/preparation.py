@@ -10,6 +10,7 @@ from gpuslab.graph.analysis import LazyVariables, Variables, rebuilt, with_input
 from gpuslab.graph.inference import inferred_shapes
 from gpuslab.graph.rowwise import SquaredDeviations, reduced_axes
 from gpuslab.graph.scan_splits import is_fill
+from gpuslab.graph.steps import at_least_one
 from gpuslab.graph.totals import ADD
 
 
@@ -97,7 +98,7 @@ def _scalar_op(node: fw.Apply | None) -> str:
 def _in_one_pass(node: fw.Apply, values: fw.Variable, centre: fw.Variable) -> fw.Variable:
     axes, output = reduced_axes(node), node.outputs[0]
     count = math.prod(values.shape[axis] for axis in axes)
-    mean = values.astype("float64").sum(axes) / fw.T.maximum(count, 1)  # Theano's rewrites mishandle sum's `dtype`
+    mean = values.astype("float64").sum(axes) / at_least_one(count)  # Theano's rewrites mishandle sum's `dtype`
     offset = mean - centre.dimshuffle([axis for axis in range(centre.ndim) if axis not in axes])
     total = SquaredDeviations(axes)(values) + fw.T.switch(count, count * fw.T.sqr(offset), 0)
     return output.type.filter_variable(fw.with_pattern(total.astype(output.dtype), output.broadcastable))

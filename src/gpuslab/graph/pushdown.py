@@ -14,7 +14,7 @@ from gpuslab.graph.rowwise import Part, Split, splits
 from gpuslab.graph.scan_pushdown import scan_on_rows
 from gpuslab.graph.scan_splits import ScanSplit
 from gpuslab.graph.slab_ops import DataShape, Fetch, FetchPiece
-from gpuslab.graph.steps import Piece, Step, forms_of, inputs_of, row_numbers
+from gpuslab.graph.steps import Piece, Step, at_least_one, forms_of, inputs_of, row_numbers
 
 Choice = Union[Tuple[Step, ...], Piece]
 
@@ -203,8 +203,8 @@ class Pushdown:
             source = max((node.inputs[k] for k in self.lazy.row_inputs(node)), key=lambda each: self.lazy[each].laps)
             self._laps[variable] = self.laps(source)
             if isinstance(node.op, fw.Reshape):
-                self._laps[variable] = self.length(variable) // fw.T.maximum(
-                    1, self.length(source) // self.laps(source)
+                self._laps[variable] = self.length(variable) // at_least_one(
+                    self.length(source) // self.laps(source)
                 )
         return self._laps[variable]
 

@@ -100,7 +100,7 @@ class FetchPiece(Fetch):
     def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
         array = self.handle.dataset.view.plain_array
         if array is not None and isinstance(rows := chosen_rows(len(array), self.forms, inputs[1:]), range):
-            outputs[0][0] = np.require(array[as_slice(rows)], requirements="CA")
+            outputs[0][0] = np.require(array[as_slice(rows)], requirements=["C", "A"])
             counters.count_read(outputs[0][0].nbytes)
         else:
             super().perform(node, inputs, outputs)

@@ -47,7 +47,7 @@ class Piece:
 
     def along(self, length: fw.Variable) -> Step:
         if length not in self.steps:
-            self.steps[length] = self._step(length // fw.T.maximum(1, self.n_units))
+            self.steps[length] = self._step(length // at_least_one(self.n_units))
         return self.steps[length]
 
     def _step(self, unit: fw.Variable) -> Step:
@@ -63,6 +63,11 @@ class PieceByNumbers(Piece):
 
     def _step(self, unit: fw.Variable) -> Step:
         return Step.of((self.numbers.dimshuffle(0, "x") * unit + fw.T.arange(unit)).flatten())
+
+
+def at_least_one(count: fw.Variable) -> fw.Variable:
+    """For a divisor. Theano's `maximum` of integers doesn't compile on OpenCL."""
+    return count + fw.T.eq(count, 0)
 
 
 def row_numbers(length: fw.Variable, steps: Sequence[Step]) -> fw.Variable:
