@@ -7,6 +7,7 @@ import pytest
 IS_THEANO = importlib.util.find_spec("theano") is not None
 theano = importlib.import_module("theano" if IS_THEANO else "pytensor")
 T = importlib.import_module(f"{theano.__name__}.tensor")
+ifelse = importlib.import_module(f"{theano.__name__}.ifelse").ifelse
 
 DEVICE = theano.config.device if IS_THEANO else "cpu"
 ON_NUMBA = "Numba" in type(theano.compile.mode.get_default_mode().linker).__name__
@@ -19,6 +20,11 @@ def scan(*arguments, **options):
     return (
         theano.scan(*arguments, **options)[0] if IS_THEANO else theano.scan(*arguments, **options, return_updates=False)
     )
+
+
+def at_once(variable):
+    """The same values, through an Op that gpuslab doesn't split."""
+    return T.extra_ops.cpu_contiguous(variable)
 
 
 def on_device(variable):

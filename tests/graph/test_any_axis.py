@@ -30,6 +30,10 @@ BATCHES = {
     "tokens": (TOKENS[:-3], lambda x, i: x.reshape((B, 640))[:, i * L : (i + 1) * L]),
     "tokens, cast": (TOKENS, lambda x, i: cast(x, "int32")[1:-2].reshape((B, -1))[:, i * L : (i + 1) * L].T),
     "tokens, trimmed": (TOKENS, lambda x, i: x[: x.shape[0] // B * B].reshape((B, -1))[:, i * L : (i + 1) * L]),
+    "tokens from an offset": (
+        TOKENS,
+        lambda x, i: x[i // 16 : i // 16 + B * 640].reshape((B, 640))[:, i * L : (i + 1) * L],
+    ),
     "frames": (X.reshape(-1, 12), lambda x, i: x.reshape((2, -1, 4))[:, i * L : (i + 1) * L]),
 }
 QUICK = ("time-major", "tokens, trimmed")
@@ -73,6 +77,16 @@ def test_batches_in_order_are_read_ahead(tmp_path, name):
     served = sum(function(number).nbytes for number in range(12))
     wait_for_workers()
     assert served < spent.bytes_read <= array.nbytes
+
+
+def test_a_few_rows_are_read_as_rows(tmp_path):
+    wide, i = sample((64, 512)), T.lscalar()
+    gpuslab.configure(memory=wide.nbytes // 8)
+    x, columns = gpuslab.load(write_npy(tmp_path, wide)), np.arange(512)[::-1].copy()
+    ours = theano.function([i], [x[2, i : i + 400], x[:, theano.shared(columns)][:2]])(5)
+    assert_same(ours[0], wide[2, 5:405])
+    assert_same(ours[1], wide[:2, ::-1])
+    assert gpuslab.stats().bytes_read <= wide[:3].nbytes
 
 
 def test_they_follow_the_data_and_the_shape():

@@ -8,7 +8,7 @@ import pytest
 
 import gpuslab
 from gpuslab.device.ledger import ledger
-from tests.graph.framework import DEVICE, IS_THEANO, T, theano
+from tests.graph.framework import DEVICE, IS_THEANO, T, at_once, theano
 from tests.graph.test_variable import one_pass, slicer
 from tests.support import FORMATS, Spent, assert_same, sample, slow, threads_left, wait_for_workers, write_npy
 
@@ -300,7 +300,7 @@ def test_set_value_in_mid_epoch_mixes_no_rows():
 
 def test_beside_a_dataset_that_takes_the_whole_budget():
     gpuslab.configure(memory=X.nbytes)
-    feed, validate = gpuslab.Feed(X, **SMALL), theano.function([], gpuslab.load(X + 1))
+    feed, validate = gpuslab.Feed(X, **SMALL), theano.function([], at_once(gpuslab.load(X + 1)))
     read = reader(feed)
     for i in feed:
         assert_same(validate(), X + 1)

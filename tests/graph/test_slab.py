@@ -15,7 +15,7 @@ import gpuslab
 from gpuslab.device.choice import backend_for
 from gpuslab.device.ledger import ledger
 from gpuslab.device.resident import ResidentRows
-from tests.graph.framework import DEVICE, ON_NUMBA, T, theano
+from tests.graph.framework import DEVICE, ON_NUMBA, T, at_once, theano
 from tests.graph.test_variable import one_pass, slicer
 from tests.support import (
     FORMATS,
@@ -245,7 +245,7 @@ def test_with_no_budget_an_ndarray_is_uploaded_once_or_on_the_cpu_not_at_all():
 @st.composite
 def accesses(draw, n_rows):
     bound = st.integers(-n_rows - 3, n_rows + 3)
-    kind = draw(st.sampled_from(["scan", "scan", "slice", "vector", "whole", "budget", "swap"]))
+    kind = draw(st.sampled_from(["scan", "scan", "slice", "vector", "whole", "at once", "budget", "swap"]))
     if kind == "scan":
         start, size = draw(st.integers(0, n_rows)), draw(st.integers(1, 9))
         stride = draw(st.sampled_from([size, size, 1]))
@@ -288,11 +288,15 @@ def test_any_dataset_format_budget_and_accesses(data):
                 continue
             if access == "whole":
                 call, wanted_rows = whole, expected
+            elif access == "at once":
+                call, wanted_rows = (lambda: theano.function([], at_once(x), mode=mode)()), expected
             elif isinstance(access, slice):
                 call, wanted_rows = (lambda s=access: by_slice(s.start, s.stop, s.step)), expected[access]
             else:
                 call, wanted_rows = (lambda rows=access: by_vector(np.array(rows, "int64"))), expected[access]
-            if wanted_rows.nbytes > budget:
+            if access == "whole" and 0 < budget < expected[:1].nbytes:
+                continue  # whether it is passed over along another axis depends on the budget when it was compiled
+            if access != "whole" and wanted_rows.nbytes > budget:
                 with pytest.raises(gpuslab.GpuslabError, match="budget"):
                     call()
             else:

@@ -9,7 +9,7 @@ import pytest
 import gpuslab
 from gpuslab.graph import statistics
 from gpuslab.graph.totals import ARGMAX, Total
-from tests.graph.framework import IS_THEANO, T, change_flags, scan, softmax, theano, theano_only
+from tests.graph.framework import DEVICE, IS_THEANO, T, change_flags, ifelse, scan, softmax, theano, theano_only
 from tests.support import Spent, assert_same, sample, slow
 
 N = 403
@@ -40,7 +40,9 @@ def assert_close(ours, plain):
         one, other = np.asarray(one), np.asarray(other)
         assert (one.shape, one.dtype) == (other.shape, other.dtype)
         if one.dtype.kind == "f":
-            np.testing.assert_allclose(one, other, rtol=2e-4, atol=2e-5 * np.abs(np.nan_to_num(other)).max(initial=0))
+            np.testing.assert_allclose(
+                one, other, rtol=2e-4, atol=2e-5 * np.abs(other[np.isfinite(other)]).max(initial=0)
+            )
         else:
             assert_same(one, other)
 
@@ -129,6 +131,10 @@ def test_all_reductions_share_one_pass(load, array):
     assert compare(load, reductions, array) <= 1
 
 
+def running_sum(x, axis):
+    return T.cumsum(x.astype("float64"), axis)  # Theano's kernel for float32 is CUDA's only
+
+
 EXPRESSIONS = {
     "itself": (1, lambda x, y: [x, y]),
     "gram matrix": (1, lambda x, y: [x.T.dot(x), y.astype("float32").dot(x)]),
@@ -143,9 +149,13 @@ EXPRESSIONS = {
     "with an ordinary tensor": (1, lambda x, y: [(x * theano.shared(X[::-1].copy())).sum(0)]),
     "with the row's number": (1, lambda x, y: [(x.sum(1) * T.arange(3, 3 + 2 * N, 2).astype("float32")).sum()]),
     "with the count": (1, lambda x, y: [x / x.shape[0].astype("float32")]),
-    "sorted within rows": (1, lambda x, y: [T.sort(x, 1).mean(0), T.cumsum(x, 1).max(0)]),
-    "sorted scores": (1, lambda x, y: [T.sort(x.sum(1)), T.cumsum(x.max(1))]),
+    "sorted within rows": (1, lambda x, y: [T.sort(x, 1).mean(0), running_sum(x, 1).max(0)]),
+    "sorted scores": (1, lambda x, y: [T.sort(x.sum(1)), running_sum(x.max(1), 0)]),
     "softmax over the rows": (3, lambda x, y: [T.exp(x - x.max(0)) / T.exp(x - x.max(0)).sum(0)]),
+    "log-sum-exp": (1, lambda x, y: [T.log(T.exp(x * 200).sum(0)), T.log(T.exp(x.sum(1) - 200).sum())]),
+    "lengths as numbers": (1, lambda x, y: [T.concatenate([x, T.ones((N, 1), "float32")], 1).sum(0)]),
+    "a flag": (1, lambda x, y: [ifelse(theano.shared(np.int8(1)), x * 2, x).sum(0)]),
+    "a step's own mean": (1, lambda x, y: [scan(lambda row, total: total + row.mean(), x.T, X[0, 0])]),
     "sums by class": (1, lambda x, y: [T.inc_subtensor(T.ones((3, 24), "float32")[y], x)]),
     "a map": (1, lambda x, y: [scan(lambda row: T.sort(row)[:3], x * 2)]),
     "a map that looks rows up": (2, lambda x, y: [scan(lambda k, x: x[k].sum(), y, non_sequences=x)]),
@@ -161,7 +171,7 @@ EXPRESSIONS = {
         ],
     ),
 }
-QUICK = ("itself", "standardised", "sorted scores", "a scan over the rows")
+QUICK = ("itself", "standardised", "sorted scores", "a scan over the rows", "lengths as numbers")
 
 
 @pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in EXPRESSIONS])
@@ -187,6 +197,19 @@ def test_integers_are_exact_and_sums_keep_their_precision(load):
     drops = np.concatenate([[2**24] * 300, np.full(30_000, 1 / 512), [-(2**24)] * 300]).astype("float32")
     gpuslab.configure(memory=1200)  # pieces of 75, which divides the runs
     assert load(drops).sum().eval() == pytest.approx(30_000 / 512, rel=1e-6)
+
+
+def test_infinities(load):
+    values = X.copy()
+    values[:100, 0], values[300, 1] = -np.inf, np.inf
+    x = load(values)
+    assert_close([T.log(T.exp(x).sum(0)).eval()], [np.log(np.exp(values).sum(0))])
+    x, values = x[:, 1:], values[:, 1:]
+    assert_close([((x - x.min(0)) ** 2).sum(0).eval()], [((values - values.min(0)) ** 2).sum(0)])
+
+
+def test_rows_that_are_over_the_budget_are_passed_over_along_the_next_axis(load):
+    assert compare(load, lambda x: [x.mean(), T.tanh(x.mean(0)).sum(0)], TIME_MAJOR) <= 1
 
 
 def test_a_variance_about_a_large_mean(load):
@@ -308,6 +331,15 @@ class TestStatistics:
         w.set_value(np.float32(3))
         assert_close(function(), [abs(X - 2 * X.mean(0)).max(0), 6 * X.sum(0)])
 
+    @theano_only
+    def test_are_not_kept_behind_a_users_op(self, load):
+        factors = iter([1, 2])
+        scaled = theano.compile.ops.as_op([T.fvector], [T.fvector])(lambda values: values * next(factors))
+        x = load(X)
+        function = theano.function([], [abs(x - scaled(x.max(0))).sum()])
+        for factor in (1, 2):
+            assert_close(function(), [abs(X - factor * X.max(0)).sum()])
+
     def test_are_not_changed_by_their_user(self, load):
         function = theano.function([], load(X).max(0))
         function()[:] = 0
@@ -318,7 +350,7 @@ class TestWhatCannotBeSplit:
     USES = {  # noqa: RUF012
         "Sort": lambda x: T.sort(x * 2, 0),
         "[dD]ot": lambda x: x.dot(x.T).sum(),
-        "Cum": lambda x: T.cumsum(x.dot(weights(24, 12)), 0),
+        "Cum": lambda x: running_sum(x.dot(weights(24, 6)), 0),
     }
 
     @pytest.mark.parametrize("name", USES)
@@ -347,9 +379,12 @@ def test_arrays_of_different_lengths_are_not_combined(load):
 def test_a_count_that_is_shorter_chooses_the_first_rows(load):
     n, x = T.lscalar(), load(X)
     assert_same(x[T.arange(n), T.arange(n) % 2].eval({n: 5}), X[np.arange(5), np.arange(5) % 2])
+    columns = T.ivector()
+    assert_same(x[T.arange(columns.shape[0]), columns].eval({columns: Y[:5]}), X[np.arange(5), Y[:5]])
     assert_same((x * 2)[T.arange(5), Y[:5]].eval(), 2 * X[np.arange(5), Y[:5]])
 
 
+@pytest.mark.skipif(DEVICE.startswith("opencl"), reason="Theano can't pickle a sum there")
 def test_any_number_of_rows_after_a_pickle(load):
     x = load(X[:1])
     function = theano.function([], [x.sum(0), x * 2])

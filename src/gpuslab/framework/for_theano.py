@@ -9,7 +9,7 @@ from typing import Any, Callable, Sequence
 import theano as core
 import theano.tensor as T
 from theano import Apply, Constant, Op, Variable
-from theano.compile.ops import Rebroadcast, Shape, Shape_i, ViewOp
+from theano.compile.ops import Rebroadcast, Shape, Shape_i, SpecifyShape, ViewOp
 from theano.gof.graph import inputs as roots_of
 from theano.gof.graph import io_toposort
 from theano.gof.opt import copy_stack_trace
@@ -34,7 +34,7 @@ from theano.tensor.type_other import MakeSlice, NoneTypeT, SliceConstant, SliceT
 from gpuslab.framework.scan_parts import ScanParts
 
 IS_THEANO = True
-PASSING_ON = (Assert, Rebroadcast, ViewOp)
+PASSING_ON = (Assert, Rebroadcast, SpecifyShape, ViewOp)
 REDUCTIONS = (CAReduce, T.MaxAndArgmax)
 
 
@@ -131,7 +131,8 @@ def symbolic_shapes(outputs: Sequence[Variable]) -> Callable[[Variable], Sequenc
 
 
 def on_fewer_rows(node: Apply, inputs: Sequence[Variable]) -> Sequence[Variable]:
-    return node.clone_with_new_inputs(inputs).outputs
+    """A length that was a constant of a narrower dtype is an int64 now."""
+    return inputs[:1] if isinstance(node.op, SpecifyShape) else node.clone_with_new_inputs(inputs, strict=False).outputs
 
 
 def is_dot(node: Apply) -> bool:

@@ -11,6 +11,7 @@ from gpuslab.graph.lazy_ops import Data
 from gpuslab.graph.rowwise import Split, splits
 from gpuslab.graph.scan_splits import ScanSplit, scan_splits
 from gpuslab.graph.selections import Selection, selection_of
+from gpuslab.graph.steps import row_numbers
 from gpuslab.graph.totals import ARGMAX
 
 Variables = Sequence[fw.Variable]
@@ -89,6 +90,15 @@ class LazyVariables(dict):
         selection = selection_of(node.op, inputs or node.inputs, lazy.axis)
         return None if selection and selection.steps and lazy.laps > 1 else selection
 
+    def exceeds_the_budget(self, variable: fw.Variable, selection: Selection) -> bool | None:
+        """Whether the chosen rows of this variable are too many to fetch at once, if that is known."""
+        shape, nbytes = self.known.shape(variable), self.known.nbytes(variable)
+        if shape is None or not nbytes:
+            return None
+        n_rows = shape[self[variable].axis]
+        chosen = self.known.shape(row_numbers(fw.T.constant(n_rows, dtype="int64"), selection.steps))
+        return None if chosen is None else nbytes // n_rows * chosen[0] > limit_of(datasets_under([variable]))
+
     def row_inputs(self, node: fw.Apply) -> list[int]:
         """The places of the lazy inputs that this node needs only some rows of, to give some of its own."""
         if node in self.splits:
@@ -124,7 +134,10 @@ class LazyVariables(dict):
         return [None if isinstance(axis, str) else Lazy(axis, is_batch, is_whole, laps) for axis in best.outputs]
 
     def _suits(self, node: fw.Apply, split: Split) -> bool:
-        """An `arange` numbers the rows only if it is as long as they are. If not, it chooses the first ones."""
+        """Whether its inputs have the same rows. An `arange` that is too short chooses the first ones instead."""
+        if type(node.op).__name__ == "IfElse":  # its branches may be sets of different sizes
+            one, other = map(self.known.shape, node.inputs[1:])
+            return one is not None and one == other
         if split.counter is None:
             return True
         places = (0, split.counter)
@@ -132,7 +145,9 @@ class LazyVariables(dict):
         if None in axes or not any(map(self.is_whole, node.inputs)):
             return False
         if None in shapes:
-            return not any(is_argument(root) and root.ndim == 0 for root in fw.roots_of([node.inputs[split.counter]]))
+            is_scores = any(map(fw.is_dot, fw.nodes_of(node.inputs[:1]))) or node.inputs[0] not in self
+            roots = fw.roots_of([node.inputs[split.counter]])
+            return is_scores and not any(is_argument(root) and root.ndim == 0 for root in roots)
         return len({shape[axis] for shape, axis in zip(shapes, axes)}) == 1  # type: ignore[index]
 
     def _selected(self, node: fw.Apply, first: Lazy, selection: Selection) -> Lazy | None:
@@ -140,12 +155,16 @@ class LazyVariables(dict):
             return None
         is_whole = first.is_whole
         if is_whole and selection.chooses_few:
-            is_whole = (self.known.nbytes(node.outputs[0]) or 0) > limit_of(datasets_under(node.inputs[:1]))
+            is_whole = self.exceeds_the_budget(node.inputs[0], selection) is True
         return Lazy(selection.row_axis, first.is_batch or (selection.is_batch and not is_whole), is_whole, first.laps)
 
     def _reshaped(self, node: fw.Apply, first: Lazy) -> Lazy | None:
         """Rows that aren't outermost must stay as many, and today's lengths tell which axis they go to."""
         if first.axis == 0 and first.laps == 1:
+            if not first.is_whole and (self.known.nbytes(node.outputs[0]) or 0) > limit_of(
+                datasets_under(node.inputs[:1])
+            ):
+                first = Lazy(0)  # the new shape tells that it was no batch
             return first if node.outputs[0].ndim else None
         old, new = self.known.shape(node.inputs[0]), self.known.shape(node.outputs[0])
         if not first.is_whole or not old or not new or 0 in old or (n_rows := old[first.axis] // first.laps) < 2:

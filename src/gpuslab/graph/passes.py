@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from typing import Any, Sequence
+from typing import Any
 
 from gpuslab.framework import fw
 from gpuslab.graph.analysis import LazyVariables, Variables, in_order, with_inputs
@@ -16,6 +16,7 @@ from gpuslab.graph.refusals import named, require_inputs_fit, require_known_to_f
 from gpuslab.graph.selections import varies
 from gpuslab.graph.slab_ops import FetchWhole
 from gpuslab.graph.steps import Piece
+from gpuslab.graph.stock import is_stock
 from gpuslab.graph.totals import ADD
 
 
@@ -82,12 +83,14 @@ def _add_pass(targets: Variables, needs: Needs, pushdown: Pushdown) -> Pass:
     lengths = [fw.T.cast(length, "int64") for length in piece.steps]
     for message, condition in piece.checks or ():
         lengths[0] = fw.Assert(message)(lengths[0], condition)
+    ops = _ops_under([*lengths, *parts])
     outer, inner, parts = _cut_out(parts, [piece.start, piece.stop, piece.n_units])
     require_inputs_fit(outer, Known())
     work = Pass(inner, parts, results, len(lengths))
-    if not varies(inputs := [*lengths, *outer]):
+    is_pure = all(is_stock(op) or type(op).__module__.startswith("gpuslab.") for op in ops)
+    if is_pure and not varies([*lengths, *outer]):
         in_a_step = any(selection and selection.chooses_few for selection in map(lazy.selection, lazy.nodes))
-        work.remember([*work.datasets, *_datasets_read_for(inputs)], in_a_step)
+        work.remember([op.handle.dataset for op in ops if hasattr(op, "handle")], in_a_step)
     for target, output in zip(targets, Piecewise(work)(*lengths, *map(placed, outer), return_list=True)):
         pushdown.build(target, fw.T.as_tensor_variable(output), by_rows=True)
     for target, result in zip(targets, results):
@@ -96,14 +99,12 @@ def _add_pass(targets: Variables, needs: Needs, pushdown: Pushdown) -> Pass:
     return work
 
 
-def _datasets_read_for(variables: Variables) -> list[Any]:
+def _ops_under(variables: Variables) -> list[fw.Op]:
+    """With those in the steps of scans and the pieces of passes."""
     ops = [node.op for node in fw.nodes_of(variables)]
-    of_passes = [dataset for op in ops if isinstance(op, Piecewise) for dataset in op.work.sources]
-    return [*of_passes, *(op.handle.dataset for op in ops if hasattr(op, "handle")), *_in_scans(ops)]
-
-
-def _in_scans(ops: Sequence[fw.Op]) -> list[Any]:
-    return [each for op in ops if isinstance(op, fw.Scan) for each in _datasets_read_for(list(fw.inner_outputs(op)))]
+    graphs = [fw.inner_outputs(op) for op in ops if isinstance(op, fw.Scan)]
+    graphs += [op.work.outputs for op in ops if isinstance(op, Piecewise)]
+    return [*ops, *(op for outputs in graphs for op in _ops_under(list(outputs)))]
 
 
 def _cut_out(outputs: Variables, bounds: Variables) -> tuple[list[Any], list[Any], list[Any]]:
@@ -112,7 +113,7 @@ def _cut_out(outputs: Variables, bounds: Variables) -> tuple[list[Any], list[Any
     for node in in_order(outputs, lambda node: node.inputs, lambda node: False):
         if any(variable in inside for variable in node.inputs):
             inside.update(node.outputs)
-        elif type(node.op).__module__.startswith(f"{fw.core.__name__}."):
+        elif is_stock(node.op):
             fixed.update(node.outputs * all(x in fixed or isinstance(x, fw.Constant) for x in node.inputs))
 
     def is_outside(node: fw.Apply) -> bool:

@@ -14,7 +14,7 @@ from gpuslab.errors import GpuslabError
 from gpuslab.framework import fw
 from gpuslab.graph.dataset import Dataset
 from gpuslab.graph.estimate.forecast import forecast
-from gpuslab.graph.known import Known, limit_of
+from gpuslab.graph.known import Known, fit_whole, limit_of
 from gpuslab.graph.slab_ops import Fetch
 from gpuslab.pickles import stable_name
 
@@ -53,14 +53,18 @@ class PieceSize:
         limit, free = limit_of(self._datasets), ledger().free_without_slabs()
         most = _ON_A_CARD if backend_for().overlaps else _ON_A_PROCESSOR
         headroom = max(free - ledger().budget(), free // 4)
-        room = min(limit, headroom // 2, _INTERMEDIATES_OVER_DATA * most, backend_for().largest_array())
+        at_hand = min(headroom // 2, _INTERMEDIATES_OVER_DATA * most, backend_for().largest_array())
+        room = min(limit, at_hand)
 
         def arguments(units: int) -> list[Any]:
             return [*(np.array(number, np.int64) for number in (0, units, n_units)), *fixed]
 
+        for_weights = self._peak(arguments(1))
+        # A small set is one piece, whose arithmetic is that on a shared variable to the last bit.
+        if fit_whole(self._datasets) and self._peak(arguments(n_units)) - for_weights <= at_hand:
+            return n_units
         # Two more pieces may be on their way while one is computed on.
         units = max(1, min(n_units, min(limit // 4, most) // max(1, self._bytes_of(arguments(1), Fetch))))
-        for_weights = self._peak(arguments(1))
         while units > 1 and (for_rows := self._peak(arguments(units)) - for_weights) > room:
             units = max(1, min(units * room // for_rows, units * 7 // 8))
         return units

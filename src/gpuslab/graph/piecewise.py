@@ -78,7 +78,7 @@ class Pass:
     def __init__(self, inputs: list[Any], outputs: list[Any], results: list[Result], n_lengths: int) -> None:
         fetches = [node.op for node in fw.nodes_of(outputs) if isinstance(node.op, Fetch)]
         self.datasets: list[Dataset] = list(dict.fromkeys(op.handle.dataset for op in fetches))
-        self.results, self.n_lengths = results, n_lengths
+        self.outputs, self.results, self.n_lengths = outputs, results, n_lengths
         self.function = fw.core.function(inputs, outputs, on_unused_input="ignore", name="gpuslab piece")
         self.function.trust_input = True
         fw.keep_with(self.function.maker.fgraph, self.datasets)
@@ -88,10 +88,6 @@ class Pass:
     def remember(self, sources: list[Dataset], in_a_step: bool) -> None:
         """For results that depend on these datasets alone."""
         self._remembered = Remembered(list(dict.fromkeys(sources)), in_a_step)
-
-    @property
-    def sources(self) -> list[Dataset]:
-        return self._remembered.datasets if self._remembered else self.datasets
 
     def first_piece(self, inputs: Sequence[Any]) -> list[Any]:
         """The function's arguments, from the Op's inputs or their shapes."""

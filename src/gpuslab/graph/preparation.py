@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 from gpuslab.framework import fw
 from gpuslab.graph.analysis import LazyVariables, Variables, rebuilt, with_inputs
 from gpuslab.graph.inference import inferred_shapes
-from gpuslab.graph.rowwise import SquaredDeviations, reduced_axes
+from gpuslab.graph.rowwise import OnePassReduction, reduced_axes
 from gpuslab.graph.scan_splits import is_fill
 from gpuslab.graph.steps import at_least_one
-from gpuslab.graph.totals import ADD
+from gpuslab.graph.totals import ADD, DEVIATIONS, LOG_SUM_EXP
 
 
 def with_composites_expanded(outputs: Variables) -> Variables:
@@ -40,7 +41,7 @@ def with_fewer_passes(outputs: Variables) -> Variables:
 
     def restate(node: fw.Apply, inputs: Variables) -> Variables:
         if inputs and inputs[0] in shapes.later and (new := _from_the_shape(node, inputs, shapes.of(inputs[0]))):
-            return [node.outputs[0].type.filter_variable(fw.with_pattern(new[0], node.outputs[0].broadcastable))]
+            return [_like(node.outputs[0], new[0])]
         outputs = with_inputs(node, inputs)
         found = _squared_difference(node) if lazy.total_of(node.outputs[0]) == ADD else None
         if found and lazy.is_whole(found[0]) and found[1] in later and (now := _squared_difference(outputs[0].owner)):
@@ -100,5 +101,31 @@ def _in_one_pass(node: fw.Apply, values: fw.Variable, centre: fw.Variable) -> fw
     count = math.prod(values.shape[axis] for axis in axes)
     mean = values.astype("float64").sum(axes) / at_least_one(count)  # Theano's rewrites mishandle sum's `dtype`
     offset = mean - centre.dimshuffle([axis for axis in range(centre.ndim) if axis not in axes])
-    total = SquaredDeviations(axes)(values) + fw.T.switch(count, count * fw.T.sqr(offset), 0)
-    return output.type.filter_variable(fw.with_pattern(total.astype(output.dtype), output.broadcastable))
+    total = OnePassReduction(DEVIATIONS, axes)(values) + fw.T.switch(count, count * fw.T.sqr(offset), 0)
+    return _like(output, fw.T.switch(fw.T.isinf(offset), abs(offset), total))
+
+
+def with_stable_logarithms(outputs: Variables) -> Variables:
+    """Theano keeps `log(exp(x).sum())` from overflowing, but can't see it once the sum is in a pass."""
+    lazy = LazyVariables(outputs)
+
+    def restate(node: fw.Apply, inputs: Variables) -> Variables | None:
+        if _scalar_op(node) != "Log":
+            return None
+        old, new = node.inputs[0], inputs[0]
+        orders: list[Any] = []
+        while old.owner and isinstance(old.owner.op, fw.DimShuffle):
+            old, new, orders = old.owner.inputs[0], new.owner.inputs[0], [old.owner.op.new_order, *orders]
+        if lazy.total_of(old) != ADD or type(old.owner.op).__name__ != "Sum":
+            return None
+        power = new.owner.inputs[0].owner
+        if _scalar_op(power) != "Exp" or not old.dtype.startswith("float"):
+            return None
+        result = _like(old, OnePassReduction(LOG_SUM_EXP, reduced_axes(old.owner))(power.inputs[0]))
+        return [functools.reduce(lambda variable, order: variable.dimshuffle(order), orders, result)]
+
+    return rebuilt(outputs, restate)
+
+
+def _like(old: fw.Variable, new: fw.Variable) -> fw.Variable:
+    return old.type.filter_variable(fw.with_pattern(new.astype(old.dtype), old.broadcastable))

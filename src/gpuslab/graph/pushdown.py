@@ -203,9 +203,7 @@ class Pushdown:
             source = max((node.inputs[k] for k in self.lazy.row_inputs(node)), key=lambda each: self.lazy[each].laps)
             self._laps[variable] = self.laps(source)
             if isinstance(node.op, fw.Reshape):
-                self._laps[variable] = self.length(variable) // at_least_one(
-                    self.length(source) // self.laps(source)
-                )
+                self._laps[variable] = self.length(variable) // at_least_one(self.length(source) // self.laps(source))
         return self._laps[variable]
 
     def shape(self, variable: fw.Variable) -> Variables:

@@ -23,7 +23,8 @@ def named(node: fw.Apply | None) -> str:
     """The Op and the user's line."""
     if node is None:
         return ""
-    name = str(node.op) if not isinstance(node.op, fw.Scan) else "scan"
+    name = "scan" if isinstance(node.op, fw.Scan) else str(node.op).partition("{")[0]
+    name = str(node.op) if isinstance(node.op, fw.Elemwise) else name
     line = nearest_line(node.outputs[0])
     return f"{name} ({line})" if line else name
 

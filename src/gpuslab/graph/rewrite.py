@@ -10,17 +10,17 @@ from gpuslab.graph.analysis import Variables, rebuilt
 from gpuslab.graph.estimate.forecast import forecast
 from gpuslab.graph.lazy_ops import ConstantSlice, Data, Indexes
 from gpuslab.graph.passes import served_from_slabs
-from gpuslab.graph.preparation import with_composites_expanded, with_fewer_passes
+from gpuslab.graph.preparation import with_composites_expanded, with_fewer_passes, with_stable_logarithms
 from gpuslab.graph.scans import datasets_in, with_scans_rewritten
-from gpuslab.graph.turning import with_batches_on_any_axis, with_time_major_sets
+from gpuslab.graph.turning import with_batches_on_any_axis, with_long_rows_turned, with_time_major_sets
 
 
 def rewrite(outputs: Variables, kept: list[Any]) -> Variables:
     """`kept` is given what the new Ops refer to weakly."""
-    outputs = with_composites_expanded(with_batches_on_any_axis(rebuilt(outputs, _as_stock)))
+    outputs = with_composites_expanded(with_batches_on_any_axis(with_long_rows_turned(rebuilt(outputs, _as_stock))))
     outputs = with_scans_rewritten(with_time_major_sets(outputs), partial(rewrite, kept=kept))
     kept += datasets_in(fw.nodes_of(outputs))
-    return served_from_slabs(with_fewer_passes(outputs), kept)
+    return served_from_slabs(with_fewer_passes(with_stable_logarithms(outputs)), kept)
 
 
 def _as_stock(node: fw.Apply, inputs: Variables) -> Variables | None:

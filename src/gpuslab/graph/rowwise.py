@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 
 from gpuslab.framework import fw
+from gpuslab.graph.stock import is_stock
 from gpuslab.graph.totals import ADD, ARGMAX, DEVIATIONS
 
 Variables = Sequence[fw.Variable]
@@ -49,11 +50,11 @@ class Split(NamedTuple):
     counter: int | None = None  # the input that numbers the rows, as in `p[arange(n), y]`
 
 
-class SquaredDeviations(fw.Op):
-    """The sum of squared deviations from the mean, in float64. It only stands for a pass that computes it."""
+class OnePassReduction(fw.Op):
+    """Stands for a pass that gives DEVIATIONS or LOG_SUM_EXP, in float64. It never runs itself."""
 
-    def __init__(self, axis: Sequence[int]) -> None:
-        self.axis = axis
+    def __init__(self, kind: str, axis: Sequence[int]) -> None:
+        self.kind, self.axis = kind, axis
 
     def make_node(self, values: fw.Variable) -> fw.Apply:
         return fw.Apply(self, [values], [values.sum(self.axis, dtype="float64").type()])
@@ -79,11 +80,11 @@ def _ways(node: fw.Apply, with_layers: bool) -> Iterable[Split]:
         return ()
     if isinstance(op, fw.PASSING_ON):
         return _along(node, range(node.outputs[0].ndim))
-    if isinstance(op, (*fw.REDUCTIONS, SquaredDeviations)):
+    if isinstance(op, (*fw.REDUCTIONS, OnePassReduction)):
         return _reduction(node)
     if fw.is_dot(node) and max(variable.ndim for variable in node.inputs) <= 2:
         return _dot(node)
-    if not type(op).__module__.startswith(f"{fw.core.__name__}."):  # a user's Op, perhaps with a stock one's name
+    if not is_stock(op):
         return ()
     rule = _OF_DATA.get(type(op).__name__) or (with_layers and _OF_LAYERS.get(type(op).__name__))
     return rule(node) if rule else ()
@@ -133,17 +134,13 @@ def _dot(node: fw.Apply) -> Iterator[Split]:
     yield Split([left - 1, 0], [ADD])
 
 
-def _batched_dot(node: fw.Apply) -> list[Split]:
-    return _along(node, [0], (0, 1))
-
-
 def _reduction(node: fw.Apply) -> Iterator[Split]:
     op, reduced = node.op, reduced_axes(node)
     kept = [axis for axis in range(node.inputs[0].ndim) if axis not in reduced]
     yield from (Split([axis], [place] * len(node.outputs)) for place, axis in enumerate(kept))
     for axis in reduced:
-        if isinstance(op, SquaredDeviations):
-            yield Split([axis], [DEVIATIONS], partial(_deviations, reduced))
+        if isinstance(op, OnePassReduction):
+            yield Split([axis], [op.kind], partial(_deviations if op.kind == DEVIATIONS else _log_sum_exp, reduced))
         elif not isinstance(op, fw.CAReduce):
             yield Split([axis], ["maximum", ARGMAX][-len(node.outputs) :], partial(_argmax, node, reduced, axis))
         elif type(op).__name__ != "Mean" and (kind := _UFUNCS.get(type(op.scalar_op).__name__)):
@@ -154,6 +151,13 @@ def _deviations(reduced: list[int], inputs: list[Any], part: Part) -> list[Any]:
     values = inputs[0].astype("float64")
     mean, count = values.mean(reduced, keepdims=True), math.prod(values.shape[axis] for axis in reduced)
     return [(fw.T.sqr(values - mean).sum(reduced), mean.sum(reduced), count)]
+
+
+def _log_sum_exp(reduced: list[int], inputs: list[Any], part: Part) -> list[Any]:
+    values = inputs[0].astype("float64")
+    largest = values.max(reduced, keepdims=True)
+    logarithm = fw.T.log(fw.T.exp(values - largest).sum(reduced, keepdims=True)) + largest
+    return [fw.T.switch(fw.T.isinf(largest), largest, logarithm).sum(reduced)]
 
 
 def _argmax(node: fw.Apply, reduced: list[int], axis: int, inputs: list[Any], part: Part) -> list[Any]:
@@ -311,7 +315,8 @@ _OF_DATA: dict[str, Callable[[fw.Apply], Iterable[Split]]] = {
 }
 _OF_LAYERS: dict[str, Callable[[fw.Apply], Iterable[Split]]] = {
     "Blockwise": _blockwise,
-    "BatchedDot": _batched_dot,
+    "BatchedDot": _first_axis(0, 1),
+    "IfElse": lambda node: _along(node, range(node.outputs[0].ndim), (1, 2)) if len(node.outputs) == 1 else [],
     **dict.fromkeys(["AdvancedIncSubtensor", "AdvancedIncSubtensor1"], _advanced_index),
     **dict.fromkeys(["SortOp", "ArgSortOp", "CumOp", "Split"], _along_one_axis),
     **dict.fromkeys(["Softmax", "LogSoftmax"], _softmax),

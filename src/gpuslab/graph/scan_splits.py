@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple, Sequence
 from gpuslab.framework import fw
 from gpuslab.graph.known import datasets_under
 from gpuslab.graph.rowwise import Split
+from gpuslab.graph.stock import is_stock
 from gpuslab.graph.totals import ADD
 
 if TYPE_CHECKING:
@@ -121,10 +122,10 @@ def addends(node: fw.Apply) -> list[int]:
         return list(range(len(node.inputs)))
     if name in ("DimShuffle", "Sum", "Reshape", "Subtensor") or isinstance(node.op, fw.PASSING_ON):
         return [0]
-    return [0, 1] if "IncSubtensor" in name and type(node.op).__module__.startswith(fw.core.__name__) else []
+    return [0, 1] if "IncSubtensor" in name and is_stock(node.op) else []
 
 
 def factors(node: fw.Apply, places: list[int]) -> list[int]:
-    """A product is linear in any one of its inputs."""
-    is_product = fw.is_dot(node) or (isinstance(node.op, fw.Elemwise) and type(node.op.scalar_op).__name__ == "Mul")
-    return places[:1] if is_product else []
+    """A product is linear in any one of its inputs, and a quotient in its first."""
+    name = type(node.op.scalar_op).__name__ if isinstance(node.op, fw.Elemwise) else ""
+    return places[:1] if fw.is_dot(node) or name == "Mul" else [0] * (name == "TrueDiv")

@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-ADD, ARGMAX, DEVIATIONS = "add", "argmax", "deviations"
+ADD, ARGMAX, DEVIATIONS, LOG_SUM_EXP = "add", "argmax", "deviations", "logaddexp"
 
 
 class Total:

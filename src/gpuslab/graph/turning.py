@@ -21,26 +21,42 @@ from gpuslab.graph.turned import Fold, Turn, Turned
 def with_batches_on_any_axis(outputs: Variables) -> Variables:
     """For `x[:, a:b]` and `x.reshape((B, n))[:, a:b]`."""
     lazy, new = LazyVariables(outputs), LazyVariables([])
-    by_rows: set[fw.Variable] = set()  # a batch of their rows is taken, which is less still
+    wholly = set(outputs)  # of these, more is wanted than a few rows
     for node in reversed(lazy.nodes):
         selection = lazy.selection(node)
         is_plain = selection and (isinstance(node.op, fw.Subtensor) or selection.row_axis is not None)
-        passes_on = is_plain or (node in lazy.splits and not fw.is_dot(node) and any(splits(node, with_layers=False)))
-        if is_plain and selection and _is_step(selection):
-            by_rows.update([*node.outputs, node.inputs[0]])
-        elif (passes_on or isinstance(node.op, fw.Reshape)) and by_rows.intersection(node.outputs):
-            by_rows.update(node.inputs)
+        prepares = node in lazy.splits and not fw.is_dot(node) and any(splits(node, with_layers=False))
+        if is_plain and selection and _takes_few_rows(node.inputs[0], selection, lazy):
+            wholly.difference_update(node.outputs)
+        spares = (is_plain or prepares or isinstance(node.op, fw.Reshape)) and not wholly.intersection(node.outputs)
+        spared = lazy.row_inputs(node) if spares or isinstance(node.op, (fw.Shape, fw.Shape_i)) else []
+        wholly.update(variable for place, variable in enumerate(node.inputs) if place not in spared)
     turner = _Turner(new)
 
     def turn(node: fw.Apply, inputs: Variables) -> Variables | None:
         new.extend(inputs)
-        if not inputs or not new.is_whole(inputs[0]) or node.outputs[0] in by_rows:
+        if not inputs or not new.is_whole(inputs[0]) or node.outputs[0] not in wholly:
             return None
         axis = _batch_axis(node.op, inputs, new)
         turned = None if axis is None else turner.turned(inputs[0], axis)
         return None if turned is None else with_inputs(node, [turned, *inputs[1:]])
 
     return rebuilt(outputs, turn)
+
+
+def _takes_few_rows(array: fw.Variable, selection: Selection, lazy: LazyVariables) -> bool:
+    """Then those are read, whatever is chosen within them."""
+    if not selection.steps or (exceeds := lazy.exceeds_the_budget(array, selection)):
+        return False
+    if exceeds is False:
+        return True
+    return varies(inputs_of(selection.steps)) and not _has_long_rows(array, lazy)
+
+
+def _has_long_rows(array: fw.Variable, lazy: LazyVariables) -> bool:
+    """Whether even one is over the budget."""
+    shape, nbytes = lazy.known.shape(array), lazy.known.nbytes(array) or 0
+    return shape is not None and nbytes > limit_of(datasets_under([array])) * shape[lazy[array].axis]
 
 
 def _is_step(selection: Selection) -> bool:
@@ -76,27 +92,41 @@ def _is_narrow(op: fw.Op, inputs: Variables, axis: int, lazy: LazyVariables) -> 
     return bool(is_longer) and chosen is not None and 8 * chosen <= (lazy.known.nbytes(inputs[0]) or 0)
 
 
+def with_long_rows_turned(outputs: Variables) -> Variables:
+    """A set of which one row is over the budget can be passed over along its second axis only."""
+    lazy = LazyVariables(outputs)
+    if any(selection and _is_step(selection) for selection in map(lazy.selection, lazy.nodes)):
+        return outputs
+    sets = [node.outputs[0] for node in lazy.nodes if isinstance(node.op, Data) and node.outputs[0] in lazy]
+    return _with_second_axes(outputs, [each for each in sets if _has_long_rows(each, lazy)], lazy)
+
+
 def with_time_major_sets(outputs: Variables) -> Variables:
     """A scan over the first axis of whole sets is split along their second, if its step allows that."""
     lazy = LazyVariables(outputs)
     if not (scans := _streamed_scans(lazy)):
         return outputs
-    under = {node for scan in scans for node in fw.nodes_of(scan.op.outer_seqs(scan.inputs))}
-    shapes = {node: lazy.known.shape(node.outputs[0]) or () for node in lazy.nodes if isinstance(node.op, Data)}
-    lengths = {
-        shape[1]
-        for node, shape in shapes.items()
-        if node in under and len(shape) > 1 and (len(shape) > 2 or shape[1] > shape[0])
-        if _has_small_rows(node.outputs[0], 1, lazy)
+    under = {
+        node for scan in scans for node in fw.nodes_of(scan.op.outer_seqs(scan.inputs)) if isinstance(node.op, Data)
     }
-    turner = _Turner(lazy)
-    turned = {
-        node.outputs[0]: turner.turned(node.outputs[0], 1)
-        for node, shape in shapes.items()
-        if len(shape) > 1 and shape[1] in lengths and (node in under or shape[0] != shape[1])
-    }
-    new = rebuilt(outputs, replacing={old: each for old, each in turned.items() if each is not None})
+    shapes = {node.outputs[0]: lazy.known.shape(node.outputs[0]) or () for node in under}
+    sets = [each for each, shape in shapes.items() if len(shape) > 2 or (len(shape) == 2 and shape[1] > shape[0])]
+    new = _with_second_axes(outputs, sets, lazy)
     return new if len(_streamed_scans(LazyVariables(new))) < len(scans) else outputs
+
+
+def _with_second_axes(outputs: Variables, sets: Variables, lazy: LazyVariables) -> Variables:
+    """Turns these sets, and those that are as long on that axis, such as their masks and labels."""
+    if not (sets := [each for each in sets if each.ndim > 1 and each in lazy and _has_small_rows(each, 1, lazy)]):
+        return outputs
+    shapes = {node.outputs[0]: lazy.known.shape(node.outputs[0]) for node in lazy.nodes if isinstance(node.op, Data)}
+    lengths, turner = {shape[1] for each, shape in shapes.items() if shape and each in sets}, _Turner(lazy)
+    turned = {
+        each: turner.turned(each, 1)
+        for each, shape in shapes.items()
+        if shape and len(shape) > 1 and shape[1] in lengths and each in lazy and (each in sets or shape[0] != shape[1])
+    }
+    return rebuilt(outputs, replacing={old: new for old, new in turned.items() if new is not None})
 
 
 def _streamed_scans(lazy: LazyVariables) -> list[fw.Apply]:
@@ -136,7 +166,7 @@ class _Turner:
     def _folded(self, variable: fw.Variable, steps: tuple[Step, ...], reshape: fw.Apply, axis: int) -> Any:
         """`variable`, sliced by `steps` and then reshaped."""
         node, like = variable.owner, reshape.outputs[0]
-        if not self._lazy.is_whole(variable):
+        if variable not in self._lazy:
             is_scalar = all(variable.broadcastable)
             return variable.dimshuffle(*["x"] * like.ndim) if is_scalar else None
         if isinstance(node.op, Data):
@@ -150,7 +180,7 @@ class _Turner:
         if type(node.op) is fw.Subtensor and len(node.op.idx_list) == 1 and isinstance(node.op.idx_list[0], slice):
             selection = selection_of(node.op, node.inputs, 0)
             return selection and self._folded(node.inputs[0], selection.steps + steps, reshape, axis)
-        if isinstance(node.op, fw.Elemwise) and sum(map(self._lazy.is_whole, node.inputs)) == 1:
+        if isinstance(node.op, fw.Elemwise) and sum(each in self._lazy for each in node.inputs) == 1:
             inputs = [self._folded(each, steps, reshape, axis) for each in node.inputs]
             return None if any(each is None for each in inputs) else node.op(*inputs, return_list=True)[variable.index]
         return None

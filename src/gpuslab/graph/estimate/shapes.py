@@ -9,6 +9,7 @@ import numpy as np
 
 from gpuslab.errors import GpuslabError
 from gpuslab.framework import fw
+from gpuslab.graph.stock import is_stock
 
 Lengths = Tuple[int, ...]
 Rule = Callable[["Shapes", fw.Apply], Sequence[Lengths]]
@@ -122,9 +123,8 @@ class Shapes:
         if name in _TRANSFERS or isinstance(op, fw.Assert):
             return [self.value(node.inputs[0])]
         # A user's Op may have effects, and gpuslab's read data.
-        library, _, module = type(op).__module__.partition(".")
-        is_stock = library == fw.core.__name__ and module.startswith(("tensor.", "scalar.", "compile."))
-        if not (is_stock or name in _OF_SIZES) or max(math.prod(self.of(o)) for o in node.outputs) > _LARGEST_VALUE:
+        runs_on_host = is_stock(op) and type(op).__module__.split(".")[1] in ("tensor", "scalar", "compile")
+        if not (runs_on_host or name in _OF_SIZES) or max(math.prod(self.of(o)) for o in node.outputs) > _LARGEST_VALUE:
             raise Unknown
         inputs = [self.value(variable) for variable in node.inputs]
         if getattr(op, "destroy_map", None):
