@@ -195,7 +195,7 @@ def test_integers_are_exact_and_sums_keep_their_precision(load):
     large = np.random.RandomState(0).randint(2**52, 2**53, (N, 12))
     assert_same(load(large).sum(0).eval(), large.sum(0))
     drops = np.concatenate([[2**24] * 300, np.full(30_000, 1 / 512), [-(2**24)] * 300]).astype("float32")
-    gpuslab.configure(memory=1200)  # pieces of 75, which divides the runs
+    gpuslab.configure(memory=1200)  # pieces of 300, which divides the runs
     assert load(drops).sum().eval() == pytest.approx(30_000 / 512, rel=1e-6)
 
 
@@ -404,5 +404,5 @@ def test_a_piece_and_its_intermediates_fit_whatever_the_rows(load):
     x.set_value(np.tile(X, (500, 1)))
     estimates.append(gpuslab.estimate(function))
     assert estimates[0].peak_bytes == estimates[1].peak_bytes
-    assert 100_000 < estimates[0].peak_bytes - estimates[0].shared_bytes < 210_000
+    assert 200_000 < estimates[0].peak_bytes - estimates[0].shared_bytes < 410_000
     assert estimates[0].unknown == ()

@@ -22,9 +22,8 @@ if fw.IS_THEANO:
     from gpuslab.graph.estimate.functions import estimate_graph
     from gpuslab.graph.estimate.walk import execution_order
 
-# The most bytes of data in a piece. A card needs many rows to be kept busy, and a processor wants them in its cache.
-_ON_A_CARD, _ON_A_PROCESSOR = 32 * MiB, 4 * MiB
-_INTERMEDIATES_OVER_DATA = 8
+_MOST_DATA = 32 * MiB  # enough to keep a card and its bus busy
+_MOST_IN_ALL = 256 * MiB
 
 
 @stable_name
@@ -51,20 +50,18 @@ class PieceSize:
 
     def _largest(self, n_units: int, fixed: Sequence[Any]) -> int:
         limit, free = limit_of(self._datasets), ledger().free_without_slabs()
-        most = _ON_A_CARD if backend_for().overlaps else _ON_A_PROCESSOR
         headroom = max(free - ledger().budget(), free // 4)
-        at_hand = min(headroom // 2, _INTERMEDIATES_OVER_DATA * most, backend_for().largest_array())
-        room = min(limit, at_hand)
+        room = min(headroom // 2, _MOST_IN_ALL, backend_for().largest_array())
 
         def arguments(units: int) -> list[Any]:
             return [*(np.array(number, np.int64) for number in (0, units, n_units)), *fixed]
 
         for_weights = self._peak(arguments(1))
         # A small set is one piece, whose arithmetic is that on a shared variable to the last bit.
-        if fit_whole(self._datasets) and self._peak(arguments(n_units)) - for_weights <= at_hand:
+        if fit_whole(self._datasets) and self._peak(arguments(n_units)) - for_weights <= room:
             return n_units
-        # Two more pieces may be on their way while one is computed on.
-        units = max(1, min(n_units, min(limit // 4, most) // max(1, self._bytes_of(arguments(1), Fetch))))
+        most = min(limit, room // 3, _MOST_DATA)  # two more pieces may be on their way while one is computed on
+        units, room = max(1, min(n_units, most // max(1, self._bytes_of(arguments(1), Fetch)))), min(room, 2 * limit)
         while units > 1 and (for_rows := self._peak(arguments(units)) - for_weights) > room:
             units = max(1, min(units * room // for_rows, units * 7 // 8))
         return units
