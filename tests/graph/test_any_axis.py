@@ -83,10 +83,11 @@ def test_a_few_rows_are_read_as_rows(tmp_path):
     wide, i = sample((64, 512)), T.lscalar()
     gpuslab.configure(memory=wide.nbytes // 8)
     x, columns = gpuslab.load(write_npy(tmp_path, wide)), np.arange(512)[::-1].copy()
-    ours = theano.function([i], [x[2, i : i + 400], x[:, theano.shared(columns)][:2]])(5)
+    ours = theano.function([i], [x[2, i : i + 400], x[:, theano.shared(columns)][:2], x[i:][:, i : i + 400][:1]])(5)
     assert_same(ours[0], wide[2, 5:405])
     assert_same(ours[1], wide[:2, ::-1])
-    assert gpuslab.stats().bytes_read <= wide[:3].nbytes
+    assert_same(ours[2], wide[5:6, 5:405])
+    assert gpuslab.stats().bytes_read <= wide[:4].nbytes
 
 
 def test_they_follow_the_data_and_the_shape():
@@ -113,7 +114,7 @@ def test_they_follow_the_data_and_the_shape():
 def test_a_recurrent_model_trains_on_time_major_batches(tmp_path):
     def gradient(x):
         w, i, steps = theano.shared(np.full(4, 0.01, "float32")), T.lscalar(), T.ftensor3()
-        states = scan(lambda row, h: T.tanh(h + row * w), steps, T.zeros_like(steps[0]))
+        states = scan(lambda row, h: T.tanh(h + row * w), steps, T.zeros(steps.shape[1:], "float32"))
         return theano.function([i], theano.grad(states[-1].mean(), w), givens={steps: x[:, i : i + L]})(100)
 
     gpuslab.configure(memory=X.nbytes // 8)

@@ -90,14 +90,17 @@ class LazyVariables(dict):
         selection = selection_of(node.op, inputs or node.inputs, lazy.axis)
         return None if selection and selection.steps and lazy.laps > 1 else selection
 
-    def exceeds_the_budget(self, variable: fw.Variable, selection: Selection) -> bool | None:
-        """Whether the chosen rows of this variable are too many to fetch at once, if that is known."""
+    def count_chosen(self, n_rows: int, selection: Selection) -> int | None:
+        shape = self.known.shape(row_numbers(fw.T.constant(n_rows, dtype="int64"), selection.steps))
+        return None if shape is None else shape[0]
+
+    def exceeds_the_budget(self, variable: fw.Variable, selection: Selection) -> bool:
+        """Whether the chosen rows of this variable are known to be too many to fetch at once."""
         shape, nbytes = self.known.shape(variable), self.known.nbytes(variable)
         if shape is None or not nbytes:
-            return None
+            return False
         n_rows = shape[self[variable].axis]
-        chosen = self.known.shape(row_numbers(fw.T.constant(n_rows, dtype="int64"), selection.steps))
-        return None if chosen is None else nbytes // n_rows * chosen[0] > limit_of(datasets_under([variable]))
+        return nbytes // n_rows * (self.count_chosen(n_rows, selection) or 0) > limit_of(datasets_under([variable]))
 
     def row_inputs(self, node: fw.Apply) -> list[int]:
         """The places of the lazy inputs that this node needs only some rows of, to give some of its own."""
@@ -155,7 +158,7 @@ class LazyVariables(dict):
             return None
         is_whole = first.is_whole
         if is_whole and selection.chooses_few:
-            is_whole = self.exceeds_the_budget(node.inputs[0], selection) is True
+            is_whole = self.exceeds_the_budget(node.inputs[0], selection)
         return Lazy(selection.row_axis, first.is_batch or (selection.is_batch and not is_whole), is_whole, first.laps)
 
     def _reshaped(self, node: fw.Apply, first: Lazy) -> Lazy | None:

@@ -46,11 +46,14 @@ def with_batches_on_any_axis(outputs: Variables) -> Variables:
 
 def _takes_few_rows(array: fw.Variable, selection: Selection, lazy: LazyVariables) -> bool:
     """Then those are read, whatever is chosen within them."""
-    if not selection.steps or (exceeds := lazy.exceeds_the_budget(array, selection)):
+    is_known = lazy.known.shape(array) is not None
+    sized = array if is_known else next(n.outputs[0] for n in fw.nodes_of([array]) if isinstance(n.op, Data))
+    if not selection.steps or sized not in lazy or not (shape := lazy.known.shape(sized)):
         return False
-    if exceeds is False:
-        return True
-    return varies(inputs_of(selection.steps)) and not _has_long_rows(array, lazy)
+    n_rows = shape[lazy[sized].axis]
+    if (chosen := lazy.count_chosen(n_rows, selection)) is not None:
+        return 2 * chosen <= n_rows and not lazy.exceeds_the_budget(sized, selection)
+    return (is_known or _is_step(selection)) and not _has_long_rows(sized, lazy)
 
 
 def _has_long_rows(array: fw.Variable, lazy: LazyVariables) -> bool:
