@@ -32,7 +32,7 @@ import gpuslab
 from gpuslab import runtime
 from gpuslab.columns import watched
 from gpuslab.device.ledger import ledger
-from tests.graph.framework import IS_THEANO, T, on_device, theano
+from tests.graph.framework import DEVICE, IS_THEANO, T, at_once, on_device, theano
 from tests.support import FORMATS, assert_same, examples, sample, wait_for_workers
 
 ROW_SHAPES = [(), (1,), (5,), (3, 11), (300,), (9000,)]  # the last makes batches that are uploaded one by one
@@ -83,10 +83,14 @@ class Dataset:
     def function(self, kind):
         if kind not in self._functions:
             x, bounds, vector = self.variable, T.lscalars(3), T.lvector()
-            inputs, rows = {"slice": (bounds, x[slice(*bounds)]), "vector": ([vector], x[vector]), "whole": ([], x)}[
-                kind
-            ]
-            self._functions[kind] = theano.function(inputs, theano.Out(on_device(rows), borrow=False), mode=MODE)
+            inputs, rows = {
+                "slice": (bounds, on_device(x[slice(*bounds)])),
+                "vector": ([vector], on_device(x[vector])),
+                "whole": ([], at_once(x) if DEVICE == "cpu" else on_device(x)),
+                "pieces": ([], x),
+                "statistic": ([], x.astype("float64").sum(0)),
+            }[kind]
+            self._functions[kind] = theano.function(inputs, theano.Out(rows, borrow=False), mode=MODE)
         return self._functions[kind]
 
 
@@ -293,6 +297,14 @@ class Machine(RuleBasedStateMachine):
     @rule(number=which)
     def evaluate_whole(self, number):
         self.serve(self.dataset(number), self.dataset(number).values, "whole")
+
+    @precondition(with_datasets)
+    @rule(number=which)
+    def evaluate_in_pieces(self, number):
+        dataset = self.dataset(number)
+        if dataset.values[:1].nbytes <= min(self.budget, dataset.limit or self.budget):
+            assert_same(dataset.function("pieces")(), dataset.values)
+            assert_same(dataset.function("statistic")(), dataset.values.sum(0, dtype="float64"))
 
     @precondition(with_datasets)
     @rule(number=which, kind=kinds, borrow=st.booleans(), length=st.sampled_from([1, 1, 0.7, 0.1, 1.5]), seed=seeds)
