@@ -120,3 +120,7 @@ class TestBufferPool:
         ]
         pool.release(first)
         assert pool.allowance(1000, 10) == 90
+
+
+def test_a_buffers_lengths_may_be_numpys_integers():
+    assert BufferPool().empty((np.int64(100), 1000), np.dtype("float32")).shape == (100, 1000)

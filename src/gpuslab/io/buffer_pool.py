@@ -65,7 +65,7 @@ class BufferPool:
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype, pinner: Pinner | None = None) -> np.ndarray:
         """Page-locked if `pinner` is given and can."""
-        count = math.prod(shape)
+        count = math.prod(map(int, shape))
         nbytes = count * dtype.itemsize
         if nbytes < (1 if pinner else _WORTH_POOLING):
             return np.ndarray(shape, dtype, _aligned(nbytes))
