@@ -147,6 +147,7 @@ later()
 
 @theano_only
 @pytest.mark.skipif(DEVICE != "cpu", reason="it starts a card of its own")
+@pytest.mark.skipif("GPUSLAB_ENV_FILE" in os.environ, reason="the simulated card is built in the main environment")
 def test_a_card_that_starts_later_decides_what_is_large(run):
     program = """
         import theano.gpuarray
