@@ -6,7 +6,6 @@ to it between that and the copy, and may later undo the change.
 
 from __future__ import annotations
 
-import dataclasses
 from functools import partial
 from typing import Any, Iterable, Iterator
 
@@ -89,7 +88,7 @@ class _RowWatch(Watch):
 
     def __init__(self, column: Any) -> None:
         view = column.view
-        self._stored = DenseColumn(dataclasses.replace(view, casts=(np.dtype(view.source.dtype.name),)))
+        self._stored = DenseColumn(view.as_stored())
         n_rows, self._row_bytes = view.shape[0], self._stored.view.row_bytes
         self._block_rows = min(-(-n_rows // _MOST_CHECKSUMS), -(-_BLOCK_BYTES // self._row_bytes))
         super().__init__(column, -(-n_rows // self._block_rows))

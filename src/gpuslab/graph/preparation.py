@@ -12,6 +12,7 @@ from gpuslab.graph.inference import inferred_shapes
 from gpuslab.graph.rowwise import OnePassReduction, reduced_axes
 from gpuslab.graph.scan_splits import is_fill
 from gpuslab.graph.steps import at_least_one
+from gpuslab.graph.stock import scalar_op_of
 from gpuslab.graph.totals import ADD, DEVIATIONS, LOG_SUM_EXP
 
 
@@ -84,16 +85,16 @@ def _from_the_shape(node: fw.Apply, inputs: Variables, shape: Any) -> Variables:
 def _squared_difference(node: fw.Apply) -> Variables | None:
     """`values` and `centre`, if this is the sum of `(values - centre) ** 2` along axes that the centre lacks."""
     square = node.inputs[0].owner if type(node.op).__name__ == "Sum" else None
-    is_power = _scalar_op(square) == "Pow" and fw.constant_of(square.inputs[1]) == 2  # type: ignore[union-attr]
-    if square is None or not (is_power or _scalar_op(square) == "Sqr") or _scalar_op(square.inputs[0].owner) != "Sub":
+    is_power = scalar_op_of(square) == "Pow" and fw.constant_of(square.inputs[1]) == 2  # type: ignore[union-attr]
+    if (
+        square is None
+        or not (is_power or scalar_op_of(square) == "Sqr")
+        or scalar_op_of(square.inputs[0].owner) != "Sub"
+    ):
         return None
     values, centre = square.inputs[0].owner.inputs
     is_real = node.inputs[0].dtype.startswith("float") and values.broadcastable == node.inputs[0].broadcastable
     return (values, centre) if is_real and all(centre.broadcastable[axis] for axis in reduced_axes(node)) else None
-
-
-def _scalar_op(node: fw.Apply | None) -> str:
-    return type(node.op.scalar_op).__name__ if node and isinstance(node.op, fw.Elemwise) else ""
 
 
 def _in_one_pass(node: fw.Apply, values: fw.Variable, centre: fw.Variable) -> fw.Variable:
@@ -110,7 +111,7 @@ def with_stable_logarithms(outputs: Variables) -> Variables:
     lazy = LazyVariables(outputs)
 
     def restate(node: fw.Apply, inputs: Variables) -> Variables | None:
-        if _scalar_op(node) != "Log":
+        if scalar_op_of(node) != "Log":
             return None
         old, new = node.inputs[0], inputs[0]
         orders: list[Any] = []
@@ -119,7 +120,7 @@ def with_stable_logarithms(outputs: Variables) -> Variables:
         if lazy.total_of(old) != ADD or type(old.owner.op).__name__ != "Sum":
             return None
         power = new.owner.inputs[0].owner
-        if _scalar_op(power) != "Exp" or not old.dtype.startswith("float"):
+        if scalar_op_of(power) != "Exp" or not old.dtype.startswith("float"):
             return None
         result = _like(old, OnePassReduction(LOG_SUM_EXP, reduced_axes(old.owner))(power.inputs[0]))
         return [functools.reduce(lambda variable, order: variable.dimshuffle(order), orders, result)]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple, Sequence
 from gpuslab.framework import fw
 from gpuslab.graph.known import datasets_under
 from gpuslab.graph.rowwise import Split
-from gpuslab.graph.stock import is_stock
+from gpuslab.graph.stock import is_stock, scalar_op_of
 from gpuslab.graph.totals import ADD
 
 if TYPE_CHECKING:
@@ -112,12 +112,12 @@ def _note_sums(node: fw.Apply, inner: LazyVariables, sums: set[fw.Variable]) -> 
 
 def is_fill(node: fw.Apply) -> bool:
     """Whether the node is `ones_like` or one of its kin, which use only the shape of their first input."""
-    return isinstance(node.op, fw.Elemwise) and type(node.op.scalar_op).__name__ == "Second"
+    return scalar_op_of(node) == "Second"
 
 
 def addends(node: fw.Apply) -> list[int]:
     """The inputs that a node adds up or moves about."""
-    name = type(getattr(node.op, "scalar_op", None) if isinstance(node.op, fw.Elemwise) else node.op).__name__
+    name = scalar_op_of(node) or type(node.op).__name__
     if name in ("Add", "Sub", "Neg", "Identity") or (name == "Cast" and "float" in node.outputs[0].dtype):
         return list(range(len(node.inputs)))
     if name in ("DimShuffle", "Sum", "Reshape", "Subtensor") or isinstance(node.op, fw.PASSING_ON):
@@ -127,5 +127,5 @@ def addends(node: fw.Apply) -> list[int]:
 
 def factors(node: fw.Apply, places: list[int]) -> list[int]:
     """A product is linear in any one of its inputs, and a quotient in its first."""
-    name = type(node.op.scalar_op).__name__ if isinstance(node.op, fw.Elemwise) else ""
+    name = scalar_op_of(node)
     return places[:1] if fw.is_dot(node) or name == "Mul" else [0] * (name == "TrueDiv")

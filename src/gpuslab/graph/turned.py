@@ -13,11 +13,11 @@ from gpuslab.framework import fw
 from gpuslab.graph.dataset import Dataset
 from gpuslab.graph.reshapes import resolved
 from gpuslab.graph.steps import Form, chosen_rows
+from gpuslab.loader.snapshot import viewing
 from gpuslab.pickles import stable_name
 from gpuslab.sources.axes import permuted
 from gpuslab.sources.composite import Composite
 from gpuslab.sources.folded import Folded
-from gpuslab.sources.memory import MemorySource
 from gpuslab.sources.view import View
 
 
@@ -61,8 +61,7 @@ class Turned(Dataset):
 def _along(view: View, shape: tuple[int, ...], axis: int) -> View:
     source, array = view.source, view.in_memory
     if array is not None and (shape == view.shape or array.flags.c_contiguous):
-        source = MemorySource(np.moveaxis(array.reshape(shape), axis, 0), source.borrowed)
-        return View(source, None, tuple(map(range, source.shape)), frozenset(), view.casts)
+        return viewing(np.moveaxis(array.reshape(shape), axis, 0), source.borrowed, view.casts)
     if shape == view.shape and (hasattr(source, "permuted") or source.chunks) and not isinstance(source, Composite):
         first = [stored for stored in range(len(view.axes)) if stored not in view.dropped][axis]
         order = [first, *(stored for stored in range(len(view.axes)) if stored != first)]

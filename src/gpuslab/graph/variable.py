@@ -18,6 +18,7 @@ from gpuslab.graph.dataset import Dataset
 from gpuslab.graph.debug_values import DatasetTag, set_test_value
 from gpuslab.graph.lazy_ops import ConstantSlice, Data
 from gpuslab.graph.manners import Manners
+from gpuslab.loader.indexing import is_integer
 from gpuslab.loader.lazy import LazyArray
 from gpuslab.loader.looking import Looks
 from gpuslab.loader.opening import open_view
@@ -211,19 +212,15 @@ def _has_new_axis(entries: Sequence[Any]) -> bool:
     return any(entry is None for entry in entries)
 
 
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, (int, np.integer)) and not isinstance(value, bool)
-
-
 def _constant_slice(entries: tuple[Any, ...], ndim: int) -> tuple[slice | int, ...] | None:
     """The index without its ellipsis, if it is made of plain numbers and keeps the axis of rows."""
     ellipses = [at for at, entry in enumerate(entries) if entry is Ellipsis]
     if len(ellipses) == 1:
         entries = (*entries[: ellipses[0]], *[slice(None)] * (ndim + 1 - len(entries)), *entries[ellipses[0] + 1 :])
     is_constant = all(
-        all(bound is None or _is_integer(bound) for bound in _leaves(entry))
+        all(bound is None or is_integer(bound) for bound in _leaves(entry))
         if isinstance(entry, slice)
-        else _is_integer(entry)
+        else is_integer(entry)
         for entry in entries
     )
     return entries if entries and is_constant and isinstance(entries[0], slice) else None

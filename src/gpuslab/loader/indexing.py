@@ -119,3 +119,7 @@ def read_to_ram(view: View, rows: Rows) -> np.ndarray:
 
 def _require_ram_for(nbytes: int, view: View) -> None:
     require_ram(nbytes, f"Reading this much of {view.source.name}", "Work on it in batches: array[start:stop].")
+
+
+def is_integer(index: Any) -> bool:
+    return isinstance(index, (int, np.integer)) and not isinstance(index, bool)

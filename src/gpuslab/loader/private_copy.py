@@ -14,6 +14,7 @@ from gpuslab.common.sizes import MiB
 from gpuslab.errors import TooLargeError
 from gpuslab.loader import indexing
 from gpuslab.loader.copied_rows import CopiedRows
+from gpuslab.loader.indexing import is_integer
 from gpuslab.loader.lazy import LazyArray
 from gpuslab.loader.snapshot import Snapshot, copied, viewing
 from gpuslab.pickles import stable_name
@@ -86,11 +87,11 @@ class PrivateCopy(LazyArray):
 
     def __getitem__(self, index: Any) -> Any:
         self._displaced = None
-        if not (_is_integer(index) and self._copied.whole is not None and -len(self) <= index < len(self)):
+        if not (is_integer(index) and self._copied.whole is not None and -len(self) <= index < len(self)):
             result = self._indexed(index)
         else:  # the quick way, for a shuffle
             result = self._array()[index]
-        is_row = _is_integer(index) and self.ndim > 1
+        is_row = is_integer(index) and self.ndim > 1
         self._latest_rows = (*self._latest_rows[-1:], _Row(index, weakref.ref(result))) if is_row else ()
         return result
 
@@ -116,7 +117,7 @@ class PrivateCopy(LazyArray):
         """NumPy shuffles all but an ndarray by `a[i], a[j] = a[j], a[i]`, which on views would lose row i."""
         array, rows, displaced = self._array(), self._latest_rows, self._displaced
         self._latest_rows, self._displaced = (), None
-        if _is_integer(index):
+        if is_integer(index):
             if displaced and displaced[0] == index and displaced[1].array() is value:
                 is_untouched = np.asarray(value).tobytes() == array[index].tobytes()
                 value = displaced[2] if is_untouched else value
@@ -165,10 +166,6 @@ class PrivateCopy(LazyArray):
 
 def _read(value: Any) -> Any:
     return np.asarray(value) if isinstance(value, LazyArray) else value
-
-
-def _is_integer(index: Any) -> bool:
-    return isinstance(index, (int, np.integer)) and not isinstance(index, bool)
 
 
 collections.abc.Sequence.register(PrivateCopy)  # or NumPy warns that a shuffle may give duplicates

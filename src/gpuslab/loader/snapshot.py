@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 import numpy as np
 
 from gpuslab.common.ram import available_ram, require_ram
@@ -23,12 +21,12 @@ def can_change(view: View) -> bool:
 
 def is_affordable(view: View) -> bool:
     """Whether a copy leaves half of the free RAM."""
-    return _as_stored(view).nbytes <= available_ram() // 2
+    return view.as_stored().nbytes <= available_ram() // 2
 
 
 def copied(view: View, borrowed: bool = False) -> View:
     """The same values, from a new ndarray."""
-    stored, held = _as_stored(view), view.held_array
+    stored, held = view.as_stored(), view.held_array
     require_ram(stored.nbytes, f"A private copy of {view}", "Pass borrow=True to use the array where it is.")
     if held is None:
         array = read_rows(stored, range(view.shape[0]))
@@ -42,16 +40,12 @@ def viewing(array: np.ndarray, borrowed: bool, casts: tuple[np.dtype, ...]) -> V
     return View(MemorySource(array, borrowed), None, tuple(map(range, array.shape)), frozenset(), casts)
 
 
-def _as_stored(view: View) -> View:
-    return dataclasses.replace(view, casts=(np.dtype(view.source.dtype.name),))
-
-
 class Snapshot:
     """A small ndarray or memmap is copied. Of a large ndarray some values are, so that a change can be refused."""
 
     def __init__(self, view: View) -> None:
         is_exposed = view.held_array is not None and view.nbytes > 0 and can_change(view)
-        self.view = copied(view) if is_exposed and _as_stored(view).nbytes <= _COPIED_UP_TO else view
+        self.view = copied(view) if is_exposed and view.as_stored().nbytes <= _COPIED_UP_TO else view
         self._sample = self._sampled() if is_exposed and self.view is view else None
 
     def _sampled(self) -> bytes | None:

@@ -126,6 +126,10 @@ class View:
         earlier = self.casts[:-1] if _is_exact(self._before_last_cast, self.dtype) else self.casts
         return dataclasses.replace(self, casts=(*earlier, numeric_dtype(dtype)))
 
+    def as_stored(self) -> View:
+        """The same rows with no conversion, other than to native byte order."""
+        return dataclasses.replace(self, casts=(_plain(self.source.dtype),))
+
     def narrowest(self) -> View:
         """The same values in the smaller of the stored and the requested dtype: what should cross the bus."""
         before = self._before_last_cast
