@@ -11,6 +11,8 @@ dependencies:
       - annbatch
       - grain
       - tensorstore
+      - xarray
+      - xbatcher
       - zarr>=3
       - zarrs
       # gpuslab's and the benchmarks' own dependencies
