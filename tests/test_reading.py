@@ -131,6 +131,27 @@ def test_a_forked_child_reads_on(tmp_path, wide):
     assert run_python(program, path).split() == [str(int(wide.sum(dtype="f8")))] * 2
 
 
+def test_a_fork_waits_for_a_thread_that_is_inside_hdf5(tmp_path, wide):
+    program = """
+        import os, signal, sys, threading, time, gpuslab, h5py
+        array, is_inside = gpuslab.open(sys.argv[1]), threading.Event()
+
+        def stay_inside():
+            with h5py._objects.phil:
+                is_inside.set()
+                time.sleep(0.3)
+
+        threading.Thread(target=stay_inside).start()
+        is_inside.wait()
+        if child := os.fork():
+            os.waitpid(child, 0)
+        signal.alarm(30)
+        print(int(array[[3, 40]].sum(dtype="f8")))
+    """
+    path = write_hdf5(tmp_path, wide, chunks=(1, 2**15), compression=1)
+    assert run_python(program, path).split() == [str(int(wide[[3, 40]].sum(dtype="f8")))] * 2
+
+
 def test_many_threads_on_small_hdf5_chunks(tmp_path):
     data = sample((40_000, 64))
     gpuslab.configure(threads=8)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import os
 import threading
 from typing import Any, Callable, ClassVar, Iterator
 
@@ -15,6 +16,10 @@ from gpuslab.sources.files import File
 
 # HDF5 is not thread-safe, and older releases of h5py forget this lock in their calls on raw chunks.
 LIBRARY_LOCK = h5py._objects.phil
+# They also let a fork copy it while a worker holds it, and the child would wait for ever.
+os.register_at_fork(
+    before=LIBRARY_LOCK.acquire, after_in_parent=LIBRARY_LOCK.release, after_in_child=LIBRARY_LOCK.release
+)
 
 
 class Stream:
