@@ -12,6 +12,27 @@ from gpuslab.sources.view import View
 Job = Callable[[], None]
 
 
+class Sharing(NamedTuple):
+    """Of samples that a shuffle holds in fewer bytes than they have, since they overlap or are sparse."""
+
+    n_rows: int
+    row_bytes: float  # held for each row of a long run
+    run_bytes: int  # held once more for each run
+    lone_bytes: int  # held for a row that is read alone
+    block_rows: int  # the shortest run that wastes little of what is decoded for it
+    fewest_blocks: int  # in a window; blocks are cut shorter until so many fit
+
+    def held_bytes(self, n_rows: float, block_rows: int, density: float) -> float:
+        """For this many rows, from blocks of which the share `density` is wanted."""
+        n_blocks = n_rows / (block_rows * density)
+        in_blocks = n_blocks * (block_rows * self.row_bytes + self.run_bytes)
+        return min(in_blocks, n_rows * self.lone_bytes, self.whole_bytes)
+
+    @property
+    def whole_bytes(self) -> float:
+        return self.n_rows * self.row_bytes + self.run_bytes
+
+
 class Layout(NamedTuple):
     """Which samples lie together in storage."""
 
@@ -19,6 +40,16 @@ class Layout(NamedTuple):
     band_rows: int  # rows that are decoded together
     band_offset: int  # the first row that starts a band
     in_ram: bool
+    sharing: Sharing | None = None
+
+
+class Held(Protocol):
+    """Some rows on their way into RAM."""
+
+    def jobs(self) -> Iterable[Job]: ...
+
+    def gather(self, slots: np.ndarray, out: np.ndarray) -> None:
+        """Once the jobs have run, fill `out` with the rows at these places among those held."""
 
 
 class Column(Protocol):

@@ -8,9 +8,11 @@ from typing import Iterable
 import numpy as np
 
 from gpuslab.columns.column import Job, Layout
+from gpuslab.columns.derived import reader_of
 from gpuslab.columns.read_jobs import read_jobs
 from gpuslab.common.rows import Rows
 from gpuslab.pickles import stable_name
+from gpuslab.sources.derived import Derived
 from gpuslab.sources.view import View
 
 
@@ -22,6 +24,8 @@ class DenseColumn:
     @cached_property
     def layout(self) -> Layout:
         view = self.view
+        if isinstance(view.source, Derived):
+            return reader_of(view).layout()
         return Layout(view.row_bytes, view.band_rows, view.band_start(0) % view.band_rows, self.in_ram)
 
     @property
@@ -30,7 +34,7 @@ class DenseColumn:
 
     @property
     def in_ram(self) -> bool:
-        return self.view.in_memory is not None
+        return self.view.in_ram
 
     def __reduce__(self) -> tuple[type, tuple[View]]:
         return DenseColumn, (self.view,)

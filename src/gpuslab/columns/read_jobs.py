@@ -14,6 +14,7 @@ import numpy as np
 from gpuslab.columns import chunks
 from gpuslab.columns.casts import converted
 from gpuslab.columns.column import Job
+from gpuslab.columns.derived import reader_of
 from gpuslab.common import counters, settings
 from gpuslab.common.rows import (
     Rows,
@@ -31,14 +32,14 @@ from gpuslab.common.sizes import KiB, MiB
 from gpuslab.errors import AbsentDataError, GpuslabError, UnreadableError
 from gpuslab.sources.axes import is_rows_permuted
 from gpuslab.sources.composite import Composite, Leg
+from gpuslab.sources.derived import Derived
 from gpuslab.sources.fields import FieldSource
-from gpuslab.sources.folded import Folded
 from gpuslab.sources.parts import TILE_BYTES, PartReader, part_reader
 from gpuslab.sources.protocol import ChunkSource, RowSource
 from gpuslab.sources.sliceable import SliceableSource
 from gpuslab.sources.view import View
 
-_ROW_JOB_BYTES = 4 * MiB
+ROW_JOB_BYTES = 4 * MiB
 # A large request has larger jobs, since each costs some work under the GIL.
 _CHUNK_JOB_BYTES = (512 * KiB, 4 * MiB)
 _SMALL_ROW_BYTES = KiB
@@ -54,14 +55,23 @@ def read_jobs(view: View, rows: Rows, out: np.ndarray, keep_chunks: bool = False
     out = out.reshape(len(rows), *map(len, view.axes[1:]))
     if isinstance(view.source, Composite):
         return _composite_jobs(view, view.source, stored_rows, out, keep_chunks)
-    if isinstance(view.source, Folded):
-        return _folded_jobs(view, view.source, stored_rows, out)
+    if isinstance(view.source, Derived):
+        return _derived_jobs(view, stored_rows, out, keep_chunks)
     if _is_read_in_parts(view) and (reader := part_reader(view.source)):
         return _part_jobs(view, reader, stored_rows, out)
     if view.source.chunks is None:
         return _row_jobs(view, stored_rows, out)
     chunks.require_chunk_fits(cast(ChunkSource, view.source))
     return _chunk_jobs(view, stored_rows, out, keep_chunks)
+
+
+def read_now(view: View, rows: Rows, out: np.ndarray | None = None) -> np.ndarray:
+    """On this thread, for a job that needs another view's rows."""
+    if out is None:
+        out = np.empty((len(rows), *view.shape[1:]), view.dtype)
+    for job in read_jobs(view, rows, out, keep_chunks=True):
+        job()
+    return out
 
 
 def can_scatter(view: View) -> bool:
@@ -77,7 +87,7 @@ def scatter_jobs(view: View, rows: np.ndarray, outs: Sequence[np.ndarray]) -> It
     stored_rows = as_vector(pick(view.axes[0], rows))
     order = sorting_order(stored_rows)
     stored_rows, addresses = stored_rows[order], np.repeat(origins, lengths)[order] + order * row_bytes
-    step = max(1, _ROW_JOB_BYTES // row_bytes, -(-len(rows) // settings.threads(view.is_remote)))
+    step = max(1, ROW_JOB_BYTES // row_bytes, -(-len(rows) // settings.threads(view.is_remote)))
     for start in range(0, len(rows), step):
         yield partial(_scatter, view, stored_rows[start : start + step], addresses[start : start + step], outs)
 
@@ -103,7 +113,7 @@ def _naming_failures(view: View, stored_rows: Rows) -> Iterator[None]:
 
 def _composite_jobs(view: View, source: Composite, stored_rows: Rows, out: np.ndarray, keep: bool) -> Iterator[Job]:
     band = source.chunks[0] if source.chunks else 1
-    step = band * max(1, _ROW_JOB_BYTES // (band * math.prod(source.shape[1:]) * source.dtype.itemsize))
+    step = band * max(1, ROW_JOB_BYTES // (band * math.prod(source.shape[1:]) * source.dtype.itemsize))
     for leg in source.route(stored_rows):
         for _, some, _ in split_by_block(leg.rows, step):
             chosen = range(len(leg.rows))[some] if isinstance(some, slice) else some
@@ -125,37 +135,19 @@ def _read_leg(view: View, stored_rows: Rows, leg: Leg, out: np.ndarray, keep: bo
         out[leg.positions] = block
 
 
-def _folded_jobs(view: View, source: Folded, stored_rows: Rows, out: np.ndarray) -> Iterator[Job]:
-    step = max(1, _ROW_JOB_BYTES // max(1, view.row_bytes))
-    for start in range(0, len(stored_rows), step):
-        yield partial(_read_folded, view, source, stored_rows[start : start + step], out[start : start + step])
+def _derived_jobs(view: View, stored_rows: Rows, out: np.ndarray, keep: bool) -> Iterator[Job]:
+    reader = reader_of(view)
+    if view.casts == (view.source.dtype,):
+        return iter(reader.jobs(stored_rows, out, keep))
 
+    def read_and_convert(part: slice) -> None:
+        values = np.empty(out[part].shape, view.source.dtype)
+        for job in reader.jobs(stored_rows[part], values, keep_chunks=True):
+            job()
+        out[part] = converted(view, values, stored_rows[part])
 
-def _read_folded(view: View, source: Folded, stored_rows: Rows, out: np.ndarray) -> None:
-    """A run of its rows is one stretch of the original for each position along the axes before."""
-    inner, shape, axis = source.view, source.folded_shape, source.axis
-    n_stretches, size, width = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]), math.prod(inner.shape[1:])
-    rows = as_vector(stored_rows)
-    for start, stop in runs_of(rows):
-        first, count = int(rows[start]), stop - start
-        if shape == inner.shape:
-            part = inner.sliced([*[slice(None)] * axis, slice(first, first + count)])
-            block = _read_now(part, range(part.shape[0]))
-        else:
-            begins, length = (np.arange(n_stretches) * shape[axis] + first) * size, count * size
-            lows, highs = begins // width, (begins + length - 1) // width + 1
-            edges = np.cumsum([0, *(highs - lows)])
-            covered = _read_now(inner, np.repeat(lows - edges[:-1], highs - lows) + np.arange(edges[-1])).ravel()
-            block = np.lib.stride_tricks.sliding_window_view(covered, length)[edges[:-1] * width + begins % width]
-        moved = np.moveaxis(block.reshape(*shape[:axis], count, *shape[axis + 1 :]), axis, 0)
-        out[start:stop] = converted(view, moved, stored_rows[start:stop])
-
-
-def _read_now(view: View, rows: Rows) -> np.ndarray:
-    out = np.empty((len(rows), *view.shape[1:]), view.dtype)
-    for job in read_jobs(view, rows, out, keep_chunks=True):
-        job()
-    return out
+    step = max(1, ROW_JOB_BYTES // view.row_bytes)
+    return (partial(read_and_convert, slice(start, start + step)) for start in range(0, len(out), step))
 
 
 def _is_read_in_parts(view: View) -> bool:
@@ -200,7 +192,7 @@ def _read_tile(view: View, reader: PartReader, tile: list[Rows], out: np.ndarray
 
 def _row_jobs(view: View, stored_rows: Rows, out: np.ndarray) -> Iterator[Job]:
     stored_row_bytes = math.prod(view.source.shape[1:]) * view.source.dtype.itemsize
-    step = max(1, _ROW_JOB_BYTES // stored_row_bytes)
+    step = max(1, ROW_JOB_BYTES // stored_row_bytes)
     if not is_run(stored_rows) and getattr(view.source, "is_remote", False):
         yield from _remote_jobs(view, as_vector(stored_rows), out, stored_row_bytes)
         return
@@ -219,7 +211,7 @@ def _remote_jobs(view: View, rows: np.ndarray, out: np.ndarray, row_bytes: int) 
     order = sorting_order(rows)
     ordered = rows[order]
     is_far = (np.diff(ordered) - 1) * row_bytes > _REMOTE_GAP_BYTES
-    for positions in np.split(order, np.flatnonzero(is_far | (np.diff(ordered * row_bytes // _ROW_JOB_BYTES) > 0)) + 1):
+    for positions in np.split(order, np.flatnonzero(is_far | (np.diff(ordered * row_bytes // ROW_JOB_BYTES) > 0)) + 1):
         yield partial(_read_span, view, rows[positions], out, positions)
 
 
@@ -287,7 +279,7 @@ def _read_from_chunks(view: View, stored_rows: Any, parts: Sequence[Any], out: n
             takes_all_rows = isinstance(within[0], slice) and within[0] == all_rows
             destination = out[to] if in_place and takes_all_rows else None
             with _naming_failures(view, stored_rows[to[0]]):
-                chunk = chunks.decode(source, index, destination, keep and not takes_all_rows)
+                chunk = chunks.decode(source, index, destination, keep and not (takes_all_rows and view.has_whole_rows))
             if chunk is not destination:
                 out[to] = converted(view, chunk[within], stored_rows[to[0]])
             del chunk  # or two are alive while the next is decoded

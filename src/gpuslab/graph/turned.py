@@ -67,9 +67,7 @@ def _along(view: View, shape: tuple[int, ...], axis: int) -> View:
         order = [first, *(stored for stored in range(len(view.axes)) if stored != first)]
         axes, dropped = tuple(view.axes[stored] for stored in order), frozenset(map(order.index, view.dropped))
         return dataclasses.replace(view, source=permuted(source, order), axes=axes, dropped=dropped)
-    folded = Folded(view.narrowest(), shape, axis)
-    whole = View(cast(Any, folded), view.location, tuple(map(range, folded.shape)), frozenset(), (folded.dtype,))
-    return whole.astype(view.dtype)
+    return View.whole(Folded(view.narrowest(), shape, axis), view.location).astype(view.dtype)
 
 
 @stable_name

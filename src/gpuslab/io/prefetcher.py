@@ -9,12 +9,12 @@ from typing import Callable, Iterable, Iterator, NamedTuple, Sequence, cast
 
 import numpy as np
 
-from gpuslab.columns.column import Column, Job
+from gpuslab.columns.column import Column, Held, Job
 from gpuslab.columns.dense import DenseColumn
 from gpuslab.columns.read_jobs import scatter_jobs
 from gpuslab.common.rows import Rows, as_vector
 from gpuslab.io.buffer_pool import BufferPool, Pinner
-from gpuslab.io.read_plan import GROUP_BYTES, ReadMethod, ReadPlan, is_remote
+from gpuslab.io.read_plan import GROUP_BYTES, ReadMethod, ReadPlan, buffer_sizes, is_remote
 from gpuslab.io.reads import read_samples
 from gpuslab.io.window_buffers import Window, WindowBuffers
 from gpuslab.io.workers import Task
@@ -67,7 +67,8 @@ class Prefetcher:
         self._remote, self._pool = is_remote(columns), owned(BufferPool)
         self._pool.hold(self, plan.wanted_bytes, plan.held_bytes)
         buffered = {k: c.narrowest() for k, c in enumerate(columns) if plan.methods[k] is ReadMethod.BUFFERED}
-        self._windows = WindowBuffers(buffered, plan.window_rows, plan.n_windows, self._remote) if buffered else None
+        sizes = buffer_sizes(columns, plan.methods, plan.window_rows) if buffered else []
+        self._windows = WindowBuffers(buffered, sizes, plan.n_windows, self._remote) if buffered else None
         self._begun: collections.deque[tuple[Request, Window | None]] = collections.deque()  # and not wholly queued
         self._latest: Request | None = None
         self._n_queued = 0  # batches of the first begun request
@@ -195,14 +196,11 @@ class Prefetcher:
                 step = max(1, GROUP_BYTES // max(1, column.layout.row_bytes))
                 for part, outs in parts:
                     slots, starts = window.slots[part], range(0, len(outs[k]), step)
-                    gathers += [(window.buffers[k], slots[at : at + step], outs[k][at : at + step]) for at in starts]
+                    gathers += [(window.held[k], slots[at : at + step], outs[k][at : at + step]) for at in starts]
         bundles = [gathers] if self._plan.group_size > 1 else [[gather] for gather in gathers]
         return itertools.chain([partial(_gather, bundle) for bundle in bundles if bundle], *jobs)
 
 
-def _gather(gathers: list[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> None:
-    for buffer, slots, out in gathers:
-        if buffer.dtype == out.dtype:
-            buffer.take(slots, axis=0, out=out, mode="clip")  # "raise" would go through a temporary
-        else:
-            out[...] = buffer[slots]
+def _gather(gathers: list[tuple[Held, np.ndarray, np.ndarray]]) -> None:
+    for held, slots, out in gathers:
+        held.gather(slots, out)

@@ -21,6 +21,8 @@ from gpuslab.sources.view import View
 GROUP_BYTES = 4 * MiB  # handed to a thread at once
 _GROUP_BATCHES = 64
 _AHEAD_BYTES = 24 * MiB
+_SHARED_WINDOW = (0.39, 0.75)  # of host_memory: leaves room for a second window; for one
+_SPARE = 1.15
 
 
 class ReadMethod(enum.Enum):
@@ -62,7 +64,7 @@ def plan_windows(
     # Scattering saves a copy, but allocates a window's batches at once.
     scatters = may_scatter and grouped and 4 * (window_rows + batch_rows) * row_bytes <= settings.host_memory()
     methods = [_method(column, shuffled, scatters) for column in columns]
-    buffer_bytes = window_rows * _buffered_row_bytes(columns, methods)
+    buffer_bytes = sum(buffer_sizes(columns, methods, window_rows))
     group_bytes = min(GROUP_BYTES, settings.host_memory() // 16)
     if buffer_bytes:  # so that what is gathered ahead stays within a window
         group_bytes = min(group_bytes, window_rows * row_bytes // 8)
@@ -80,7 +82,8 @@ def plan_windows(
 
 
 def require_window_fits(columns: Sequence[Column], window_rows: int) -> None:
-    nbytes = window_rows * _buffered_row_bytes(columns, [_method(column, True, False) for column in columns])
+    plain = [column for column in columns if not column.layout.sharing]  # the others hold what there is room for
+    nbytes = sum(buffer_sizes(plain, [_method(column, True, False) for column in plain], window_rows))
     if nbytes > settings.host_memory():
         raise TooLargeError(
             f"A shuffle window of {window_rows:,} rows takes {format_size(nbytes)}, and host_memory is "
@@ -91,6 +94,8 @@ def require_window_fits(columns: Sequence[Column], window_rows: int) -> None:
 
 def _method(column: Column, shuffled: bool, scatters: bool) -> ReadMethod:
     layout = column.layout
+    if layout.sharing:
+        return ReadMethod.BUFFERED if shuffled else ReadMethod.DIRECT
     lies_in_blocks = shuffled and not layout.in_ram and layout.row_bytes < GOOD_READ_BYTES
     if not (layout.band_rows > 1 if column.view and column.view.source.chunks else lies_in_blocks):
         return ReadMethod.DIRECT
@@ -98,8 +103,19 @@ def _method(column: Column, shuffled: bool, scatters: bool) -> ReadMethod:
     return ReadMethod.SCATTERED if can else ReadMethod.BUFFERED
 
 
-def _buffered_row_bytes(columns: Sequence[Column], methods: Sequence[ReadMethod]) -> int:
-    return sum(c.narrowest().layout.row_bytes for c, method in zip(columns, methods) if method is ReadMethod.BUFFERED)
+def buffer_sizes(columns: Sequence[Column], methods: Sequence[ReadMethod], window_rows: int) -> list[int]:
+    """The bytes of each column's buffer for a window."""
+    layouts = [c.narrowest().layout if m is ReadMethod.BUFFERED else None for c, m in zip(columns, methods)]
+    sizes = [window_rows * layout.row_bytes if layout and not layout.sharing else 0 for layout in layouts]
+    sharings = {k: layout.sharing for k, layout in enumerate(layouts) if layout and layout.sharing}
+    # What shared rows take depends on which are drawn. A buffer's pages cost nothing until they are used.
+    usual = {k: _SPARE * each.held_bytes(window_rows, each.block_rows, 1) + 1 for k, each in sharings.items()}
+    total, in_all = settings.host_memory() - sum(sizes), sum(usual.values())
+    room = max(0, min(max(in_all, total * _SHARED_WINDOW[0]), total * _SHARED_WINDOW[1]))
+    for k, each in sharings.items():
+        most = _SPARE * min(window_rows * each.lone_bytes, each.whole_bytes)
+        sizes[k] = int(min(most, room * usual[k] / in_all))
+    return sizes
 
 
 def is_remote(columns: Sequence[Column]) -> bool:

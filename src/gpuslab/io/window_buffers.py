@@ -8,8 +8,9 @@ from typing import NamedTuple, Sequence
 
 import numpy as np
 
-from gpuslab.columns.column import Column
-from gpuslab.common.rows import as_vector, simplified, sorting_order
+from gpuslab.columns.column import Column, Held
+from gpuslab.columns.held import hold
+from gpuslab.common.rows import as_vector, sorting_order
 from gpuslab.io.workers import Task
 from gpuslab.sampling.request import Request
 
@@ -19,15 +20,16 @@ class Window(NamedTuple):
 
     stored_rows: np.ndarray  # ascending, as they lie in the buffers
     slots: np.ndarray  # where each of the request's rows is in the buffers
-    buffers: dict[int, np.ndarray]  # by the column's number
+    buffers: dict[int, np.ndarray]  # of bytes, by the column's number
+    held: dict[int, Held]  # in those
     tasks: list[Task]  # the first fills the buffers, and all must finish before they are filled again
 
 
 class WindowBuffers:
-    """Keeps the latest `n_windows` windows of some columns."""
+    """Keeps the latest `n_windows` windows of some columns. `sizes` has the bytes of a buffer for each column."""
 
-    def __init__(self, columns: dict[int, Column], most_rows: int, n_windows: int, remote: bool) -> None:
-        self._columns, self._most_rows, self._n_windows, self._remote = columns, most_rows, n_windows, remote
+    def __init__(self, columns: dict[int, Column], sizes: Sequence[int], n_windows: int, remote: bool) -> None:
+        self._columns, self._sizes, self._n_windows, self._remote = columns, sizes, n_windows, remote
         self._is_borrowed = any(column.is_borrowed for column in columns.values())
         self._windows: collections.deque[Window] = collections.deque()
 
@@ -43,16 +45,17 @@ class WindowBuffers:
 
         earlier: Sequence[Task] = ()
         if len(self._windows) == self._n_windows:
-            _, _, buffers, earlier = self._windows.popleft()
+            _, _, buffers, _, earlier = self._windows.popleft()
         else:
-            buffers = {k: np.empty((self._most_rows, *c.shape[1:]), c.dtype) for k, c in self._columns.items()}
-        largest, rows = max(column.layout.row_bytes for column in self._columns.values()), simplified(stored_rows)
-        jobs = itertools.chain.from_iterable(
+            buffers = {k: np.empty(self._sizes[k], np.uint8) for k in self._columns}
+        largest = max(column.layout.row_bytes for column in self._columns.values())
+        held = {
             # A small array's chunks hold many rows, which the next windows will want.
-            column.read_jobs(rows, buffers[k][: len(rows)], keep_chunks=column.layout.row_bytes * 4 < largest)
+            k: hold(column, stored_rows, buffers[k], keep_chunks=column.layout.row_bytes * 4 < largest)
             for k, column in self._columns.items()
-        )
-        self._windows.append(Window(stored_rows, slots, buffers, [Task(jobs, after=earlier, remote=self._remote)]))
+        }
+        task = Task(itertools.chain.from_iterable(each.jobs() for each in held.values()), False, earlier, self._remote)
+        self._windows.append(Window(stored_rows, slots, buffers, held, [task]))
         return self._windows[-1]
 
     def close(self) -> None:

@@ -49,7 +49,7 @@ class Fingerprint:
         """None if it can't be known. A signal's handler may not read, since it may have interrupted a read."""
         column = self._column
         if column is not None and (self._value is None or column.is_borrowed):
-            if not (may_read or (column.in_ram and isinstance(column, DenseColumn))):
+            if not (may_read or (isinstance(column, DenseColumn) and column.view.in_memory is not None)):
                 return None
             self._value = fingerprint(column)
             self.first = self.first or self._value

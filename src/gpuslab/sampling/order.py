@@ -54,6 +54,8 @@ def default_blocking(
     layouts: Sequence[Layout], n_rows: int, world: int, block_rows: int | None, window_rows: int | None
 ) -> Blocking:
     lead, row_bytes = leading_layout(layouts), max(1, sum(layout.row_bytes for layout in layouts))
+    if lead.sharing:
+        return _blocking_of_shared(layouts, n_rows, world, block_rows, window_rows)
     bands = 1 if lead.in_ram else -(-GOOD_READ_BYTES // max(1, lead.band_rows * lead.row_bytes))
     if window_rows is None:
         wanted = _BLOCKS_WANTED * (block_rows or lead.band_rows) * row_bytes
@@ -69,3 +71,34 @@ def default_blocking(
     if lead.band_rows > window_rows:
         return Blocking(window_rows, 0, window_rows)
     return Blocking(bands * lead.band_rows, lead.band_offset, window_rows)
+
+
+def _blocking_of_shared(
+    layouts: Sequence[Layout], n_rows: int, world: int, block_rows: int | None, window_rows: int | None
+) -> Blocking:
+    """The same rules, by the bytes that are held and not by those of the rows."""
+    lead = leading_layout(layouts)
+    sharing = lead.sharing
+    assert sharing is not None
+    density = min(1, max(1, n_rows) / max(1, sharing.n_rows))
+
+    def held(count: float, block: int) -> float:
+        return 1 + sum(
+            e.sharing.held_bytes(count, block, density) if e.sharing else count * e.row_bytes for e in layouts
+        )
+
+    if block_rows is None and n_rows <= (window_rows or _MOST_WINDOW_ROWS) and held(n_rows, 1) <= _WINDOW_BYTES[0]:
+        return Blocking(1, 0, window_rows or _MOST_WINDOW_ROWS)
+    most_rows = min(window_rows or _MOST_WINDOW_ROWS // (_BLOCKS_WANTED // BLOCKS_NEEDED), n_rows // world)
+    block = block_rows or max(1, min(sharing.block_rows, int(most_rows / density) // sharing.fewest_blocks))
+    while not (block_rows or window_rows) and block > 1:
+        if held(block * density, block) * sharing.fewest_blocks <= _WINDOW_BYTES[1]:
+            break
+        block -= -(-block // 16)
+    if block_rows is None and block >= lead.band_rows:
+        block -= block % lead.band_rows
+    if window_rows is None:
+        block_bytes = held(block * density, block)
+        window_bytes = min(max(_BLOCKS_WANTED * block_bytes, _WINDOW_BYTES[0]), _WINDOW_BYTES[1])
+        window_rows = max(1, min(int(window_bytes / block_bytes * block * density), _MOST_WINDOW_ROWS))
+    return Blocking(block, 0 if block_rows or block < lead.band_rows else lead.band_offset, window_rows)

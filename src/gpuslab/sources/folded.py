@@ -2,23 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from gpuslab.sources.view import View
+from gpuslab.sources.derived import Derived
+from gpuslab.sources.view import View
 
 
-class Folded:
-    """Stands for `moveaxis(view.reshape(folded_shape), axis, 0)`. The readers take its rows from `view`."""
-
-    chunks = None
+class Folded(Derived):
+    """Stands for `moveaxis(view.reshape(folded_shape), axis, 0)`."""
 
     def __init__(self, view: View, folded_shape: tuple[int, ...], axis: int) -> None:
-        self.view, self.folded_shape, self.axis = view, folded_shape, axis
-        self.inner, self.name, self.borrowed, self.dtype = (
-            view.source,
-            view.source.name,
-            view.source.borrowed,
-            view.dtype,
-        )
-        self.shape = (folded_shape[axis], *folded_shape[:axis], *folded_shape[axis + 1 :])
+        shape = (folded_shape[axis], *folded_shape[:axis], *folded_shape[axis + 1 :])
+        super().__init__(view.source.name, shape, view.dtype, [view])
+        self.folded_shape, self.axis = folded_shape, axis

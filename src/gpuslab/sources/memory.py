@@ -12,6 +12,7 @@ import numpy as np
 from gpuslab.pickles import stable_name
 from gpuslab.sources import mapped
 from gpuslab.sources.absent import AbsentSource
+from gpuslab.sources.derived import Derived
 from gpuslab.sources.files import OpenFile
 from gpuslab.sources.protocol import Details
 
@@ -65,6 +66,8 @@ def array_under(source: Any) -> MemorySource | None:
 
 def is_writable(source: Any) -> bool:
     """Of a borrowed source. An ndarray can be marked otherwise at any time."""
+    if isinstance(source, Derived):
+        return any(map(is_writable, source.borrowed_sources))
     held = array_under(source)
     return held is None or any(array.flags.writeable for array in held.aliases)
 

@@ -16,6 +16,7 @@ from gpuslab.errors import ArrayKeyError, RowIndexError, UnreadableError, WrongT
 from gpuslab.pickles import stable_name
 from gpuslab.sources.absent import AbsentSource
 from gpuslab.sources.composite import Picked
+from gpuslab.sources.derived import Derived
 from gpuslab.sources.detect import open_source
 from gpuslab.sources.memory import MemorySource
 from gpuslab.sources.names import is_url, without_secrets
@@ -46,8 +47,12 @@ class View:
             raise UnreadableError(f"{source.name} claims the shape {source.shape}, which is over 8 EiB. It is damaged.")
         if isinstance(rows, np.ndarray):
             source, rows = cast(Source, Picked(source, rows)), None
-        whole = cls(source, location, tuple(map(range, source.shape)), frozenset(), (_plain(source.dtype),))
+        whole = cls.whole(source, location)
         return whole if rows is None else whole.sliced([as_slice(rows)])
+
+    @classmethod
+    def whole(cls, source: Any, location: Location | None = None) -> View:
+        return cls(source, location, tuple(map(range, source.shape)), frozenset(), (_plain(source.dtype),))
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -68,11 +73,16 @@ class View:
     @cached_property
     def is_verbatim(self) -> bool:
         """Whether a stored row is a row of this view, byte for byte."""
-        whole_rows = all(taken == range(length) for taken, length in zip(self.axes[1:], self.source.shape[1:]))
-        return whole_rows and self.casts == (self.source.dtype,)
+        return self.has_whole_rows and self.casts == (self.source.dtype,)
+
+    @cached_property
+    def has_whole_rows(self) -> bool:
+        return all(taken == range(length) for taken, length in zip(self.axes[1:], self.source.shape[1:]))
 
     @cached_property
     def is_remote(self) -> bool:
+        if isinstance(self.source, Derived):
+            return self.source.is_remote
         return self.location is not None and any(map(is_url, self.location.paths))
 
     @cached_property
@@ -92,6 +102,10 @@ class View:
     def in_memory(self) -> np.ndarray | None:
         """These rows in the stored dtype, where the source is an ndarray in RAM."""
         return self.held_array if getattr(self.source, "mapping", None) is None else None
+
+    @property
+    def in_ram(self) -> bool:
+        return self.source.in_ram if isinstance(self.source, Derived) else self.in_memory is not None
 
     @property
     def held_array(self) -> np.ndarray | None:

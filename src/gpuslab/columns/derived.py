@@ -1,0 +1,37 @@
+"""What the reader of a derived source does. A reader gives the source's own dtype, and its callers convert."""
+
+from __future__ import annotations
+
+from typing import Iterable
+
+import numpy as np
+
+from gpuslab.columns.column import Held, Job, Layout
+from gpuslab.common.rows import Rows
+from gpuslab.sources.folded import Folded
+from gpuslab.sources.view import View
+
+
+class Reader:
+    """Of one view. Its rows are numbered as in the source, and `out` has the axes that the view drops, too."""
+
+    def __init__(self, view: View) -> None:
+        self.view = view
+
+    def jobs(self, stored_rows: Rows, out: np.ndarray, keep_chunks: bool) -> Iterable[Job]:
+        """Jobs that together fill the C-contiguous `out`."""
+        raise NotImplementedError
+
+    def layout(self) -> Layout:
+        return Layout(self.view.row_bytes, 1, 0, self.view.in_ram)
+
+    def hold(self, stored_rows: np.ndarray, memory: np.ndarray) -> Held:
+        """Only where the layout has a `sharing`. Rows that these bytes have no room for are read when gathered."""
+        raise NotImplementedError
+
+
+def reader_of(view: View) -> Reader:
+    from gpuslab.columns.folded import FoldedReader  # they read their views, perhaps through this function
+
+    kinds: dict[type, type[Reader]] = {Folded: FoldedReader}
+    return kinds[type(view.source)](view)
