@@ -34,6 +34,7 @@ OF_THE_BACKEND = {
     "test_sequence_feed.py",
     "test_slab.py",
     "test_state_machine.py",
+    "test_window_slab.py",
 }
 # Only environment.yml has their packages.
 NEED_MANY_PACKAGES = {

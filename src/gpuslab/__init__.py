@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from gpuslab.graph.feed import Feed
     from gpuslab.loader.batches import batches
     from gpuslab.loader.sequences import sequences
+    from gpuslab.loader.windows import windows
     from gpuslab.tools.calculator import plan
     from gpuslab.tools.writing.writer import create
     from gpuslab.training.checkpoint import Checkpoint
@@ -37,6 +38,7 @@ __all__ = [
     "reserve",
     "sequences",
     "stats",
+    "windows",
 ]
 
 _HOMES = {
@@ -54,6 +56,7 @@ _HOMES = {
     "reserve": "graph.estimate.functions",
     "sequences": "loader.sequences",
     "stats": "common.counters",
+    "windows": "loader.windows",
 }
 
 

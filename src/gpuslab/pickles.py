@@ -17,6 +17,7 @@ Pickled = TypeVar("Pickled")
 _HOMES = [
     ("columns.dense", None, "DenseColumn"),
     ("columns.ragged", "reading.elements", "InOneArray OneByOne RaggedColumn"),
+    ("columns.window_layout", None, "Places"),
     ("common.counters", "counters", "Stats"),
     ("device.ledger", None, "Allowance"),
     ("diagnosis.diagnose", None, "Diagnosis"),
@@ -50,9 +51,11 @@ _HOMES = [
     ("sources.fields", None, "FieldSource"),
     ("sources.foreign", None, "ForeignSource"),
     ("sources.memory", None, "MemorySource _map_again"),
+    ("sources.open_in_turn", None, "OpenInTurn _from_recipes"),
     ("sources.options", None, "Location Options"),
     ("sources.sliceable", None, "SliceableSource"),
     ("sources.view", None, "View _reopen"),
+    ("sources.windows", None, "Corners Grid Windows"),
     ("tools.calculator", "calculator", "Plan"),
 ]
 _RENAMED = {"Itinerary": "Sampler", "RaggedItinerary": "BucketSampler"}

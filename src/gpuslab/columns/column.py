@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Callable, Iterable, NamedTuple, Protocol
 
 import numpy as np
@@ -21,6 +22,7 @@ class Sharing(NamedTuple):
     lone_bytes: int  # held for a row that is read alone
     block_rows: int  # the shortest run that wastes little of what is decoded for it
     fewest_blocks: int  # in a window; blocks are cut shorter until so many fit
+    places: Callable[[np.ndarray], np.ndarray] | None = None  # of rows in storage order, if that isn't their own
 
     def held_bytes(self, n_rows: float, block_rows: int, density: float) -> float:
         """For this many rows, from blocks of which the share `density` is wanted."""
@@ -87,3 +89,8 @@ class Column(Protocol):
 
     def served(self, values: np.ndarray, rows: Rows, time_major: bool) -> list[np.ndarray]:
         """The arrays that a NumPy program gets for a filled buffer."""
+
+
+def array_in(memory: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array in the first of these bytes."""
+    return memory[: math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)

@@ -9,7 +9,9 @@ import numpy as np
 from gpuslab.columns.column import Held, Job, Layout
 from gpuslab.common.rows import Rows
 from gpuslab.sources.folded import Folded
+from gpuslab.sources.joined import Joined
 from gpuslab.sources.view import View
+from gpuslab.sources.windows import Windows
 
 
 class Reader:
@@ -32,6 +34,8 @@ class Reader:
 
 def reader_of(view: View) -> Reader:
     from gpuslab.columns.folded import FoldedReader  # they read their views, perhaps through this function
+    from gpuslab.columns.joined import JoinedReader
+    from gpuslab.columns.windows import WindowReader
 
-    kinds: dict[type, type[Reader]] = {Folded: FoldedReader}
+    kinds: dict[type, type[Reader]] = {Folded: FoldedReader, Joined: JoinedReader, Windows: WindowReader}
     return kinds[type(view.source)](view)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from typing import Iterable
 
 import numpy as np
 
 from gpuslab.columns.casts import converted
-from gpuslab.columns.column import Column, Held, Job
+from gpuslab.columns.column import Column, Held, Job, array_in
 from gpuslab.columns.dense import DenseColumn
 from gpuslab.columns.derived import reader_of
 from gpuslab.common.rows import as_vector, pick, simplified
@@ -72,8 +71,3 @@ class _InOwnForm:
         self._held.gather(slots, values)
         if not is_in_place:
             out[...] = converted(view, values, self._stored_rows[slots])
-
-
-def array_in(memory: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An array in the first of these bytes."""
-    return memory[: math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)

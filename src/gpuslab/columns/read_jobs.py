@@ -93,13 +93,13 @@ def scatter_jobs(view: View, rows: np.ndarray, outs: Sequence[np.ndarray]) -> It
 
 
 def _scatter(view: View, stored_rows: np.ndarray, addresses: np.ndarray, kept_alive: object) -> None:
-    with _naming_failures(view, stored_rows):
+    with naming_failures(view, stored_rows):
         cast(Any, view.source).scatter(stored_rows, addresses)
     counters.count_read(len(stored_rows) * view.row_bytes)
 
 
 @contextlib.contextmanager
-def _naming_failures(view: View, stored_rows: Rows) -> Iterator[None]:
+def naming_failures(view: View, stored_rows: Rows) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -122,7 +122,7 @@ def _composite_jobs(view: View, source: Composite, stored_rows: Rows, out: np.nd
 
 
 def _read_leg(view: View, stored_rows: Rows, leg: Leg, out: np.ndarray, keep: bool) -> None:
-    with _naming_failures(view, stored_rows):
+    with naming_failures(view, stored_rows):
         source = leg.source()
     there = dataclasses.replace(view, source=source, axes=(range(source.shape[0]), *view.axes[1:]))
     in_place = isinstance(leg.positions, range)
@@ -184,7 +184,7 @@ def _part_jobs(view: View, reader: PartReader, stored_rows: Rows, out: np.ndarra
 def _read_tile(view: View, reader: PartReader, tile: list[Rows], out: np.ndarray, place: tuple[Any, ...]) -> None:
     in_place = isinstance(place[0], slice) and view.casts == (view.source.dtype,)
     block = out[place] if in_place else np.empty(tuple(map(len, tile)), view.source.dtype)
-    with _naming_failures(view, tile[0]):
+    with naming_failures(view, tile[0]):
         counters.count_read(reader.read(tile, block))
     if not in_place:
         out[place] = converted(view, block, tile[0])
@@ -218,7 +218,7 @@ def _remote_jobs(view: View, rows: np.ndarray, out: np.ndarray, row_bytes: int) 
 def _read_span(view: View, stored_rows: np.ndarray, out: np.ndarray, positions: np.ndarray) -> None:
     span, source = range(stored_rows[0], stored_rows[-1] + 1), cast(RowSource, view.source)
     block = np.empty((len(span), *source.shape[1:]), source.dtype)
-    with _naming_failures(view, stored_rows):
+    with naming_failures(view, stored_rows):
         source.read(span.start, span.stop, block)
     counters.count_read(block.nbytes)
     out[positions] = converted(view, _columns(view, block)[stored_rows - span.start], stored_rows)
@@ -238,7 +238,7 @@ def _read_to_positions(view: View, stored_rows: Rows, out: np.ndarray, positions
 def _read_from_rows(view: View, stored_rows: Rows, out: np.ndarray) -> None:
     source = cast(RowSource, view.source)
     block = out if view.is_verbatim else np.empty((len(stored_rows), *source.shape[1:]), source.dtype)
-    with _naming_failures(view, stored_rows):
+    with naming_failures(view, stored_rows):
         if is_run(stored_rows):
             source.read(stored_rows[0], stored_rows[-1] + 1, block)
         elif hasattr(source, "gather"):
@@ -278,7 +278,7 @@ def _read_from_chunks(view: View, stored_rows: Any, parts: Sequence[Any], out: n
         for index, to, within in parts:
             takes_all_rows = isinstance(within[0], slice) and within[0] == all_rows
             destination = out[to] if in_place and takes_all_rows else None
-            with _naming_failures(view, stored_rows[to[0]]):
+            with naming_failures(view, stored_rows[to[0]]):
                 chunk = chunks.decode(source, index, destination, keep and not (takes_all_rows and view.has_whole_rows))
             if chunk is not destination:
                 out[to] = converted(view, chunk[within], stored_rows[to[0]])

@@ -58,7 +58,7 @@ class Watch:
     """A column in place of another, whose members it has. It checks nothing while that one is read-only."""
 
     def __init__(self, column: Column, n_blocks: int) -> None:
-        self._column, self._is_on, self._table = column, may_change(column), ChecksumTable(n_blocks)
+        self._column, self.is_on, self._table = column, may_change(column), ChecksumTable(n_blocks)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._column, name)
@@ -66,16 +66,16 @@ class Watch:
     @property
     def is_outdated(self) -> bool:
         """Whether some copy is known to be untrue. Drop them all then, and make a new watch."""
-        return self._table.has_differences or may_change(self._column) != self._is_on
+        return self._table.has_differences or may_change(self._column) != self.is_on
 
     def has_changed(self, rows: Rows) -> bool:
         """Whether any copy of these rows differs from the array. Ask once the copies that will be used are made."""
-        if may_change(self._column) != self._is_on:
+        if may_change(self._column) != self.is_on:
             return True
-        return self._is_on and not all(self._is_as_noted(rows[part]) for part in self._parts(rows))
+        return self.is_on and not all(self._is_as_noted(rows[part]) for part in self._parts(rows))
 
     def read_jobs(self, rows: Rows, out: np.ndarray, keep_chunks: bool) -> Iterable[Job]:
-        return self._noting_jobs(rows, out) if self._is_on else self._column.read_jobs(rows, out, keep_chunks)
+        return self._noting_jobs(rows, out) if self.is_on else self._column.read_jobs(rows, out, keep_chunks)
 
     def _parts(self, rows: Rows) -> Iterable[slice]:
         return [slice(None)]

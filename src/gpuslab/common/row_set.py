@@ -12,6 +12,13 @@ class RowSet:
         self.n_rows = self._n_absent = n_rows
         self._bits = np.zeros(n_rows // 8 + 1, np.uint8)
 
+    @classmethod
+    def full(cls, n_rows: int) -> RowSet:
+        """It takes no memory."""
+        rows = cls(0)
+        rows.n_rows = n_rows
+        return rows
+
     @property
     def is_full(self) -> bool:
         return self._n_absent == 0

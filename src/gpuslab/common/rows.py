@@ -114,3 +114,10 @@ def runs_of(rows: np.ndarray) -> list[tuple[int, int]]:
     """The (start, stop) positions of each run of consecutive rows."""
     edges = [0, *(np.flatnonzero(rows[1:] - rows[:-1] != 1) + 1).tolist(), len(rows)]
     return list(zip(edges, edges[1:]))
+
+
+def union_of_runs(starts: np.ndarray, length: int) -> Rows:
+    """The rows, ascending, of the runs of this length that begin at `starts`."""
+    starts = np.sort(starts)
+    lengths = np.minimum(np.diff(starts, append=starts[-1] + length), length)
+    return simplified(np.arange(lengths.sum()) + np.repeat(starts - (lengths.cumsum() - lengths), lengths))

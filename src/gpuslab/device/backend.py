@@ -15,6 +15,8 @@ from gpuslab.common.ram import available_ram
 from gpuslab.errors import GpuslabError
 from gpuslab.io.buffer_pool import Pinner
 
+_COPIED_ALONE_BYTES = 8192
+
 Fence = int  # stands for an upload and all earlier ones; 0 is for those that have ended already
 
 
@@ -108,6 +110,21 @@ class Backend:
             source.take(rows, axis=0, out=destination[to[0] : to[-1] + 1], mode="clip")  # with no temporary
         else:
             destination[to] = source[rows]
+
+    def cut(
+        self, destination: Any, to: np.ndarray, source: Any, starts: np.ndarray, shape: list[int], strides: list[int]
+    ) -> None:
+        """Fill `destination[to]` with arrays that begin at `starts` in the C-contiguous `source`. All count values."""
+        size, rows = source.itemsize, destination.reshape(len(destination), *shape)
+        before = sum((length - 1) * min(0, stride) for length, stride in zip(shape, strides))
+        extent = sum((length - 1) * abs(stride) for length, stride in zip(shape, strides))
+        steps = [size, *(size * stride for stride in strides)]
+        each: np.ndarray = np.ndarray((source.size - extent, *shape), source.dtype, source, -before * size, steps)
+        if rows[0].nbytes < _COPIED_ALONE_BYTES:
+            rows[to] = each[starts + before]
+        else:
+            for position, start in zip(to.tolist(), (starts + before).tolist()):
+                rows[position] = each[start]
 
     def pad(self, destination: Any, mask: Any, source: Any, lengths: np.ndarray, time_major: bool) -> None:
         """Lay out sequences that lie end to end, each followed by zeros, and their mask."""

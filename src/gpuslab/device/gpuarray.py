@@ -63,16 +63,43 @@ class GpuArrayBackend(Backend):
         row_bytes = math.prod(source.shape[1:]) * source.itemsize
         word = next(size for size in WORDS if not (row_bytes % size or any(array.offset % size for array in arrays)))
         row_words = row_bytes // word
-        # A card wants neighbouring threads on neighbouring words; a CPU wants each on a long stretch.
-        if self._context.maxlsize0 <= 1024:
-            span, across = 1, min(256, 1 << (row_words - 1).bit_length())
-            local = (across, 256 // across)
-        else:
-            span, local = 4096, (1, 16)
-        blocks = (min(-(-row_words // (span * local[0])), 1024), min(-(-len(rows) // local[1]), 65535))
+        span, local, blocks = self._launch_sizes(row_words, len(rows))
         with self._indices(np.concatenate([to, rows])) as pairs:
             arguments = [argument for array in arrays for argument in (array, array.offset // word)]
             self._kernel("copy_rows", word)(*arguments, pairs, len(rows), row_words, span, gs=blocks, ls=local)
+
+    def cut(
+        self,
+        destination: GpuArray,
+        to: np.ndarray,
+        source: GpuArray,
+        starts: np.ndarray,
+        shape: list[int],
+        strides: list[int],
+    ) -> None:
+        axes, word = _merged_axes(shape, strides), source.itemsize
+        while len(axes) > 4:  # the parts along the first axis count as windows of their own
+            (length, stride), *axes = axes
+            to, starts = (
+                np.add.outer(a, np.arange(length) * b).ravel() for a, b in ((to * length, 1), (starts, stride))
+            )
+        lengths, steps = zip(*[(1, 0)] * (4 - len(axes)), *axes)
+        span, local, blocks = self._launch_sizes(lengths[-1], math.prod(lengths[:-1]))
+        arrays = (destination, destination.offset // word, source, source.offset // word)
+        sizes = (len(to), *lengths, *(step % 2**64 for step in steps), span)
+        grid = (blocks[0], min(blocks[1], 64), min(len(to), 65535))
+        with self._indices(np.concatenate([to, starts])) as pairs:
+            self._kernel("cut", word)(*arrays, pairs, *sizes, gs=grid, ls=(*local, 1))
+
+    def _launch_sizes(self, line_words: int, n_lines: int) -> tuple[int, tuple[int, int], tuple[int, int]]:
+        """The words that a thread copies at once, a block's threads, and the blocks: along a line, and across lines."""
+        # A card wants neighbouring threads on neighbouring words; a CPU wants each on a long stretch.
+        if self._context.maxlsize0 <= 1024:
+            span, across = 1, min(256, 1 << (line_words - 1).bit_length())
+            local = (across, 256 // across)
+        else:
+            span, local = 4096, (1, 16)
+        return span, local, (min(-(-line_words // (span * local[0])), 1024), min(-(-n_lines // local[1]), 65535))
 
     def pad(
         self, destination: GpuArray, mask: GpuArray, source: GpuArray, lengths: np.ndarray, time_major: bool
@@ -97,3 +124,14 @@ class GpuArrayBackend(Backend):
             code = code.replace("WORD", WORDS[word])
             self._kernels[name, word] = GpuKernel(code, name, types, context=self._context, have_small=word < 4)
         return self._kernels[name, word]
+
+
+def _merged_axes(shape: list[int], strides: list[int]) -> list[tuple[int, int]]:
+    """The fewest (length, stride) that reach the same values in the same order."""
+    axes: list[tuple[int, int]] = []
+    for length, stride in zip(shape, strides):
+        if axes and axes[-1][1] == length * stride:
+            axes[-1] = (axes[-1][0] * length, stride)
+        elif length > 1:
+            axes.append((length, stride))
+    return axes

@@ -1,4 +1,4 @@
-"""gpuslab's two kernels, in libgpuarray's dialect for CUDA and OpenCL. They move words, whatever the dtype."""
+"""gpuslab's kernels, in libgpuarray's dialect for CUDA and OpenCL. They move words, whatever the dtype."""
 
 from pygpu.gpuarray import SIZE, GpuArray
 
@@ -38,7 +38,28 @@ KERNEL void pad(GLOBAL_MEM WORD *destination, GLOBAL_MEM ga_float *mask, GLOBAL_
   }
 }
 """
+# Windows of up to four axes. Strides count words, and a negative one is given modulo 2**64.
+CUT = """
+#include "cluda.h"
+KERNEL void cut(GLOBAL_MEM WORD *destination, ga_size destination_offset,
+                GLOBAL_MEM const WORD *source, ga_size source_offset, GLOBAL_MEM const ga_long *pairs, ga_size count,
+                ga_size n0, ga_size n1, ga_size n2, ga_size n3, ga_size s0, ga_size s1, ga_size s2, ga_size s3,
+                ga_size span) {
+  for (ga_size i = GID_2; i < count; i += GDIM_2) {
+    const ga_size place = pairs[i], start = source_offset + pairs[count + i];
+    for (ga_size line = LID_1 + GID_1 * LDIM_1; line < n0 * n1 * n2; line += LDIM_1 * GDIM_1) {
+      GLOBAL_MEM WORD *to = destination + destination_offset + (place * n0 * n1 * n2 + line) * n3;
+      const ga_size from = start + line / (n1 * n2) * s0 + line / n2 % n1 * s1 + line % n2 * s2;
+      for (ga_size first = (LID_0 + GID_0 * LDIM_0) * span; first < n3; first += LDIM_0 * GDIM_0 * span) {
+        const ga_size last = first + span < n3 ? first + span : n3;
+        for (ga_size word = first; word < last; word++) to[word] = source[from + word * s3];
+      }
+    }
+  }
+}
+"""
 KERNELS = {
+    "cut": (CUT, [*[GpuArray, SIZE] * 3, *[SIZE] * 9]),
     "copy_rows": (COPY_ROWS, [*[GpuArray, SIZE] * 3, GpuArray, SIZE, SIZE, SIZE]),
     "pad": (PAD, [*[GpuArray] * 4, *[SIZE] * 5]),
 }

@@ -193,10 +193,13 @@ class Ledger:
     def largest_request(self, entry: Entry) -> int:
         """The most bytes that one array for this entry may have."""
         if entry.settled_at != (self._revision, settings.revision()):
-            if entry.backend not in self._largest_allocation:  # asked once: a slab's own memory isn't free later
-                self._largest_allocation[entry.backend] = entry.backend.largest_allocation()
-            entry.largest_request = min(self.limit(entry.allowance), self._largest_allocation[entry.backend])
+            entry.largest_request = min(self.limit(entry.allowance), self.largest_allocation(entry.backend))
         return entry.largest_request
+
+    def largest_allocation(self, backend: Backend) -> int:
+        if backend not in self._largest_allocation:  # asked once: a slab's own memory isn't free later
+            self._largest_allocation[backend] = backend.largest_allocation()
+        return self._largest_allocation[backend]
 
     def provide(self, entry: Entry, whole: bool = False) -> Any:
         """The entry's contents, allocated now if need be. `whole` takes from other slabs what all its rows need."""

@@ -15,6 +15,7 @@ from gpuslab.device.ledger import Allowance, ledger
 from gpuslab.device.limits import require_whole_fits
 from gpuslab.device.permutation_uploader import LongerVector
 from gpuslab.device.slab import Slab
+from gpuslab.device.window_slab import WindowSlab, slab_for
 from gpuslab.graph.cells import count_cells
 from gpuslab.graph.failures import diagnosed
 from gpuslab.graph.manners import Manners
@@ -22,6 +23,7 @@ from gpuslab.io.reads import read_rows
 from gpuslab.loader.indexing import read_to_ram
 from gpuslab.pickles import stable_name
 from gpuslab.sources.view import View
+from gpuslab.sources.windows import Windows
 
 
 class Handle:
@@ -69,7 +71,7 @@ class Dataset:
             self.manners = Manners(allow_downcast=state[2] or None)
         self._view: View | None = self.own_view
         self.handle = Handle(self)
-        self._slabs: dict[Backend, Slab] = {}
+        self._slabs: dict[Backend, Slab | WindowSlab] = {}
         self._slices: weakref.WeakSet[Dataset] = weakref.WeakSet()
         if self.parent is not None:
             self.parent._slices.add(self)
@@ -94,8 +96,11 @@ class Dataset:
     def _refresh(self) -> None:
         self._view = self.own_view
         try:
-            for slab in self._slabs.values():
-                slab.swap(self.view)
+            for backend, slab in list(self._slabs.items()):
+                if isinstance(slab, Slab) and not isinstance(self.view.source, Windows):
+                    slab.swap(self.view)
+                else:
+                    self._slabs[backend] = slab_for(self.view, backend, self.allowance)
         except IndexError:  # this slice's columns are gone; as in Theano, that is an error only if it is used
             self._slabs.clear()
         for dataset in list(self._slices):
@@ -104,7 +109,9 @@ class Dataset:
 
     @diagnosed
     def fetch(self, backend: Backend, rows: Rows, longer_vector: LongerVector) -> Any:
-        slab = self._slabs.get(backend) or self.slab(backend)
+        slab = self._slabs.get(backend)
+        if not isinstance(slab, Slab):
+            slab = self.slab(backend)
         if len(rows) == 0:  # as a slice, since BLAS refuses the strides of an array that was made empty
             return backend.empty((1, *self.view.shape[1:]), self.view.dtype)[:0]
         return slab.fetch(rows, longer_vector) if slab else read_rows(self.view, rows)
@@ -124,12 +131,14 @@ class Dataset:
             require_whole_fits(view, ledger().limit(self.allowance))
         return read_rows(view, range(view.shape[0]))
 
-    def slab(self, backend: Backend) -> Slab | None:
+    def slab(self, backend: Backend) -> Slab | WindowSlab | None:
         """From the first call on, it counts when the budget is divided."""
         if not self._needs_slab(backend):
             self._slabs.pop(backend, None)
         elif backend not in self._slabs:
             count_cells()
+            self._slabs[backend] = slab_for(self.view, backend, self.allowance)
+        elif isinstance(slab := self._slabs[backend], WindowSlab) and slab.is_outgrown:
             self._slabs[backend] = Slab(self.view, backend, self.allowance)
         return self._slabs.get(backend)
 
@@ -137,7 +146,8 @@ class Dataset:
         """On the CPU an ndarray is used where it lies, as `theano.shared` does, unless a budget is to be kept."""
         if self.manners.on_host and not backend.is_gpu and backend_for().is_gpu:  # the budget is the card's
             return False
-        return backend.is_gpu or self.view.plain_array is None or self.configured_limit is not None
+        is_at_hand = self.view.plain_array is not None or (isinstance(self.view.source, Windows) and self.view.in_ram)
+        return backend.is_gpu or not is_at_hand or self.configured_limit is not None
 
     def __str__(self) -> str:
         return (self.own_view.source.name if self.own_view else str(self.parent))[-60:]

@@ -40,13 +40,18 @@ class Picked(Composite):
         yield Leg(lambda: self.inner, pick(self._rows, rows), range(len(rows)))
 
 
+def most_open_files() -> int:
+    """For one dataset."""
+    return min(max(2, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 32), 64)
+
+
 class Shards(Composite):
     """Files as one array. A few are open at a time."""
 
     difference: str | None = None  # in what their values mean
 
     def __init__(self, paths: Sequence[str], open_one: Callable[[str], Source]) -> None:
-        @functools.lru_cache(min(max(2, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 32), 64))
+        @functools.lru_cache(most_open_files())
         def shard(number: int) -> Source:
             return open_one(paths[number])
 

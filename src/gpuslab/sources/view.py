@@ -110,10 +110,12 @@ class View:
     @property
     def held_array(self) -> np.ndarray | None:
         """The same, also of a memmap."""
-        if not isinstance(self.source, MemorySource):
-            return None
+        return self.taken_from(self.source.array) if isinstance(self.source, MemorySource) else None
+
+    def taken_from(self, stored: np.ndarray) -> np.ndarray:
+        """These rows of an array with the source's shape."""
         index = (taken[0] if axis in self.dropped else as_slice(taken) for axis, taken in enumerate(self.axes))
-        return self.source.array[tuple(index)]
+        return stored[tuple(index)]
 
     @property
     def plain_array(self) -> np.ndarray | None:

@@ -1,0 +1,111 @@
+"""Which windows lie together in storage. The order of a shuffle follows from this, so it stays as it is."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, cast
+
+import numpy as np
+
+from gpuslab.columns.column import Layout, Sharing
+from gpuslab.columns.window_frame import Frame
+from gpuslab.common.rows import as_vector, pick
+from gpuslab.common.sizes import KiB
+from gpuslab.pickles import stable_name
+from gpuslab.sources.derived import Derived
+from gpuslab.sources.view import View
+from gpuslab.sources.windows import Grid, Windows
+
+_MOST_DECODED_TWICE = 0.35  # at a block's end, as a share of the block
+_NEGLIGIBLE = 128  # the same waste counts for nothing where the windows are so many times larger
+_GOOD_READ_BYTES = 256 * KiB
+_FEWEST_BLOCKS = 16
+_FEWEST_BLOCKS_OF_A_SERIES = 6  # which would else be decoded many times over
+
+
+@stable_name
+class Places:
+    """Numbers for a view's windows, such that those with close numbers overlap.
+
+    A beam is the windows whose corners lie within one window's size on all axes but the last. The numbers run along one
+    beam after another, and are about as many as the windows.
+    """
+
+    def __init__(self, source: Windows, taken: range) -> None:
+        self._corners, self._taken, size = source.corners, taken, np.array(source.size)
+        if isinstance(grid := source.corners, Grid):
+            across = np.minimum(-(-size // grid.step), grid.counts.max(0))[:-1]
+            self._beam = across * grid.step[:-1]
+            self._beams = -(-grid.counts[:, :-1] // across)
+            self._scale = int(across.prod())
+            self._edges = np.append(0, (self._beams.prod(1) * grid.counts[:, -1]).cumsum())
+            self.section = np.minimum(self._beam - grid.step[:-1], (across - 1) * size[:-1]) + size[:-1]
+            self.advance = min(size[-1], grid.step[-1]) / self._scale
+            self._listed = None
+        else:
+            numbers, corners = grid.locate(as_vector(taken))
+            keys = [numbers, *(corners[:, :-1] // size[:-1]).T]
+            order = np.lexsort((corners[:, -1], *keys[::-1]))
+            self._listed = np.empty_like(order)
+            self._listed[order] = np.arange(len(order))
+            is_same_beam = np.all([np.diff(key[order]) == 0 for key in keys], axis=0)
+            moves = np.where(is_same_beam, np.minimum(np.diff(corners[order, -1]), size[-1]), size[-1])
+            self.section, self.advance = 2 * size[:-1] - 1, (int(moves.sum()) + 1) / max(1, len(order))
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        if self._listed is not None:
+            return self._listed[rows]
+        grid = cast(Grid, self._corners)
+        numbers, corners = grid.locate(as_vector(pick(self._taken, rows)))
+        beams: Any = 0
+        for axis, width in enumerate(self._beam):
+            beams = beams * self._beams[numbers, axis] + corners[:, axis] // width
+        along = self._edges[numbers] + beams * grid.counts[numbers, -1] + corners[:, -1] // grid.step[-1]
+        return along * self._scale // abs(self._taken.step)
+
+
+def layout_of(view: View) -> Layout:
+    frame, taken = Frame(view), view.axes[0]
+    source, first = frame.source, frame.source.views[0]
+    is_flat = first.source.chunks is None and not (isinstance(first.source, Derived) or source.is_remote)
+    if source.in_ram or not view.nbytes or (is_flat and len(frame.axes) > 1 and frame.span_bytes >= _GOOD_READ_BYTES):
+        return Layout(view.row_bytes, 1, 0, source.in_ram)
+
+    places, size, chunks = Places(source, taken), np.array(source.size), _chunks_along(first, frame.axes)
+    is_series = isinstance(source.corners, Grid) and len(frame.axes) == 1
+    advance = min(places.advance * (abs(taken.step) if isinstance(source.corners, Grid) else 1), frame.span[-1])
+    line_bytes = math.prod((places.section - size[:-1] + frame.span[:-1]).tolist()) * frame.point_bytes
+    overlap = max(0, frame.span[-1] - advance)
+    band_rows, band_offset = _bands(view, int(chunks[-1])) if is_series else (1, 0)
+    decoded_twice = -(-overlap // chunks[-1]) * chunks[-1] if band_rows > 1 else overlap + chunks[-1] - 1
+    block_rows = max(
+        min(decoded_twice / advance / _MOST_DECODED_TWICE, _NEGLIGIBLE * decoded_twice * line_bytes / frame.span_bytes),
+        _GOOD_READ_BYTES / (advance * line_bytes),
+    )
+    sharing = Sharing(
+        n_rows=len(taken),
+        # Each array ends in an overlap of its own.
+        row_bytes=line_bytes * (advance + overlap * (len(source.views) - 1) / source.shape[0] * is_series),
+        run_bytes=int(line_bytes * overlap),
+        lone_bytes=frame.span_bytes,
+        block_rows=math.ceil(block_rows / band_rows) * band_rows,
+        fewest_blocks=_FEWEST_BLOCKS_OF_A_SERIES if is_series and not is_flat else _FEWEST_BLOCKS,
+        places=None if is_series else places,
+    )
+    return Layout(view.row_bytes, band_rows, band_offset, False, sharing)
+
+
+def _chunks_along(view: View, axes: tuple[int, ...]) -> np.ndarray:
+    stored = [axis for axis in range(len(view.axes)) if axis not in view.dropped]
+    chunks = view.source.chunks or [1] * len(view.axes)
+    return np.array([-(-min(chunks[stored[a]], view.shape[a]) // abs(view.axes[stored[a]].step)) for a in axes])
+
+
+def _bands(view: View, chunk: int) -> tuple[int, int]:
+    """The windows that begin in one chunk, and the first that begins a chunk, where that is the same all along."""
+    frame, taken = Frame(view), view.axes[0]
+    array, step = frame.source.views[0], int(cast(Grid, frame.source.corners).step[0]) * taken.step
+    if len(frame.source.views) > 1 or frame.axes != (0,) or step < 0 or chunk % step or array.band_rows != chunk:
+        return 1, 0
+    start = int(frame.locate(taken[:1])[1][0, 0])
+    return chunk // step, -((start - array.band_start(start)) // step) % (chunk // step)

@@ -1,0 +1,143 @@
+"""Reading windows. Those that overlap are cut from one box, which is read once."""
+
+from __future__ import annotations
+
+import itertools
+from functools import partial
+from typing import Callable, Iterable, Iterator
+
+import numpy as np
+
+from gpuslab.columns.column import Held, Job, Layout, array_in
+from gpuslab.columns.derived import Reader
+from gpuslab.columns.read_jobs import ROW_JOB_BYTES, naming_failures, read_jobs, read_now
+from gpuslab.columns.window_frame import Frame
+from gpuslab.columns.window_layout import layout_of
+from gpuslab.common import counters
+from gpuslab.common.rows import Rows, groups, is_run
+from gpuslab.common.sizes import KiB
+from gpuslab.sources.leases import leased_array, may_be_leased
+from gpuslab.sources.view import View
+
+_WASTE_BYTES = 32 * KiB  # take as long to copy as another box does to set up
+_HELD_JOB_BYTES = 4 * ROW_JOB_BYTES  # neighbours share chunks, which two threads would both decode
+
+
+class WindowReader(Reader):
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
+        self._frame = Frame(view)
+
+    def layout(self) -> Layout:
+        return layout_of(self.view)
+
+    def hold(self, stored_rows: np.ndarray, memory: np.ndarray) -> Held:
+        return _HeldBoxes(self, self._frame, stored_rows, memory)
+
+    def jobs(self, stored_rows: Rows, out: np.ndarray, keep_chunks: bool) -> Iterator[Job]:
+        frame = self._frame
+        numbers, corners = frame.locate(stored_rows)
+        # A stretch of a file is read better than it is mapped, unless it is short.
+        is_stretch = frame.axes == (0,) and (is_run(stored_rows) or frame.span_bytes > _WASTE_BYTES)
+        if frame.source.in_ram or (not is_stretch and may_be_leased(frame.source.views[0].source)):
+            order, step = np.argsort(numbers, kind="stable"), max(1, 2 * ROW_JOB_BYTES // frame.span_bytes)
+            for some in (order[start : start + step] for start in range(0, len(order), step)):
+                yield partial(self._cut_from_arrays, numbers[some], corners[some], out, some)
+        else:
+            yield from self._box_jobs(numbers, corners, out, np.arange(len(out)))
+
+    def _cut_from_arrays(self, numbers: np.ndarray, corners: np.ndarray, out: np.ndarray, to: np.ndarray) -> None:
+        for number, some in groups(numbers):
+            if self._cut_in_place(self._frame.array(number), corners[some], out, to[some]):
+                counters.count_read(len(some) * out[0].nbytes)
+            else:
+                _run(self._box_jobs(numbers[some], corners[some], out, to[some]))
+
+    def _cut_in_place(self, view: View, corners: np.ndarray, out: np.ndarray, to: np.ndarray) -> bool:
+        """False unless the values lie in an ndarray, or can be mapped, and need no cast that must be checked."""
+        if len(view.casts) > 1 or not np.can_cast(view.source.dtype, view.dtype):
+            return False
+        if view.in_memory is not None:
+            self._frame.cut(view.in_memory, corners, out, to)
+            return True
+        if not may_be_leased(view.source):
+            return False
+        with naming_failures(view, view.axes[0]), leased_array(view.source) as stored:
+            if stored is not None:
+                self._frame.cut(view.taken_from(stored), corners, out, to)
+            return stored is not None
+
+    def _box_jobs(self, numbers: np.ndarray, corners: np.ndarray, out: np.ndarray, to: np.ndarray) -> Iterator[Job]:
+        frame = self._frame
+        boxes = frame.boxes(numbers, corners, _WASTE_BYTES, ROW_JOB_BYTES)
+
+        def read(box: int) -> None:
+            members, low = boxes.members(box), boxes.low[box]
+            view = frame.box(boxes.numbers[box], low, boxes.high[box])
+            if len(members) == 1 and set(frame.steps) == {1}:
+                read_now(view, range(view.shape[0]), out[to[members[0]]])
+            else:
+                frame.cut(read_now(view, range(view.shape[0])), corners[members] - low, out, to[members])
+
+        sizes = np.diff(boxes.edges) * frame.span_bytes
+        return _bundled(read, sizes, 0 if frame.source.is_remote else ROW_JOB_BYTES)
+
+
+class _HeldBoxes:
+    """The boxes around a shuffle window's rows, for as many as there is room."""
+
+    def __init__(self, reader: WindowReader, frame: Frame, stored_rows: np.ndarray, memory: np.ndarray) -> None:
+        self._reader, self._frame, self._stored_rows, self._memory = reader, frame, stored_rows, memory
+        numbers, self._corners = frame.locate(stored_rows)
+        self._boxes = boxes = frame.boxes(numbers, self._corners, waste_bytes=0)
+        self._sizes = sizes = (boxes.high - boxes.low).prod(1) * frame.point_bytes
+        by_worth = np.argsort(sizes / np.diff(boxes.edges), kind="stable")
+        self._kept = np.sort(by_worth[sizes[by_worth].cumsum() <= len(memory)])
+        self._starts = np.full(len(sizes), -1)  # in `memory`
+        self._starts[self._kept] = sizes[self._kept].cumsum() - sizes[self._kept]
+        self._box_of = np.empty_like(boxes.order)
+        self._box_of[boxes.order] = np.repeat(np.arange(len(sizes)), np.diff(boxes.edges))
+
+    def jobs(self) -> Iterator[Job]:
+        sizes = self._sizes[self._kept]
+        is_split = (sizes > _HELD_JOB_BYTES) | self._frame.source.is_remote
+        small = self._kept[~is_split]
+        bundles = _bundled(lambda k: _run(self._box_jobs(small[k])), sizes[~is_split], _HELD_JOB_BYTES)
+        return itertools.chain(bundles, itertools.chain.from_iterable(map(self._box_jobs, self._kept[is_split])))
+
+    def _box_jobs(self, box: int) -> Iterator[Job]:
+        view = self._frame.box(self._boxes.numbers[box], self._boxes.low[box], self._boxes.high[box])
+        return read_jobs(view, range(view.shape[0]), self._values(box), keep_chunks=True)
+
+    def _values(self, box: int) -> np.ndarray:
+        shape = self._frame.shape_of(self._boxes.high[box] - self._boxes.low[box])
+        return array_in(self._memory[self._starts[box] :], shape, self._frame.source.dtype)
+
+    def gather(self, slots: np.ndarray, out: np.ndarray) -> None:
+        frame, boxes = self._frame, self._box_of[slots]
+        is_held = self._starts[boxes] >= 0
+        if not is_held.all():
+            values = np.empty((np.count_nonzero(~is_held), *out.shape[1:]), out.dtype)
+            _run(self._reader.jobs(self._stored_rows[slots[~is_held]], values, keep_chunks=True))
+            out[~is_held] = values
+        to = np.flatnonzero(is_held)
+        boxes = boxes[to]
+        corners = self._corners[slots[to]] - self._boxes.low[boxes]
+        if frame.axes == (0,) and len(to):  # all boxes together are one array
+            shape = frame.shape_of([len(self._memory) // frame.point_bytes])
+            corners += self._starts[boxes, None] // frame.point_bytes
+            frame.cut(array_in(self._memory, shape, frame.source.dtype), corners, out, to)
+            return
+        for box, some in groups(boxes):
+            frame.cut(self._values(box), corners[some], out, to[some])
+
+
+def _bundled(read: Callable[[int], None], sizes: np.ndarray, job_bytes: int) -> Iterator[Job]:
+    """Jobs that each read consecutive boxes."""
+    bundles = np.arange(len(sizes)) if job_bytes == 0 else (sizes.cumsum() - sizes) // job_bytes
+    return (partial(_run, [partial(read, box) for box in some]) for _, some in groups(bundles))
+
+
+def _run(jobs: Iterable[Job]) -> None:
+    for job in jobs:
+        job()

@@ -1,0 +1,111 @@
+"""Windows in a graph: a source that fits is uploaded once, and they are cut on the device."""
+
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gpuslab
+from tests.graph.framework import T, theano
+from tests.graph.test_feed import assert_serves
+from tests.support import FORMATS, Spent, assert_same, examples, sample, slow, write_npy
+from tests.test_windows import by_numpy, slices_of, windowings
+
+SERIES = sample((400, 6))
+
+
+def picker(variable):
+    rows = T.lvector()
+    return theano.function([rows], variable[rows])
+
+
+def fetched(windows, rows):
+    """What a compiled function would get, with none to compile."""
+    from gpuslab.device.choice import backend_for
+
+    return np.asarray(gpuslab.load(windows)._dataset.fetch(backend_for(), rows, lambda: None))
+
+
+@pytest.mark.parametrize("dtype", ["u1", slow("i2"), "f4", slow("i8")])
+def test_any_cut(dtype):
+    gpuslab.configure(memory="64MB")
+    shapes = [(7, 4, 3, 5, 4, 3), (6, 4, 3, 5, 4, 3)]
+
+    @settings(max_examples=examples(60))
+    @given(windowings(shapes[1]), st.data())
+    def check(how, data):
+        longer = [length + 2 * (axis in np.array(how["axis"]) % 6) for axis, length in enumerate(shapes[1])]
+        others = [shapes[0], longer] if 0 in np.array(how["axis"]) % 6 else [shapes[1], longer]
+        arrays = [sample(shape, dtype, seed) for seed, shape in enumerate([shapes[1], *others])]
+        expected = np.concatenate([by_numpy(array, **how) for array in arrays])
+        index = slices_of(data.draw, expected.shape)
+        if expected[index].size:
+            rows = np.random.RandomState(0).randint(len(expected[index]), size=40)
+            assert_same(fetched(gpuslab.windows(arrays, **how)[index], rows), expected[index][rows])
+
+    check()
+
+
+@pytest.mark.parametrize("name", ["ndarray", "hdf5, gzip"])
+def test_a_source_that_fits_is_uploaded_once(tmp_path, name):
+    gpuslab.configure(memory=40_000)  # the windows take 217,000
+    windows, expected = gpuslab.windows(FORMATS[name](tmp_path, SERIES), 24), by_numpy(SERIES, 24)
+    x, spent = gpuslab.load(windows), Spent()
+    pick = picker(x)
+    for rows in np.array_split(np.random.RandomState(0).permutation(len(expected)), 30):
+        assert_same(pick(rows), expected[rows])
+    feed = gpuslab.Feed(x, batch_size=8)
+    read = theano.function([feed.index], feed.batch[0])
+    for _ in range(2):
+        for i in feed:
+            assert_same(read(i), expected[feed.rows(i)])
+    assert spent.bytes_uploaded == SERIES.nbytes
+    assert gpuslab.stats().slab_bytes_peak <= 40_000
+
+
+def test_one_look_uploads_its_own_windows_only(tmp_path):
+    tokens, spent = np.arange(100_000, dtype="i4"), Spent()
+    assert_same(picker(gpuslab.load(gpuslab.windows(write_npy(tmp_path, tokens), 16)))([5]), [tokens[5:21]])
+    assert spent.bytes_uploaded == 64
+
+
+@pytest.mark.parametrize("memory", [6000, 14_000, 100_000], ids=["streams", "one source fits", "fits"])
+def test_inputs_and_targets_at_any_budget(tmp_path, memory):
+    gpuslab.configure(memory=memory)
+    series = gpuslab.open(FORMATS["zarr 2"](tmp_path, SERIES))
+    arrays = np.arange(386), gpuslab.windows(series[:-3], 12), gpuslab.windows(series[12:], 3)
+    feed, expected = gpuslab.Feed(*arrays, batch_size=8), gpuslab.batches(*arrays, batch_size=8)
+    assert_serves(feed, expected)
+    gpuslab.configure(memory=6000)
+    assert_serves(feed, expected)
+    x, i = gpuslab.load(arrays[1]), T.lscalar()
+    batch = theano.function([i], x[8 * i : 8 * i + 8])
+    assert_same(np.concatenate([batch(k) for k in range(49)]), by_numpy(SERIES[:-3], 12))
+
+
+def test_whole_sets_dtypes_set_value_and_pickles(tmp_path):
+    gpuslab.configure(memory=40_000)
+    expected = by_numpy(SERIES, 24)
+    x = gpuslab.load(gpuslab.windows(write_npy(tmp_path, SERIES.astype("f8")), 24), dtype="float32")
+    np.testing.assert_allclose(x[:, 20:].mean(0).eval(), expected[:, 20:].mean(0), 1e-5)
+    pick = picker(x)
+    assert_same(pickle.loads(pickle.dumps(x)).get_value(), expected)
+    for value in (expected[:40] + 1, gpuslab.windows(SERIES.astype("u1") + 2, 24), gpuslab.windows(SERIES[::-1], 24)):
+        x.set_value(value)
+        assert_same(pick([7, 0, 30]), value[[7, 0, 30]].astype("f4"))
+
+
+def test_a_change_of_a_borrowed_source_shows():
+    gpuslab.configure(memory=40_000)
+    arrays = [SERIES[:50].copy(), SERIES[50:].copy()]
+    x = gpuslab.load(gpuslab.windows(arrays, 24))
+    feed, pick = gpuslab.Feed(x, batch_size=16), picker(x)
+    read = theano.function([feed.index], feed.batch[0])
+    for step, i in enumerate(feed):
+        expected = np.concatenate([by_numpy(array, 24) for array in arrays])
+        assert_same(read(i), expected[feed.rows(i)])
+        arrays[1][step * 13 % 350] += 1
+        assert_same(pick(np.arange(27, 354, 9)), by_numpy(arrays[1], 24)[::9])
+        arrays[step % 2][step % 50] += 1
