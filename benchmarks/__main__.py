@@ -28,7 +28,9 @@ CASES = {
     "views": "looking:views_and_start",
     "scale": "scale:first_batch_and_memory",
     "shuffle": "shuffle:against_limit_and_peers",
+    "windows": "windows:series_and_crops",
 }
+WITH_PEERS = {"shuffle", "windows", "sparse"}
 PEERS_ENVIRONMENT = str(Path(__file__).with_name("peers.yml"))
 
 
@@ -44,7 +46,7 @@ def main():
         for case in options.cases or CASES:
             subprocess.run([sys.executable, "-m", "benchmarks", "--folder", options.folder, case], check=True)
         return
-    if options.cases == ["shuffle"] and os.environ.get("GPUSLAB_ENV_FILE") != PEERS_ENVIRONMENT:
+    if options.cases[0] in WITH_PEERS and os.environ.get("GPUSLAB_ENV_FILE") != PEERS_ENVIRONMENT:
         command = ["scripts/in-env", "python", "-m", "benchmarks", *sys.argv[1:]]
         os.execve(command[0], command, {**os.environ, "GPUSLAB_ENV_FILE": PEERS_ENVIRONMENT})
     if options.cases == ["overlap"] and "simulated-card" not in os.environ.get("LD_LIBRARY_PATH", ""):

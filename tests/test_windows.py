@@ -157,7 +157,8 @@ def test_dtypes_windows_of_windows_and_pickles(tmp_path):
         gpuslab.open(gpuslab.windows(write_npy(tmp_path, VOLUME.astype("f8")), 5, 2), dtype="f4"),
         gpuslab.windows(gpuslab.open(tmp_path / "data.npy", dtype="f4"), 5, 2),
     ]:
-        assert len(pickled := pickle.dumps(windows)) < 3000
+        pickled = pickle.dumps(windows)
+        assert len(pickled) < 3000
         assert_epoch_is_right(pickle.loads(pickled), expected, batch_size=3)
     assert_same(gpuslab.windows(windows, (2, 3), axis=(0, 2)), by_numpy(expected, (2, 3), axis=(0, 2)))
     with pytest.raises(ValueError, match="uint8 can't hold"):

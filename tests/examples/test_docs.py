@@ -38,6 +38,10 @@ def program(tmp_path, monkeypatch):
     with h5py.File("data.h5", "w") as file:
         file["images"], file["labels"] = images, labels
     zarr.save_array("images.zarr", images, chunks=(100, 784))
+    zarr.save_array("t2m.zarr", sample((400, 8, 16)), chunks=(24, 8, 16))
+    for name, depth in {"scan1": 70, "scan2": 96}.items():
+        np.save(name, sample((depth, 80, 80), "int16"))
+        np.save(name.replace("scan", "mask"), sample((depth, 80, 80), "bool"))
     X, Y, weights = T.fmatrix(), T.ivector(), theano.shared(np.zeros((784, 10), "float32"))
     cost = T.nnet.categorical_crossentropy(T.nnet.softmax(X.dot(weights)), Y).mean()
     model = {"X": X, "Y": Y, "cost": cost, "updates": [(weights, weights - 0.1 * T.grad(cost, weights))]}

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import gpuslab
-from examples import digits
+from examples import digits, forecaster, segmenter
 from tests.simulated_card import WITH_CARD
 
 CHECKOUT = Path(__file__).parents[2]
@@ -37,6 +37,17 @@ def test_a_program_gives_what_its_twin_gives(tmp_path, name):
         results.append(namespace["main"](digits.write(tmp_path)))
     assert results[0] == results[1]
     assert results[0]["error"] < 0.2
+
+
+def test_the_forecaster_beats_persistence(tmp_path):
+    gpuslab.configure(memory="2MB")  # holds the field, and a seventh of its windows
+    errors = forecaster.main(tmp_path)
+    assert errors["forecast"] < errors["persistence"] / 2
+
+
+def test_the_segmenter_beats_a_threshold(tmp_path):
+    errors = segmenter.main(tmp_path)
+    assert errors["model"] < errors["threshold"] / 2
 
 
 @pytest.mark.slow
