@@ -83,7 +83,7 @@ def as_advised(data, *names):
     [message] = [str(each.message) for each in caught if each.category is GpuslabWarning]
     assert all(name in message for name in names), message
     is_missing = False
-    for step in message.partition("To apply that, ")[2][:-1].split(", and then "):
+    for step in message.partition("open it with unpack=True, or ")[2][:-1].split(", and then "):
         verb, code = re.fullmatch(r"(take x =|treat|compute) (.*?)(?: as missing)?", step).groups()
         if verb == "treat":
             is_missing = eval(code, {"x": x})

@@ -28,6 +28,7 @@ def open(
     axis: int = 0,
     split: str | None = None,
     strict: bool = False,
+    unpack: bool = False,
     stored_dtype: DTypeLike | None = None,
     shape: Sequence[int] | None = None,
     offset: int = 0,
@@ -46,6 +47,8 @@ def open(
         axis: The axis of the samples. It becomes the first, as with `numpy.moveaxis`.
         split: Which split of one of Fuel's files.
         strict: Make a chunk that is absent an error, and not its fill value.
+        unpack: Give floats, with NaN where values are missing, as `scale_factor`, `_FillValue` and the other
+            attributes of the CF conventions prescribe. Each shard may have its own.
         stored_dtype, shape, offset: Of a file without a header. The first length may be -1.
         storage_options: For fsspec, with a URL.
 
@@ -56,7 +59,7 @@ def open(
     _require_known(unknown, open)
     raw = {"stored_dtype": stored_dtype, "shape": shape, "offset": offset}
     choice = {"field": field, "axis": axis, "split": split, "strict": strict, "storage_options": storage_options}
-    return LazyArray(open_view(source, key, dtype=dtype, borrow=True, **choice, **raw))
+    return LazyArray(open_view(source, key, dtype=dtype, borrow=True, unpack=unpack, **choice, **raw))
 
 
 def load(

@@ -8,7 +8,7 @@ import click
 
 import gpuslab
 from gpuslab.cli.printing import json_option, show
-from gpuslab.cli.source_options import source_options, storage_option
+from gpuslab.cli.source_options import source_options, storage_option, unpack_option
 
 _device_option = click.option(
     "--device", help="As Theano names it: cuda1, opencl0:0. Default: as THEANO_FLAGS, or cuda."
@@ -23,6 +23,7 @@ _device_option = click.option(
 @click.option("--memory", help="The card's free memory: 4GB, 4GiB, or 80% of the live card's. Default: ask the card.")
 @click.option("--reserve", help="The part of that for the model: 1GiB, 30%. Default: a quarter, at least 512 MiB.")
 @_device_option
+@unpack_option
 @storage_option
 @json_option
 def plan(paths: tuple[str, ...], as_json: bool, **options: Any) -> int:
@@ -43,6 +44,7 @@ def plan(paths: tuple[str, ...], as_json: bool, **options: Any) -> int:
 @click.option("--batch-size", type=click.IntRange(1), default=128, show_default=True)
 @click.option("--seconds", type=click.FloatRange(0), default=3.0, show_default=True, help="For each of the two reads.")
 @_device_option
+@unpack_option
 @json_option
 def bench(path: str, as_json: bool, **options: Any) -> None:
     """Measure shuffled reading of a file, and say whether the disk, decoding or the upload limits it.

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpuslab.errors import WrongTypeError
+from gpuslab.errors import ArgumentError, WrongTypeError
 from gpuslab.loader.lazy import LazyArray
 from gpuslab.loader.snapshot import copied
 from gpuslab.sources.meaning import warn_of_meaning
-from gpuslab.sources.options import Options
+from gpuslab.sources.options import WHERE_PACKED, Options
+from gpuslab.sources.unpacking import Unpacked
+from gpuslab.sources.variables import VariableSource
 from gpuslab.sources.view import View
 
 
@@ -23,12 +25,20 @@ def open_view(data: Any, key: str | None = None, *, dtype: Any = None, borrow: b
         view = data._view
         if view.location and may_lack_chunks(view) and not view.location.options.strict:
             chosen.refuse("strict", "This array is already open")
+        if chosen.unpack and chosen.unpack != WHERE_PACKED and not _was_opened_unpacked(view):
+            raise ArgumentError("This array is already open, with its values as stored. Open it anew with unpack=True.")
     else:
         view = View.of(data, chosen)
         warn_of_meaning(view.source)
     if not borrow and view.in_memory is not None and view.source.borrowed:
         view = copied(view)
     return view if dtype is None else view.astype(dtype)
+
+
+def _was_opened_unpacked(view: View) -> bool:
+    if view.location:
+        return bool(view.location.options.unpack)
+    return isinstance(view.source, (Unpacked, VariableSource))
 
 
 def may_lack_chunks(view: View) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpuslab.errors import UnreadableError, warn_once
-from gpuslab.sources.meaning import labels_of, meaning_of
+from gpuslab.sources.meaning import Meaning, labels_of, meaning_of
 from gpuslab.sources.options import Opened
 from gpuslab.sources.protocol import details_of
 
@@ -35,23 +35,25 @@ _USUAL = {other + end: usual for usual, others in _SPELLINGS.items() for other i
 class Agreement:
     """What the first shard says of its values. Another may differ in spelling, and in its attributes' dtypes."""
 
-    def __init__(self, opened: Opened) -> None:
+    def __init__(self, opened: Opened, is_unpacked: bool) -> None:
         details = details_of(opened.source)
-        self._name, self._meaning = opened.source.name, meaning_of(details, opened.source.dtype)
+        self._name, self._is_unpacked = opened.source.name, is_unpacked
+        self._meaning = Meaning() if is_unpacked else meaning_of(details, opened.source.dtype)
         self._key = re.sub(r"\d+", "0", opened.key or "")  # shards may be numbered inside too
         self._labels = labels_of(details.attributes)
         self.difference: str | None = None  # the latest that was warned of
 
     def check(self, opened: Opened) -> None:
         """Refuses another name or packing. Warns of the rest, which may be harmless, as only the user can tell."""
-        other = Agreement(opened)
+        other = Agreement(opened, self._is_unpacked)
         mine, theirs = self._meaning, other._meaning
         is_missing_alike = set(mine.missing) == set(theirs.missing)
         is_packed_alike = _alike(mine.scale, theirs.scale) and _alike(mine.offset, theirs.offset)
         if self._key != other._key or not is_packed_alike or not (is_missing_alike or mine.fill == theirs.fill):
+            cure = "with unpack=True, which gives each its own packing" if self._key == other._key else "apart"
             raise UnreadableError(
                 f"{other._name} is no shard of the same array as {self._name}: it has another name or packing "
-                f"({other._described()} against {self._described()}). Open them apart."
+                f"({other._described()} against {self._described()}). Open them {cure}."
             )
         differences = {
             name: f"{name} ({other._labels[name]!r} against {label!r})"
@@ -63,9 +65,10 @@ class Agreement:
             differences["values"] = f"what its values mean ({other._described()} against {self._described()})"
         if differences:
             self.difference = f"{other._name} differs from {self._name} in {' and '.join(differences.values())}"
+            cure = "with unpack=True" if list(differences) == ["values"] else "apart"
             warn_once(
-                f"{self.difference}, and gpuslab joins their values as stored. "
-                "Open them apart, unless they mean the same.",
+                f"{self.difference}, and gpuslab joins their values as they are. "
+                f"Open them {cure}, unless they mean the same.",
                 about=f"the {list(differences)} of the shards after {self._name}",
             )
 

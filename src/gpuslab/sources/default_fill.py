@@ -6,14 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from gpuslab.sources.meaning import default_fill, follows_default_fill, warn_of_meaning
+from gpuslab.sources.meaning import default_fill, reserves_default_fill, warn_of_meaning
 from gpuslab.sources.protocol import chunk_region, details_of
 
 
 def searched_for_default_fill(source: Any) -> Any:
-    """Bytes use their whole range, so netCDF's conventions give them no missing value."""
-    is_searched = source.dtype.itemsize > 1 and follows_default_fill(details_of(source), source.dtype)
-    return FillSearch(source) if is_searched else source
+    return FillSearch(source) if reserves_default_fill(details_of(source), source.dtype) else source
 
 
 class FillSearch:

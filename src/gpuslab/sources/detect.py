@@ -28,6 +28,8 @@ from gpuslab.sources.options import Location, Opened, Options
 from gpuslab.sources.protocol import Source
 from gpuslab.sources.remarks import Remarks
 from gpuslab.sources.sliceable import SliceableSource
+from gpuslab.sources.unpacking import unpacked
+from gpuslab.sources.variables import VariableSource
 from gpuslab.sources.versions import Versions
 
 _FOR_FILES = "key split stored_dtype shape offset"
@@ -74,7 +76,7 @@ def _open_named(names: Any, options: Options) -> tuple[Opened, Location]:
         warn_once(message, about=f"the order of {paths[0]}")
 
     first = open_stored(paths[0], options, versions, remarks[paths[0]])
-    key, agreement = first.key, Agreement(first)
+    key, agreement = first.key, Agreement(first, bool(options.unpack))
     del first
 
     def open_shard(path: str) -> Source:
@@ -83,7 +85,7 @@ def _open_named(names: Any, options: Options) -> tuple[Opened, Location]:
         source, _, rows = _arranged(opened, options)
         return source if rows is None else cast(Source, Picked(source, rows))
 
-    shards = Shards(paths, open_shard)
+    shards = Shards(paths, open_shard, widens=bool(options.unpack))
     shards.difference = agreement.difference
     _report_unread(shards, remarks)
     is_shared = key and not re.search(r"\d", key)
@@ -120,7 +122,7 @@ def _arranged(opened: Opened, options: Options) -> Opened:
     if axis % rank and opened.rows is not None:
         raise ArgumentError("A split is of the first axis. Leave axis= out.")
     source = permuted(source, [axis % rank, *(k for k in range(rank) if k != axis % rank)])
-    return opened._replace(source=searched_for_default_fill(source))
+    return opened._replace(source=searched_for_default_fill(unpacked(source, options.unpack)))
 
 
 def _adopt(data: Any, options: Options) -> tuple[Opened, str | None]:
@@ -138,7 +140,7 @@ def _adopt(data: Any, options: Options) -> tuple[Opened, str | None]:
     if isinstance(data, np.ndarray):
         return Opened(MemorySource(data)), None
     if is_array_like(data):
-        return Opened(ForeignSource(data)), None
+        return Opened(VariableSource(data) if options.unpack else ForeignSource(data)), None
     if isinstance(data, (list, tuple, range)) or hasattr(data, "__array__"):
         try:
             return Opened(MemorySource(np.asarray(data))), None

@@ -13,6 +13,10 @@ import numpy as np
 from gpuslab.errors import warn_once
 from gpuslab.sources.protocol import Details, details_of
 
+ATTRIBUTES = (
+    *("scale_factor", "add_offset", "_Unsigned", "_FillValue", "missing_value"),
+    *("valid_range", "valid_min", "valid_max"),
+)
 DEFAULT_FILL = "netCDF's default fill value"
 _ARRAY_FILL = "a fill value"  # of the array itself, not in an attribute
 _DEFAULT_FILLS = {
@@ -62,24 +66,26 @@ class Meaning(NamedTuple):
         return ", and then ".join(steps)
 
 
-def meaning_of(details: Details, dtype: np.dtype, with_default_fill: bool = False) -> Meaning:
-    attributes = details.attributes
-    is_retyped = (dtype.kind, _text(attributes.get("_Unsigned", "")).lower()) in (("i", "true"), ("u", "false"))
+def meaning_of(
+    details: Details, dtype: np.dtype, with_default_fill: bool = False, zero_may_fill: bool = False
+) -> Meaning:
+    """`zero_may_fill` takes a fill value of 0 in xarray's Zarr 2 as xarray does, though it is too common to warn of."""
+    attributes, is_retyped = details.attributes, _is_retyped(details, dtype)
     meant = np.dtype(f"{'u' if dtype.kind == 'i' else 'i'}{dtype.itemsize}") if is_retyped else dtype
     # As floats, or small integers would overflow.
     packing = {
         name: value if isinstance(value, np.floating) else float(value)
         for name, neutral in (("scale_factor", 1), ("add_offset", 0))
-        for value in _numbers(attributes.get(name))[:1]
+        for value in numbers_in(attributes.get(name))[:1]
         if value != neutral
     }
 
     def as_values(numbers: Any) -> list[Any]:
-        found = (_as_value(number, meant, is_retyped) for number in _numbers(numbers))
+        found = (_as_value(number, meant, is_retyped) for number in numbers_in(numbers))
         return [value for value in found if value is not None]
 
     missing = {name: as_values(attributes.get(name)) for name in ("_FillValue", "missing_value")}
-    bounds = {name: _numbers(attributes.get(name)) for name in ("valid_range", "valid_min", "valid_max")}
+    bounds = {name: numbers_in(attributes.get(name)) for name in ("valid_range", "valid_min", "valid_max")}
     if len(bounds["valid_range"]) == 2:
         limits, bounds = bounds["valid_range"], {"valid_range": bounds["valid_range"]}
     else:
@@ -95,12 +101,14 @@ def meaning_of(details: Details, dtype: np.dtype, with_default_fill: bool = Fals
 
     names = ["_Unsigned"] * is_retyped + [*packing] + [name for name, said in {**missing, **bounds}.items() if said]
     if "_FillValue" not in attributes:
-        if with_default_fill or (names and dtype.itemsize > 1 and follows_default_fill(details, dtype)):
+        if with_default_fill or (names and reserves_default_fill(details, dtype)):
             name, value = DEFAULT_FILL, default_fill(dtype)
+        elif follows_default_fill(details, dtype) and numbers_in(details.fill_value) == [default_fill(dtype)]:
+            name, value = DEFAULT_FILL, None  # nobody chose it
         else:
             # xarray keeps _FillValue there in Zarr 2. Other writers put 0 there unasked.
-            by_xarray, is_zero = "_ARRAY_DIMENSIONS" in attributes, not any(_numbers(details.fill_value))
-            is_meant = (by_xarray and packing) if is_zero else (by_xarray or packing)
+            by_xarray, is_zero = "_ARRAY_DIMENSIONS" in attributes, not any(numbers_in(details.fill_value))
+            is_meant = (by_xarray and (packing or zero_may_fill)) if is_zero else (by_xarray or packing)
             name, value = _ARRAY_FILL, details.fill_value if is_meant else None
         missing[name] = as_values(value)
         names += [name] * len(missing[name])
@@ -117,22 +125,34 @@ def meaning_of(details: Details, dtype: np.dtype, with_default_fill: bool = Fals
     )
 
 
+def _is_retyped(details: Details, dtype: np.dtype) -> bool:
+    return (dtype.kind, _text(details.attributes.get("_Unsigned", "")).lower()) in (("i", "true"), ("u", "false"))
+
+
 def follows_default_fill(details: Details, dtype: np.dtype) -> bool:
     """Whether netCDF's default fill value marks missing values here: in a netCDF variable, or in a copy of one."""
     if default_fill(dtype) is None or "_FillValue" in details.attributes:
         return False
     # The largest unsigned number is anybody's choice.
-    return details.is_netcdf or (dtype.kind != "u" and _numbers(details.fill_value) == [default_fill(dtype)])
+    return details.is_netcdf or (dtype.kind != "u" and numbers_in(details.fill_value) == [default_fill(dtype)])
+
+
+def reserves_default_fill(details: Details, dtype: np.dtype) -> bool:
+    """Whether no true value equals it. Bytes use their whole range, and with the other sign it lies in the middle."""
+    return dtype.itemsize > 1 and follows_default_fill(details, dtype) and not _is_retyped(details, dtype)
+
+
+def has_default_filled_gaps(details: Details, dtype: np.dtype) -> bool:
+    return follows_default_fill(details, dtype) and details.has_known_gaps()
 
 
 def warn_of_meaning(source: Any, with_default_fill: bool = False) -> None:
     details = details_of(source)
-    with_default_fill = with_default_fill or (follows_default_fill(details, source.dtype) and details.has_known_gaps())
-    meaning = meaning_of(details, source.dtype, with_default_fill)
+    meaning = meaning_of(details, source.dtype, with_default_fill or has_default_filled_gaps(details, source.dtype))
     if meaning.names:
         warn_once(
             f"{source.name} carries {' and '.join(meaning.names)}, and gpuslab gives its values as stored. To apply "
-            f"that, {meaning.advice()}.",
+            f"that, open it with unpack=True, or {meaning.advice()}.",
             about=f"{meaning.advice()} in {source.name}",
         )
 
@@ -142,7 +162,7 @@ def _text(value: Any) -> str:
     return (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()
 
 
-def _numbers(attribute: Any) -> list[Any]:
+def numbers_in(attribute: Any) -> list[Any]:
     """Those that an attribute holds, in any writer's encoding. NaN is left out, since it speaks for itself."""
     found = []
     for value in attribute if isinstance(attribute, (list, tuple)) else np.ravel(attribute):

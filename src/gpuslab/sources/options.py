@@ -10,6 +10,9 @@ from gpuslab.errors import ArgumentError, NoKeysError
 from gpuslab.pickles import stable_name
 from gpuslab.sources.protocol import Source
 
+# For `unpack`, in the commands that take several arrays: those that aren't packed, such as labels, stay as they are.
+WHERE_PACKED = "where packed"
+
 
 @stable_name
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Options:
     shape: Any = None
     offset: int = 0
     storage_options: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
+    unpack: bool | str = False
 
     def refuse(self, names: str, reason: str) -> None:
         """For options that mean nothing to some source, and must not be ignored in silence."""

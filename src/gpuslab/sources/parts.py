@@ -20,6 +20,7 @@ from gpuslab.sources.fields import FieldSource
 from gpuslab.sources.flat import FlatRows, TransposedFile
 from gpuslab.sources.memory import MemorySource
 from gpuslab.sources.sliceable import SliceableSource
+from gpuslab.sources.unpacking import Unpacked
 
 TILE_BYTES = 4 * MiB
 _INDEX_BYTES = 32  # of scratch memory for each entry of a vector
@@ -82,6 +83,9 @@ def part_reader(source: Any, field: str | None = None) -> PartReader | None:
     if isinstance(source, FillSearch):
         inner = part_reader(source.inner, field)
         return inner and inner._replace(read=partial(_read_and_search, source, inner))
+    if isinstance(source, Unpacked):
+        inner = part_reader(source.inner)
+        return inner and inner._replace(read=partial(_read_unpacked, source, inner))
     if hasattr(source, "fill_value"):  # netCDF's PaddedSource, whose module would import h5py
         inner = part_reader(source.inner) if field is None else None
         return inner and inner._replace(read=partial(_read_padded, source, inner))
@@ -111,6 +115,13 @@ def part_reader(source: Any, field: str | None = None) -> PartReader | None:
 def _read_and_search(source: FillSearch, reader: PartReader, tile: Tile, out: np.ndarray) -> int:
     nbytes = reader.read(tile, out)
     source.search(out)
+    return nbytes
+
+
+def _read_unpacked(source: Unpacked, reader: PartReader, tile: Tile, out: np.ndarray) -> int:
+    stored = np.empty_like(out, source.inner.dtype)
+    nbytes = reader.read(tile, stored)
+    source.unpack(stored, out)
     return nbytes
 
 
