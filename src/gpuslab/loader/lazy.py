@@ -135,9 +135,14 @@ class LazyArray(Looks):
         out[...] = values
         return out
 
-    def describe(self) -> Description:
-        """Each column's min, max, mean, std and count of NaNs, in one pass."""
-        return describe(self._view)
+    def describe(self, axis: int | tuple[int, ...] | None = 0) -> Description:
+        """The min, max, mean, std and count of NaNs, in one pass that skips NaNs.
+
+        Args:
+            axis: The axes that are reduced, as in NumPy: 0 for each column's figures, (0, 2, 3) for those of each
+                channel of images, None for those of all values.
+        """
+        return describe(self._view, axis)
 
     def sum(self, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Any:
         return reduce(self._view, "sum", axis, out, keepdims, dtype=dtype)

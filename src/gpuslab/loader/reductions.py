@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuslab.common.ram import require_ram
 from gpuslab.common.sizes import MiB
-from gpuslab.errors import WrongTypeError
+from gpuslab.errors import ArgumentError, WrongTypeError
 from gpuslab.io.scan import scan
 from gpuslab.pickles import stable_name
 from gpuslab.sources.view import View
@@ -94,7 +94,7 @@ def _moment(view: View, name: str, axes: tuple[int, ...], ddof: float) -> np.nda
 
 @stable_name
 class Description(NamedTuple):
-    """Each has the shape of a row. NaNs are counted, and left out of the other figures."""
+    """Each has the axes that weren't reduced. NaNs are counted, and left out of the other figures."""
 
     min: np.ndarray
     max: np.ndarray
@@ -103,20 +103,55 @@ class Description(NamedTuple):
     nans: np.ndarray
 
 
-def describe(view: View, by_column: bool = True) -> Description:
+def describe(view: View, axis: Any) -> Description:
     if view.dtype.kind == "c":
         raise WrongTypeError(f"{view} is complex, and has no least or largest value. Use mean() and std().")
-    shape, axis = (view.shape[1:], 0) if by_column else ((), None)
+    axes = _reduced_axes(view, axis)
+    shape = [1 if each in axes else length for each, length in enumerate(view.shape)]
+    require_ram(math.prod(shape) * 8 * len(Description._fields), f"This description of {view}", "Reduce more axes.")
     least, most, mean, squares = np.full(shape, np.nan), np.full(shape, np.nan), np.zeros(shape), np.zeros(shape)
-    count = np.zeros(shape, np.int64)
+    count, done = np.zeros(shape, np.int64), 0
     with np.errstate(all="ignore"):
         for block in _blocks(view) if view.nbytes else ():
-            least, most = np.fmin(least, np.fmin.reduce(block, axis)), np.fmax(most, np.fmax.reduce(block, axis))
-            values, is_there = block.astype(np.float64), block == block
-            added = is_there.sum(axis)
-            block_mean = values.sum(axis, where=is_there) / np.maximum(added, 1)
-            shift, weight = block_mean - mean, added / np.maximum(count + added, 1)
-            squares = squares + np.square(values - block_mean).sum(axis, where=is_there) + shift**2 * count * weight
-            mean, count = mean + shift * weight, count + added
-        nans = (view.shape[0] if by_column else math.prod(view.shape)) - count
-        return Description(least, most, np.where(count, mean, np.nan)[()], np.sqrt(squares / count), nans)
+            at = slice(None) if 0 in axes else slice(done, done + len(block))
+            np.fmin(least[at], np.fmin.reduce(block, axes, keepdims=True), out=least[at])
+            np.fmax(most[at], np.fmax.reduce(block, axes, keepdims=True), out=most[at])
+            _merge(count[at], mean[at], squares[at], *_moments_without_nans(block, axes))
+            done += len(block)
+        mean[count == 0] = np.nan
+        std = np.sqrt(np.divide(squares, count, out=squares), out=squares)
+    nans = np.subtract(math.prod(view.shape[each] for each in axes), count, out=count)
+    return Description(*(figure.squeeze(axes)[()] for figure in (least, most, mean, std, nans)))
+
+
+def _reduced_axes(view: View, axis: Any) -> tuple[int, ...]:
+    rank = len(view.shape)
+    given = range(rank) if axis is None else axis if isinstance(axis, (tuple, list)) else [axis]
+    if any(isinstance(each, bool) or not isinstance(each, (int, np.integer)) for each in given):
+        raise WrongTypeError(f"axis={axis!r} is not an integer, a tuple of integers or None.")
+    axes = {int(each) % rank for each in given if -rank <= each < rank}
+    if len(axes) < len(given):
+        raise ArgumentError(f"axis={axis!r} repeats an axis, or names one that {view} doesn't have.")
+    return tuple(axes)
+
+
+def _moments_without_nans(block: np.ndarray, axes: tuple[int, ...]) -> tuple[Any, np.ndarray, np.ndarray]:
+    """The count, the mean and the sum of squared deviations."""
+    values, is_nan = block.astype(np.float64), block != block
+    count = math.prod(block.shape[each] for each in axes)
+    if has_nans := is_nan.any():
+        count -= is_nan.sum(axes, keepdims=True)
+        np.putmask(values, is_nan, 0)
+    mean = values.sum(axes, keepdims=True) / np.maximum(count, 1)
+    values -= mean
+    if has_nans:
+        np.putmask(values, is_nan, 0)
+    return count, mean, np.square(values, out=values).sum(axes, keepdims=True)
+
+
+def _merge(count: Any, mean: Any, squares: Any, added: Any, added_mean: np.ndarray, added_squares: np.ndarray) -> None:
+    """Into the first three. This stays accurate where a sum of squares cancels."""
+    shift, weight = added_mean - mean, added / np.maximum(count + added, 1)
+    squares += added_squares + shift * (count * weight) * shift
+    mean += np.where(np.isfinite(mean), shift * weight, added_mean)  # inf - inf is NaN
+    count += added
