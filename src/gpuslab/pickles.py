@@ -54,6 +54,8 @@ _HOMES = [
     ("sources.open_in_turn", None, "OpenInTurn _from_recipes"),
     ("sources.options", None, "Location Options"),
     ("sources.sliceable", None, "SliceableSource"),
+    ("sources.unpacking", None, "Unpacked"),
+    ("sources.variables", None, "VariableSource"),
     ("sources.view", None, "View _reopen"),
     ("sources.windows", None, "Corners Grid Windows"),
     ("tools.calculator", "calculator", "Plan"),

@@ -50,21 +50,26 @@ class Shards(Composite):
 
     difference: str | None = None  # in what their values mean
 
-    def __init__(self, paths: Sequence[str], open_one: Callable[[str], Source]) -> None:
+    def __init__(self, paths: Sequence[str], open_one: Callable[[str], Source], widens: bool = False) -> None:
+        """`widens` lets shards differ in dtype. Together they have one that holds the values of all."""
+
         @functools.lru_cache(most_open_files())
         def shard(number: int) -> Source:
             return open_one(paths[number])
 
         first, lengths = shard(0), []
+        dtype = first.dtype
         for source in map(shard, range(len(paths))):
-            if (source.shape[1:], source.dtype.name) != (first.shape[1:], first.dtype.name):
+            is_widened = widens and {dtype.kind, source.dtype.kind} <= set("iuf")
+            if source.shape[1:] != first.shape[1:] or not (is_widened or source.dtype.name == dtype.name):
                 raise UnreadableError(
                     f"{first.name} is {first.dtype.name} {first.shape} and {source.name} is {source.dtype.name} "
                     f"{source.shape}. Shards must agree in dtype and row shape: name only those of one array."
                 )
+            dtype = np.promote_types(dtype, source.dtype) if is_widened else dtype
             lengths.append(source.shape[0])
         super().__init__(first, f"{first.name} and {len(paths) - 1:,} more", sum(lengths))
-        self._shard, self._edges = shard, np.cumsum([0, *lengths])
+        self.dtype, self._shard, self._edges = dtype, shard, np.cumsum([0, *lengths])
 
     def route(self, rows: Rows) -> Iterator[Leg]:
         edges = self._edges

@@ -13,6 +13,7 @@ from gpuslab.errors import ArgumentError
 from gpuslab.pickles import stable_name
 from gpuslab.planning.plan import Array, Card, Sizes, plan_sizes
 from gpuslab.sources.names import is_path, without_secrets
+from gpuslab.sources.options import WHERE_PACKED
 from gpuslab.sources.view import numeric_dtype
 
 _LEAST_OUTSIDE_THE_POOL = 256 * MiB  # for the CUDA context, cuBLAS and kernels
@@ -46,6 +47,7 @@ def plan(
     memory: Size | None = None,
     reserve: Size | None = None,
     device: str | int | None = None,
+    unpack: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Plan:
     """Work the slab out from metadata. Needs neither Theano nor a GPU.
@@ -59,13 +61,14 @@ def plan(
         reserve: The part of that to leave to the model, as a size or a percentage. Default: the loader's headroom.
         device: The live card, as Theano names it ("cuda1", "opencl0:0", "cpu"). Default: as in THEANO_FLAGS or
             .theanorc.
+        unpack: As for `open`, in the sources that are packed.
         storage_options: For fsspec, with a URL.
 
     >>> plan = gpuslab.plan(shape=(34126, 187500), memory="4GiB", batch_size=128)
     >>> plan.fits, plan.batches_per_slab
     (False, 32)
     """
-    arrays, calls = _arrays(sources, shape, dtype, storage_options)
+    arrays, calls = _arrays(sources, shape, dtype, unpack, storage_options)
     batch_size = None if batch_size is None else whole_number(batch_size, "batch_size", 1)
     card = _card(memory, device)
     reserved = (
@@ -89,16 +92,20 @@ def plan(
     )
 
 
-def _arrays(sources: tuple[Any, ...], shape: Any, dtype: Any, storage_options: Any) -> tuple[list[Array], list[str]]:
+def _arrays(
+    sources: tuple[Any, ...], shape: Any, dtype: Any, unpack: bool, storage_options: Any
+) -> tuple[list[Array], list[str]]:
     """With the arguments that load each."""
     if bool(sources) == (shape is not None):
         raise ArgumentError("Give either files or a shape to plan for.")
     if shape is not None:
         return [Array("data", parse_shape(shape), numeric_dtype(dtype or "float32").name)], ["data"]
     from gpuslab.loader.opening import open_view
+    from gpuslab.sources.unpacking import is_unpacked
 
-    views = [open_view(source, storage_options=storage_options) for source in sources]
+    views = [open_view(source, unpack=unpack and WHERE_PACKED, storage_options=storage_options) for source in sources]
     calls = [repr(without_secrets(str(source))) if is_path(source) else "data" for source in sources]
+    calls = [call + ", unpack=True" * bool(unpack and is_unpacked(view.source)) for call, view in zip(calls, views)]
     if dtype is not None:
         largest = max(range(len(views)), key=lambda k: views[k].nbytes)
         views[largest] = views[largest].astype(dtype)

@@ -31,13 +31,13 @@ class Throughput(NamedTuple):
     limit: str  # "disk", "decoding" or "upload"
 
 
-def measure(source: Any, batch_size: int, seconds: float, device: str | None) -> Throughput:
+def measure(source: Any, batch_size: int, seconds: float, device: str | None, unpack: bool | str = False) -> Throughput:
     """Reads shuffled batches out of the page cache's reach, then the very same batches again."""
-    view = open_view(source)
+    view = open_view(source, unpack=unpack)
     for path in view.location.paths if view.location else ():
         evict(path)
     cold, n_batches = _read(LazyArray(view), batch_size, seconds, None)
-    warm, _ = _read(LazyArray(open_view(source)), batch_size, seconds, n_batches)
+    warm, _ = _read(LazyArray(open_view(source, unpack=unpack)), batch_size, seconds, n_batches)
     upload = _upload(device)
     is_decoding = view.source.chunks and cold > _AS_FAST * warm
     limit = "upload" if upload and upload < cold else "decoding" if is_decoding else "disk"
