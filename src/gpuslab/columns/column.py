@@ -41,7 +41,7 @@ class Layout(NamedTuple):
     row_bytes: int
     band_rows: int  # rows that are decoded together
     band_offset: int  # the first row that starts a band
-    in_ram: bool
+    in_ram: bool  # or as good for a shuffle
     sharing: Sharing | None = None
 
 

@@ -19,6 +19,7 @@ from gpuslab.sources.windows import Grid, Windows
 _MOST_DECODED_TWICE = 0.35  # at a block's end, as a share of the block
 _NEGLIGIBLE = 128  # the same waste counts for nothing where the windows are so many times larger
 _GOOD_READ_BYTES = 256 * KiB
+_MOST_REPEATS = 32  # of a value among the windows of a block, where a true shuffle would have nothing to decode
 _FEWEST_BLOCKS = 16
 _FEWEST_BLOCKS_OF_A_SERIES = 6  # which would else be decoded many times over
 
@@ -68,13 +69,16 @@ def layout_of(view: View) -> Layout:
     frame, taken = Frame(view), view.axes[0]
     source, first = frame.source, frame.source.views[0]
     is_flat = first.source.chunks is None and not (isinstance(first.source, Derived) or source.is_remote)
+    in_any_order = Layout(view.row_bytes, 1, 0, in_ram=True)
     if source.in_ram or not view.nbytes or (is_flat and len(frame.axes) > 1 and frame.span_bytes >= _GOOD_READ_BYTES):
-        return Layout(view.row_bytes, 1, 0, source.in_ram)
+        return in_any_order
 
     places, size, chunks = Places(source, taken), np.array(source.size), _chunks_along(first, frame.axes)
     is_series = isinstance(source.corners, Grid) and len(frame.axes) == 1
     advance = min(places.advance * (abs(taken.step) if isinstance(source.corners, Grid) else 1), frame.span[-1])
     line_bytes = math.prod((places.section - size[:-1] + frame.span[:-1]).tolist()) * frame.point_bytes
+    if is_flat and frame.span[-1] > _MOST_REPEATS * advance:
+        return in_any_order
     overlap = max(0, frame.span[-1] - advance)
     band_rows, band_offset = _bands(view, int(chunks[-1])) if is_series else (1, 0)
     decoded_twice = -(-overlap // chunks[-1]) * chunks[-1] if band_rows > 1 else overlap + chunks[-1] - 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from functools import partial
-from typing import Callable, Iterable, Iterator
+from typing import Callable, Iterable, Iterator, cast
 
 import numpy as np
 
@@ -14,8 +14,9 @@ from gpuslab.columns.read_jobs import ROW_JOB_BYTES, naming_failures, read_jobs,
 from gpuslab.columns.window_frame import Frame
 from gpuslab.columns.window_layout import layout_of
 from gpuslab.common import counters
-from gpuslab.common.rows import Rows, groups, is_run
+from gpuslab.common.rows import Rows, groups, is_run, pick, simplified
 from gpuslab.common.sizes import KiB
+from gpuslab.sources.flat import RowMajorFile
 from gpuslab.sources.leases import leased_array, may_be_leased
 from gpuslab.sources.view import View
 
@@ -37,9 +38,8 @@ class WindowReader(Reader):
     def jobs(self, stored_rows: Rows, out: np.ndarray, keep_chunks: bool) -> Iterator[Job]:
         frame = self._frame
         numbers, corners = frame.locate(stored_rows)
-        # A stretch of a file is read better than it is mapped, unless it is short.
-        is_stretch = frame.axes == (0,) and (is_run(stored_rows) or frame.span_bytes > _WASTE_BYTES)
-        if frame.source.in_ram or (not is_stretch and may_be_leased(frame.source.views[0].source)):
+        is_one_box = frame.axes == (0,) and is_run(stored_rows)
+        if frame.source.in_ram or (not is_one_box and may_be_leased(frame.source.views[0].source)):
             order, step = np.argsort(numbers, kind="stable"), max(1, 2 * ROW_JOB_BYTES // frame.span_bytes)
             for some in (order[start : start + step] for start in range(0, len(order), step)):
                 yield partial(self._cut_from_arrays, numbers[some], corners[some], out, some)
@@ -54,15 +54,23 @@ class WindowReader(Reader):
                 _run(self._box_jobs(numbers[some], corners[some], out, to[some]))
 
     def _cut_in_place(self, view: View, corners: np.ndarray, out: np.ndarray, to: np.ndarray) -> bool:
-        """False unless the values lie in an ndarray, or can be mapped, and need no cast that must be checked."""
+        """False unless the values lie in an ndarray or a flat file, and need no cast that must be checked."""
         if len(view.casts) > 1 or not np.can_cast(view.source.dtype, view.dtype):
             return False
         if view.in_memory is not None:
             self._frame.cut(view.in_memory, corners, out, to)
             return True
+        if _are_stretches(self._frame, view) and set(self._frame.steps) == {1}:
+            is_in_place = is_run(place := simplified(to))
+            values = out[place[0] : place[-1] + 1] if is_in_place else np.empty((len(to), *out.shape[1:]), out.dtype)
+            _read_stretches(view, corners[:, 0], np.full(len(to), self._frame.span[0]), values)
+            if not is_in_place:
+                out[to] = values
+            return True
         if not may_be_leased(view.source):
             return False
-        with naming_failures(view, view.axes[0]), leased_array(view.source) as stored:
+        first_rows = pick(view.axes[0], corners[:, 0] * (0 in self._frame.axes))
+        with naming_failures(view, first_rows), leased_array(view.source) as stored:
             if stored is not None:
                 self._frame.cut(view.taken_from(stored), corners, out, to)
             return stored is not None
@@ -100,10 +108,19 @@ class _HeldBoxes:
 
     def jobs(self) -> Iterator[Job]:
         sizes = self._sizes[self._kept]
+        if len(self._frame.source.views) == 1 and _are_stretches(self._frame, self._frame.array(0)):
+            bundles = groups((sizes.cumsum() - sizes) // ROW_JOB_BYTES)
+            return (partial(self._read_stretches, self._kept[some]) for _, some in bundles)
         is_split = (sizes > _HELD_JOB_BYTES) | self._frame.source.is_remote
         small = self._kept[~is_split]
         bundles = _bundled(lambda k: _run(self._box_jobs(small[k])), sizes[~is_split], _HELD_JOB_BYTES)
         return itertools.chain(bundles, itertools.chain.from_iterable(map(self._box_jobs, self._kept[is_split])))
+
+    def _read_stretches(self, boxes: np.ndarray) -> None:
+        out = self._memory[self._starts[boxes[0]] :][: self._sizes[boxes].sum()]
+        low, high = self._boxes.low[boxes, 0], self._boxes.high[boxes, 0]
+        _read_stretches(self._frame.array(0), low, high - low, out)
+        counters.count_read(out.nbytes)
 
     def _box_jobs(self, box: int) -> Iterator[Job]:
         view = self._frame.box(self._boxes.numbers[box], self._boxes.low[box], self._boxes.high[box])
@@ -130,6 +147,19 @@ class _HeldBoxes:
             return
         for box, some in groups(boxes):
             frame.cut(self._values(box), corners[some], out, to[some])
+
+
+def _are_stretches(frame: Frame, view: View) -> bool:
+    """Whether each box of this array is one stretch of a local file."""
+    return frame.axes == (0,) and isinstance(view.source, RowMajorFile) and view.is_verbatim and is_run(view.axes[0])
+
+
+def _read_stretches(view: View, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray) -> None:
+    """With no view for each, which would take longer than a small read."""
+    flat, rows = cast(RowMajorFile, view.source), view.axes[0].start + starts
+    with naming_failures(view, rows):
+        flat.read_stretches((flat.offset + rows * view.row_bytes).tolist(), (lengths * view.row_bytes).tolist(), out)
+        flat.end_read(out.nbytes)
 
 
 def _bundled(read: Callable[[int], None], sizes: np.ndarray, job_bytes: int) -> Iterator[Job]:
