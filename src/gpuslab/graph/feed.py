@@ -125,9 +125,9 @@ class Feed(Epochs[Any]):
             slab.append(fw.T.cast(rows, dtype.name))
         return tuple(batch), tuple(slab)
 
-    def __iter__(self) -> Iterator[int]:
+    def _take(self) -> tuple[int, int]:
         """Indices go on counting from epoch to epoch, so that an old one can never mean other rows."""
-        return self._pass(lambda: (self._upcoming(1).start, 1))
+        return self._upcoming(1).start, 1
 
     def slabs(self) -> Iterator[range]:
         """An epoch as ranges of indices. All of a range are on the device until the next range is asked for."""
@@ -195,10 +195,10 @@ class Feed(Epochs[Any]):
         uploader, position = self._reader(self._start), self._position
         n_left = self._sampler.n_batches(position) - position.batch
         piece_bytes = sum(each.need.nbytes for each in self._inputs)
-        # The next epoch may never come, so its first piece is uploaded only where the wait for it would show.
-        is_wanted = n_left > self._piece_batches or piece_bytes >= SMALL_BATCH_BYTES
+        # A plain loop's next epoch may never come, so its first piece is uploaded only where the wait would show.
+        is_wanted = self._is_stepping or n_left > self._piece_batches or piece_bytes >= SMALL_BATCH_BYTES
         is_wanted = is_wanted and not self._changes.reads_on_demand
-        piece = uploader.take(position.epoch, is_wanted and ledger().may_upload_ahead(piece_bytes))
+        piece = uploader.take(self._last_epoch_to_read(), is_wanted and ledger().may_upload_ahead(piece_bytes))
         for each, array in zip(self._inputs, self._arrays_of(piece)):
             each.show(array)
         self._first.container.storage[0] = np.array(index, np.int64)
@@ -247,8 +247,11 @@ class Feed(Epochs[Any]):
         for each in self._inputs:
             each.make_room()
         self._slabs = self._choose_slabs()
+        draws = self._sampler.order.draws
         for slab in filter(None, self._slabs):
             slab.drop_outdated_rows()
+            if draws and draws.edges is not None:  # by weight, some rows would stay absent for ever
+                slab.fill()
         self._resident = self._resident_rows()
         self._uploaded = [k for k, rows in enumerate(self._resident) if not self._is_resident(rows)]
         sampler, position, targets = self._sampler, self._position, self._targets()

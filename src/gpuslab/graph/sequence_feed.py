@@ -128,7 +128,7 @@ class SequenceFeed(Feed):
         longest = [max(1, int(lengths.max())) for lengths in buckets.lengths]
 
         def with_tokens(max_tokens: int) -> bool:
-            return fit(_worst_batches(Buckets(buckets.lengths, buckets.shuffle, buckets.batch_size, max_tokens, False)))
+            return fit(_worst_batches(buckets.with_max_tokens(max_tokens)))
 
         if with_tokens(max(longest)):
             max_tokens = estimates().largest_with(with_tokens, max(longest), too_many, within=0.02)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from functools import partial
-from typing import Any, Callable, Iterator, Sequence, Tuple
+from typing import Any, Callable, Sequence, Tuple
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from gpuslab.loader.epoch_reads import epoch_reads
 from gpuslab.loader.epochs import Epochs
 from gpuslab.loader.fingerprints import Fingerprint
 from gpuslab.pickles import stable_name
+from gpuslab.sampling.order import Order
 
 Arrays = Tuple[np.ndarray, ...]
 
@@ -39,13 +41,11 @@ class batches(Epochs[Arrays]):
             views = [column.view for column in self._columns]
             self._variables = {views.index(view): variable for variable, view in state["_variables"]}
             self._fingerprints = list(map(Fingerprint, self._columns or [None] * len(self._arrays)))  # or closed
+        self._sampler = dataclasses.replace(self._sampler, order=Order(*self._sampler.order))  # it may lack `draws`
         self._own_readers()
 
-    def __iter__(self) -> Iterator[Arrays]:
-        return self._pass(self._take)
-
     def _take(self) -> tuple[Arrays, int]:
-        epoch = self._position.epoch  # of the next one, which may never come, one window is read
+        epoch = self._last_epoch_to_read()
         while True:
             batch = self._reader(self._start).take(lambda latest: latest.epoch <= epoch)
             if not self._changes.finds_change(batch.rows):

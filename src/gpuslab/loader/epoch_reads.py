@@ -27,7 +27,8 @@ def epoch_reads(
     require_windows_fit(columns, sampler, position)
     order, lead = sampler.order, leading_column(columns)
     window_rows = sampler.largest_window(position) if order.shuffle else _sequential_rows(columns, lead, order.n_rows)
-    may_scatter = window_rows < order.n_rows  # one window that holds all the data is better kept
+    # One window that holds all the data is better kept. Draws have gaps and repeats, and each would end a read.
+    may_scatter = window_rows < order.n_rows and order.draws is None
     batch_rows = min(batch_rows, order.n_rows)
     plan = plan_windows(columns, window_rows, batch_rows, order.shuffle, may_scatter, grouped=not has_transform)
     return sampler.requests(position, window_rows, lead.view.band_start if lead.view else lambda rows: rows), plan

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import sys
 import weakref
 from functools import partial
 from typing import Any, Callable, Generic, Iterator, Mapping, Protocol, Sequence, TypeVar
@@ -55,6 +57,8 @@ class Epochs(Generic[Item], ShownInJupyter):
         equal_shards: True gives all ranks the same number of rows, and leaves a few out of each epoch. False gives
             every row to exactly one rank, as an evaluation needs.
         rows: Row numbers, which may repeat, or a mask. An epoch is these rows only.
+        weights: A number from 0 for each row of the arrays. Each epoch draws its rows by them anew, with replacement.
+        epoch_size: The rows of an epoch, for all ranks together. Without weights, the rows take turns.
         transform: Called on the worker threads as `transform(*arrays, rng)` for each batch, with a NumPy generator
             that depends on seed, epoch, rank and batch. It returns the arrays to serve, with the same number of rows.
         block_rows, window_rows: The shuffle's sizes. They default from the storage's layout.
@@ -65,6 +69,8 @@ class Epochs(Generic[Item], ShownInJupyter):
     # For checkpoints: where the item began that no loop has come back from, and whether its loop was left.
     _item_start: Position | None = None
     _was_left = False
+    _is_stepping = False  # whether the latest loop is one of `steps`
+    _took_one_item = False  # whether the latest loop was left at its first item, as `next(iter(...))` leaves it
 
     def __init__(
         self,
@@ -78,6 +84,8 @@ class Epochs(Generic[Item], ShownInJupyter):
         shard: tuple[int, int] | str | None = None,
         equal_shards: bool = True,
         rows: Any = None,
+        weights: Any = None,
+        epoch_size: int | None = None,
         transform: Callable[..., Any] | None = None,
         block_rows: int | None = None,
         window_rows: int | None = None,
@@ -99,12 +107,15 @@ class Epochs(Generic[Item], ShownInJupyter):
             raise ArgumentError("max_tokens= and time_major= are for sequences. Pass a result of gpuslab.sequences.")
         max_tokens = None if max_tokens is None else whole_number(max_tokens, "max_tokens", 1)
         sizes = {
+            "epoch_size": epoch_size,
             "batch_size": batch_size,
             "max_tokens": max_tokens,
             "block_rows": block_rows,
             "window_rows": window_rows,
         }
-        self._sampler = choose_sampler(self._columns, shuffle, seed, drop_last, shard, equal_shards, rows, **sizes)
+        self._sampler = choose_sampler(
+            self._columns, shuffle, seed, drop_last, shard, equal_shards, rows, weights, storage_options, **sizes
+        )
         shuffle = "full" if shuffle == "full" else bool(shuffle)
         self._position = Position()
         self._handed_out: Position | None = None  # the position, while a loop and not a state has set it
@@ -134,8 +145,21 @@ class Epochs(Generic[Item], ShownInJupyter):
 
     @property
     def epoch(self) -> int:
-        """The number of epochs finished. It advances when a loop runs to its end."""
-        return self._position.epoch
+        """The number of epochs finished. It advances when a loop runs to its end, or `steps` is done with an epoch."""
+        return (self._settled(self._position) if self._was_left else self._position).epoch
+
+    def __iter__(self) -> Iterator[Item]:
+        return self._pass(self._take)
+
+    def steps(self, n: int | None = None) -> Iterator[Item]:
+        """The next `n` batches, across the ends of epochs. Without `n` it never ends.
+
+        They are those that plain loops give. Reading goes on at an epoch's end, and from one call to the next.
+
+        >>> [len(x) for x, in gpuslab.batches(np.arange(10), batch_size=4).steps(5)]
+        [4, 4, 2, 4, 4]
+        """
+        return self._pass(self._take, math.inf if n is None else whole_number(n, "n", 0))
 
     def __len__(self) -> int:
         """The batches in a whole epoch, on this rank."""
@@ -150,7 +174,7 @@ class Epochs(Generic[Item], ShownInJupyter):
         arrays = [
             {**array, "fingerprint": each.value(may_read)} for array, each in zip(self._arrays, self._fingerprints)
         ]
-        return state.saved(self._sampler, position, self._settings, arrays)
+        return state.saved(self._sampler, self._settled(position), self._settings, arrays)
 
     def _state_for_checkpoint(self, position: Position, may_read: bool) -> dict[str, Any]:
         """It also fits the data as it first was, since a program that starts again has lost its changes in place."""
@@ -176,6 +200,7 @@ class Epochs(Generic[Item], ShownInJupyter):
         require_windows_fit(self._columns, sampler, position)
         self._forget()
         self._sampler, self._position, self._item_start = sampler, position, None
+        self._is_stepping = self._took_one_item = False
         self._loops += 1
 
     def close(self) -> None:
@@ -197,31 +222,32 @@ class Epochs(Generic[Item], ShownInJupyter):
 
     def __repr__(self) -> str:
         shapes = ", ".join(f"{array['dtype']} {array['shape']}" for array in self._arrays)
-        position = f"epoch {self.epoch}, batch {self._position.batch} of {len(self)}"
+        position = f"epoch {self._position.epoch}, batch {self._position.batch} of {len(self)}"
         return f"<gpuslab {type(self).__name__} of {shapes}: {position}>"
 
-    def _pass(self, take: Callable[[], tuple[Item, int]]) -> Iterator[Item]:
-        """One loop. `take` gives what comes at the present position, and how many batches that is."""
-        self._require_open()
-        self._require_same_data()
-        if self._changes.begin_loop():
-            self._forget()
-        self._loops += 1
-        loop, start = self._loops, self._position
-        self._item_start, self._was_left = None, False
+    def _take(self) -> tuple[Item, int]:
+        """What comes at the present position, and how many batches that is."""
+        raise NotImplementedError
+
+    def _pass(self, take: Callable[[], tuple[Item, int]], n_steps: float | None = None) -> Iterator[Item]:
+        """One loop: the rest of the epoch, or `n_steps` items from any epochs."""
+        follows_one_item = self._took_one_item
+        self._begin_loop(is_stepping=n_steps is not None)
+        loop, start, n_taken = self._loops, self._position, 0
         last, rows_before = self._sampler.n_batches(start), self._sampler.rows_before(start)
         if start.batch >= last > 0 and self._handed_out is start:
             message = "This loop is empty: the one before took the epoch's last batch, but wasn't run to its end."
-            warn_once(f"{message} zip and islice do that. Pass all arrays to one feed.", about="empty loops")
-        progress = self._progress_bar(rows_before(min(start.batch, last)), rows_before(last))
+            advice = "Pass all arrays to one feed, or count batches with steps()."
+            warn_once(f"{message} zip and islice do that. {advice}", about="empty loops")
+        progress = self._progress_bar(rows_before(min(start.batch, last)), rows_before(last), n_steps)
         try:
-            while (done := self._position.batch) < last:
+            while n_taken != n_steps and (done := self._position.batch) < last:
                 self._require_same_data()
                 item, n_batches = take()
-                self._item_start = self._position
+                self._item_start, n_taken = self._position, n_taken + 1
                 self._position = self._handed_out = Position(start.epoch, done + n_batches, start.earlier)
                 if progress:
-                    progress.advance(rows_before(done + n_batches) - rows_before(done))
+                    progress.advance(1 if n_steps else rows_before(done + n_batches) - rows_before(done))
                 self._after_item = [] if n_batches > 1 else None
                 yield item
                 del item
@@ -230,10 +256,16 @@ class Epochs(Generic[Item], ShownInJupyter):
                 waiting, self._after_item, self._item_start = self._after_item, None, None
                 for call in waiting or ():
                     call()
-        except BaseException:
+                if n_steps and self._position.batch == last:
+                    self._end_epoch()
+                    self._look_for_changes()
+                    start, last = self._position, len(self)
+        except BaseException as error:
             if loop == self._loops:
-                self._was_left = True
-                _stop(self._readers)
+                self._was_left, self._took_one_item = True, n_taken == 1 and isinstance(error, GeneratorExit)
+                # A program that takes single batches will be back. The threads end by themselves if it isn't.
+                if not (follows_one_item and self._took_one_item):
+                    _stop(self._readers)
             raise
         finally:
             if self._after_item:
@@ -241,7 +273,31 @@ class Epochs(Generic[Item], ShownInJupyter):
             self._after_item = None
             if progress:
                 progress.close()
-        self._end_epoch()
+        if n_steps is None:
+            self._end_epoch()
+
+    def _begin_loop(self, is_stepping: bool) -> None:
+        self._require_open()
+        self._require_same_data()
+        self._look_for_changes()
+        self._is_stepping |= is_stepping
+        if self._settled(self._position) is not self._position:
+            self._end_epoch()
+        self._loops += 1
+        self._item_start, self._was_left, self._took_one_item, self._is_stepping = None, False, False, is_stepping
+
+    def _look_for_changes(self) -> None:
+        if self._changes.begin_loop():
+            self._forget()
+
+    def _settled(self, position: Position) -> Position:
+        """For `steps`, an epoch is over with its last batch: no empty loop has to follow."""
+        is_over = self._is_stepping and position.batch >= self._sampler.n_batches(position)
+        return Position(position.epoch + 1) if is_over else position
+
+    def _last_epoch_to_read(self) -> int:
+        """Of the one after it, which may never come, one window is read."""
+        return sys.maxsize if self._is_stepping else self._position.epoch
 
     def _end_epoch(self) -> None:
         self._position = Position(self._position.epoch + 1)
@@ -253,8 +309,12 @@ class Epochs(Generic[Item], ShownInJupyter):
         elif call not in self._after_item:
             self._after_item.append(call)
 
-    def _progress_bar(self, rows_done: int, n_rows: int) -> Progress | None:
-        return Progress(self.epoch, rows_done, n_rows, self._progress == "auto") if self._progress else None
+    def _progress_bar(self, rows_done: int, n_rows: int, n_steps: float | None) -> Progress | None:
+        if not self._progress:
+            return None
+        if n_steps is None:
+            return Progress(f"epoch {self.epoch}", "rows", rows_done, n_rows, self._progress == "auto")
+        return Progress("steps", "batches", 0, None if n_steps == math.inf else int(n_steps), self._progress == "auto")
 
     def _reader(self, start: Callable[[], Any]) -> Any:
         """The running reader, or a new one from the present position."""

@@ -1,4 +1,4 @@
-"""An epoch's progress bar."""
+"""A loop's progress bar."""
 
 from __future__ import annotations
 
@@ -16,17 +16,17 @@ def _bar_class() -> type:
 
 
 class Progress:
-    def __init__(self, epoch: int, rows_done: int, n_rows: int, only_if_watched: bool) -> None:
+    def __init__(self, title: str, unit: str, done: int, total: int | None, only_if_watched: bool) -> None:
         disable = None if only_if_watched else False  # None: shown on a terminal and in Jupyter
-        self._bar = _bar_class()(desc=f"epoch {epoch}", initial=rows_done, total=n_rows, unit=" rows", disable=disable)
+        self._bar = _bar_class()(desc=title, initial=done, total=total, unit=f" {unit}", disable=disable)
         self._started = time.perf_counter()
         self._waited_before = counters.totals().seconds_waiting
 
-    def advance(self, n_rows: int) -> None:
+    def advance(self, count: int) -> None:
         if not self._bar.disable:
             share = (counters.totals().seconds_waiting - self._waited_before) / (time.perf_counter() - self._started)
             self._bar.set_postfix_str(f"{share:.0%} waiting for data", refresh=False)
-            self._bar.update(n_rows)
+            self._bar.update(count)
 
     def close(self) -> None:
         self._bar.close()

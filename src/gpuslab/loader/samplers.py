@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 
@@ -13,8 +13,9 @@ from gpuslab.common.arguments import whole_number
 from gpuslab.common.ranks import launched_shard
 from gpuslab.common.rows import checked
 from gpuslab.errors import ArgumentError, warn_once
+from gpuslab.loader.weights import checked_weights, choose_draws
 from gpuslab.sampling.bucket_sampler import BucketSampler
-from gpuslab.sampling.buckets import Buckets
+from gpuslab.sampling.buckets import Buckets, DrawnBuckets
 from gpuslab.sampling.epoch_sampler import Position, Sampler
 from gpuslab.sampling.order import BLOCKS_NEEDED, Blocking, Order, default_blocking, leading_column
 from gpuslab.sources.view import View
@@ -28,6 +29,9 @@ def choose_sampler(
     shard: tuple[int, int] | str | None,
     equal_shards: bool,
     rows: Any,
+    weights: Any,
+    storage_options: Mapping[str, Any] | None,
+    epoch_size: int | None,
     batch_size: int | None,
     max_tokens: int | None,
     block_rows: int | None,
@@ -46,8 +50,11 @@ def choose_sampler(
     if shuffle == "full" and block_rows not in (None, 1):
         raise ArgumentError(f"shuffle='full' reads single rows. Leave block_rows={block_rows} out.")
     rank, world = _checked_shard(shard)
-    subset = None if rows is None else _checked_subset(rows, columns[0].shape[0], sort=bool(shuffle))
-    n_rows = columns[0].shape[0] if subset is None else len(subset)
+    n_stored = columns[0].shape[0]
+    subset = None if rows is None else _checked_subset(rows, n_stored, sort=bool(shuffle))
+    weights = None if weights is None else checked_weights(weights, n_stored, storage_options)
+    draws = choose_draws(n_stored, subset, weights, epoch_size)
+    n_rows = draws.size if draws else n_stored if subset is None else len(subset)
 
     ragged = [column for column in columns if isinstance(column, RaggedColumn)]
     if ragged and (block_rows, window_rows) != (None, None):
@@ -56,7 +63,7 @@ def choose_sampler(
     window = None if window_rows is None else whole_number(window_rows, "window_rows", 1)
     layouts = [column.layout for column in columns]
     blocking = Blocking(1, 0, 1) if ragged else default_blocking(layouts, n_rows, world, block, window)
-    order = Order(n_rows, subset, bool(shuffle), whole_number(seed, "seed", 0), blocking, bool(equal_shards))
+    order = Order(n_rows, subset, bool(shuffle), whole_number(seed, "seed", 0), blocking, bool(equal_shards), draws)
     size = whole_number(max_tokens if batch_size is None else batch_size, "batch_size", 1)
     sampler = _with_a_batch(Sampler(order, size, bool(drop_last), rank, world))
     if ragged:
@@ -114,7 +121,8 @@ def _buckets(plain: Sampler, columns: Sequence[RaggedColumn], shuffle: bool | st
                 f"{np.arange(len(column.lengths))[subset][each.argmax()]} has {each.max():,} elements. Raise "
                 f"max_tokens, or leave them out with rows=sequences.lengths <= {max_tokens}."
             )
-    return Buckets(lengths, shuffle, plain.batch_size, max_tokens, plain.drop_last)
+    arguments = lengths, shuffle, plain.batch_size, max_tokens, plain.drop_last
+    return DrawnBuckets(plain.order.draws, *arguments) if plain.order.draws else Buckets(*arguments)
 
 
 def _warn_if_chunked(view: View | None) -> None:

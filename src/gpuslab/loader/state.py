@@ -9,11 +9,13 @@ from gpuslab.columns.column import Column
 from gpuslab.common.arguments import whole_number
 from gpuslab.errors import ArgumentError, warn_once
 from gpuslab.loader.fingerprints import digest, fingerprint, fingerprint_of_version_1
+from gpuslab.sampling.draws import Draws
 from gpuslab.sampling.epoch_sampler import Position, Sampler
 from gpuslab.sampling.order import Blocking
 
 VERSION = 2
 _FINGERPRINTS = {1: fingerprint_of_version_1, 2: fingerprint}  # all else is the same in both versions
+_NO_DRAWS = {"weights": None, "epoch_size": None}  # a state has these keys only where an epoch isn't one pass
 
 
 def describe(column: Column) -> dict[str, Any]:
@@ -30,7 +32,12 @@ def settings_of(sampler: Sampler, shuffle: bool | str, max_tokens: int | None) -
         "drop_last": sampler.drop_last,
         "equal_shards": order.equal_shards,
         "rows": None if order.subset is None else f"{len(order.subset)} rows, hash {digest(order.subset)}",
+        **(_draw_settings(order.draws) if order.draws else {}),
     }
+
+
+def _draw_settings(draws: Draws) -> dict[str, Any]:
+    return {"weights": None if draws.edges is None else f"hash {digest(draws.edges)}", "epoch_size": draws.size}
 
 
 def saved(
@@ -57,7 +64,7 @@ def restored(
     if state["version"] not in list(_FINGERPRINTS):
         raise ArgumentError(f"This state has version {state['version']!r}, not {VERSION}. Upgrade gpuslab.")
     try:
-        if differences := _differences(state, settings, columns):
+        if differences := _differences({**_NO_DRAWS, **state}, {**_NO_DRAWS, **settings}, columns):
             raise ArgumentError(f"This state belongs to other data or settings: {'; '.join(differences)}.")
         blocking = Blocking(*(whole_number(state[name], name, name != "block_offset") for name in Blocking._fields))
         epoch, batch, world = (whole_number(state[name], name, name == "world") for name in ("epoch", "batch", "world"))

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import heapq
 from functools import cached_property
-from typing import Iterator, Sequence
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 
 from gpuslab.pickles import stable_name
+from gpuslab.sampling.draws import Draws
 from gpuslab.sampling.permutations import key_of, shuffled
 
 # These decide the order, so they stay as they are.
@@ -30,13 +31,27 @@ class Buckets:
     ) -> None:
         self.lengths, self.shuffle, self.batch_size, self.max_tokens = lengths, shuffle, batch_size, max_tokens
         self._keys = np.maximum(np.max(lengths, axis=0), 1)
-        self._n_dropped = len(self._keys) % batch_size if drop else 0
+        self._n_dropped = self._n_rows % batch_size if drop else 0
         self.edges = _cut(self._bounds(self._keys), batch_size, max_tokens)
         if shuffle is True and not drop and len(self.edges) > _FEWEST_TO_SPLIT:
-            self.edges = _split_wasteful(self._keys[self._by_length], self.edges)
+            self.edges = self._with_less_padding(self.edges)
 
     def __len__(self) -> int:
         return len(self.edges) - 1
+
+    def with_max_tokens(self, max_tokens: int) -> Buckets:
+        return Buckets(self.lengths, self.shuffle, self.batch_size, max_tokens, False)
+
+    @property
+    def _n_rows(self) -> int:
+        return len(self._keys)
+
+    def _with_less_padding(self, edges: np.ndarray) -> np.ndarray:
+        return _split_wasteful(self._keys[self._by_length], edges)
+
+    def _unsorted(self, seed: int, epoch: int) -> np.ndarray:
+        """The positions of an epoch's sequences, before like lengths are put together."""
+        return shuffled(self._n_rows, key_of(seed, epoch, "rows")) if self.shuffle else np.arange(self._n_rows)
 
     @cached_property
     def _by_length(self) -> np.ndarray:
@@ -61,13 +76,37 @@ class Buckets:
 
     def batches(self, seed: int, epoch: int, numbers: np.ndarray) -> Iterator[np.ndarray]:
         """The positions of the sequences in these batches."""
-        n = len(self._keys)
-        order = (shuffled(n, key_of(seed, epoch, "rows")) if self.shuffle else np.arange(n))[: n - self._n_dropped]
+        order = self._unsorted(seed, epoch)[: self._n_rows - self._n_dropped]
         if self.shuffle is True:
             keys = self._keys[order]
             jitter = keys * _JITTER * (np.arange(len(order)) * _UNIT // len(order)) // _UNIT
             order = order[np.argsort(keys * _UNIT + jitter, kind="stable")]
         return (order[self.edges[number] : self.edges[number + 1]] for number in numbers)
+
+
+@stable_name
+class DrawnBuckets(Buckets):
+    """Of each epoch's draws. The longest sequence may fall in any batch, so all have as many rows as it allows."""
+
+    def __init__(self, draws: Draws, *arguments: Any) -> None:
+        self._draws = draws
+        super().__init__(*arguments)
+
+    def with_max_tokens(self, max_tokens: int) -> Buckets:
+        return DrawnBuckets(self._draws, self.lengths, self.shuffle, self.batch_size, max_tokens, False)
+
+    @property
+    def _n_rows(self) -> int:
+        return self._draws.size
+
+    def _with_less_padding(self, edges: np.ndarray) -> np.ndarray:
+        return edges
+
+    def _unsorted(self, seed: int, epoch: int) -> np.ndarray:
+        return self._draws.of_epoch(seed, epoch, bool(self.shuffle))[super()._unsorted(seed, epoch)]
+
+    def _bounds(self, lengths: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(lengths.max(), self._n_rows - self._n_dropped)
 
 
 def _cut(bounds: np.ndarray, batch_size: int, max_tokens: int | None) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Random permutations that are pure functions of a key."""
+"""Random permutations and numbers that are pure functions of a key."""
 
 from __future__ import annotations
 
@@ -24,6 +24,11 @@ def _hashed(values: np.ndarray, key: int) -> np.ndarray:
         mixed ^= mixed >> _U64(shift)
         mixed *= _U64(factor)
     return mixed ^ (mixed >> _U64(31))
+
+
+def random_bits(positions: np.ndarray, n_bits: int, key: int) -> np.ndarray:
+    """Some of an endless run of independent whole numbers below `2**n_bits`."""
+    return (_hashed(positions, key) & _U64(2**n_bits - 1)).astype(np.int64)
 
 
 def shuffled(length: int, key: int) -> np.ndarray:

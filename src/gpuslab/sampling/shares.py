@@ -13,7 +13,7 @@ from gpuslab.sampling.streams import Stream, stream_of
 
 def split_epoch(order: Order, epoch: int, world: int, earlier: Sequence[Sequence[int]] = ()) -> Split:
     """`earlier` has a (world, rows that each rank took) for each time that this epoch ran with other ranks."""
-    stream = stream_of(order, epoch)
+    stream = stream_of(order, epoch, earlier[0][0] if earlier else world)
     for stage, (earlier_world, rows_taken) in enumerate(earlier):
         stream = _Remainder(Split(stream, order, epoch, stage, earlier_world), rows_taken)
     return Split(stream, order, epoch, len(earlier), world)
@@ -32,9 +32,9 @@ class Split:
         self._order = order
         self._key = key_of(order.seed, epoch, stage, "windows")
         # The rows that equal shares leave over: a gap in the stream that moves with the epoch.
-        self._gap = stream.length % world if order.equal_shards else 0
-        self._dealt = stream.length - self._gap
-        self._gap_start = self._dealt - epoch * self._gap % (self._dealt + 1)
+        self.gap = stream.length % world if order.equal_shards else 0
+        self._dealt = stream.length - self.gap
+        self._gap_start = self._dealt - epoch * self.gap % (self._dealt + 1)
 
     def size(self, rank: int) -> int:
         return share_size(self._dealt, rank, self.world, equal_shards=False)
@@ -43,16 +43,16 @@ class Split:
         return -(-self.size(rank) // max(1, self._n_windows(rank)))
 
     def left_over(self) -> np.ndarray:
-        return self._stream.rows(self._gap_start, self._gap_start + self._gap)
+        return self._stream.rows(self._gap_start, self._gap_start + self.gap)
 
     def unmixed(self, rank: int, start: int, stop: int) -> np.ndarray:
         """Part of a rank's stretch in the order of the stream."""
         first = rank * (self._dealt // self.world) + min(rank, self._dealt % self.world)
         start, stop = first + start, first + stop
-        if self._gap == 0 or stop <= self._gap_start:
+        if self.gap == 0 or stop <= self._gap_start:
             return self._stream.rows(start, stop)
         split = max(start, self._gap_start)
-        return np.concatenate([self._stream.rows(start, split), self._stream.rows(split + self._gap, stop + self._gap)])
+        return np.concatenate([self._stream.rows(start, split), self._stream.rows(split + self.gap, stop + self.gap)])
 
     def windows(self, rank: int, start: int, stop: int) -> Iterator[np.ndarray]:
         """The rank's rows from position `start` to `stop`, in the order that it serves them, a window at a time."""
@@ -90,9 +90,8 @@ class _Remainder:
     def __init__(self, split: Split, taken: int) -> None:
         self._split = split
         self._taken = taken
-        self._left_over = split.left_over()
         self._edges = np.cumsum([0, *(max(0, split.size(rank) - taken) for rank in range(split.world))]).tolist()
-        self.length = self._edges[-1] + len(self._left_over)
+        self.length = self._edges[-1] + split.gap
 
     def rows(self, start: int, stop: int) -> np.ndarray:
         parts = [
@@ -101,4 +100,5 @@ class _Remainder:
             if max(start, first) < min(stop, last)
         ]
         end = self._edges[-1]
-        return np.concatenate([*parts, self._left_over[max(0, start - end) : max(0, stop - end)]])
+        left_over = self._split.left_over() if stop > end else np.empty(0, np.int64)
+        return np.concatenate([*parts, left_over[max(0, start - end) : max(0, stop - end)]])

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 
 from gpuslab.sampling.order import Order
 from gpuslab.sampling.permutations import key_of, permuted, spread
+
+# These decide the order, so they stay as they are. A window of draws has about this many portions.
+_FEWEST_PORTIONS, _USUAL_PORTIONS, _MOST_PORTIONS = 16, 32, 256
 
 
 class Stream(Protocol):
@@ -16,8 +20,20 @@ class Stream(Protocol):
     def rows(self, start: int, stop: int) -> np.ndarray: ...
 
 
-def stream_of(order: Order, epoch: int) -> Stream:
-    key = key_of(order.seed, epoch, "blocks")
+def stream_of(order: Order, epoch: int, world: int) -> Stream:
+    """`world` is the number of ranks that the epoch began with."""
+    return _Drawn(order, epoch, world) if order.draws else _one_pass(order, key_of(order.seed, epoch, "blocks"))
+
+
+def subset_of(order: Order, epoch: int) -> np.ndarray | None:
+    """The rows of this epoch, or None for all. Under a shuffle they ascend."""
+    if order.draws is None:
+        return order.subset
+    chosen = order.draws.of_epoch(order.seed, epoch, order.shuffle)
+    return chosen if order.subset is None else order.subset[chosen]
+
+
+def _one_pass(order: Order, key: int) -> Stream:
     if not order.shuffle:
         return _Stored(order.n_rows) if order.subset is None else _Listed(order.subset)
     if order.blocking.block_rows == 1:
@@ -80,6 +96,61 @@ class _Blocks:
         edges = np.append(turns, turns[-1] + 1) * self._size
         shifts = (spread(turns, self._n_blocks, self._key) - turns) * self._size
         return np.arange(start, stop) + np.repeat(shifts, np.diff(edges.clip(start, stop)))
+
+
+class _Drawn:
+    """An epoch's draws. They are listed only when rows are asked for, since many callers want the length alone."""
+
+    def __init__(self, order: Order, epoch: int, world: int) -> None:
+        self.length = order.n_rows
+        self._order, self._epoch, self._world = order, epoch, world
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        return self._stream.rows(start, stop)
+
+    @cached_property
+    def _stream(self) -> Stream:
+        order, key = self._order, key_of(self._order.seed, self._epoch, "blocks")
+        order = order._replace(subset=subset_of(order, self._epoch))
+        is_in_blocks = order.shuffle and order.blocking.block_rows > 1
+        return _Portions(order, self._world, key) if is_in_blocks else _one_pass(order, key)
+
+
+class _Portions:
+    """Draws in a spread order of portions. A portion is a block's draws with their repeats, so it is decoded once.
+
+    A heavy block would fill a window alone, so its draws are dealt in turn to several portions. Light blocks share one.
+    """
+
+    def __init__(self, order: Order, world: int, key: int) -> None:
+        assert order.subset is not None and order.draws is not None
+        self.length, self._rows = order.n_rows, order.subset
+        block_rows, offset, window_rows = order.blocking
+        window = min(window_rows, self.length // world)
+        usual = block_rows * self.length // order.draws.n_candidates
+        largest = min(usual * 3 // 2, max(block_rows * 3 // 2, window // _FEWEST_PORTIONS))
+        largest = max(1, largest, window // _USUAL_PORTIONS)
+
+        starts = _run_starts((self._rows - offset) // block_rows)
+        starts = starts[_run_starts(starts // max(1, window // _MOST_PORTIONS))]
+        sizes = np.diff(starts, append=self.length)
+        counts = -(-sizes // largest)
+        drawn = spread(np.arange(counts.sum()), int(counts.sum()), key)
+        group = np.arange(len(counts)).repeat(counts)[drawn]
+        turn = drawn - (np.cumsum(counts) - counts)[group]
+        self._firsts, self._strides = starts[group] + turn, counts[group]
+        self._edges = np.append(0, np.cumsum(-((turn - sizes[group]) // self._strides)))
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        first, last = self._edges.searchsorted([start, stop], "right")
+        edges, strides = self._edges[first - 1 : last], self._strides[first - 1 : last]
+        sizes = np.diff(edges.clip(start), append=stop)[: len(strides)]
+        origins = self._firsts[first - 1 : last] - edges[: len(strides)] * strides
+        return self._rows[origins.repeat(sizes) + np.arange(start, stop) * strides.repeat(sizes)]
+
+
+def _run_starts(values: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(np.append(True, values[1:] != values[:-1]))
 
 
 def _subset_by_blocks(subset: np.ndarray, order: Order, key: int) -> np.ndarray:

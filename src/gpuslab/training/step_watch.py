@@ -170,16 +170,20 @@ class StepWatch:
         return Writer(names, trains, place, id(getattr(source, "maker", source)))
 
     def _keep_old_values(self, writer: Writer) -> None:
-        """Copy where that costs little: once an epoch, or a learning rate."""
+        """Copy where that costs little: once an epoch or a call of `steps`, or a learning rate."""
         last, feed = self._last, self._feed
-        is_between_epochs = feed is not None and last.position and feed._position == Position(last.position.epoch + 1)
+        is_between_loops = feed is not None and (
+            feed._item_start is None
+            if feed._is_stepping
+            else last.position and feed._position == Position(last.position.epoch + 1)
+        )
         for name in writer.names:
             variable = self._model.variables[name]
             held = variable.container.storage[0]
             is_small = isinstance(held, (np.ndarray, np.generic)) and held.nbytes <= _MOST_KEPT_BYTES
             if name in last.overwritten:
                 continue
-            if self.is_half_restored or not (is_between_epochs or (is_small and not writer.trains)):
+            if self.is_half_restored or not (is_between_loops or (is_small and not writer.trains)):
                 last.is_lost, last.overwritten = True, {}
                 return
             last.overwritten[name] = np.array(as_array(variable))
