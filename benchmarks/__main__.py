@@ -27,6 +27,7 @@ CASES = {
     "cluster": "cluster:start_up",
     "views": "looking:views_and_start",
     "scale": "scale:first_batch_and_memory",
+    "draws": "draws:against_plain_epochs",
     "shuffle": "shuffle:against_limit_and_peers",
     "windows": "windows:series_and_crops",
 }

@@ -196,6 +196,59 @@ def test_a_shuffled_epoch_decodes_little_more_than_the_array(tmp_path, chunk):
     assert np.mean(spreads) > 0.9 * field[:, 0, 0].std()
 
 
+@pytest.mark.parametrize("how", ["listed", "grid", "drawn"])
+def test_neighbouring_crops_share_their_chunks(tmp_path, how):
+    volume = np.zeros((256, 320, 320), "f4")  # 100 MiB
+    volume[:, :, 0] = 1
+    path, size = write_zarr2(tmp_path, volume, chunks=(32, 32, 32)), (32, 32, 32)
+    corners = np.random.RandomState(0).randint(0, np.subtract(volume.shape, 31), (2500, 3))
+    options = {"listed": {"at": corners}, "grid": {"step": 20}, "drawn": {}}[how]
+    windows, spent = gpuslab.windows(path, size, **options), Spent()
+    served = sum(len(x) for (x,) in gpuslab.batches(windows, batch_size=8, epoch_size=2500 if how == "drawn" else None))
+    assert spent.bytes_read < 2 * served * 32**3 * 4  # a crop alone lies in eight chunks
+
+
+def test_the_order_is_kept_and_resumes_in_another_format(tmp_path):
+    def feed(source, **options):
+        return gpuslab.batches(np.arange(1320), source, batch_size=4, seed=3, **options)
+
+    first = feed(gpuslab.windows(FORMATS["zarr 2"](tmp_path, VOLUME), (4, 4, 4)), block_rows=30, window_rows=200)
+    assert next(first.steps(1))[0].tolist() == [696, 897, 963, 619]
+    state = first.state_dict()
+    second = feed(gpuslab.windows(VOLUME, (4, 4, 4)))
+    second.load_state_dict(state)
+    for ours, theirs in zip(first.steps(400), second.steps(400)):
+        assert_same(ours[1], theirs[1])
+    with pytest.raises(ValueError, match="window_places"):
+        feed(by_numpy(VOLUME, (4, 4, 4))).load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("shape", "chunks", "how", "options", "expected"),
+    [
+        ((8760, 121, 240), (24, 121, 240), {"size": 24}, {}, (72, 0, 1313)),
+        ((8760, 64, 128), (1, 64, 128), {"size": 24, "step": 6}, {}, (9, 0, 767)),
+        ((10**9,), (10**6,), {"size": 1024}, {"epoch_size": 10**6}, (3000000, 0, 50314)),
+        ((640,) * 3, (64,) * 3, {"size": (64,) * 3, "step": 32}, {}, (34, 0, 566)),
+        ((640,) * 3, (64,) * 3, {"size": (64,) * 3}, {"epoch_size": 4000}, (564495, 0, 191)),
+    ],
+)
+def test_the_default_sizes_are_kept(tmp_path, shape, chunks, how, options, expected):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file.create_dataset("x", shape, "f4", chunks=chunks, compression=1)
+    feed = gpuslab.batches(gpuslab.windows(tmp_path / "x.h5", **how), batch_size=8, **options)
+    assert tuple(feed._sampler.order.blocking) == expected
+
+
+def test_a_series_of_large_fields_warns_of_its_mix(tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file.create_dataset("x", (8760, 181, 360), "f4", chunks=(24, 181, 360), compression=1)
+    with pytest.warns(gpuslab.GpuslabWarning, match="window_rows=2304"):
+        gpuslab.batches(gpuslab.windows(tmp_path / "x.h5", 24), batch_size=8)
+    gpuslab.runtime.renew()
+    gpuslab.batches(gpuslab.windows(tmp_path / "x.h5", 24), batch_size=8, window_rows=2304)
+
+
 def test_rows_that_the_shuffle_has_no_room_for_are_read_later(tmp_path):
     gpuslab.configure(host_memory="1MiB")
     field = sample((900, 500))

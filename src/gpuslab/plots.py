@@ -16,6 +16,7 @@ from gpuslab.errors import WrongTypeError
 from gpuslab.loader.epochs import Epochs
 from gpuslab.sampling.bucket_sampler import BucketSampler
 from gpuslab.sampling.epoch_sampler import Position
+from gpuslab.sampling.streams import subset_of
 from gpuslab.tools.timeline import Recording
 
 __all__ = ["memory", "shuffle_quality", "timeline"]
@@ -59,7 +60,8 @@ def shuffle_quality(feed: Epochs[Any]) -> Figure:
     batches, n_rows, order = list(_first_batches(feed)), cast(Any, feed._arrays[0])["shape"][0], feed._sampler.order
     random = np.random.default_rng(0)
     true = [random.choice(order.n_rows, len(rows), replace=False) for rows in batches]
-    true = true if order.subset is None else [order.subset[rows] for rows in true]
+    subset = subset_of(order, feed.epoch)
+    true = true if subset is None else [subset[rows] for rows in true]
     ours, best = (np.mean([_entropy(rows * _CLASSES // n_rows) for rows in each]) for each in (batches, true))
     numbers, rows = np.repeat(np.arange(len(batches)), list(map(len, batches))), np.concatenate(batches)
     step = -(-len(rows) // _MOST_DOTS)

@@ -35,6 +35,11 @@ def bytes_reserved(largest_chunk: int, threads: int) -> int:
     return int(min(decoding + total * _CACHE_SHARE, total * 3 / 4))
 
 
+def has_room(nbytes: int) -> bool:
+    """Whether this much can be remembered at once."""
+    return nbytes <= settings.host_memory() * _CACHE_SHARE
+
+
 def require_chunk_fits(source: ChunkSource) -> None:
     if chunk_bytes(source) > settings.host_memory():
         raise TooLargeError(

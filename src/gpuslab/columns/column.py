@@ -22,7 +22,7 @@ class Sharing(NamedTuple):
     lone_bytes: int  # held for a row that is read alone
     block_rows: int  # the shortest run that wastes little of what is decoded for it
     fewest_blocks: int  # in a window; blocks are cut shorter until so many fit
-    places: Callable[[np.ndarray], np.ndarray] | None = None  # of rows in storage order, if that isn't their own
+    enough_rows: float = math.inf  # wanted of a block, past which that waste counts for nothing
 
     def held_bytes(self, n_rows: float, block_rows: int, density: float) -> float:
         """For this many rows, from blocks of which the share `density` is wanted."""

@@ -65,6 +65,16 @@ class Places:
         return along * self._scale // abs(self._taken.step)
 
 
+def places_of(view: View | None) -> Places | None:
+    """None where the rows' own numbers are in the order of storage."""
+    source = view and view.source
+    return Places(source, view.axes[0]) if view and isinstance(source, Windows) and not _is_series(source) else None
+
+
+def _is_series(source: Windows) -> bool:
+    return isinstance(source.corners, Grid) and len(source.axes) == 1
+
+
 def layout_of(view: View) -> Layout:
     frame, taken = Frame(view), view.axes[0]
     source, first = frame.source, frame.source.views[0]
@@ -74,7 +84,7 @@ def layout_of(view: View) -> Layout:
         return in_any_order
 
     places, size, chunks = Places(source, taken), np.array(source.size), _chunks_along(first, frame.axes)
-    is_series = isinstance(source.corners, Grid) and len(frame.axes) == 1
+    is_series = _is_series(source)
     advance = min(places.advance * (abs(taken.step) if isinstance(source.corners, Grid) else 1), frame.span[-1])
     line_bytes = math.prod((places.section - size[:-1] + frame.span[:-1]).tolist()) * frame.point_bytes
     if is_flat and frame.span[-1] > _MOST_REPEATS * advance:
@@ -82,10 +92,8 @@ def layout_of(view: View) -> Layout:
     overlap = max(0, frame.span[-1] - advance)
     band_rows, band_offset = _bands(view, int(chunks[-1])) if is_series else (1, 0)
     decoded_twice = -(-overlap // chunks[-1]) * chunks[-1] if band_rows > 1 else overlap + chunks[-1] - 1
-    block_rows = max(
-        min(decoded_twice / advance / _MOST_DECODED_TWICE, _NEGLIGIBLE * decoded_twice * line_bytes / frame.span_bytes),
-        _GOOD_READ_BYTES / (advance * line_bytes),
-    )
+    fewest_rows = _GOOD_READ_BYTES / (advance * line_bytes)
+    block_rows = max(fewest_rows, decoded_twice / advance / _MOST_DECODED_TWICE)
     sharing = Sharing(
         n_rows=len(taken),
         # Each array ends in an overlap of its own.
@@ -94,7 +102,7 @@ def layout_of(view: View) -> Layout:
         lone_bytes=frame.span_bytes,
         block_rows=math.ceil(block_rows / band_rows) * band_rows,
         fewest_blocks=_FEWEST_BLOCKS_OF_A_SERIES if is_series and not is_flat else _FEWEST_BLOCKS,
-        places=None if is_series else places,
+        enough_rows=max(fewest_rows, _NEGLIGIBLE * decoded_twice * line_bytes / frame.span_bytes),
     )
     return Layout(view.row_bytes, band_rows, band_offset, False, sharing)
 

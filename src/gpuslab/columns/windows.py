@@ -109,8 +109,8 @@ class _HeldBoxes:
     def jobs(self) -> Iterator[Job]:
         sizes = self._sizes[self._kept]
         if len(self._frame.source.views) == 1 and _are_stretches(self._frame, self._frame.array(0)):
-            bundles = groups((sizes.cumsum() - sizes) // ROW_JOB_BYTES)
-            return (partial(self._read_stretches, self._kept[some]) for _, some in bundles)
+            together = groups((sizes.cumsum() - sizes) // ROW_JOB_BYTES)
+            return (partial(self._read_stretches, self._kept[some]) for _, some in together)
         is_split = (sizes > _HELD_JOB_BYTES) | self._frame.source.is_remote
         small = self._kept[~is_split]
         bundles = _bundled(lambda k: _run(self._box_jobs(small[k])), sizes[~is_split], _HELD_JOB_BYTES)

@@ -153,13 +153,18 @@ class Slab:
         (array,) = resident.views(0, self._view.shape[0])
         return array
 
-    def all_resident(self) -> Any:
-        """All rows, for a kernel that is launched under the ledger's lock. None unless its share holds them as one."""
-        n_rows, present = self._view.shape[0], self._contents().resident.present
-        if min(present.n_rows, self._entry.plan.rows_per_allocation) < n_rows:
-            return None
-        if not present.is_full:
+    def fill(self) -> None:
+        """Upload the absent rows now, if all rows can be resident. Hold the ledger's lock."""
+        n_rows, present = self._view.shape[0], self.resident_rows()
+        if present.n_rows == n_rows and not present.is_full:
             self._checked(range(n_rows), lambda: self._misses.fill_run(self._contents().resident, 0, n_rows))
+
+    def as_one_array(self) -> Any:
+        """All rows, for a kernel that is launched under the lock. None unless one allocation can hold them."""
+        n_rows = self._view.shape[0]
+        if min(self.resident_rows().n_rows, self._entry.plan.rows_per_allocation) < n_rows:
+            return None
+        self.fill()
         return next(self._contents().resident.views(0, n_rows))
 
     def resident_rows(self) -> RowSet:

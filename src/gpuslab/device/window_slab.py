@@ -84,8 +84,11 @@ class WindowSlab:
         self._has_fitted = True
         return not self.is_outgrown
 
-    def resident_rows(self) -> RowSet:
+    def fill(self) -> None:
         self._sources()
+
+    def resident_rows(self) -> RowSet:
+        self.fill()
         return self._resident
 
     def drop_outdated_rows(self) -> None:
@@ -125,7 +128,7 @@ class WindowSlab:
 
     def _sources(self) -> list[Any] | None:
         """Each stack on the device."""
-        arrays = [stack.slab.all_resident() for stack in self._stacks] if self.fits() else []
+        arrays = [stack.slab.as_one_array() for stack in self._stacks] if self.fits() else []
         if any(array is None for array in arrays):
             self._give_up()
         return None if self.is_outgrown else arrays

@@ -83,7 +83,7 @@ def _plan(plan: Any) -> str:
 
 def _epochs(epochs: Any) -> str:
     sampler, done, settings = epochs._sampler, epochs._position.batch, epochs._settings
-    blocking, shuffle = sampler.order.blocking, settings["shuffle"]
+    blocking, draws, shuffle = sampler.order.blocking, sampler.order.draws, settings["shuffle"]
     order = f"blocks of {blocking.block_rows:,} rows, mixed in windows of {blocking.window_rows:,}"
     order = (
         "by buckets of like lengths"
@@ -97,6 +97,7 @@ def _epochs(epochs: Any) -> str:
         ("Arrays", "\n".join(f"{text.lengths(array['shape'])} {array['dtype']}" for array in epochs._arrays)),
         ("Batches", f"{len(epochs):,} an epoch, of at most {' and '.join(filter(None, bounds))}"),
         ("Order", f"{order}; seed {settings['seed']}" if shuffle else "as stored"),
+        ("Draws", draws and f"{draws.size:,} rows an epoch, {'in turn' if draws.edges is None else 'by weight'}"),
         ("Rank", sampler.world > 1 and f"{sampler.rank} of {sampler.world}"),
     ]
     left = len(epochs) - done

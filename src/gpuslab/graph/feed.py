@@ -15,6 +15,7 @@ from gpuslab.device.feed_variable import FeedVariable
 from gpuslab.device.ledger import Allowance, ledger
 from gpuslab.device.slab import Slab
 from gpuslab.device.uploader import Piece, Target, Uploader
+from gpuslab.device.window_slab import WindowSlab
 from gpuslab.errors import RowIndexError, TooLargeError, WrongTypeError
 from gpuslab.framework import choose, fw
 from gpuslab.graph.cells import count_cells
@@ -70,7 +71,7 @@ class Feed(Epochs[Any]):
         self._inputs, dtypes = self._make_inputs()
         if any(each.need.row_bytes == 0 for each in self._inputs):
             raise WrongTypeError("An array of this feed has empty rows. Leave it out.")
-        self._slabs: list[Slab | None] = []
+        self._slabs: list[Slab | WindowSlab | None] = []
         self._resident: list[RowSet | None] = []  # of each slab, when the uploader began
         self._uploaded: list[int] = []  # the numbers of the arrays that it reads
         self._n_batches, self._piece_batches = len(self), 1
@@ -273,7 +274,7 @@ class Feed(Epochs[Any]):
         resident = [self._resident[k] or RowSet(0) for k in uploaded]
         return Uploader([watched[k] for k in uploaded], [targets[k] for k in uploaded], requests, plan, sizes, resident)
 
-    def _choose_slabs(self) -> list[Slab | None]:
+    def _choose_slabs(self) -> list[Slab | WindowSlab | None]:
         """For each array that is uploaded. Only rows as they are stored can stay on the device."""
         if self._transform:
             return [None] * len(self._inputs)

@@ -9,7 +9,6 @@ import numpy as np
 from gpuslab.columns.ragged import RaggedColumn, padded_shape
 from gpuslab.common.sizes import Size, format_size
 from gpuslab.device.feed_variable import FeedVariable
-from gpuslab.device.slab import Slab
 from gpuslab.device.uploader import Piece, Target
 from gpuslab.errors import ArgumentError, TooLargeError
 from gpuslab.framework import fw
@@ -84,7 +83,7 @@ class SequenceFeed(Feed):
         for n_rows, each in zip(needed, self._inputs):
             each.resize(n_rows)
 
-    def _choose_slabs(self) -> list[Slab | None]:
+    def _choose_slabs(self) -> list[Any]:
         return [None] * len(self._columns)
 
     def _targets(self) -> list[Target]:

@@ -72,8 +72,6 @@ class Prefetcher:
         self._begun: collections.deque[tuple[Request, Window | None]] = collections.deque()  # and not wholly queued
         self._latest: Request | None = None
         self._next: Request | None = None
-        # Such a window is a large part of the data, and would be decoded for nothing after the last epoch.
-        self._awaits_epochs = any(column.layout.sharing for column in buffered.values())
         self._n_queued = 0  # batches of the first begun request
         self._groups: collections.deque[_Group] = collections.deque()
         self._open: tuple[Batch, list[Task]] | None = None  # a batch that goes on in the next request
@@ -133,7 +131,7 @@ class Prefetcher:
     def _begin_request(self, go_on: GoOn) -> bool:
         if self._next is None and (self._latest is None or go_on(self._latest)):
             self._next = next(self._requests, None)
-        if (request := self._next) is None or (self._awaits_epochs and not go_on(request)):
+        if (request := self._next) is None or (self._plan.awaits_epochs and not go_on(request)):
             return False
         self._latest, self._next = request, None
         if len(request.rows):

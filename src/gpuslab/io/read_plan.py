@@ -43,6 +43,7 @@ class ReadPlan(NamedTuple):
     window_rows: int = 0  # the most that a window buffer must hold
     n_windows: int = 1
     keeps_chunks: bool = True  # that are read directly, for the batches that want their other rows
+    awaits_epochs: bool = False  # or else the next epoch's first window is read before that epoch is begun
 
     def with_on_demand(self, numbers: Container[int]) -> ReadPlan:
         return self._replace(methods=[ReadMethod.ON_DEMAND if k in numbers else m for k, m in enumerate(self.methods)])

@@ -8,6 +8,7 @@ from typing import NamedTuple, Sequence
 
 import numpy as np
 
+from gpuslab.columns import chunks
 from gpuslab.columns.column import Column, Held
 from gpuslab.columns.held import hold
 from gpuslab.common.rows import as_vector, sorting_order
@@ -37,7 +38,11 @@ class WindowBuffers:
         """Takes the oldest window's buffers, so all gathers from that must have been queued."""
         by_row = sorting_order(as_vector(request.rows))
         stored_rows, slots = as_vector(request.rows)[by_row], np.empty_like(by_row)
-        slots[by_row] = np.arange(len(by_row))
+        is_first = np.append(True, stored_rows[1:] != stored_rows[:-1])  # a row's repeats share its slot
+        if is_first.all():
+            slots[by_row] = np.arange(len(by_row))
+        else:
+            stored_rows, slots[by_row] = stored_rows[is_first], np.cumsum(is_first) - 1
         if self._windows and not self._is_borrowed and np.array_equal(self._windows[-1].stored_rows, stored_rows):
             tasks = self._windows[-1].tasks  # data that fits one window is read once, for all epochs
             tasks[1:] = [task for task in tasks[1:] if not task.finished]
@@ -50,8 +55,7 @@ class WindowBuffers:
             buffers = {k: np.empty(self._sizes[k], np.uint8) for k in self._columns}
         largest = max(column.layout.row_bytes for column in self._columns.values())
         held = {
-            # A small array's chunks hold many rows, which the next windows will want.
-            k: hold(column, stored_rows, buffers[k], keep_chunks=column.layout.row_bytes * 4 < largest)
+            k: hold(column, stored_rows, buffers[k], keep_chunks=_is_wanted_again(column, largest))
             for k, column in self._columns.items()
         }
         task = Task(itertools.chain.from_iterable(each.jobs() for each in held.values()), False, earlier, self._remote)
@@ -61,3 +65,8 @@ class WindowBuffers:
     def close(self) -> None:
         while self._windows:
             self._windows.pop().tasks[0].cancel()
+
+
+def _is_wanted_again(column: Column, largest_row_bytes: int) -> bool:
+    """A small array's chunks hold rows that the next windows want, and the next epoch draws from the same chunks."""
+    return column.layout.row_bytes * 4 < largest_row_bytes or bool(column.view and chunks.has_room(column.view.nbytes))

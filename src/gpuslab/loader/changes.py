@@ -44,7 +44,7 @@ class ChangeGuard:
         return k not in self._unchecked and not (self.reads_on_demand and may_change(self._columns[k]))
 
     def prepare(
-        self, columns: Sequence[Column], watches: Mapping[int, Watch | None] = {}, copies_late: bool = False
+        self, columns: Sequence[Column], watches: Mapping[int, Any] = {}, copies_late: bool = False
     ) -> tuple[list[Any], set[int]]:
         """For a new reader: the columns to read in place of these, and the numbers of those to read on demand.
 

@@ -8,7 +8,15 @@ from gpuslab.columns.column import Column
 from gpuslab.columns.ragged import RaggedColumn
 from gpuslab.common import settings
 from gpuslab.common.sizes import MiB
-from gpuslab.io.read_plan import ReadPlan, allowance, part_of_band, plan_batches, plan_windows, require_window_fits
+from gpuslab.io.read_plan import (
+    ReadMethod,
+    ReadPlan,
+    allowance,
+    part_of_band,
+    plan_batches,
+    plan_windows,
+    require_window_fits,
+)
 from gpuslab.sampling.bucket_sampler import BucketSampler
 from gpuslab.sampling.epoch_sampler import Position, Sampler
 from gpuslab.sampling.order import leading_column
@@ -31,6 +39,8 @@ def epoch_reads(
     may_scatter = window_rows < order.n_rows and order.draws is None
     batch_rows = min(batch_rows, order.n_rows)
     plan = plan_windows(columns, window_rows, batch_rows, order.shuffle, may_scatter, grouped=not has_transform)
+    # These decode more for a window, and after the last epoch it would be for nothing.
+    plan = plan._replace(awaits_epochs=ReadMethod.BUFFERED in plan.methods and bool(order.draws or lead.layout.sharing))
     return sampler.requests(position, window_rows, lead.view.band_start if lead.view else lambda rows: rows), plan
 
 

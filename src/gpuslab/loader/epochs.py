@@ -106,7 +106,7 @@ class Epochs(Generic[Item], ShownInJupyter):
         if (max_tokens is not None or time_major) and not any(isinstance(array, Sequences) for array in arrays):
             raise ArgumentError("max_tokens= and time_major= are for sequences. Pass a result of gpuslab.sequences.")
         max_tokens = None if max_tokens is None else whole_number(max_tokens, "max_tokens", 1)
-        sizes = {
+        sizes: dict[str, Any] = {
             "epoch_size": epoch_size,
             "batch_size": batch_size,
             "max_tokens": max_tokens,
@@ -123,7 +123,7 @@ class Epochs(Generic[Item], ShownInJupyter):
         self._transform = transform
         self._time_major = bool(time_major)
         self._progress = progress
-        self._settings = state.settings_of(self._sampler, shuffle, max_tokens)
+        self._settings = state.settings_of(self._sampler, shuffle, max_tokens, self._columns)
         self._given_sizes = [
             name for name, size in (("block_rows", block_rows), ("window_rows", window_rows)) if size is not None
         ]

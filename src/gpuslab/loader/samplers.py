@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuslab.columns.column import Column
 from gpuslab.columns.ragged import RaggedColumn
+from gpuslab.columns.window_layout import places_of
 from gpuslab.common import settings
 from gpuslab.common.arguments import whole_number
 from gpuslab.common.ranks import launched_shard
@@ -63,7 +64,9 @@ def choose_sampler(
     window = None if window_rows is None else whole_number(window_rows, "window_rows", 1)
     layouts = [column.layout for column in columns]
     blocking = Blocking(1, 0, 1) if ragged else default_blocking(layouts, n_rows, world, block, window)
-    order = Order(n_rows, subset, bool(shuffle), whole_number(seed, "seed", 0), blocking, bool(equal_shards), draws)
+    places = next(filter(None, (places_of(column.view) for column in columns)), None) if shuffle else None
+    seed = whole_number(seed, "seed", 0)
+    order = Order(n_rows, subset, bool(shuffle), seed, blocking, bool(equal_shards), draws, places)
     size = whole_number(max_tokens if batch_size is None else batch_size, "batch_size", 1)
     sampler = _with_a_batch(Sampler(order, size, bool(drop_last), rank, world))
     if ragged:
@@ -72,7 +75,7 @@ def choose_sampler(
             _warn_if_chunked(column.view)
         return _with_a_batch(BucketSampler(**vars(sampler), buckets=buckets))
     if shuffle and block is None:
-        _warn_if_poorly_mixed(leading_column(columns).view, sampler)
+        _warn_if_poorly_mixed(leading_column(columns), sampler)
     return sampler
 
 
@@ -134,14 +137,24 @@ def _warn_if_chunked(view: View | None) -> None:
         )
 
 
-def _warn_if_poorly_mixed(view: View | None, sampler: Sampler) -> None:
-    if view is None or view.band_rows == 1:
+def _warn_if_poorly_mixed(column: Column, sampler: Sampler) -> None:
+    view, sharing = column.view, column.layout.sharing
+    if view is None or not (view.band_rows > 1 or sharing):
         return
     blocking, window = sampler.order.blocking, sampler.largest_window(Position())
+    window = blocking.window_rows if sharing else window
     # A subset has fewer rows in each block, so more blocks in a window.
     density = min(1.0, sampler.order.n_rows / view.shape[0])
     blocks = window / max(1.0, blocking.block_rows * density)
-    if blocking.block_rows > 1 and blocks < BLOCKS_NEEDED:
+    if sharing and blocks < BLOCKS_NEEDED > sharing.fewest_blocks and blocking.block_rows * density > 1:
+        warn_once(
+            f"{view.source.name} are shuffled in blocks of {blocking.block_rows:,} that overlap, and a window mixes "
+            f"only {max(1, round(blocks))} of them, where {BLOCKS_NEEDED} are needed. Pass "
+            f"window_rows={2 * BLOCKS_NEEDED * blocking.block_rows} with enough host_memory, or a smaller block_rows, "
+            "which decodes more.",
+            about=f"shuffling {view.source.name}",
+        )
+    elif not sharing and blocking.block_rows > 1 and blocks < BLOCKS_NEEDED:
         warn_once(
             f"{view.source.name} can't be shuffled well: its chunks span {view.band_rows:,} rows, so a window of "
             f"{window:,} rows mixes only {max(1, round(blocks))} of them, where {BLOCKS_NEEDED} are needed. Run "

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, Mapping, Sequence
 
+import numpy as np
+
 from gpuslab.columns.column import Column
 from gpuslab.common.arguments import whole_number
 from gpuslab.errors import ArgumentError, warn_once
@@ -15,15 +17,17 @@ from gpuslab.sampling.order import Blocking
 
 VERSION = 2
 _FINGERPRINTS = {1: fingerprint_of_version_1, 2: fingerprint}  # all else is the same in both versions
-_NO_DRAWS = {"weights": None, "epoch_size": None}  # a state has these keys only where an epoch isn't one pass
+_OPTIONAL = dict.fromkeys(["weights", "epoch_size", "window_places"])  # a state has these keys only where they apply
 
 
 def describe(column: Column) -> dict[str, Any]:
     return {"shape": list(column.shape), "dtype": column.dtype.name}
 
 
-def settings_of(sampler: Sampler, shuffle: bool | str, max_tokens: int | None) -> dict[str, Any]:
-    order = sampler.order
+def settings_of(
+    sampler: Sampler, shuffle: bool | str, max_tokens: int | None, columns: Sequence[Column]
+) -> dict[str, Any]:
+    order, sampled = sampler.order, np.array([(columns[0].shape[0] - 1) * k // 63 for k in range(64)])
     return {
         "batch_size": sampler.batch_size,
         "max_tokens": max_tokens,
@@ -33,6 +37,7 @@ def settings_of(sampler: Sampler, shuffle: bool | str, max_tokens: int | None) -
         "equal_shards": order.equal_shards,
         "rows": None if order.subset is None else f"{len(order.subset)} rows, hash {digest(order.subset)}",
         **(_draw_settings(order.draws) if order.draws else {}),
+        **({"window_places": f"hash {digest(order.places(sampled))}"} if order.places else {}),
     }
 
 
@@ -64,7 +69,7 @@ def restored(
     if state["version"] not in list(_FINGERPRINTS):
         raise ArgumentError(f"This state has version {state['version']!r}, not {VERSION}. Upgrade gpuslab.")
     try:
-        if differences := _differences({**_NO_DRAWS, **state}, {**_NO_DRAWS, **settings}, columns):
+        if differences := _differences({**_OPTIONAL, **state}, {**_OPTIONAL, **settings}, columns):
             raise ArgumentError(f"This state belongs to other data or settings: {'; '.join(differences)}.")
         blocking = Blocking(*(whole_number(state[name], name, name != "block_offset") for name in Blocking._fields))
         epoch, batch, world = (whole_number(state[name], name, name == "world") for name in ("epoch", "batch", "world"))

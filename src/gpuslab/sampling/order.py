@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence
+from typing import Callable, NamedTuple, Sequence
 
 import numpy as np
 
 from gpuslab.columns.column import Column, Layout
 from gpuslab.common.sizes import KiB, MiB
 from gpuslab.pickles import stable_name
+from gpuslab.sampling.draws import Draws
 
 # These decide the default order, so they stay as they are.
 GOOD_READ_BYTES = 256 * KiB
@@ -36,6 +37,8 @@ class Order(NamedTuple):
     seed: int
     blocking: Blocking
     equal_shards: bool
+    draws: Draws | None = None  # each epoch's own choice among the rows, or among `subset`
+    places: Callable[[np.ndarray], np.ndarray] | None = None  # of rows in storage, if not their numbers
 
 
 def leading_layout(layouts: Sequence[Layout]) -> Layout:
@@ -90,7 +93,8 @@ def _blocking_of_shared(
     if block_rows is None and n_rows <= (window_rows or _MOST_WINDOW_ROWS) and held(n_rows, 1) <= _WINDOW_BYTES[0]:
         return Blocking(1, 0, window_rows or _MOST_WINDOW_ROWS)
     most_rows = min(window_rows or _MOST_WINDOW_ROWS // (_BLOCKS_WANTED // BLOCKS_NEEDED), n_rows // world)
-    block = block_rows or max(1, min(sharing.block_rows, int(most_rows / density) // sharing.fewest_blocks))
+    wanted = min(sharing.enough_rows, most_rows / sharing.fewest_blocks)
+    block = block_rows or max(1, int(min(sharing.block_rows, wanted / density)))
     while not (block_rows or window_rows) and block > 1:
         if held(block * density, block) * sharing.fewest_blocks <= _WINDOW_BYTES[1]:
             break

@@ -12,6 +12,7 @@ from gpuslab.sampling.permutations import key_of, permuted, spread
 
 # These decide the order, so they stay as they are. A window of draws has about this many portions.
 _FEWEST_PORTIONS, _USUAL_PORTIONS, _MOST_PORTIONS = 16, 32, 256
+_MOST_PLACED_ROWS = 2**22  # more windows than this lie so close that those with close numbers overlap too
 
 
 class Stream(Protocol):
@@ -38,7 +39,9 @@ def _one_pass(order: Order, key: int) -> Stream:
         return _Stored(order.n_rows) if order.subset is None else _Listed(order.subset)
     if order.blocking.block_rows == 1:
         return _Permuted(order, key)
-    return _Blocks(order, key) if order.subset is None else _Listed(_subset_by_blocks(order.subset, order, key))
+    if order.subset is None and not (order.places and order.n_rows <= _MOST_PLACED_ROWS):
+        return _Blocks(order, key)
+    return _Listed(_subset_by_blocks(np.arange(order.n_rows) if order.subset is None else order.subset, order, key))
 
 
 class _Stored:
@@ -124,14 +127,17 @@ class _Portions:
 
     def __init__(self, order: Order, world: int, key: int) -> None:
         assert order.subset is not None and order.draws is not None
-        self.length, self._rows = order.n_rows, order.subset
+        self.length, self._rows, places = order.n_rows, order.subset, order.subset
+        if order.places:
+            by_place = np.argsort(places := order.places(self._rows), kind="stable")
+            self._rows, places = self._rows[by_place], places[by_place]
         block_rows, offset, window_rows = order.blocking
         window = min(window_rows, self.length // world)
         usual = block_rows * self.length // order.draws.n_candidates
         largest = min(usual * 3 // 2, max(block_rows * 3 // 2, window // _FEWEST_PORTIONS))
         largest = max(1, largest, window // _USUAL_PORTIONS)
 
-        starts = _run_starts((self._rows - offset) // block_rows)
+        starts = _run_starts((places - offset) // block_rows)
         starts = starts[_run_starts(starts // max(1, window // _MOST_PORTIONS))]
         sizes = np.diff(starts, append=self.length)
         counts = -(-sizes // largest)
@@ -157,9 +163,10 @@ def _subset_by_blocks(subset: np.ndarray, order: Order, key: int) -> np.ndarray:
     """`subset` is sorted. A row's second copies form blocks of their own, and so on, or they would share a window."""
     positions = np.arange(len(subset))
     copy_number = positions - np.searchsorted(subset, subset)
-    by_copy = np.argsort(copy_number, kind="stable")
+    places = order.places(subset) if order.places else subset
+    by_copy = np.lexsort((places, copy_number)) if order.places else np.argsort(copy_number, kind="stable")
     rows, copy_number = subset[by_copy], copy_number[by_copy]
-    blocks = (rows - order.blocking.block_offset) // order.blocking.block_rows
+    blocks = (places[by_copy] - order.blocking.block_offset) // order.blocking.block_rows
     starts = np.flatnonzero(np.append(True, (np.diff(blocks) != 0) | (np.diff(copy_number) != 0)))
     drawn = spread(np.arange(len(starts)), len(starts), key)
     sizes = np.diff(starts, append=len(rows))[drawn]
