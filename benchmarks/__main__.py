@@ -30,6 +30,7 @@ CASES = {
     "draws": "draws:against_plain_epochs",
     "shuffle": "shuffle:against_limit_and_peers",
     "windows": "windows:series_and_crops",
+    "sparse": "sparse:against_annbatch",
 }
 WITH_PEERS = {"shuffle", "windows", "sparse"}
 PEERS_ENVIRONMENT = str(Path(__file__).with_name("peers.yml"))

@@ -348,7 +348,7 @@ def test_array_likes_are_read_by_slices():
     assert gpuslab.open(xarray.DataArray(huge))[[10**10 - 1, 5]].tolist() == [10**10 - 1, 5]
     assert_reads(gpuslab.open(dask.array.from_array(X, (7, 2, 4))), X)
     assert_reads(gpuslab.open(xarray.DataArray(X)), X)
-    for wrong in (scipy.sparse.eye(3).tocsr(), huge[huge > 3]):
+    for wrong in (scipy.sparse.eye(3).tocsc(), huge[huge > 3]):
         with pytest.raises(GpuslabError):
             gpuslab.open(wrong)
 

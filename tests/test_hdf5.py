@@ -263,21 +263,6 @@ def test_a_remote_link_is_not_followed_to_a_local_file(tmp_path, web, monkeypatc
         gpuslab.open(f"{web.url}/{tmp_path.relative_to(web.folder)}/x.h5", "y")
 
 
-def test_anndata_gets_advice_of_its_own(tmp_path):
-    with h5py.File(tmp_path / "x.h5ad", "w") as file:
-        for key, mark in {"X": {"encoding-type": "csr_matrix"}, "old": {"h5sparse_format": "csr"}}.items():
-            file[f"{key}/data"], file[f"{key}/indices"], file[f"{key}/indptr"] = [1.5], [0], [0, 1]
-            file[key].attrs.update(mark)
-        for data in (file["X"], file):
-            with pytest.raises(GpuslabError, match=r"AnnData.*as_dense"):
-                gpuslab.open(data, "X" if data is file else None)
-    for key in ("X", "old"):
-        with pytest.raises(GpuslabError, match=r"AnnData.*as_dense") as caught:
-            gpuslab.open(tmp_path / "x.h5ad", key)
-        assert "MATLAB" not in str(caught.value)
-    assert_same(gpuslab.open(tmp_path / "x.h5ad", "X/data"), [1.5])
-
-
 def write_values(path, values, **options):
     with h5py.File(path, "w") as file:
         file.create_dataset("x", data=values, **options)

@@ -9,6 +9,7 @@ dependencies:
   - pip
   - pip:
       - .[pytensor]
+      - anndata
       - hdf5plugin
       - hypothesis
       - jax

@@ -55,6 +55,7 @@ _HOMES = [
     ("sources.open_in_turn", None, "OpenInTurn _from_recipes"),
     ("sources.options", None, "Location Options"),
     ("sources.sliceable", None, "SliceableSource"),
+    ("sources.sparse", None, "ScipyMatrix SparseMatrix"),
     ("sources.unpacking", None, "Unpacked"),
     ("sources.variables", None, "VariableSource"),
     ("sources.view", None, "View _reopen"),

@@ -7,7 +7,7 @@ import contextlib
 import math
 import threading
 import weakref
-from typing import Iterator
+from typing import Any, Iterator
 
 import numpy as np
 
@@ -56,6 +56,7 @@ class _Decoding:
         self._cache: collections.OrderedDict[tuple[weakref.ref, tuple[int, ...]], np.ndarray]
         self._cache = collections.OrderedDict()
         self._cached_bytes = 0
+        self._turns: weakref.WeakValueDictionary[tuple[int, tuple[int, ...]], Any] = weakref.WeakValueDictionary()
 
     after_fork = __init__
 
@@ -72,6 +73,10 @@ class _Decoding:
             with self._changed:
                 self._bytes_in_use -= needed
                 self._changed.notify_all()
+
+    def turn(self, source: object, index: tuple[int, ...]) -> threading.RLock:
+        with self._changed:
+            return self._turns.setdefault((id(source), index), threading.RLock())
 
     def recall(self, source: ChunkSource, index: tuple[int, ...]) -> np.ndarray | None:
         key = (weakref.ref(source), index)
@@ -96,12 +101,19 @@ def room_for(source: ChunkSource) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if is_foreign else owned(_Decoding).room_for(source)
 
 
+def one_at_a_time(source: object, index: tuple[int, ...]) -> contextlib.AbstractContextManager[Any]:
+    """For work on a part of a source whose result other threads can use, so that they wait and don't repeat it."""
+    return owned(_Decoding).turn(source, index)
+
+
 def decode(source: ChunkSource, index: tuple[int, ...], out: np.ndarray | None, keep: bool) -> np.ndarray:
     """The chunk, perhaps in `out`. `keep` is for a chunk whose other rows may be asked for soon."""
-    chunk = owned(_Decoding).recall(source, index)
-    if chunk is None:
-        chunk = source.read_chunk(index, out)
-        counters.count_read(chunk.nbytes)
-        if keep and chunk is not out and not source.borrowed:
-            owned(_Decoding).remember(source, index, chunk)
+    keep = keep and not source.borrowed
+    with one_at_a_time(source, index) if keep else contextlib.nullcontext():
+        chunk = owned(_Decoding).recall(source, index)
+        if chunk is None:
+            chunk = source.read_chunk(index, out)
+            counters.count_read(chunk.nbytes)
+            if keep and chunk is not out:
+                owned(_Decoding).remember(source, index, chunk)
     return chunk

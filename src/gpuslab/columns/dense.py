@@ -13,6 +13,7 @@ from gpuslab.columns.read_jobs import read_jobs
 from gpuslab.common.rows import Rows
 from gpuslab.pickles import stable_name
 from gpuslab.sources.derived import Derived
+from gpuslab.sources.sparse import is_sparse
 from gpuslab.sources.view import View
 
 
@@ -24,7 +25,7 @@ class DenseColumn:
     @cached_property
     def layout(self) -> Layout:
         view = self.view
-        if isinstance(view.source, Derived):
+        if isinstance(view.source, Derived) or is_sparse(view.source):
             return reader_of(view).layout()
         return Layout(view.row_bytes, view.band_rows, view.band_start(0) % view.band_rows, self.in_ram)
 

@@ -10,12 +10,15 @@ from gpuslab.columns.column import Held, Job, Layout
 from gpuslab.common.rows import Rows
 from gpuslab.sources.folded import Folded
 from gpuslab.sources.joined import Joined
+from gpuslab.sources.sparse import is_sparse
 from gpuslab.sources.view import View
 from gpuslab.sources.windows import Windows
 
 
 class Reader:
     """Of one view. Its rows are numbered as in the source, and `out` has the axes that the view drops, too."""
+
+    converts = False  # true of one that applies the view's casts itself, and fills an `out` of any dtype
 
     def __init__(self, view: View) -> None:
         self.view = view
@@ -35,7 +38,10 @@ class Reader:
 def reader_of(view: View) -> Reader:
     from gpuslab.columns.folded import FoldedReader  # they read their views, perhaps through this function
     from gpuslab.columns.joined import JoinedReader
+    from gpuslab.columns.sparse import SparseReader
     from gpuslab.columns.windows import WindowReader
 
+    if is_sparse(view.source):
+        return SparseReader(view)
     kinds: dict[type, type[Reader]] = {Folded: FoldedReader, Joined: JoinedReader, Windows: WindowReader}
     return kinds[type(view.source)](view)

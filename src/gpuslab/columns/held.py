@@ -58,7 +58,8 @@ class _InOwnForm:
 
     def __init__(self, view: View, rows: np.ndarray, memory: np.ndarray) -> None:
         self._view, self._stored_rows = view, as_vector(pick(view.axes[0], rows))
-        self._held = reader_of(view).hold(self._stored_rows, memory)
+        reader = reader_of(view)
+        self._held, self._converts = reader.hold(self._stored_rows, memory), reader.converts
 
     def jobs(self) -> Iterable[Job]:
         return self._held.jobs()
@@ -66,7 +67,7 @@ class _InOwnForm:
     def gather(self, slots: np.ndarray, out: np.ndarray) -> None:
         view = self._view
         out = out.reshape(len(slots), *map(len, view.axes[1:]))
-        is_in_place = view.casts == (view.source.dtype,) == (out.dtype,)
+        is_in_place = self._converts or view.casts == (view.source.dtype,) == (out.dtype,)
         values = out if is_in_place else np.empty(out.shape, view.source.dtype)
         self._held.gather(slots, values)
         if not is_in_place:

@@ -137,7 +137,7 @@ def _read_leg(view: View, stored_rows: Rows, leg: Leg, out: np.ndarray, keep: bo
 
 def _derived_jobs(view: View, stored_rows: Rows, out: np.ndarray, keep: bool) -> Iterator[Job]:
     reader = reader_of(view)
-    if view.casts == (view.source.dtype,):
+    if reader.converts or view.casts == (view.source.dtype,):
         return iter(reader.jobs(stored_rows, out, keep))
 
     def read_and_convert(part: slice) -> None:

@@ -17,6 +17,7 @@ from gpuslab.loader.snapshot import viewing
 from gpuslab.pickles import stable_name
 from gpuslab.sources.axes import permuted
 from gpuslab.sources.composite import Composite
+from gpuslab.sources.derived import Derived
 from gpuslab.sources.folded import Folded
 from gpuslab.sources.view import View
 
@@ -62,7 +63,11 @@ def _along(view: View, shape: tuple[int, ...], axis: int) -> View:
     source, array = view.source, view.in_memory
     if array is not None and (shape == view.shape or array.flags.c_contiguous):
         return viewing(np.moveaxis(array.reshape(shape), axis, 0), source.borrowed, view.casts)
-    if shape == view.shape and (hasattr(source, "permuted") or source.chunks) and not isinstance(source, Composite):
+    if (
+        shape == view.shape
+        and (hasattr(source, "permuted") or source.chunks)
+        and not isinstance(source, (Composite, Derived))
+    ):
         first = [stored for stored in range(len(view.axes)) if stored not in view.dropped][axis]
         order = [first, *(stored for stored in range(len(view.axes)) if stored != first)]
         axes, dropped = tuple(view.axes[stored] for stored in order), frozenset(map(order.index, view.dropped))

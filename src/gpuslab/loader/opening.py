@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+import dataclasses
+from typing import Any, cast
 
 from gpuslab.errors import ArgumentError, WrongTypeError
 from gpuslab.loader.lazy import LazyArray
 from gpuslab.loader.snapshot import copied
 from gpuslab.sources.meaning import warn_of_meaning
 from gpuslab.sources.options import WHERE_PACKED, Options
+from gpuslab.sources.sparse import ScipyMatrix
 from gpuslab.sources.unpacking import Unpacked
 from gpuslab.sources.variables import VariableSource
 from gpuslab.sources.view import View
@@ -32,6 +34,8 @@ def open_view(data: Any, key: str | None = None, *, dtype: Any = None, borrow: b
         warn_of_meaning(view.source)
     if not borrow and view.in_memory is not None and view.source.borrowed:
         view = copied(view)
+    elif not borrow and isinstance(view.source, ScipyMatrix) and view.source.borrowed:
+        view = dataclasses.replace(view, source=cast(Any, view.source).copied())
     return view if dtype is None else view.astype(dtype)
 
 

@@ -12,6 +12,7 @@ from gpuslab.common.rows import Rows, as_vector, groups, is_run, pick
 from gpuslab.errors import UnreadableError
 from gpuslab.pickles import stable_name
 from gpuslab.sources.protocol import Source
+from gpuslab.sources.sparse import SparseMatrix
 
 
 class Leg(NamedTuple):
@@ -49,6 +50,8 @@ class Shards(Composite):
     """Files as one array. A few are open at a time."""
 
     difference: str | None = None  # in what their values mean
+    nnz: int | None = None  # the number of stored values, if all are sparse matrices
+    has_rows = True  # none is a sparse matrix that is stored otherwise
 
     def __init__(self, paths: Sequence[str], open_one: Callable[[str], Source], widens: bool = False) -> None:
         """`widens` lets shards differ in dtype. Together they have one that holds the values of all."""
@@ -57,7 +60,7 @@ class Shards(Composite):
         def shard(number: int) -> Source:
             return open_one(paths[number])
 
-        first, lengths = shard(0), []
+        first, lengths, counts = shard(0), [], []
         dtype = first.dtype
         for source in map(shard, range(len(paths))):
             is_widened = widens and {dtype.kind, source.dtype.kind} <= set("iuf")
@@ -68,6 +71,11 @@ class Shards(Composite):
                 )
             dtype = np.promote_types(dtype, source.dtype) if is_widened else dtype
             lengths.append(source.shape[0])
+            if isinstance(source, SparseMatrix):
+                counts.append(source.nnz)
+                self.has_rows &= source.has_rows
+        if len(counts) == len(paths):
+            self.nnz = sum(counts)
         super().__init__(first, f"{first.name} and {len(paths) - 1:,} more", sum(lengths))
         self.dtype, self._shard, self._edges = dtype, shard, np.cumsum([0, *lengths])
 

@@ -24,10 +24,11 @@ from gpuslab.sources.memory import MemorySource
 from gpuslab.sources.names import in_natural_order, is_path, resolve
 from gpuslab.sources.npy import SavedArrays
 from gpuslab.sources.npy_header import refuse_small_floats
-from gpuslab.sources.options import Location, Opened, Options
+from gpuslab.sources.options import WHERE_PACKED, Location, Opened, Options
 from gpuslab.sources.protocol import Source
 from gpuslab.sources.remarks import Remarks
 from gpuslab.sources.sliceable import SliceableSource
+from gpuslab.sources.sparse import ScipyMatrix, SparseMatrix, is_scipy_sparse, marked_format, matrix_in_group
 from gpuslab.sources.unpacking import unpacked
 from gpuslab.sources.variables import VariableSource
 from gpuslab.sources.versions import Versions
@@ -38,11 +39,14 @@ _FOR_FILES = "key split stored_dtype shape offset"
 def open_source(data: Any, options: Options) -> tuple[Opened, Location | None]:
     if is_path(data) or (isinstance(data, (list, tuple)) and data and all(map(is_path, data))):
         return _open_named([data] if is_path(data) else data, options)
+    if type(data).__module__.startswith("anndata") and hasattr(data, "group"):  # a backed sparse matrix
+        data = data.group
     if _is_instance(data, "h5py", "Group") and options.key is None:
         from gpuslab.sources.hdf5.conventions import require_data
 
         require_data(data, f"{data.file.filename}:{data.name}")
-    if _is_instance(data, "h5py", "Group") or _is_instance(data, "zarr", "Group"):
+    is_group = _is_instance(data, "h5py", "Group") or _is_instance(data, "zarr", "Group")
+    if is_group and not (options.key is None and marked_format(data.attrs)):
         if options.key is None or options.key not in data:
             raise no_such_key(str(data), str(options.key), list(data))
         return open_source(data[options.key], dataclasses.replace(options, key=None))
@@ -122,12 +126,18 @@ def _arranged(opened: Opened, options: Options) -> Opened:
     if axis % rank and opened.rows is not None:
         raise ArgumentError("A split is of the first axis. Leave axis= out.")
     source = permuted(source, [axis % rank, *(k for k in range(rank) if k != axis % rank)])
+    if isinstance(source, SparseMatrix):
+        if options.unpack != WHERE_PACKED:
+            options.refuse("unpack", f"{source.name} is a sparse matrix, which is never packed; dtype= gives floats")
+        if not options.any_sparse_format:
+            source.require_rows()
+        return opened._replace(source=source)
     return opened._replace(source=searched_for_default_fill(unpacked(source, options.unpack)))
 
 
 def _adopt(data: Any, options: Options) -> tuple[Opened, str | None]:
     """With the path, if the array is a stored one."""
-    is_hdf5 = _is_instance(data, "h5py", "Dataset")
+    is_hdf5 = _is_instance(data, "h5py", "Dataset") or _is_instance(data, "h5py", "Group")
     options.refuse(_FOR_FILES.replace("split", "" if is_hdf5 else "split"), f"This {type(data).__name__} is an array")
     if is_hdf5:
         from gpuslab.sources.hdf5.finding import adopt_dataset
@@ -135,6 +145,10 @@ def _adopt(data: Any, options: Options) -> tuple[Opened, str | None]:
         return adopt_dataset(data, options)
     if _is_instance(data, "zarr", "Array"):
         return _adopt_zarr(data, options)
+    if _is_instance(data, "zarr", "Group"):
+        return _adopt_zarr_matrix(data, options)
+    if is_scipy_sparse(data):
+        return Opened(cast(Source, ScipyMatrix(data))), None
     if isinstance(data, np.ma.MaskedArray):
         raise WrongTypeError("A masked array would lose its mask. Pass array.filled(value).")
     if isinstance(data, np.ndarray):
@@ -156,6 +170,20 @@ def is_stored_array(value: Any) -> bool:
 def _is_instance(value: Any, module: str, class_name: str) -> bool:
     """`isinstance` without the import: a value can't come from a library that nobody imported."""
     return isinstance(value, getattr(sys.modules.get(module), class_name, ()))
+
+
+def _adopt_zarr_matrix(group: Any, options: Options) -> tuple[Opened, str | None]:
+    folders = []
+
+    def part(key: str) -> Source | None:
+        if not _is_instance(array := group.get(key), "zarr", "Array"):
+            return None
+        opened, folder = _adopt_zarr(array, options)
+        folders.append(folder)
+        return opened.source
+
+    matrix = matrix_in_group(f"the zarr group /{group.path}", group.attrs, part)
+    return Opened(cast(Source, matrix)), os.path.dirname(str(folders[0])) if all(folders) else None
 
 
 def _adopt_zarr(array: Any, options: Options) -> tuple[Opened, str | None]:

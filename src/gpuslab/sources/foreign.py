@@ -55,7 +55,7 @@ class ForeignSource(SliceableSource):
     def __init__(self, array: Any) -> None:
         name = f"a {type(array).__module__.partition('.')[0]} {type(array).__name__}"
         if hasattr(array, "tocsr"):
-            raise WrongTypeError(f"{name} is sparse. Write its rows dense with gpuslab.create.")
+            raise WrongTypeError(f"{name} is sparse, and gpuslab reads SciPy's CSR. Pass array.tocsr().")
         if not all(length == length and length is not None for length in array.shape):
             raise WrongTypeError(f"{name} has the unknown shape {array.shape}. With Dask, call compute_chunk_sizes().")
         super().__init__(array, name, None, borrowed=getattr(array, "dask", None) is None)

@@ -10,7 +10,7 @@ import os
 import threading
 import zipfile
 import zlib
-from typing import Any, Sequence
+from typing import Any, Sequence, cast
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from gpuslab.sources.npy_header import read_header
 from gpuslab.sources.options import Opened
 from gpuslab.sources.protocol import Details, Source, chunk_region
 from gpuslab.sources.remarks import Remarks
+from gpuslab.sources.sparse import PARTS, SparseMatrix
 from gpuslab.sources.zips import Archive
 
 _MOST_BOOKMARKS = 1024  # of about 100 KiB each
@@ -34,8 +35,8 @@ _SPARSE_MEMBERS = {"format", "shape", "data"}
 
 def open_npz(archive: Archive, key: str | None, remarks: Remarks) -> Opened:
     file, keys = archive.file, [name[: -len(".npy")] for name in archive.members if name.endswith(".npy")]
-    if key in (None, "data") and set(keys) > _SPARSE_MEMBERS:
-        raise UnreadableError(f"{file.path} is a SciPy sparse matrix. Write its rows with gpuslab.create.")
+    if key is None and set(keys) > _SPARSE_MEMBERS and (matrix := _sparse_matrix(archive, remarks)):
+        return Opened(cast(Source, matrix))
     key = only_key(file.path, keys) if key is None else key.lstrip("/")
     member = archive.members.get(f"{key}.npy") or archive.members.get(key)
     if member is None:
@@ -57,7 +58,7 @@ def open_npz(archive: Archive, key: str | None, remarks: Remarks) -> Opened:
             return _Deflated(file, name, member, start, header.nbytes, shape, header.dtype)
         source = flat_source(file, name, start + header.nbytes, shape, header.dtype)
         due = header.end - header.nbytes
-        source.checksum = remarks.checksum = remarks.checksum or Checksum(start, member.file_size, member.CRC, due)
+        source.checksum = remarks.checksums.setdefault(name, Checksum(start, member.file_size, member.CRC, due))
         return source
 
     source = header.source(name, rows)
@@ -67,6 +68,30 @@ def open_npz(archive: Archive, key: str | None, remarks: Remarks) -> Opened:
             f"aren't read. Unpack {member.filename} from the zip file, and open that to learn what they are."
         )
     return Opened(source, key)
+
+
+def _sparse_matrix(archive: Archive, remarks: Remarks) -> SparseMatrix | None:
+    """What `scipy.sparse.save_npz` wrote, or None for other arrays of the same names."""
+
+    def part(key: str) -> Source | None:
+        return open_npz(archive, key, remarks).source if f"{key}.npy" in archive.members else None
+
+    mark = _small_array(archive, "format")
+    format = mark.item() if mark is not None and mark.size == 1 and mark.dtype.kind in "SU" else None
+    format = format.decode(errors="replace") if isinstance(format, bytes) else format
+    return SparseMatrix(archive.file.path, format, _small_array(archive, "shape"), part) if format in PARTS else None
+
+
+def _small_array(archive: Archive, key: str) -> np.ndarray | None:
+    member, name = archive.members[f"{key}.npy"], f"{archive.file.path}:/{key}"
+    if member.file_size > 4 * KiB:
+        return None
+    try:
+        stream = io.BytesIO(archive.read(member))
+        header = read_header(stream, name)
+        return None if header.dtype.hasobject else np.frombuffer(stream.read(), header.dtype).reshape(header.shape)
+    except (OSError, ValueError) as error:
+        raise UnreadableError(f"{name} is damaged ({error}). Copy the file again.") from error
 
 
 class _Inflater:

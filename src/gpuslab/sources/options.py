@@ -29,6 +29,7 @@ class Options:
     offset: int = 0
     storage_options: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
     unpack: bool | str = False
+    any_sparse_format: bool = False  # for `convert`, which alone can read those that aren't stored by rows
 
     def refuse(self, names: str, reason: str) -> None:
         """For options that mean nothing to some source, and must not be ignored in silence."""

@@ -15,5 +15,5 @@ class Remarks:
     """Filled in when a file is opened. They outlive the source, since a shard is closed and opened again."""
 
     unread: str | None = None  # a message about bytes that follow the array
-    checksum: Checksum | None = None
+    checksums: dict[str, Checksum] = dataclasses.field(default_factory=dict)  # of an npz file's members
     headers: list[tuple[int, Header]] | None = None  # of the arrays in an npy file, with their offsets

@@ -17,6 +17,7 @@ from gpuslab.errors import NoKeysError, NotInstalledError, UnreadableError, Wron
 from gpuslab.sources.keys import no_such_key, only_key
 from gpuslab.sources.options import Opened, Options
 from gpuslab.sources.protocol import Details
+from gpuslab.sources.sparse import marked_format, matrix_in_group
 from gpuslab.sources.zarr_extensions import require_understood
 from gpuslab.sources.zarr_grid import ChunkGrid, most_metadata_bytes, read_object
 from gpuslab.sources.zarr_metadata import codec_names, parse_format_2, parse_format_3
@@ -27,8 +28,8 @@ _DEEPEST = 32  # groups, since a link can make a loop
 
 def open_zarr(store: Store, options: Options, borrowed: bool = False) -> Opened:
     key = (options.key or "").strip("/")
-    found = None if ".." in key.split("/") else _array_metadata(store, key)
-    if found is None:
+    source = None if ".." in key.split("/") else _source_at(store, key, options.strict, borrowed)
+    if source is None:
         if key and _array_metadata(store, "") is not None:
             raise NoKeysError(f"{store.name} has no array {key!r}: it is itself one array. Leave key= out.")
         keys = list(_array_keys(store, ""))
@@ -39,15 +40,21 @@ def open_zarr(store: Store, options: Options, borrowed: bool = False) -> Opened:
         if key and not choices:
             raise no_such_key(store.name, key, keys)
         key = only_key(store.name, choices)
-        found = _array_metadata(store, key)
-    assert found is not None
-    group, _, member = key.rpartition("/")
-    if member in ("data", "indices", "indptr") and _attributes(store, group).get("encoding-type") in (
-        "csr_matrix",
-        "csc_matrix",
-    ):
-        raise WrongTypeError(f"{store.name}:/{key} is a part of a sparse matrix. Write its rows with gpuslab.create.")
-    return Opened(ZarrSource(store, key, *found, options.strict, borrowed), key)
+        source = _source_at(store, key, options.strict, borrowed)
+    return Opened(source, key)
+
+
+def _source_at(store: Store, key: str, strict: bool, borrowed: bool) -> Any:
+    """An array or a sparse matrix, or None."""
+
+    def array(at: str) -> ZarrSource | None:
+        found = _array_metadata(store, at)
+        return found and ZarrSource(store, at, *found, strict, borrowed)
+
+    if (source := array(key)) or not marked_format(attributes := _attributes(store, key)):
+        return source
+    name = f"{store.name}:/{key}" if key else store.name
+    return matrix_in_group(name, attributes, lambda part: array(joined(key, part)))
 
 
 def _json(store: Store, key: str) -> dict[str, Any] | None:
@@ -73,7 +80,7 @@ def _array_metadata(store: Store, key: str) -> tuple[str, dict[str, Any]] | None
 
 def _array_keys(store: Store, key: str) -> Iterator[str]:
     try:
-        is_array = _array_metadata(store, key) is not None
+        is_array = _array_metadata(store, key) is not None or bool(marked_format(_attributes(store, key)))
     except UnreadableError:  # it is listed, and says what is wrong when it is opened
         if not key:
             raise

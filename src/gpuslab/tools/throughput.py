@@ -17,6 +17,7 @@ from gpuslab.loader.batches import batches
 from gpuslab.loader.lazy import LazyArray
 from gpuslab.loader.opening import open_view
 from gpuslab.planning.slab_size import PIECE_BYTES
+from gpuslab.sources.sparse import SparseMatrix
 
 _AS_FAST = 0.75  # a cold read at this share of the warm one's speed didn't wait for the disk
 
@@ -39,7 +40,8 @@ def measure(source: Any, batch_size: int, seconds: float, device: str | None, un
     cold, n_batches = _read(LazyArray(view), batch_size, seconds, None)
     warm, _ = _read(LazyArray(open_view(source, unpack=unpack)), batch_size, seconds, n_batches)
     upload = _upload(device)
-    is_decoding = view.source.chunks and cold > _AS_FAST * warm
+    stored = view.source.views[0] if isinstance(view.source, SparseMatrix) else view
+    is_decoding = stored.source.chunks and cold > _AS_FAST * warm
     limit = "upload" if upload and upload < cold else "decoding" if is_decoding else "disk"
     return Throughput(min(cold, upload or cold) / max(1, view.row_bytes), cold, warm, upload, limit)
 

@@ -12,6 +12,7 @@ from gpuslab.errors import ArrayKeyError, UnreadableError, WrongTypeError
 from gpuslab.sources.axes import permuted
 from gpuslab.sources.memory import MemorySource
 from gpuslab.sources.protocol import Source
+from gpuslab.sources.sparse import marked_format
 
 _MATLAB_DTYPES = {
     **{f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
@@ -30,10 +31,7 @@ def _attribute(member: h5py.HLObject, name: str) -> str:
 
 
 def is_sparse(member: h5py.HLObject) -> bool:
-    is_of_anndata = (
-        _attribute(member, "encoding-type") in ("csr_matrix", "csc_matrix") or "h5sparse_format" in member.attrs
-    )
-    return is_of_anndata or "MATLAB_sparse" in member.attrs
+    return bool(marked_format(member.attrs)) or "MATLAB_sparse" in member.attrs
 
 
 def is_bookkeeping(name: str, member: h5py.HLObject) -> bool:
@@ -45,11 +43,6 @@ def require_data(member: h5py.HLObject, name: str) -> None:
     """Refuse members that only look like an array of numbers."""
     if "MATLAB_sparse" in member.attrs or (member.name and "MATLAB_sparse" in member.parent.attrs):
         raise WrongTypeError(f"{name} is a sparse matrix, or a part of one. Save it dense, as MATLAB's full() does.")
-    if is_sparse(member):
-        raise WrongTypeError(
-            f"{name} is a sparse matrix of AnnData's. Save X dense with adata.write_h5ad(path, as_dense=['X']), or "
-            "write any matrix with gpuslab.create, appending matrix[start:stop].toarray() piece by piece."
-        )
     if isinstance(member, h5py.Dataset):
         if (kind := _attribute(member, "MATLAB_class")) not in ("", *_MATLAB_DTYPES):
             what = "text (char)" if kind == "char" else f"a {kind}"

@@ -7,12 +7,13 @@ import re
 import shlex
 import warnings
 from pathlib import Path
-from typing import Any, Container, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Container, Iterable, Iterator, Mapping, NamedTuple, Sequence, cast
 
 import numpy as np
 from tqdm import tqdm
 
 from gpuslab.columns.casts import checked_cast
+from gpuslab.columns.sparse_entries import Entries
 from gpuslab.errors import ArgumentError, ExistsError, GpuslabWarning, UnreadableError
 from gpuslab.io.scan import scan
 from gpuslab.loader.contents import arrays_in
@@ -23,8 +24,11 @@ from gpuslab.sources.names import in_natural_order, is_url, resolve, without_sec
 from gpuslab.sources.options import Options
 from gpuslab.sources.protocol import details_of
 from gpuslab.sources.scalars import Scalar, read_scalar
+from gpuslab.sources.sparse import is_sparse, marked_format
 from gpuslab.sources.text import is_text
 from gpuslab.sources.view import View
+from gpuslab.tools.writing.by_rows import dense_pieces, sparse_pieces
+from gpuslab.tools.writing.npz_sink import NpzFile
 from gpuslab.tools.writing.output import Output
 from gpuslab.tools.writing.shuffling import shuffled_pieces
 
@@ -59,7 +63,7 @@ def convert(
     **options: Any,
 ) -> Conversion:
     output = Output(destination, chunk_rows, compression, force)
-    views, scalars, lost = _chosen(sources, output, options)
+    views, scalars, lost = _chosen(sources, output, {**options, "any_sparse_format": True})
     if dtype is not None:  # the data, and not its labels
         stored = max(views.values(), key=lambda view: view.nbytes).dtype
         views = {key: view.astype(dtype) if view.dtype == stored else view for key, view in views.items()}
@@ -70,20 +74,17 @@ def convert(
         _require_apart(view, output.path)
 
     output.begin()
-    total = sum(view.nbytes for view in views.values()) * (1 if shuffle is None else 2)
+    total = sum(view.nbytes * (1 if shuffle is None or is_sparse(view.source) else 2) for view in views.values())
     with output.discarded_on_failure(), tqdm(total=total, unit="B", unit_scale=True, disable=None) as bar:
         for key, view in views.items():
-            appender = output.add(key, view.shape[1:], view.dtype, view.shape[0], _fill_value(view, output, lost))
-            if not view.nbytes:
-                pieces: Any = [np.empty(view.shape, view.dtype)]
-            elif shuffle is None:
-                pieces = (piece for _, piece in scan(view))
+            if output.format == "npz" and is_sparse(view.source):
+                _write_sparse(view, output, shuffle, bar.update)
             else:
-                pieces = shuffled_pieces(view, shuffle, output.scratch, bar.update)
-            for piece in pieces:
-                appender.append(piece)
-                bar.update(piece.nbytes)
-            appender.finish()
+                appender = output.add(key, view.shape[1:], view.dtype, view.shape[0], _fill_value(view, output, lost))
+                for piece in _pieces(view, shuffle, output.scratch, bar.update):
+                    appender.append(piece)
+                    bar.update(piece.nbytes)
+                appender.finish()
             _carry_attributes(view, key, output, shuffle is not None, lost)
         for key, (name, scalar) in scalars.items():
             output.container.add_scalar(key, scalar.value)
@@ -94,11 +95,28 @@ def convert(
     return Conversion(str(output.path), written, list(dict.fromkeys(lost)))
 
 
+def _pieces(view: View, seed: int | None, scratch: Path, advance: Callable[[int], object]) -> Iterable[np.ndarray]:
+    if not view.nbytes:
+        return [np.empty(view.shape, view.dtype)]
+    if is_sparse(view.source) and not (seed is None and cast(Any, view.source).has_rows):
+        return dense_pieces(view, seed, scratch)
+    return (piece for _, piece in scan(view)) if seed is None else shuffled_pieces(view, seed, scratch, advance)
+
+
+def _write_sparse(view: View, output: Output, seed: int | None, advance: Callable[[int], object]) -> None:
+    def pieces() -> Iterator[Entries]:
+        for piece in sparse_pieces(view, seed, output.scratch):
+            yield piece
+            advance(len(piece.counts) * view.row_bytes)
+
+    cast(NpzFile, output.container).add_matrix(view, pieces(), cast(Any, view.source).nnz)
+
+
 def _chosen(
     sources: Sequence[str], output: Output, options: dict[str, Any]
 ) -> tuple[dict[str, View], dict[str, tuple[str, Scalar]], list[str]]:
     """The arrays by their keys in the output, the single numbers with their names, and what is left out."""
-    holds_one = output.format == "npy" or bool(output.key)
+    holds_one = output.is_bare or bool(output.key)
     is_numbered = len({(re.sub(r"\d+", "0", name), resolve(name)[1]) for name in sources}) == 1
     is_shards = len(sources) > 1 and (holds_one or is_numbered)
     if is_shards and list(sources) == sorted(sources):  # as a shell expands a pattern
@@ -176,7 +194,7 @@ def _groups_without_arrays(found: Mapping[Any, Any]) -> list[str]:
     return [
         f"the attribute {name!r} of the group /{group}"
         for group in groups
-        if group not in carried
+        if group not in carried and not marked_format(groups[group])
         for name in groups[group]
     ]
 

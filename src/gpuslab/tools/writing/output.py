@@ -22,10 +22,11 @@ from gpuslab.sources.names import is_path, is_url
 from gpuslab.tools.writing.appending import Appender
 from gpuslab.tools.writing.sink import Container, Layout
 
-_FORMATS = {".npy": "npy", ".h5": "hdf5", ".hdf5": "hdf5", ".hdf": "hdf5", ".zarr": "zarr"}
+_FORMATS = {".npy": "npy", ".h5": "hdf5", ".hdf5": "hdf5", ".hdf": "hdf5", ".zarr": "zarr", ".npz": "npz"}
 # The first is the default.
 _COMPRESSIONS = {
     "npy": ["none"],
+    "npz": ["none"],
     "hdf5": ["none", "gzip", "lzf", "lz4", "zstd"],
     "zarr": ["lz4", "zstd", "gzip", "none"],
 }
@@ -45,9 +46,11 @@ class Output:
     def __init__(self, name: Any, chunk_rows: int | None, compression: str | None, force: bool) -> None:
         """Checks the arguments. Nothing is written before `begin`."""
         text = os.path.expanduser(os.fsdecode(name)) if is_path(name) else ""
-        match = re.fullmatch(r"(?is)(.*(\.npy|\.h5|\.hdf5?|\.zarr))/*(?::/*(.*))?", text)
+        match = re.fullmatch(r"(?is)(.*(\.np[yz]|\.h5|\.hdf5?|\.zarr))/*(?::/*(.*))?", text)
         if match is None or is_url(text):
-            raise ArgumentError("The name to write to must be a local path that ends in .npy, .h5 or .zarr.")
+            raise ArgumentError(
+                "The name to write to must be a local path that ends in .npy, .h5 or .zarr, or if sparse in .npz."
+            )
         self.path, self.format, self.key = Path(os.path.realpath(match[1])), _FORMATS[match[2].lower()], match[3]
         self._chunk_rows = None if chunk_rows is None else whole_number(chunk_rows, "chunk_rows", 1)
         self._compression, self._force = compression or _COMPRESSIONS[self.format][0], force
@@ -55,8 +58,11 @@ class Output:
             raise ArgumentError(
                 f"{self.format} has no compression {compression!r}: {', '.join(_COMPRESSIONS[self.format])}."
             )
-        if self.format == "npy" and (self.key or chunk_rows):
-            raise ArgumentError("An npy file has neither keys nor chunks. Write to .h5 or .zarr.")
+        self.is_bare = self.format in ("npy", "npz")  # it holds one array, and nothing about it
+        if self.is_bare and (self.key or chunk_rows):
+            raise ArgumentError(
+                f"An {self.format} file is written with neither keys nor chunks. Write to .h5 or .zarr."
+            )
         self._require_free()
         self.scratch = self.path.with_name(f".{self.path.name}.partial")
         self._lock = _FolderLock(self.scratch / "lock", timeout=0, thread_local=False)
@@ -105,6 +111,8 @@ class Output:
     def add(
         self, key: str, row_shape: tuple[int, ...], dtype: np.dtype, n_rows: int | None = None, fill_value: Any = None
     ) -> Appender:
+        if self.format == "npz":
+            raise ArgumentError("Only a converted sparse matrix is written to .npz. Write rows to .npy, .h5 or .zarr.")
         if key and {"", ".", ".."} & set(key.split("/")):
             raise ArgumentError(f"{key!r} can't be a key. Give a name such as 'train/images'.")
         row_bytes = math.prod(row_shape) * dtype.itemsize
@@ -150,6 +158,10 @@ def _container(format: str) -> Any:
         from gpuslab.tools.writing.zarr_sink import ZarrFolder
 
         return ZarrFolder
+    if format == "npz":
+        from gpuslab.tools.writing.npz_sink import NpzFile
+
+        return NpzFile
     from gpuslab.tools.writing.npy_sink import NpyFile
 
     return NpyFile
