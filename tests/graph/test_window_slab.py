@@ -109,3 +109,22 @@ def test_a_change_of_a_borrowed_source_shows():
         arrays[1][step * 13 % 350] += 1
         assert_same(pick(np.arange(27, 354, 9)), by_numpy(arrays[1], 24)[::9])
         arrays[step % 2][step % 50] += 1
+
+
+def test_a_copy_that_is_asked_for_is_one():
+    array = SERIES.copy()
+    private, borrowed = (gpuslab.load(gpuslab.windows(array, 24), borrow=flag) for flag in (False, True))
+    before = borrowed.get_value()
+    array += 1
+    assert_same(picker(private)([3]), [SERIES[3:27]])
+    assert_same(before[:], by_numpy(SERIES, 24))
+    assert_same(picker(borrowed)([3]), [array[3:27]])
+
+
+def test_the_plan_is_what_a_feed_holds():
+    windows = gpuslab.windows(SERIES, 24)
+    fitting, streaming = (gpuslab.plan(windows, memory=n, reserve=0, batch_size=8) for n in (40_000, 9000))
+    assert (fitting.fits, fitting.dataset_bytes, streaming.fits) == (True, SERIES.nbytes, False)
+    gpuslab.configure(memory=fitting.budget_bytes)
+    list(gpuslab.Feed(windows, batch_size=8))
+    assert gpuslab.stats().slab_bytes_peak == fitting.slab_bytes

@@ -89,7 +89,9 @@ def info(path: str, as_json: bool, **options: Any) -> None:
 @source_options
 @json_option
 def convert(as_json: bool, **options: Any) -> None:
-    """Copy arrays to another format, dtype or chunking, in bounded memory. DESTINATION ends in .npy, .h5 or .zarr.
+    """Copy arrays to another format, dtype or chunking, in bounded memory.
+
+    DESTINATION ends in .npy, .h5 or .zarr, or in .npz for a sparse matrix.
 
     Sources whose names differ in numbers only are joined as shards, and so are any that go to one named array.
 

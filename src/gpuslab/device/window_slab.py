@@ -38,16 +38,22 @@ class _Stack(NamedTuple):
 
 
 def slab_for(view: View, backend: Backend, allowance: Allowance) -> Slab | WindowSlab:
-    if isinstance(view.source, Windows) and view.nbytes:
-        frame, column = Frame(view), DenseColumn(view)
-        shapes = [frame.array(number).shape for number in range(len(view.source.views))]
-        nbytes = sum(map(math.prod, shapes)) * view.narrowest().dtype.itemsize
-        rows_checked = frame.shape_of(frame.span)[0] * max(math.prod(shape[1:]) for shape in shapes)
-        is_cheap = nbytes <= _CHEAP_CHECK[0] or rows_checked <= _CHEAP_CHECK[1] * math.prod(view.shape[1:])
-        is_checkable = not may_change(column) or (is_cheap and not is_slow_to_check(column, 1, 1))
-        if is_checkable and nbytes < view.narrowest().nbytes and len({shape[1:] for shape in shapes}) <= _MOST_SHAPES:
-            return WindowSlab(view, shapes, backend, allowance)
-    return Slab(view, backend, allowance)
+    shapes = shapes_to_keep(view)
+    return WindowSlab(view, shapes, backend, allowance) if shapes else Slab(view, backend, allowance)
+
+
+def shapes_to_keep(view: View) -> list[tuple[int, ...]]:
+    """Those of the arrays under these windows. None for other data, and where windows are better uploaded as rows."""
+    if not (isinstance(view.source, Windows) and view.nbytes):
+        return []
+    frame, column = Frame(view), DenseColumn(view)
+    shapes = [frame.array(number).shape for number in range(len(view.source.views))]
+    nbytes = sum(map(math.prod, shapes)) * view.narrowest().dtype.itemsize
+    values_checked = frame.shape_of(frame.span)[0] * max(math.prod(shape[1:]) for shape in shapes)
+    is_cheap = nbytes <= _CHEAP_CHECK[0] or values_checked <= _CHEAP_CHECK[1] * math.prod(view.shape[1:])
+    is_checkable = not may_change(column) or (is_cheap and not is_slow_to_check(column, 1, 1))
+    is_few = len({shape[1:] for shape in shapes}) <= _MOST_SHAPES
+    return shapes if is_checkable and is_few and nbytes < view.narrowest().nbytes else []
 
 
 class WindowSlab:

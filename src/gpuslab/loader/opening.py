@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
-from typing import Any, cast
+from typing import Any
 
 from gpuslab.errors import ArgumentError, WrongTypeError
 from gpuslab.loader.lazy import LazyArray
-from gpuslab.loader.snapshot import copied
+from gpuslab.loader.snapshot import detached
 from gpuslab.sources.meaning import warn_of_meaning
 from gpuslab.sources.options import WHERE_PACKED, Options
-from gpuslab.sources.sparse import ScipyMatrix
 from gpuslab.sources.unpacking import Unpacked
 from gpuslab.sources.variables import VariableSource
 from gpuslab.sources.view import View
@@ -32,10 +30,7 @@ def open_view(data: Any, key: str | None = None, *, dtype: Any = None, borrow: b
     else:
         view = View.of(data, chosen)
         warn_of_meaning(view.source)
-    if not borrow and view.in_memory is not None and view.source.borrowed:
-        view = copied(view)
-    elif not borrow and isinstance(view.source, ScipyMatrix) and view.source.borrowed:
-        view = dataclasses.replace(view, source=cast(Any, view.source).copied())
+    view = view if borrow else detached(view)
     return view if dtype is None else view.astype(dtype)
 
 

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
+from typing import Any, cast
+
 import numpy as np
 
 from gpuslab.common.ram import available_ram, require_ram
 from gpuslab.common.sizes import MiB
 from gpuslab.errors import UnreadableError
 from gpuslab.io.reads import read_rows
+from gpuslab.sources.derived import Derived
 from gpuslab.sources.memory import MemorySource, is_writable
+from gpuslab.sources.open_in_turn import OpenInTurn
+from gpuslab.sources.sparse import ScipyMatrix
 from gpuslab.sources.view import View
+from gpuslab.sources.windows import Windows
 
 _COPIED_UP_TO = 16 * MiB
 _PLACES = np.random.PCG64(0).random_raw(4096)
@@ -36,6 +44,19 @@ def copied(view: View, borrowed: bool = False) -> View:
     return viewing(array, borrowed, view.casts)
 
 
+def detached(view: View) -> View:
+    """With a copy of each array or sparse matrix in RAM that the user holds. Files and memmaps are never copied."""
+    source: Any = view.source
+    if not source.borrowed:
+        return view
+    if isinstance(source, ScipyMatrix):
+        return dataclasses.replace(view, source=cast(Any, source.copied()))
+    if isinstance(source, Windows):
+        views = OpenInTurn(map(detached, source.views))
+        return dataclasses.replace(view, source=cast(Any, Windows(views, source.axes, source.size, source.corners)))
+    return view if view.in_memory is None else copied(view)
+
+
 def viewing(array: np.ndarray, borrowed: bool, casts: tuple[np.dtype, ...]) -> View:
     return View(MemorySource(array, borrowed), None, tuple(map(range, array.shape)), frozenset(), casts)
 
@@ -44,6 +65,9 @@ class Snapshot:
     """A small ndarray or memmap is copied. Of a large ndarray some values are, so that a change can be refused."""
 
     def __init__(self, view: View) -> None:
+        under = view.source.borrowed_sources if isinstance(view.source, Derived) else ()
+        if under and sum(math.prod(each.shape) * each.dtype.itemsize for each in under) <= _COPIED_UP_TO:
+            view = detached(view)
         is_exposed = view.held_array is not None and view.nbytes > 0 and can_change(view)
         self.view = copied(view) if is_exposed and view.as_stored().nbytes <= _COPIED_UP_TO else view
         self._sample = self._sampled() if is_exposed and self.view is view else None

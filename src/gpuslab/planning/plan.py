@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from typing import NamedTuple, Sequence
 
@@ -46,7 +47,7 @@ class Card(NamedTuple):
 class Sizes:
     """Attributes:
     fits: Whether all the data stays on the device.
-    dataset_bytes: Of all arrays together.
+    dataset_bytes: Of all arrays together. Windows count as their source, where that fits.
     budget_bytes: For all slabs: the free memory, less `model_bytes`.
     slab_bytes: The most that a run on these arrays holds. With a batch size, that includes a `Feed`'s batches.
     rows_per_slab, batches_per_slab, n_slabs: The rows on the device at one time, in whole batches, and how many such
@@ -71,19 +72,26 @@ class Sizes:
     free_bytes: int
 
 
-def plan_sizes(arrays: Sequence[Array], card: Card, batch_size: int | None, reserve: int | None) -> Sizes:
+def plan_sizes(
+    arrays: Sequence[Array], card: Card, batch_size: int | None, reserve: int | None, n_values: Sequence[int] = ()
+) -> Sizes:
+    """`n_values` has, for each array that is windows, the size of the source that they can be cut from, and else 0."""
     budget = default_budget(card.free_bytes) if reserve is None else max(0, card.free_bytes - reserve)
     largest = min(card.largest_allocation, LARGEST_ALLOCATION)
 
+    sources = [array._replace(shape=(n,)) if n else array for array, n in itertools.zip_longest(arrays, n_values)]
+    shares = slab_shares(budget, budget, [source.nbytes for source in sources])
+    held = [s if s.nbytes <= min(share, largest) else a for s, a, share in zip(sources, arrays, shares)]
+
     def slabs(left: int) -> list[SlabPlan]:
-        shares = slab_shares(budget, left, [array.nbytes for array in arrays])
-        return [plan_slab(a.shape[0], a.row_bytes, share, largest) for a, share in zip(arrays, shares)]
+        shares = slab_shares(budget, left, [array.nbytes for array in held])
+        return [plan_slab(a.shape[0], a.row_bytes, share, largest) for a, share in zip(held, shares)]
 
     row_bytes = [array.row_bytes for array in arrays if array.row_bytes]
     max_batch_size = min([budget // max(1, sum(row_bytes)), *(largest // each for each in row_bytes)])
     plans, n_rows = slabs(budget), max(array.shape[0] for array in arrays)
     slab_bytes = sum(plan.slab_bytes for plan in plans)
-    streamed = [(a, p) for a, p in zip(arrays, plans) if a.nbytes and p.resident_rows < a.shape[0]]
+    streamed = [(a, p) for a, p in zip(held, plans) if a.nbytes and p.resident_rows < a.shape[0]]
     rows = min((plan.resident_rows + plan.window_rows for _, plan in streamed), default=n_rows)
     size = min(batch_size or 1, max(1, n_rows))
     if batch_size and row_bytes and size <= max_batch_size:
@@ -93,7 +101,7 @@ def plan_sizes(arrays: Sequence[Array], card: Card, batch_size: int | None, rese
     epoch_rows = max((array.shape[0] for array, _ in streamed), default=n_rows)
     return Sizes(
         fits=not streamed,
-        dataset_bytes=sum(array.nbytes for array in arrays),
+        dataset_bytes=sum(array.nbytes for array in held),
         budget_bytes=budget,
         slab_bytes=slab_bytes,
         rows_per_slab=rows,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any, Mapping
 
 from gpuslab.common import settings
@@ -68,7 +69,7 @@ def plan(
     >>> plan.fits, plan.batches_per_slab
     (False, 32)
     """
-    arrays, calls = _arrays(sources, shape, dtype, unpack, storage_options)
+    arrays, n_values, calls = _arrays(sources, shape, dtype, unpack, storage_options)
     batch_size = None if batch_size is None else whole_number(batch_size, "batch_size", 1)
     card = _card(memory, device)
     reserved = (
@@ -76,8 +77,8 @@ def plan(
     )
     if reserved is not None and reserved >= card.free_bytes:
         raise ArgumentError(f"reserve={reserve!r} leaves nothing of the {card.free_bytes:,} free bytes. Lower it.")
-    sizes = plan_sizes(arrays, card, batch_size, reserved)
-    narrower = plan_sizes([array.narrower for array in arrays], card, batch_size, reserved)
+    sizes = plan_sizes(arrays, card, batch_size, reserved, n_values)
+    narrower = plan_sizes([array.narrower for array in arrays], card, batch_size, reserved, n_values)
     pool = card.free_bytes - max(_LEAST_OUTSIDE_THE_POOL, card.total_bytes // 20)
     pool = pool // MiB if pool >= max(sizes.slab_bytes, 2 * MiB) else 0  # 0 grows on demand, and 1 would mean all
     return Plan(
@@ -94,12 +95,13 @@ def plan(
 
 def _arrays(
     sources: tuple[Any, ...], shape: Any, dtype: Any, unpack: bool, storage_options: Any
-) -> tuple[list[Array], list[str]]:
-    """With the arguments that load each."""
+) -> tuple[list[Array], list[int], list[str]]:
+    """With the sizes of the sources of those that are windows, and the arguments that load each."""
     if bool(sources) == (shape is not None):
         raise ArgumentError("Give either files or a shape to plan for.")
     if shape is not None:
-        return [Array("data", parse_shape(shape), numeric_dtype(dtype or "float32").name)], ["data"]
+        return [Array("data", parse_shape(shape), numeric_dtype(dtype or "float32").name)], [], ["data"]
+    from gpuslab.device.window_slab import shapes_to_keep
     from gpuslab.loader.opening import open_view
     from gpuslab.sources.unpacking import is_unpacked
 
@@ -110,7 +112,8 @@ def _arrays(
         largest = max(range(len(views)), key=lambda k: views[k].nbytes)
         views[largest] = views[largest].astype(dtype)
         calls[largest] += f", dtype={views[largest].dtype.name!r}"
-    return [Array(view.source.name, view.shape, view.narrowest().dtype.name) for view in views], calls
+    arrays = [Array(view.source.name, view.shape, view.narrowest().dtype.name) for view in views]
+    return arrays, [sum(map(math.prod, shapes_to_keep(view))) for view in views], calls
 
 
 def _card(memory: Size | None, device: str | int | None) -> Card:
