@@ -25,8 +25,8 @@ from gpuslab.tools.throughput import evict
 
 HOURS, GRID, WINDOW, WINDOW_BATCH = 8760, (121, 240), 24, 32  # a year at 1.5 degrees: 1 GB
 SIDE, CROP, N_CROPS, CROP_BATCH = 640, 64, 4000, 8  # 1 GB, and about four crops on each voxel
-SECONDS_A_PEER = 2.5  # a peer's speed is the same all through an epoch; gpuslab runs whole ones
-ROUNDS = 5
+SECONDS_A_PEER = 2  # a peer's speed is the same all through an epoch; gpuslab runs whole ones
+ROUNDS = 3
 RANDOM = np.random.default_rng(0)
 
 
@@ -52,7 +52,7 @@ def speeds(loaders):
                     break
             return count / (time.perf_counter() - started)
 
-    best = {name: max(each, key=partial(speed, seconds=1)) for name, each in loaders.items()}
+    best = {name: max(each, key=partial(speed, seconds=1)) if each[1:] else each[0] for name, each in loaders.items()}
     seconds = {name: np.inf if name.startswith("gpuslab") else SECONDS_A_PEER for name in best}
     rounds = [[speed(loader, seconds[name]) for name, loader in best.items()] for _ in range(ROUNDS)]
     return dict(zip(best, np.transpose(rounds)))

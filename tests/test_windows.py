@@ -240,6 +240,15 @@ def test_the_default_sizes_are_kept(tmp_path, shape, chunks, how, options, expec
     assert tuple(feed._sampler.order.blocking) == expected
 
 
+def test_closing_reads_nothing_and_the_state_stays(tmp_path):
+    windows = gpuslab.windows([write_npy(tmp_path, VOLUME)] * 2, 4)[3:, :, 1]
+    state, spent = gpuslab.batches(windows, batch_size=4).state_dict(), Spent()
+    with gpuslab.batches(windows, batch_size=4) as feed:
+        pass
+    assert spent.bytes_read == 0
+    assert pickle.loads(pickle.dumps(feed)).state_dict() == state
+
+
 def test_a_series_of_large_fields_warns_of_its_mix(tmp_path):
     with h5py.File(tmp_path / "x.h5", "w") as file:
         file.create_dataset("x", (8760, 181, 360), "f4", chunks=(24, 181, 360), compression=1)

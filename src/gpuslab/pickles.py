@@ -37,7 +37,7 @@ _HOMES = [
     ("graph.twins", None, "LazyAdvancedSubtensor LazyBooleanSubtensor LazyShape LazyTake"),
     ("graph.variable", None, "DatasetVariable"),
     ("loader.batches", "arrays.batches", "batches"),
-    ("loader.fingerprints", None, "Fingerprint _Reopener"),
+    ("loader.fingerprints", None, "Fingerprint _Reopener _reopen_windows"),
     ("loader.lazy", "arrays.lazy", "LazyArray"),
     ("loader.private_copy", None, "PrivateCopy"),
     ("loader.reductions", "arrays.reductions", "Description"),

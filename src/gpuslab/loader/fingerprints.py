@@ -10,7 +10,8 @@ import dataclasses
 import hashlib
 import math
 import os
-from typing import Callable, Iterator
+from functools import partial
+from typing import Any, Callable, Iterator
 
 import numpy as np
 from isal.isal_zlib import crc32
@@ -24,8 +25,10 @@ from gpuslab.io.reads import read_rows, read_samples
 from gpuslab.io.scan import scan
 from gpuslab.pickles import stable_name
 from gpuslab.sources.names import is_url
+from gpuslab.sources.open_in_turn import OpenInTurn
 from gpuslab.sources.versions import FileVersion
 from gpuslab.sources.view import View
+from gpuslab.sources.windows import Windows
 
 _WHOLE_BYTES = 16 * MiB
 _N_PLACES = 64
@@ -72,11 +75,26 @@ class Fingerprint:
         """Let go of the data. A file is opened again if the value is asked for, which few programs do."""
         column = self._column
         with contextlib.suppress(GpuslabError, OSError):
-            if isinstance(column, DenseColumn) and column.view.location and not column.is_borrowed:
-                self._reopen = _Reopener(column.view)
-            elif column is not None:
+            if isinstance(column, DenseColumn) and not column.is_borrowed:
+                self._reopen = _reopener(column.view)
+            if column is not None and self._reopen is None:
                 self._value = self.value()
         self._column = None
+
+
+def _reopener(view: View) -> Callable[[], View] | None:
+    source = view.source
+    if not isinstance(source, Windows):
+        return _Reopener(view) if view.location else None
+    parts = list(map(_reopener, source.views))
+    windowing, selection = (source.axes, source.size, source.corners), (view.axes, view.dropped, view.casts)
+    return partial(_reopen_windows, parts, windowing, selection) if all(parts) else None
+
+
+@stable_name
+def _reopen_windows(parts: list[Callable[[], View]], windowing: tuple[Any, ...], selection: tuple[Any, ...]) -> View:
+    source: Any = Windows(OpenInTurn(part() for part in parts), *windowing)
+    return View(source, None, *selection)
 
 
 @stable_name
