@@ -20,8 +20,8 @@ _MOST_DECODED_TWICE = 0.35  # at a block's end, as a share of the block
 _NEGLIGIBLE = 128  # the same waste counts for nothing where the windows are so many times larger
 _GOOD_READ_BYTES = 256 * KiB
 _MOST_REPEATS = 32  # of a value among the windows of a block, where a true shuffle would have nothing to decode
-_FEWEST_BLOCKS = 16
-_FEWEST_BLOCKS_OF_A_SERIES = 6  # which would else be decoded many times over
+# In a shuffle's window. Where there are chunks, shorter blocks would decode them many times over.
+_FEWEST_FLAT_BLOCKS, _FEWEST_CROP_BLOCKS, _FEWEST_SERIES_BLOCKS = 16, 8, 6
 
 
 @stable_name
@@ -101,7 +101,7 @@ def layout_of(view: View) -> Layout:
         run_bytes=int(line_bytes * overlap),
         lone_bytes=frame.span_bytes,
         block_rows=math.ceil(block_rows / band_rows) * band_rows,
-        fewest_blocks=_FEWEST_BLOCKS_OF_A_SERIES if is_series and not is_flat else _FEWEST_BLOCKS,
+        fewest_blocks=_FEWEST_FLAT_BLOCKS if is_flat else _FEWEST_SERIES_BLOCKS if is_series else _FEWEST_CROP_BLOCKS,
         enough_rows=max(fewest_rows, _NEGLIGIBLE * decoded_twice * line_bytes / frame.span_bytes),
     )
     return Layout(view.row_bytes, band_rows, band_offset, False, sharing)

@@ -86,7 +86,7 @@ def _reopener(view: View) -> Callable[[], View] | None:
     source = view.source
     if not isinstance(source, Windows):
         return _Reopener(view) if view.location else None
-    parts = list(map(_reopener, source.views))
+    parts: list[Any] = list(map(_reopener, source.views))
     windowing, selection = (source.axes, source.size, source.corners), (view.axes, view.dropped, view.casts)
     return partial(_reopen_windows, parts, windowing, selection) if all(parts) else None
 

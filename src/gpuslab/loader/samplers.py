@@ -20,6 +20,7 @@ from gpuslab.sampling.buckets import Buckets, DrawnBuckets
 from gpuslab.sampling.epoch_sampler import Position, Sampler
 from gpuslab.sampling.order import BLOCKS_NEEDED, Blocking, Order, default_blocking, leading_column
 from gpuslab.sources.view import View
+from gpuslab.sources.windows import Windows
 
 
 def choose_sampler(
@@ -146,7 +147,8 @@ def _warn_if_poorly_mixed(column: Column, sampler: Sampler) -> None:
     # A subset has fewer rows in each block, so more blocks in a window.
     density = min(1.0, sampler.order.n_rows / view.shape[0])
     blocks = window / max(1.0, blocking.block_rows * density)
-    if sharing and blocks < BLOCKS_NEEDED > sharing.fewest_blocks and blocking.block_rows * density > 1:
+    is_series = isinstance(view.source, Windows) and not sampler.order.places
+    if sharing and is_series and blocks < BLOCKS_NEEDED and blocking.block_rows * density > 1:
         warn_once(
             f"{view.source.name} are shuffled in blocks of {blocking.block_rows:,} that overlap, and a window mixes "
             f"only {max(1, round(blocks))} of them, where {BLOCKS_NEEDED} are needed. Pass "

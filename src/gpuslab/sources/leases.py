@@ -10,11 +10,15 @@ import fcntl
 import mmap
 import os
 import signal
+import weakref
 from typing import Any, Iterator
 
 import numpy as np
 
+from gpuslab.common.ram import available_ram
+from gpuslab.runtime import owned
 from gpuslab.sources import mapped
+from gpuslab.sources.files import OpenFile
 from gpuslab.sources.flat import RowMajorFile, TransposedFile
 from gpuslab.sources.memory import MemorySource
 
@@ -42,10 +46,24 @@ def leased_array(source: Any) -> Iterator[np.ndarray | None]:
         if not is_held:
             yield None
             return
-        mapping = mmap.mmap(flat.file.descriptor, 0, access=mmap.ACCESS_READ)
-        stored: np.ndarray = np.ndarray(flat.shape, flat.dtype, mapping, flat.offset)
+        stored: np.ndarray = np.ndarray(flat.shape, flat.dtype, owned(_Mappings).of(flat.file), flat.offset)
         yield stored if flat is source else stored.transpose(source.order)
-        mapping.madvise(mmap.MADV_DONTNEED)
+
+
+class _Mappings:
+    """Mapping a crop's pages takes longer than copying it. But they count as the process's memory while they stay."""
+
+    def __init__(self) -> None:
+        self._kept: weakref.WeakKeyDictionary[OpenFile, mmap.mmap] = weakref.WeakKeyDictionary()
+        self._most_bytes = available_ram() // 4
+
+    def of(self, file: OpenFile) -> mmap.mmap:
+        if (mapping := self._kept.get(file)) is None:
+            mapping = mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ)
+            kept = [each for reference in self._kept.keyrefs() if (each := reference())]
+            if sum(each.size for each in kept) + file.size <= self._most_bytes:
+                self._kept[file] = mapping
+        return mapping
 
 
 @contextlib.contextmanager
