@@ -188,6 +188,25 @@ def test_urls(tmp_path, name):
         assert_reads(array, values.toarray())
 
 
+def test_draws_behind_a_url_share_their_requests(tmp_path):
+    pytest.importorskip("aiohttp")
+    from tests.servers import WebServer
+
+    cells = scipy.sparse.random(600, 400, 0.2, "csr", "f4", random_state=0)
+    scipy.sparse.save_npz(tmp_path / "rows.npz", cells, compressed=False)
+    with WebServer(tmp_path) as server:
+        assert_epoch(f"{server.url}/rows.npz", cells.toarray(), weights=np.ones(600), block_rows=None, window_rows=None)
+        assert len(server.requests) < 60
+
+
+def test_a_graph_among_other_arrays_is_not_made_dense(tmp_path):
+    with h5py.File(tmp_path / "cells.h5ad", "w") as file:
+        file["X"] = np.zeros((20_000, 2))
+        fill_group(file.create_group("obsp/distances"), scipy.sparse.identity(20_000, "f4", "csr"))
+    done = command_line("convert", tmp_path / "cells.h5ad", tmp_path / "all.h5")
+    assert done.returncode == 2 and "would take 1.49 GiB as dense rows" in done.stderr
+
+
 def test_a_matrix_in_ram_is_borrowed():
     values = scipy.sparse.csr_array(untidy())
     array, epochs = (

@@ -257,6 +257,12 @@ def test_batches_of_ranks_resume(shards):
     assert sorted(seen) == list(range(1200))
 
 
+def test_batches_unpack_what_is_packed(shards):
+    expected = np.asarray(gpuslab.open(shards[0], unpack=True))
+    for rows, values in gpuslab.batches(np.arange(len(expected)), shards[0], batch_size=7, unpack=True):
+        assert_same(values, expected[rows])
+
+
 def test_shards_in_other_units_are_still_warned_of(tmp_path):
     paths = [
         write_hdf5(tmp_path / f"{n}.h5", stored("i2"), {**PACKED, "units": u}) for n, u in enumerate(["K", "degC"])

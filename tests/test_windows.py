@@ -258,6 +258,27 @@ def test_a_series_of_large_fields_warns_of_its_mix(tmp_path):
     gpuslab.batches(gpuslab.windows(tmp_path / "x.h5", 24), batch_size=8, window_rows=2304)
 
 
+def test_large_chunks_in_stored_order(tmp_path):
+    gpuslab.configure(host_memory="16MiB")
+    field = sample((1500, 1024))
+    windows, spent = gpuslab.windows(write_zarr2(tmp_path, field, chunks=(750, 256)), 24), Spent()
+    assert_epoch_is_right(windows, by_numpy(field, 24), batch_size=8, shuffle=False)
+    assert spent.bytes_read < 2.1 * field.nbytes
+    with pytest.warns(gpuslab.GpuslabWarning, match="decodes each chunk many times"):
+        assert windows[:40].max() == field[:63].max()
+
+
+@pytest.mark.parametrize("mode", ["r", "r+", None])
+def test_short_windows_of_a_flat_file_through_a_cast(tmp_path, mode):
+    series = sample((300, 2), "f8")
+    path = write_npy(tmp_path, series)
+    source = gpuslab.open(np.load(path, mmap_mode=mode) if mode else path, dtype="f4")
+    for index in np.s_[:, ::-1]:
+        windows, expected = gpuslab.windows(source[index], 48), by_numpy(series[index], 48).astype("f4")
+        assert_epoch_is_right(windows, expected, batch_size=16)
+        assert_epoch_is_right(windows[:, ::-5, 1], expected[:, ::-5, 1], batch_size=16)
+
+
 def test_rows_that_the_shuffle_has_no_room_for_are_read_later(tmp_path):
     gpuslab.configure(host_memory="1MiB")
     field = sample((900, 500))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import gpuslab
 from tests.graph.framework import T, theano
 from tests.graph.test_feed import assert_serves
-from tests.support import FORMATS, Spent, assert_same, examples, sample, slow, write_npy
+from tests.support import FORMATS, Spent, assert_same, examples, run_python, sample, slow, write_npy
 from tests.test_windows import by_numpy, slices_of, windowings
 
 SERIES = sample((400, 6))
@@ -128,3 +128,48 @@ def test_the_plan_is_what_a_feed_holds():
     gpuslab.configure(memory=fitting.budget_bytes)
     list(gpuslab.Feed(windows, batch_size=8))
     assert gpuslab.stats().slab_bytes_peak == fitting.slab_bytes
+
+
+def test_a_feed_notices_a_change_that_a_function_has_met_first():
+    gpuslab.configure(memory="10MB")
+    array = SERIES.copy()
+    x = gpuslab.load(gpuslab.windows(array, 24))
+    feed, pick = gpuslab.Feed(x, batch_size=16), picker(x)
+    read = theano.function([feed.index], feed.batch[0])
+    for step, i in enumerate(feed):
+        assert_same(read(i), by_numpy(array, 24)[feed.rows(i)])
+        if step == 2:
+            array += 1000
+            pick(np.arange(4))
+
+
+def test_a_large_source_that_changes_after_get_value_is_refused():
+    array = np.zeros((3_000_000, 2), "f4")
+    before = gpuslab.load(gpuslab.windows(array, 24)).get_value()
+    array += 1
+    with pytest.raises(gpuslab.GpuslabError, match="has changed since get_value"):
+        before[:1].copy()
+
+
+def test_a_value_that_is_never_served_may_not_fit_the_dtype(tmp_path):
+    gpuslab.configure(memory="1MB")
+    series = np.append(np.arange(1002.0), np.nan)
+    windows = gpuslab.load(gpuslab.windows(series, 100, step=10), dtype="int32")
+    assert_same(picker(windows)([0, 90]), by_numpy(series, 100, 10)[[0, 90]].astype("i4"))
+    feed = gpuslab.Feed(gpuslab.open(write_npy(tmp_path, series), dtype="i4"), batch_size=64, weights=series == series)
+    read = theano.function([feed.index], feed.batch[0])
+    for i in feed:
+        assert_same(read(i), feed.rows(i).astype("i4"))
+
+
+def test_a_feed_of_more_files_than_may_be_open(tmp_path):
+    for number in range(300):
+        np.save(tmp_path / f"{number}.npy", np.full((6, 6 + number % 40), number, "f4"))
+    program = """
+        import resource, sys, gpuslab
+        from tests.graph.framework import theano
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        feed = gpuslab.Feed(gpuslab.windows([f"{sys.argv[1]}/{k}.npy" for k in range(300)], (4, 4)), batch_size=512)
+        print(sum(len(feed.rows(i)) for i in feed))
+    """
+    assert int(run_python(program, tmp_path)) == sum(3 * (3 + number % 40) for number in range(300))

@@ -13,7 +13,7 @@ from gpuslab.columns import chunks
 from gpuslab.columns.column import Job, Layout, Sharing, array_in
 from gpuslab.columns.derived import Reader
 from gpuslab.columns.read_jobs import ROW_JOB_BYTES, naming_failures, read_now
-from gpuslab.columns.sparse_entries import extents, make_all_dense, make_dense, read_entries
+from gpuslab.columns.sparse_entries import REMOTE_GAP_BYTES, extents, make_all_dense, make_dense, read_entries
 from gpuslab.common import settings
 from gpuslab.common.rows import Rows, as_vector, sorting_order
 from gpuslab.common.sizes import KiB, format_size
@@ -81,7 +81,7 @@ class SparseReader(Reader):
         most = ROW_JOB_BYTES if self.view.is_remote else self._chunk_bytes
         gaps = np.maximum(np.abs(np.diff(rows, prepend=rows[:1])) - 1, 0) * self._row_bytes
         if self.view.is_remote:
-            gaps[gaps > self._chunk_bytes] = most
+            gaps[gaps > max(self._chunk_bytes, REMOTE_GAP_BYTES)] = most
         totals = (np.minimum(gaps, most) + row_bytes).cumsum()
         # A cut inside a run would be inside a chunk, so only long runs get one.
         numbers, longest = np.arange(len(rows)), max(1, int(2 * ROW_JOB_BYTES / row_bytes))

@@ -11,13 +11,14 @@ from gpuslab.columns.casts import converted
 from gpuslab.columns.read_jobs import read_now
 from gpuslab.common import counters
 from gpuslab.common.rows import Rows, as_vector
-from gpuslab.common.sizes import MiB
+from gpuslab.common.sizes import KiB, MiB
 from gpuslab.sources.sparse import SparseMatrix
 from gpuslab.sources.view import View
 
 _CHECKED_AT_ONCE = 2**20  # entries of indptr
 # From these lengths on, a call for each stretch costs less than a vector of all positions.
 _LONG_IN_RAM, _LONG_IN_A_FILE = 64, 1024
+REMOTE_GAP_BYTES = 256 * KiB  # cheaper to fetch than a row's three requests are to make
 _BYTES_AT_ONCE = MiB  # of dense rows, which stay in the processor's cache between their zeros and their values
 
 
@@ -109,6 +110,15 @@ def _stretches(view: View, starts: np.ndarray, stops: np.ndarray, out: np.ndarra
         counters.count_read(total * array.itemsize)
         return _joined([array], starts, stops)[0].astype(view.dtype, copy=False)
     out = np.empty(total, view.dtype) if out is None or out.dtype != view.dtype else out
+    if len(starts) > 1 and view.is_remote and not view.source.chunks:
+        gaps = (starts[1:] - stops[:-1]) * view.dtype.itemsize
+        for some in np.split(np.arange(len(starts)), np.flatnonzero((gaps < 0) | (gaps > REMOTE_GAP_BYTES)) + 1):
+            first = int(starts[some[0]])
+            (values,) = _joined(
+                [read_now(view, range(first, stops[some[-1]]))], starts[some] - first, stops[some] - first
+            )
+            out[done : done + len(values)], done = values, done + len(values)
+        return out
     if len(starts) > 1 and total < _LONG_IN_A_FILE * len(starts):
         return read_now(view, _positions(starts, stops), out)
     for start, stop in zip(starts.tolist(), stops.tolist()):

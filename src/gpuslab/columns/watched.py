@@ -19,6 +19,7 @@ from gpuslab.columns.ragged import RaggedColumn
 from gpuslab.common.rows import Rows, as_slice, as_vector, is_run, pick, simplified
 from gpuslab.common.sizes import KiB, MiB
 from gpuslab.sources.derived import Derived
+from gpuslab.sources.foreign import ForeignSource
 from gpuslab.sources.memory import array_under, is_writable
 
 _MOST_CHECKSUMS = 2**23  # past this, short rows share one
@@ -45,13 +46,16 @@ def is_slow_to_check(column: Column, n_rows: int, n_runs: int) -> bool:
     if view is None or array_under(view.source) is not None or not may_change(column):
         return False
     if isinstance(view.source, Derived):
-        return view.nbytes > _CHEAP_BYTES and any(map(_lies_in_chunks, view.source.borrowed_sources))
+        return view.nbytes > _CHEAP_BYTES and any(map(_may_lie_in_chunks, view.source.borrowed_sources))
     read_bytes = min(view.nbytes, n_runs * max(_CALL_BYTES, view.band_rows * view.row_bytes))
     return read_bytes > max(_CHEAP_BYTES, 4 * n_rows * column.layout.row_bytes)
 
 
-def _lies_in_chunks(source: Any) -> bool:
-    return any(map(_lies_in_chunks, source.borrowed_sources)) if isinstance(source, Derived) else bool(source.chunks)
+def _may_lie_in_chunks(source: Any) -> bool:
+    """Another library's array needn't tell."""
+    if isinstance(source, Derived):
+        return any(map(_may_lie_in_chunks, source.borrowed_sources))
+    return bool(source.chunks) or isinstance(getattr(source, "inner", source), ForeignSource)
 
 
 class Watch:

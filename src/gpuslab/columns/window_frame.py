@@ -88,7 +88,7 @@ class Frame:
     def cut(self, array: np.ndarray, corners: np.ndarray, out: np.ndarray, positions: np.ndarray) -> None:
         """Fill `out[positions]` from an array or a box."""
         if self.span_bytes < _COPIED_ALONE_BYTES and len(corners) > 4:
-            out[positions] = self._all_windows(array)[tuple(corners.T)]
+            out[positions] = self.all_windows(array)[tuple(corners.T)]
             return
         steps, index = tuple(slice(None, None, step) for step in self.steps), [slice(None)] * array.ndim
         span = self.span.tolist()
@@ -97,7 +97,7 @@ class Frame:
                 index[axis] = slice(start, start + length)
             out[position] = array[tuple(index)][steps]
 
-    def _all_windows(self, array: np.ndarray) -> np.ndarray:
+    def all_windows(self, array: np.ndarray) -> np.ndarray:
         """By their corners."""
         counts = [array.shape[axis] - length + 1 for axis, length in zip(self.axes, self.span.tolist())]
         strides = [*(array.strides[axis] for axis in self.axes), *array.strides]

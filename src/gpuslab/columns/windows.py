@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import math
 from functools import partial
 from typing import Callable, Iterable, Iterator, cast
 
 import numpy as np
 
+from gpuslab.columns import chunks
+from gpuslab.columns.casts import converted
 from gpuslab.columns.column import Held, Job, Layout, array_in
 from gpuslab.columns.derived import Reader
 from gpuslab.columns.read_jobs import ROW_JOB_BYTES, naming_failures, read_jobs, read_now
@@ -15,10 +18,13 @@ from gpuslab.columns.window_frame import Frame
 from gpuslab.columns.window_layout import layout_of
 from gpuslab.common import counters
 from gpuslab.common.rows import Rows, groups, is_run, pick, simplified
-from gpuslab.common.sizes import KiB
+from gpuslab.common.sizes import KiB, format_size
+from gpuslab.errors import warn_once
 from gpuslab.sources.flat import RowMajorFile
 from gpuslab.sources.leases import leased_array, may_be_leased
+from gpuslab.sources.memory import MemorySource
 from gpuslab.sources.view import View
+from gpuslab.sources.windows import Windows
 
 _WASTE_BYTES = 32 * KiB  # take as long to copy as another box does to set up
 _HELD_JOB_BYTES = 4 * ROW_JOB_BYTES  # neighbours share chunks, which two threads would both decode
@@ -48,32 +54,38 @@ class WindowReader(Reader):
 
     def _cut_from_arrays(self, numbers: np.ndarray, corners: np.ndarray, out: np.ndarray, to: np.ndarray) -> None:
         for number, some in groups(numbers):
-            if self._cut_in_place(self._frame.array(number), corners[some], out, to[some]):
-                counters.count_read(len(some) * out[0].nbytes)
-            else:
+            view, place = self._frame.array(number), simplified(to[some])
+            is_in_place = isinstance(place, range) and view.casts == (view.source.dtype,)
+            shape = (len(some), *out.shape[1:])
+            values = out[place[0] : place[-1] + 1] if is_in_place else np.empty(shape, view.source.dtype)
+            first_rows = pick(view.axes[0], corners[some, 0] * (0 in self._frame.axes))
+            with naming_failures(view, first_rows):
+                is_cut = self._cut_as_stored(view, corners[some], values)
+            if not is_cut:
                 _run(self._box_jobs(numbers[some], corners[some], out, to[some]))
-
-    def _cut_in_place(self, view: View, corners: np.ndarray, out: np.ndarray, to: np.ndarray) -> bool:
-        """False unless the values lie in an ndarray or a flat file, and need no cast that must be checked."""
-        if len(view.casts) > 1 or not np.can_cast(view.source.dtype, view.dtype):
-            return False
-        if view.in_memory is not None:
-            self._frame.cut(view.in_memory, corners, out, to)
-            return True
-        if _are_stretches(self._frame, view) and set(self._frame.steps) == {1}:
-            is_in_place = is_run(place := simplified(to))
-            values = out[place[0] : place[-1] + 1] if is_in_place else np.empty((len(to), *out.shape[1:]), out.dtype)
-            _read_stretches(view, corners[:, 0], np.full(len(to), self._frame.span[0]), values)
+                continue
+            counters.count_read(values.nbytes)
             if not is_in_place:
-                out[to] = values
-            return True
-        if not may_be_leased(view.source):
+                out[to[some]] = converted(view, values, first_rows)
+
+    def _cut_as_stored(self, view: View, corners: np.ndarray, out: np.ndarray) -> bool:
+        """False unless the values lie in an ndarray or a flat file."""
+        frame, source, to = self._frame, view.source, np.arange(len(out))
+        if view.in_memory is not None:
+            frame.cut(view.in_memory, corners, out, to)
+        elif _are_stretches(frame, view) and set(frame.steps) == {1}:
+            _read_stretches(view, corners[:, 0], np.full(len(out), frame.span[0]), out)
+        elif not may_be_leased(source):
             return False
-        first_rows = pick(view.axes[0], corners[:, 0] * (0 in self._frame.axes))
-        with naming_failures(view, first_rows), leased_array(view.source) as stored:
-            if stored is not None:
-                self._frame.cut(view.taken_from(stored), corners, out, to)
-            return stored is not None
+        else:
+            with leased_array(source) as stored:
+                if stored is not None:
+                    frame.cut(view.taken_from(stored), corners, out, to)
+                elif isinstance(source, MemorySource) and len(frame.axes) == 1:
+                    source.copy_mapped(frame.all_windows(view.taken_from(source.array)), corners[:, 0], out)
+                else:
+                    return False
+        return True
 
     def _box_jobs(self, numbers: np.ndarray, corners: np.ndarray, out: np.ndarray, to: np.ndarray) -> Iterator[Job]:
         frame = self._frame
@@ -108,7 +120,8 @@ class _HeldBoxes:
 
     def jobs(self) -> Iterator[Job]:
         sizes = self._sizes[self._kept]
-        if len(self._frame.source.views) == 1 and _are_stretches(self._frame, self._frame.array(0)):
+        first = self._frame.array(0)
+        if len(self._frame.source.views) == 1 and first.is_verbatim and _are_stretches(self._frame, first):
             together = groups((sizes.cumsum() - sizes) // ROW_JOB_BYTES)
             return (partial(self._read_stretches, self._kept[some]) for _, some in together)
         is_split = (sizes > _HELD_JOB_BYTES) | self._frame.source.is_remote
@@ -119,7 +132,9 @@ class _HeldBoxes:
     def _read_stretches(self, boxes: np.ndarray) -> None:
         out = self._memory[self._starts[boxes[0]] :][: self._sizes[boxes].sum()]
         low, high = self._boxes.low[boxes, 0], self._boxes.high[boxes, 0]
-        _read_stretches(self._frame.array(0), low, high - low, out)
+        view = self._frame.array(0)
+        with naming_failures(view, pick(view.axes[0], low)):
+            _read_stretches(view, low, high - low, out)
         counters.count_read(out.nbytes)
 
     def _box_jobs(self, box: int) -> Iterator[Job]:
@@ -149,17 +164,31 @@ class _HeldBoxes:
             frame.cut(self._values(box), corners[some], out, to[some])
 
 
+def warn_of_repeated_decoding(view: View) -> None:
+    """For a scan, whose pieces of windows share their chunks only if those can be remembered."""
+    if isinstance(view.source, Windows) and view.source.axes[0] == 0:
+        array = Frame(view).array(0)
+        band_bytes = min(array.band_rows, array.shape[0]) * array.row_bytes
+        if array.band_rows > view.source.size[0] and not chunks.has_room(band_bytes):
+            warn_once(
+                f"A pass over {view.source.name} decodes each chunk many times, since they are decoded in bands of "
+                f"{format_size(band_bytes)}. Raise host_memory to {format_size(16 * band_bytes)}, or use Feed or "
+                "batches, or store the array in chunks of a few whole rows.",
+                about=f"repeated decoding of {view.source.name}",
+            )
+
+
 def _are_stretches(frame: Frame, view: View) -> bool:
     """Whether each box of this array is one stretch of a local file."""
-    return frame.axes == (0,) and isinstance(view.source, RowMajorFile) and view.is_verbatim and is_run(view.axes[0])
+    return frame.axes == (0,) and isinstance(view.source, RowMajorFile) and view.has_whole_rows and is_run(view.axes[0])
 
 
 def _read_stretches(view: View, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray) -> None:
     """With no view for each, which would take longer than a small read."""
     flat, rows = cast(RowMajorFile, view.source), view.axes[0].start + starts
-    with naming_failures(view, rows):
-        flat.read_stretches((flat.offset + rows * view.row_bytes).tolist(), (lengths * view.row_bytes).tolist(), out)
-        flat.end_read(out.nbytes)
+    row_bytes = math.prod(flat.shape[1:]) * flat.dtype.itemsize
+    flat.read_stretches((flat.offset + rows * row_bytes).tolist(), (lengths * row_bytes).tolist(), out)
+    flat.end_read(out.nbytes)
 
 
 def _bundled(read: Callable[[int], None], sizes: np.ndarray, job_bytes: int) -> Iterator[Job]:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
 from gpuslab.columns.dense import DenseColumn
-from gpuslab.columns.watched import is_slow_to_check, may_change
+from gpuslab.columns.watched import Watch, is_slow_to_check, may_change
 from gpuslab.columns.window_frame import Frame
 from gpuslab.common.row_set import RowSet
-from gpuslab.common.rows import Rows, as_vector, groups, pick, union_of_runs
+from gpuslab.common.rows import Rows, as_vector, groups, pick, runs_of, union_of_runs
 from gpuslab.common.sizes import MiB
 from gpuslab.device.backend import Backend
 from gpuslab.device.ledger import Allowance, ledger
@@ -20,13 +20,14 @@ from gpuslab.device.limits import require_whole_fits, too_large
 from gpuslab.device.misses import Misses
 from gpuslab.device.permutation_uploader import LongerVector
 from gpuslab.device.slab import Slab
+from gpuslab.errors import ArgumentError
 from gpuslab.sources.joined import Joined
-from gpuslab.sources.open_in_turn import OpenInTurn
 from gpuslab.sources.view import View
 from gpuslab.sources.windows import Windows
 
 _MOST_SHAPES = 256  # each has a slab, and a launch in each batch
 _LOOKS_BEFORE_UPLOAD = 64  # windows come one by one until they add up to this part of the source
+_LONG_RUN = 256
 _CHEAP_CHECK = 16 * MiB, 8  # of a writable source: its bytes, or how many times a window's it checks
 
 
@@ -35,6 +36,42 @@ class _Stack(NamedTuple):
 
     slab: Slab
     shape: tuple[int, ...]
+
+
+class _SourceWatch(NamedTuple):
+    watches: list[Watch | None]  # of each stack
+    locate: Callable[[Rows], tuple[np.ndarray, np.ndarray]]
+    length: int  # a stack's rows under one window
+
+    def has_changed(self, rows: Rows) -> bool:
+        """Whether the source's rows under these windows differ from those that were uploaded."""
+        stacks, corners = self.locate(rows)
+        for number, some in groups(stacks):
+            if watch := self.watches[number]:
+                under = union_of_runs(corners[some, 0], self.length) if watch.is_on else range(0)
+                if any(map(watch.has_changed, _in_long_runs(under))):
+                    return True
+        return False
+
+
+def _in_long_runs(rows: Rows) -> list[Rows]:
+    """Long runs are checked faster one by one, as slices."""
+    if isinstance(rows, range) or len(runs := runs_of(rows)) * _LONG_RUN > len(rows):
+        return [rows]
+    return [range(rows[start], rows[stop - 1] + 1) for start, stop in runs]
+
+
+class _Arrays(Sequence[View]):
+    """Some of the windows' arrays, converted as the windows are. None is kept, since each may hold a file open."""
+
+    def __init__(self, frame: Frame, casts: tuple[np.dtype, ...], numbers: list[int]) -> None:
+        self._frame, self._casts, self._numbers = frame, casts, numbers
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, index: Any) -> Any:
+        return functools.reduce(View.astype, self._casts, self._frame.array(self._numbers[index]))
 
 
 def slab_for(view: View, backend: Backend, allowance: Allowance) -> Slab | WindowSlab:
@@ -67,8 +104,8 @@ class WindowSlab:
         self._stacks: list[_Stack] = []
         for row_shape in dict.fromkeys(shape[1:] for shape in shapes if math.prod(shape)):
             numbers = [number for number, shape in enumerate(shapes) if shape[1:] == row_shape]
-            arrays = OpenInTurn(functools.reduce(View.astype, self._view.casts, self._frame.array(k)) for k in numbers)
-            stack = View.whole(Joined(arrays)) if len(numbers) > 1 else arrays[0]
+            arrays = _Arrays(self._frame, self._view.casts, numbers)
+            stack = View.whole(Joined(arrays)) if len(shapes) > 1 else arrays[0]
             self._stack_of[numbers] = len(self._stacks)
             self._first_rows[numbers] = np.cumsum([0, *(shapes[number][0] for number in numbers[:-1])])
             self._stacks.append(_Stack(Slab(stack, backend, allowance), stack.shape))
@@ -80,9 +117,10 @@ class WindowSlab:
         return not self._stacks
 
     @property
-    def watch(self) -> WindowSlab | None:
-        """Its `has_changed` answers for the rows that are cut here."""
-        return self if any(stack.slab.watch for stack in self._stacks) else None
+    def watch(self) -> _SourceWatch | None:
+        """It answers for the windows that are cut until the source is uploaded anew."""
+        watches = [stack.slab.watch for stack in self._stacks]
+        return _SourceWatch(watches, self._locate, self._frame.shape_of(self._frame.span)[0]) if any(watches) else None
 
     def fits(self) -> bool:
         if not self._has_fitted and not all(stack.slab.fits() for stack in self._stacks):
@@ -101,22 +139,13 @@ class WindowSlab:
         for stack in self._stacks:
             stack.slab.drop_outdated_rows()
 
-    def has_changed(self, rows: Rows) -> bool:
-        """Whether the source's rows under these windows differ from those on the device."""
-        stacks, corners = self._locate(rows)
-        length, found = self._frame.shape_of(self._frame.span)[0], False
-        for number, some in groups(stacks) if self._stacks else ():
-            if watch := self._stacks[number].slab.watch:
-                found |= watch.has_changed(union_of_runs(corners[some, 0], length) if watch.is_on else range(0))
-        return found
-
     def fetch(self, rows: Rows, longer_vector: LongerVector = lambda: None) -> Any:
         with self._ledger.lock:
             if len(rows) * self._requested.row_bytes > (limit := self._largest_request()):
                 raise too_large(self._requested, len(rows), limit)
             self._bytes_until_upload -= len(rows) * self._view.row_bytes
             sources = self._sources() if self._bytes_until_upload <= 0 else None
-            if sources and self.watch and self.has_changed(rows):
+            if sources and (watch := self.watch) and watch.has_changed(rows):
                 del sources
                 self.drop_outdated_rows()
                 sources = self._sources()
@@ -134,7 +163,10 @@ class WindowSlab:
 
     def _sources(self) -> list[Any] | None:
         """Each stack on the device."""
-        arrays = [stack.slab.as_one_array() for stack in self._stacks] if self.fits() else []
+        try:
+            arrays = [stack.slab.as_one_array() for stack in self._stacks] if self.fits() else []
+        except ArgumentError:  # a value that the dtype can't hold, and that may lie in no window that is asked for
+            arrays = [None]
         if any(array is None for array in arrays):
             self._give_up()
         return None if self.is_outgrown else arrays

@@ -14,10 +14,12 @@ from gpuslab.common import settings
 from gpuslab.common.sizes import format_size
 from gpuslab.device.cards import visible_cards
 from gpuslab.device.choice import backend_for
+from gpuslab.device.window_slab import shapes_to_keep
 from gpuslab.display import html, text
 from gpuslab.loader.contents import layout_warnings
 from gpuslab.planning.budget import default_budget
 from gpuslab.sampling.bucket_sampler import BucketSampler
+from gpuslab.sources.derived import Derived
 from gpuslab.sources.protocol import details_of
 from gpuslab.sources.view import View
 
@@ -33,6 +35,8 @@ def _fit(view: View) -> str:
     if not budget:
         return "no card found; see gpuslab.plan(..., memory=...)"
     nbytes = view.narrowest().nbytes
+    if 0 < sum(map(math.prod, shapes_to_keep(view))) * view.narrowest().dtype.itemsize <= budget:
+        return f"its source fits the budget of {format_size(budget)}, and the windows are cut there"
     if nbytes <= budget:
         return f"fits the budget of {format_size(budget)}"
     return f"doesn't fit: {nbytes / budget:,.1f} times the budget of {format_size(budget)}, so it streams"
@@ -54,7 +58,14 @@ def _dataset(dataset: Any) -> str:
     ]
     whole, cell = ((shape[0], math.prod(shape[1:])) for shape in (stored, chunks or stored))
     count = math.prod(-(-length // size) for length, size in zip(stored, chunks or ()))
-    caption = f"chunks as stored: {count:,}; rows go down" if chunks else "stored in one piece"
+    is_derived = isinstance(view.source, Derived)
+    caption = (
+        f"chunks as stored: {count:,}; rows go down"
+        if chunks
+        else "worked out from other arrays"
+        if is_derived
+        else "stored in one piece"
+    )
     drawing = html.grid(whole, cell, (96, 168), caption)
     notes = "".join(map(html.paragraph, layout_warnings(view)))
     return html.card(view.source.name, html.side_by_side(drawing, html.facts(facts)), notes)

@@ -16,7 +16,7 @@ from gpuslab.device.ledger import Allowance, ledger
 from gpuslab.device.slab import Slab
 from gpuslab.device.uploader import Piece, Target, Uploader
 from gpuslab.device.window_slab import WindowSlab
-from gpuslab.errors import RowIndexError, TooLargeError, WrongTypeError
+from gpuslab.errors import ArgumentError, RowIndexError, TooLargeError, WrongTypeError
 from gpuslab.framework import choose, fw
 from gpuslab.graph.cells import count_cells
 from gpuslab.graph.dataset import Dataset
@@ -252,7 +252,8 @@ class Feed(Epochs[Any]):
         for slab in filter(None, self._slabs):
             slab.drop_outdated_rows()
             if draws and draws.edges is not None:  # by weight, some rows would stay absent for ever
-                slab.fill()
+                with contextlib.suppress(ArgumentError):  # a value that the dtype can't hold may have no weight
+                    slab.fill()
         self._resident = self._resident_rows()
         self._uploaded = [k for k, rows in enumerate(self._resident) if not self._is_resident(rows)]
         sampler, position, targets = self._sampler, self._position, self._targets()

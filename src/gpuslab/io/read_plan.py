@@ -96,7 +96,7 @@ def require_window_fits(columns: Sequence[Column], window_rows: int) -> None:
 def _method(column: Column, shuffled: bool, scatters: bool) -> ReadMethod:
     layout = column.layout
     if layout.sharing:
-        return ReadMethod.BUFFERED if shuffled else ReadMethod.DIRECT
+        return ReadMethod.BUFFERED
     lies_in_blocks = shuffled and not layout.in_ram and layout.row_bytes < GOOD_READ_BYTES
     if not (layout.band_rows > 1 if column.view and column.view.source.chunks else lies_in_blocks):
         return ReadMethod.DIRECT

@@ -8,6 +8,7 @@ from typing import Iterator, Sequence
 import numpy as np
 
 from gpuslab.columns.dense import DenseColumn
+from gpuslab.columns.windows import warn_of_repeated_decoding
 from gpuslab.common import settings
 from gpuslab.io.buffer_pool import BufferPool, Pinner
 from gpuslab.io.prefetcher import Prefetcher
@@ -48,6 +49,7 @@ class Scan:
         self._sized_at: object = None
         self._sizes = 0, 0
         weakref.finalize(self, _close, self._prefetchers).atexit = False
+        warn_of_repeated_decoding(column.view)
 
     def read(self, n_rows: int) -> Iterator[Sequence[np.ndarray]]:
         stop = self.position + n_rows

@@ -24,6 +24,7 @@ from gpuslab.sampling.request import Request
 
 _SEQUENTIAL_BYTES = 16 * MiB
 _SEQUENTIAL_ROWS = 2**18
+_SEQUENTIAL_BLOCKS = 4
 
 
 def epoch_reads(
@@ -53,6 +54,10 @@ def _sequential_rows(columns: Sequence[Column], lead: Column, n_rows: int) -> in
     """Whole bands of the leading column, or else the largest part of one that fits."""
     row_bytes = max(1, sum(column.narrowest().layout.row_bytes for column in columns))
     band, usual = min(lead.layout.band_rows, n_rows), min(_SEQUENTIAL_BYTES, settings.host_memory() // 8) // row_bytes
+    if sharing := lead.layout.sharing:  # some blocks, as far as they can be held
+        held_bytes = sum(c.layout.sharing.row_bytes if c.layout.sharing else c.layout.row_bytes for c in columns)
+        fitting = int(settings.host_memory() / 3 / held_bytes)
+        return max(1, min(_SEQUENTIAL_BLOCKS * sharing.block_rows, fitting, _SEQUENTIAL_ROWS, n_rows))
     if band <= max(1, usual) or lead.view is None:
         return max(band, min(usual, _SEQUENTIAL_ROWS, n_rows))
     return part_of_band(lead.view, band, row_bytes, allowance([lead], band * row_bytes))

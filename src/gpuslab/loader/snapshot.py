@@ -61,6 +61,12 @@ def viewing(array: np.ndarray, borrowed: bool, casts: tuple[np.dtype, ...]) -> V
     return View(MemorySource(array, borrowed), None, tuple(map(range, array.shape)), frozenset(), casts)
 
 
+def _arrays_in_ram(view: View) -> list[np.ndarray]:
+    if isinstance(view.source, Derived):
+        return [array for each in view.source.views if each.source.borrowed for array in _arrays_in_ram(each)]
+    return [] if view.in_memory is None else [view.in_memory]
+
+
 class Snapshot:
     """A small ndarray or memmap is copied. Of a large ndarray some values are, so that a change can be refused."""
 
@@ -70,13 +76,12 @@ class Snapshot:
             view = detached(view)
         is_exposed = view.held_array is not None and view.nbytes > 0 and can_change(view)
         self.view = copied(view) if is_exposed and view.as_stored().nbytes <= _COPIED_UP_TO else view
-        self._sample = self._sampled() if is_exposed and self.view is view else None
+        self._sample = self._sampled() if can_change(self.view) else None
 
-    def _sampled(self) -> bytes | None:
-        array = self.view.in_memory
-        if array is None:
-            return None
-        return array[np.unravel_index((_PLACES % np.uint64(array.size)).astype(np.intp), array.shape)].tobytes()
+    def _sampled(self) -> list[bytes]:
+        arrays = [array for array in _arrays_in_ram(self.view) if array.size]
+        places = _PLACES[: max(16, len(_PLACES) // max(1, len(arrays)))]
+        return [a[np.unravel_index((places % np.uint64(a.size)).astype(np.intp), a.shape)].tobytes() for a in arrays]
 
     def checked(self) -> View:
         if self._sample is not None and self._sample != self._sampled():

@@ -19,11 +19,11 @@ class AbsentSource:
         self, name: str, shape: tuple[int, ...], dtype: np.dtype, reason: Exception, recipe: Any = None
     ) -> None:
         self.name, self.shape, self.dtype = name, shape, dtype
-        self._reason, self._recipe = str(reason), recipe
+        self.reason, self._recipe = str(reason), recipe
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
         raise AbsentDataError(
-            f"The data of {self.name} couldn't be opened when its pickle was loaded: {self._reason} "
+            f"The data of {self.name} couldn't be opened when its pickle was loaded: {self.reason} "
             "Give the variable its data with set_value(new_path), or put the file back and load the pickle again."
         )
 

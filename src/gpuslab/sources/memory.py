@@ -35,12 +35,17 @@ class MemorySource:
 
     def gather(self, rows: slice | np.ndarray, out: np.ndarray) -> None:
         if self.mapping is not None:
-            mapped.copy_rows(self.array, rows, out)
-            mapped.require_mapped(cast(mmap.mmap, self.mapping.base), self.mapping.offset + self.mapping.nbytes)
+            self.copy_mapped(self.array, rows, out)
         elif isinstance(rows, np.ndarray) and self.array.flags.c_contiguous and self.array.flags.aligned:
             np.take(self.array, rows, axis=0, out=out, mode="clip")  # "raise" would go through a buffer
         else:
             out[...] = self.array[rows]  # take would first copy the whole array
+
+    def copy_mapped(self, part: np.ndarray, rows: slice | np.ndarray, out: np.ndarray) -> None:
+        """`part` is any view of this memmap."""
+        assert self.mapping is not None
+        mapped.copy_rows(part, rows, out)
+        mapped.require_mapped(cast(mmap.mmap, self.mapping.base), self.mapping.offset + self.mapping.nbytes)
 
     def permuted(self, order: Sequence[int]) -> MemorySource:
         return MemorySource(self.array.transpose(order), self.borrowed)

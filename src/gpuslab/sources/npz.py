@@ -15,7 +15,7 @@ from typing import Any, Sequence, cast
 import numpy as np
 
 from gpuslab.common.sizes import KiB, MiB
-from gpuslab.errors import UnreadableError
+from gpuslab.errors import NoKeysError, UnreadableError
 from gpuslab.sources.axes import Permuted
 from gpuslab.sources.checksums import Checksum
 from gpuslab.sources.files import File
@@ -39,6 +39,8 @@ def open_npz(archive: Archive, key: str | None, remarks: Remarks) -> Opened:
         return Opened(cast(Source, matrix))
     key = only_key(file.path, keys) if key is None else key.lstrip("/")
     member = archive.members.get(f"{key}.npy") or archive.members.get(key)
+    if member is None and set(keys) > _SPARSE_MEMBERS and _sparse_matrix(archive, remarks):
+        raise NoKeysError(f"{file.path} is one sparse matrix. Leave the key {key!r} out.")
     if member is None:
         raise no_such_key(file.path, key, keys)
     name, start = f"{file.path}:/{key}", archive.offset_of(member)

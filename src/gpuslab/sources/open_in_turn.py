@@ -8,6 +8,7 @@ from typing import Any, Iterable, Sequence
 
 from gpuslab.errors import UnreadableError
 from gpuslab.pickles import stable_name
+from gpuslab.sources.absent import AbsentSource
 from gpuslab.sources.composite import most_open_files
 from gpuslab.sources.files import OpenFile
 from gpuslab.sources.versions import Versions
@@ -46,6 +47,8 @@ def _reopen(entries: list[Any], versions: Versions, number: int) -> View:
     try:
         file, view = OpenFile(path, versions), make(*arguments)
         file.require_unchanged()
+        if isinstance(view.source, AbsentSource):
+            raise OSError(view.source.reason)
     except OSError as error:
         raise UnreadableError(f"Can't open {path} again: {error}") from error
     return view

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from gpuslab.columns.casts import checked_cast
 from gpuslab.columns.sparse_entries import Entries
+from gpuslab.common.sizes import GiB, format_size
 from gpuslab.errors import ArgumentError, ExistsError, GpuslabWarning, UnreadableError
 from gpuslab.io.scan import scan
 from gpuslab.loader.contents import arrays_in
@@ -36,6 +37,8 @@ from gpuslab.tools.writing.shuffling import shuffled_pieces
 _OF_THE_LAYOUT = re.compile(r"MATLAB_.*|_Netcdf4.*|_NCProperties|_nc3_strict|(DIMENSION|REFERENCE)_LIST")
 _OF_ITS_CLASS = {"CLASS", "NAME", "VERSION", "EXTDIM", "FLAVOR", "PYTABLES_FORMAT_VERSION"}
 _MOST_NAMED = 5  # arrays, in one message
+
+_MOST_GROWTH = 200  # of a sparse matrix among other arrays; a graph of neighbours grows far more, and counts don't
 
 
 class Written(NamedTuple):
@@ -72,6 +75,8 @@ def convert(
         raise ArgumentError(f"Arrays that are shuffled together need the same number of rows, but {listed}.")
     for view in views.values():
         _require_apart(view, output.path)
+        if len(views) > 1 and is_sparse(view.source):
+            _require_modest_growth(view)
 
     output.begin()
     total = sum(view.nbytes * (1 if shuffle is None or is_sparse(view.source) else 2) for view in views.values())
@@ -93,6 +98,14 @@ def convert(
     written = [Written(key, view.source.name, view.shape, view.dtype.name) for key, view in views.items()]
     written += [Written(key, name, (), scalar.value.dtype.name) for key, (name, scalar) in scalars.items()]
     return Conversion(str(output.path), written, list(dict.fromkeys(lost)))
+
+
+def _require_modest_growth(view: View) -> None:
+    if view.nbytes > max(GiB, _MOST_GROWTH * cast(Any, view.source).nnz * view.dtype.itemsize):
+        raise ArgumentError(
+            f"{view.source.name} is sparse, and would take {format_size(view.nbytes)} as dense rows. Name the arrays "
+            "that you need, as in SRC:/X SRC:/obsm/X_pca. To have this one dense all the same, convert it alone."
+        )
 
 
 def _pieces(view: View, seed: int | None, scratch: Path, advance: Callable[[int], object]) -> Iterable[np.ndarray]:
