@@ -189,7 +189,7 @@ def test_urls(tmp_path, name):
 
 
 def test_draws_behind_a_url_share_their_requests(tmp_path):
-    pytest.importorskip("aiohttp")
+    pytest.importorskip("s3fs")
     from tests.servers import WebServer
 
     cells = scipy.sparse.random(600, 400, 0.2, "csr", "f4", random_state=0)

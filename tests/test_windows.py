@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 
 import gpuslab
 from gpuslab import GpuslabError
-from tests import servers
 from tests.support import (
     FORMATS,
     Spent,
@@ -166,7 +165,9 @@ def test_dtypes_windows_of_windows_and_pickles(tmp_path):
 
 
 def test_windows_behind_a_url(tmp_path):
-    pytest.importorskip("aiohttp")
+    pytest.importorskip("s3fs")
+    from tests import servers
+
     paths = write_npy(tmp_path, VOLUME), write_zarr2(tmp_path, VOLUME, chunks=(5, 4, 14))
     with servers.WebServer(tmp_path) as server:
         for path in paths:
