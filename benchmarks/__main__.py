@@ -24,6 +24,7 @@ CASES = {
     "log": "jobs:long_logs",
     "convert": "converting:against_h5repack_and_dask",
     "remote": "remote:with_latency",
+    "cache": "remote:from_the_cache",
     "cluster": "cluster:start_up",
     "views": "looking:views_and_start",
     "scale": "scale:first_batch_and_memory",

@@ -18,6 +18,7 @@ from gpuslab.sampling.epoch_sampler import Position
 from tests import servers
 
 DELAY, BATCH = 0.03, 128
+NAMES = ("x.npy", "x.zarr", "x.h5")
 
 
 def _relay(listener, port, delay):
@@ -63,14 +64,35 @@ def with_zarr(url, options, epochs):
                 rows[places[start : start + BATCH]]
 
 
-def with_latency(folder):
+@contextlib.contextmanager
+def published(folder):
+    """Gives the data, and the port of a server that has it in three formats."""
     data = np.array([row for row, _ in photographs.crops(80_000, 28, grey=True)])
     (folder / "server").mkdir()
     with servers.s3_server(folder / "server") as port:
-        for name in ("x.npy", "x.zarr", "x.h5"):
+        for name in NAMES:
             with gpuslab.create(folder / name, 784, "f4", compression="gzip" if name == "x.h5" else None) as file:
                 file.append(data)
             s3fs.S3FileSystem(**servers.s3_options(port)).put(str(folder / name), f"bucket/{name}", recursive=True)
+        yield data, port
+
+
+def from_the_cache(folder):
+    gpuslab.configure(cache=folder / "cache")
+    with published(folder) as (data, port):
+        far, rows = relayed(port, DELAY), []
+        for name in NAMES:
+            sources = [(f"s3://bucket/{name}", far), (folder / name, None), (folder / name, None)]
+            feeds = [gpuslab.batches(at, batch_size=BATCH, storage_options=how, progress=False) for at, how in sources]
+            cached, local, again = interleaved(dict(enumerate(feed.__iter__ for feed in feeds)), rounds=9).values()
+            speeds = (f"{data.nbytes / np.median(each) / 1e6:.0f}" for each in (cached, local))
+            rows.append((name, *speeds, ratio(local, cached), ratio(local, again)))
+    headers = ["file", "MB/s from the cache", "local", "ratio (target: 0.9)", "local over itself"]
+    report("Epochs after the first, 251 MB, warm", headers, rows)
+
+
+def with_latency(folder):
+    with published(folder) as (data, port):
         near, far, rows = relayed(port, 0), relayed(port, DELAY), []
         for name, epochs in (("x.npy", 1), ("x.h5", 1), ("x.zarr", 1), ("x.zarr", 8)):
             readers = [(with_gpuslab, near), (with_gpuslab, far), *[(with_zarr, far)] * (name == "x.zarr")]

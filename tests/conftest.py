@@ -42,6 +42,7 @@ NEED_MANY_PACKAGES = {
     "test_formats.py",
     "test_netcdf.py",
     "test_remote.py",
+    "test_remote_cache.py",
     "test_remote_faults.py",
     "test_remote_parts.py",
 }
@@ -72,7 +73,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(autouse=True)
 def fresh_runtime(monkeypatch):
-    for name in ("GPUSLAB_MEMORY", "GPUSLAB_HOST_MEMORY", "GPUSLAB_THREADS"):
+    for name in ("GPUSLAB_MEMORY", "GPUSLAB_HOST_MEMORY", "GPUSLAB_THREADS", "GPUSLAB_CACHE", "GPUSLAB_CACHE_SIZE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(workers, "_SECONDS_IDLE", 3600)  # or a leaked thread would end before anyone looks
     runtime.renew()

@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import json
 import pickle
@@ -69,6 +70,30 @@ def test_formats(tmp_path, publish, format):
         url, np.arange(60), batch_size=7, window_rows=20, block_rows=2, storage_options=options
     ):
         assert_same(rows, X[numbers])
+
+
+@pytest.mark.parametrize("format", ["npy", "hdf5, gzip", "zarr 2"])
+def test_patterns_and_folders_in_a_bucket(tmp_path, s3_port, format):
+    folder, options = support.write_shards(tmp_path, X, FORMATS[format]), servers.s3_options(s3_port)
+    (folder / "README.md").write_text("not a shard")
+    url, key = f"s3://bucket/{tmp_path.name}", ":/group/x" * format.startswith("hdf5")
+    s3fs.S3FileSystem(**options).put(str(folder), url, recursive=True)
+    for name in (url, f"{url}/", f"{url}/part*"):
+        array = gpuslab.open(name + key, storage_options=options)
+        assert_same(pickle.loads(pickle.dumps(array)), X)
+    assert_same(gpuslab.open(f"{url}/part[1].*", storage_options=options), X[:20])
+    with pytest.raises(FileNotFoundError, match="Check the URL"):
+        gpuslab.open(f"{url}/other*", storage_options=options)
+
+
+@pytest.mark.parametrize("format", ["npy", "zarr 3, sharded"])
+def test_a_cache_serves_what_was_fetched_before(tmp_path, publish, format):
+    url, options = publish(FORMATS[format](tmp_path, X))
+    gpuslab.configure(cache=tmp_path / "cache")
+    with pytest.warns(gpuslab.GpuslabWarning, match="neither an ETag") if options is None else contextlib.nullcontext():
+        for _ in range(2):
+            assert_same(gpuslab.open(url, storage_options=options), X)
+    assert bool(list(tmp_path.glob("cache/*/??/*"))) == (options is not None)
 
 
 def test_groups_and_commands(tmp_path, publish):

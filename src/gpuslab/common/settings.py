@@ -12,6 +12,7 @@ from gpuslab.runtime import owned
 DEFAULT_HOST_MEMORY = 512 * MiB
 MEMORY_LIMIT = "_GPUSLAB_MEMORY_LIMIT"  # from `gpuslab run`, whose smaller budget must win over `configure` too
 
+_DEFAULT_CACHE_SIZE = 10**10
 _UNCHANGED: Any = object()
 _LOCAL_THREADS = min(max(4, 2 * (os.cpu_count() or 1)), 16)  # so that some decode while others wait for the disk
 _REMOTE_THREADS = 64  # each is one request in flight
@@ -19,7 +20,7 @@ _REMOTE_THREADS = 64  # each is one request in flight
 
 class _Configured:
     def __init__(self) -> None:
-        self.values: dict[str, int | None] = {}
+        self.values: dict[str, Any] = {}
         self.revision = 0
 
 
@@ -29,7 +30,15 @@ def _parse_threads(count: Any, name: str) -> int:
     return int(count)
 
 
-_PARSERS: dict[str, Callable[[Any, str], int]] = {
+def _parse_folder(folder: Any, name: str) -> str:
+    if not isinstance(folder, (str, os.PathLike)) or not os.fspath(folder) or "://" in os.fsdecode(folder):
+        raise ArgumentError(f"{name}={folder!r} is not the path of a local folder. Give one such as '~/.cache/data'.")
+    return os.path.abspath(os.path.expanduser(os.fsdecode(folder)))
+
+
+_PARSERS: dict[str, Callable[[Any, str], Any]] = {
+    "cache": _parse_folder,
+    "cache_size": parse_size,
     "memory": parse_size,
     "host_memory": parse_size,
     "threads": _parse_threads,
@@ -37,7 +46,12 @@ _PARSERS: dict[str, Callable[[Any, str], int]] = {
 
 
 def configure(
-    *, memory: Size | None = _UNCHANGED, host_memory: Size | None = _UNCHANGED, threads: int | None = _UNCHANGED
+    *,
+    memory: Size | None = _UNCHANGED,
+    host_memory: Size | None = _UNCHANGED,
+    threads: int | None = _UNCHANGED,
+    cache: str | os.PathLike[str] | None = _UNCHANGED,
+    cache_size: Size | None = _UNCHANGED,
 ) -> None:
     """Set limits for the whole process. An argument left out stays as it is; None restores its default.
 
@@ -46,11 +60,13 @@ def configure(
             else what is free at first use, less headroom for the model.
         host_memory: RAM for reading ahead and decoding. Default: GPUSLAB_HOST_MEMORY, else 512 MiB.
         threads: Worker threads. Default: GPUSLAB_THREADS, else twice the cores, from 4 to 16; 64 for URLs.
+        cache: A local folder that keeps what is fetched from URLs. Default: GPUSLAB_CACHE, else none.
+        cache_size: The most that it holds. Default: GPUSLAB_CACHE_SIZE, else 10 GB.
 
     >>> gpuslab.configure(memory="3GiB", threads=4)
     >>> gpuslab.configure(memory=None)
     """
-    given = {"memory": memory, "host_memory": host_memory, "threads": threads}
+    given = {"memory": memory, "host_memory": host_memory, "threads": threads, "cache": cache, "cache_size": cache_size}
     parsed = {
         name: None if value is None else _PARSERS[name](value, name)
         for name, value in given.items()
@@ -65,7 +81,7 @@ def revision() -> int:
     return owned(_Configured).revision
 
 
-def _setting(name: str) -> int | None:
+def _setting(name: str) -> Any:
     variable, configured = f"GPUSLAB_{name.upper()}", owned(_Configured).values.get(name)
     if configured is None and os.environ.get(variable):
         return _PARSERS[name](os.environ[variable], variable)
@@ -84,3 +100,11 @@ def host_memory() -> int:
 
 def threads(remote: bool = False) -> int:
     return _setting("threads") or (_REMOTE_THREADS if remote else _LOCAL_THREADS)
+
+
+def cache() -> str | None:
+    return _setting("cache")
+
+
+def cache_size() -> int:
+    return _setting("cache_size") or _DEFAULT_CACHE_SIZE

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from gpuslab.errors import ArgumentError, NoKeysError, UnreadableError, WrongTypeError, warn_once
+from gpuslab.errors import ArgumentError, MissingFileError, NoKeysError, UnreadableError, WrongTypeError, warn_once
 from gpuslab.sources.agreement import Agreement
 from gpuslab.sources.axes import permuted
 from gpuslab.sources.composite import Picked, Shards
@@ -21,7 +21,7 @@ from gpuslab.sources.formats import open_stored, shards_in
 from gpuslab.sources.keys import no_such_key
 from gpuslab.sources.magic import is_zarr
 from gpuslab.sources.memory import MemorySource
-from gpuslab.sources.names import in_natural_order, is_path, resolve
+from gpuslab.sources.names import in_natural_order, is_path, is_url, resolve
 from gpuslab.sources.npy import SavedArrays
 from gpuslab.sources.npy_header import refuse_small_floats
 from gpuslab.sources.options import WHERE_PACKED, Location, Opened, Options
@@ -70,12 +70,25 @@ def _open_named(names: Any, options: Options) -> tuple[Opened, Location]:
             kind = ArgumentError if len(keys) > 1 else NoKeysError
             raise kind("More than one key is given. Give one: after the colon, or as key=.")
         options = dataclasses.replace(options, key=keys.pop())
+    try:
+        return _open_paths(paths, options, is_listed=len(names) > 1)
+    except MissingFileError:
+        if len(paths) > 1 or not is_url(paths[0]):
+            raise
+        from gpuslab.sources.remote_shards import shards_behind
+
+        if not (paths := shards_behind(paths[0], options.storage_options)):
+            raise
+    return _open_paths(paths, options, is_listed=False)
+
+
+def _open_paths(paths: list[str], options: Options, is_listed: bool) -> tuple[Opened, Location]:
     versions, remarks = Versions(), {path: Remarks() for path in paths}
     if len(paths) == 1:
         opened = _arranged(open_stored(paths[0], options, versions, remarks[paths[0]]), options)
         _report_unread(opened.source, remarks)
         return opened, Location(paths[0], dataclasses.replace(options, key=opened.key or None))
-    if len(names) > 1 and paths == sorted(paths) != in_natural_order(paths):
+    if is_listed and paths == sorted(paths) != in_natural_order(paths):
         message = "These shards are listed as text sorts, with 10 before 2, and are read so. A pattern reads 2 first."
         warn_once(message, about=f"the order of {paths[0]}")
 

@@ -94,13 +94,16 @@ def _plug_ins() -> Iterator[Callable[[str, str | None], Any]]:
 
 
 def shards_in(folder: str) -> list[str]:
+    return one_kind_of_shards(folder, [os.path.join(folder, name) for name in os.listdir(folder)], _holds_arrays)
+
+
+def one_kind_of_shards(folder: str, entries: list[str], holds_arrays: Callable[[str], bool]) -> list[str]:
     """The entries that end as its arrays do. So a README is left out, but a damaged shard is not."""
     by_ending: dict[str, list[str]] = {}
-    for name in os.listdir(folder):
-        if not name.startswith((".", "_")):
-            ending = os.path.splitext(name)[1].lower().rstrip("0123456789")
-            by_ending.setdefault(ending, []).append(os.path.join(folder, name))
-    kinds = [paths for paths in by_ending.values() if any(map(_holds_arrays, paths))] or list(by_ending.values())
+    for path in entries:
+        if not (name := os.path.basename(path)).startswith((".", "_")):
+            by_ending.setdefault(os.path.splitext(name)[1].lower().rstrip("0123456789"), []).append(path)
+    kinds = [paths for paths in by_ending.values() if any(map(holds_arrays, paths))] or list(by_ending.values())
     if not kinds:
         raise UnreadableError(f"{folder} is a folder with neither Zarr metadata nor arrays. Check the path.")
     if len(kinds) > 1:
@@ -109,7 +112,8 @@ def shards_in(folder: str) -> list[str]:
 
 
 def _holds_arrays(path: str) -> bool:
-    if not os.path.isfile(path):
-        return is_zarr(path)
-    file = OpenFile(path)
+    return starts_as_arrays(OpenFile(path)) if os.path.isfile(path) else is_zarr(path)
+
+
+def starts_as_arrays(file: File) -> bool:
     return file.read(0, 8).startswith((NPY_MAGIC, *ZIP_MAGICS)) or is_hdf5(file)

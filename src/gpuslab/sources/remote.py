@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 import time
 from typing import Any, Callable, Mapping
 
+import numpy as np
 from isal import isal_zlib
 
+from gpuslab.common.rows import true_runs
+from gpuslab.common.sizes import KiB
 from gpuslab.errors import MissingFileError, UnreadableError, warn_once
 from gpuslab.sources import clients
 from gpuslab.sources.clients import fresh_info
+from gpuslab.sources.disk_cache import DiskCache, disk_cache
 from gpuslab.sources.endpoints import Endpoint, is_denial
 from gpuslab.sources.files import File
 from gpuslab.sources.magic import ZARR_METADATA
@@ -22,6 +27,7 @@ from gpuslab.sources.zarr_stores import joined, names_under
 _METADATA = (*ZARR_METADATA, ".zattrs", ".zmetadata")
 _NO_SUCH_KEY = "gpuslab-absent-key"
 _CLOCK_SLACK = 2  # seconds, since HTTP dates have whole ones
+_CACHED_BLOCK = 256 * KiB
 _ABSENT = ObjectVersion(size=-1)
 
 
@@ -39,21 +45,72 @@ class RemoteFile(File):
 
     def __init__(self, endpoint: Endpoint, version: ObjectVersion) -> None:
         self._endpoint, self.path, self.size, self._version = endpoint, endpoint.name, version.size or 0, version
+        # Tokens for the latest fetch that didn't show the object's version, and for the latest that was checked since.
+        self._doubtful = self._checked = object()
 
     def read(self, offset: int, count: int) -> bytes:
         count = max(0, min(count, self.size - offset))
-        data = self._endpoint.ask("", lambda system, path: _part(system, path, offset, count)) if count else b""
-        if data is None or len(data) != count:
+        if not count:
+            return b""
+        if (cache := _cache_for(self._endpoint, self._version)) is None:
+            return self._fetch(offset, count)
+        first, skipped = divmod(offset, _CACHED_BLOCK)
+        blocks = self._blocks(cache, range(first, -(-(offset + count) // _CACHED_BLOCK)))
+        blocks[-1] = blocks[-1][: (offset + count - 1) % _CACHED_BLOCK + 1]
+        return b"".join([blocks[0][skipped:], *blocks[1:]])
+
+    def _blocks(self, cache: DiskCache, numbers: range) -> list[Any]:
+        """They lie at fixed places, since the next epoch asks for other ranges."""
+        url, blocks = self._endpoint.url, []
+        for number in numbers:
+            found = cache.recall(url, number)
+            blocks.append(memoryview(found[1]) if found and found[0].confirms(self._version) else None)
+        for start, stop in true_runs(np.array([block is None for block in blocks])):
+            offset = numbers[start] * _CACHED_BLOCK
+            data = memoryview(self._fetch(offset, min((stop - start) * _CACHED_BLOCK, self.size - offset)))
+            try:
+                self.require_unchanged()  # or another object's bytes would be kept under this version
+            except UnreadableError:
+                raise
+            except OSError as error:
+                raise UnreadableError(f"{error}.") from None
+            for k in range(start, stop):
+                blocks[k] = block = data[(k - start) * _CACHED_BLOCK :][:_CACHED_BLOCK]
+                cache.remember(url, numbers[k], self._version, block.tobytes())
+        return blocks
+
+    def _fetch(self, offset: int, count: int) -> bytes:
+        def request(system: Any, path: str) -> tuple[bytes, ObjectVersion]:
+            with clients.listening() as reply:
+                return _part(system, path, offset, count), ObjectVersion.of_headers(reply.headers)
+
+        data, shown = self._endpoint.ask("", request) or (b"", None)
+        if len(data) != count:
             raise UnreadableError(f"{self.path} was deleted or truncated after it was opened.")
+        if not (self._endpoint.shows_headers and shown and shown.confirms(self._version)):
+            self._doubtful = object()
         return data
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         buffer[:] = self.read(offset, len(buffer))
 
     def require_unchanged(self) -> None:
-        info = self._endpoint.info("")
-        if info is None or self._version.contradicts(ObjectVersion.of_info(info)):
-            raise changed(self.path, "replaced" if info else "deleted")
+        if (doubtful := self._doubtful) is not self._checked:
+            info = self._endpoint.info("")
+            if info is None or self._version.contradicts(ObjectVersion.of_info(info)):
+                raise changed(self.path, "replaced" if info else "deleted")
+            self._checked = doubtful
+
+
+def _cache_for(endpoint: Endpoint, version: ObjectVersion) -> DiskCache | None:
+    """None also where a later run couldn't tell this version from the next."""
+    if (cache := disk_cache()) is None or version.has_strong_tag:
+        return cache
+    if isinstance(version.time, (int, float)):  # a change within the same second wouldn't show
+        return cache if version.time < time.time() + (endpoint.lead or 0) - _CLOCK_SLACK else None
+    message = f"{endpoint.name} isn't cached, since its server tells neither an ETag nor a time. Download it instead."
+    warn_once(message, about=f"caching {endpoint.name}")
+    return None
 
 
 class RemoteStore:
@@ -63,6 +120,8 @@ class RemoteStore:
         self._endpoint, self._versions = endpoint, versions
         self.name, self._url = endpoint.name, endpoint.url  # the name lacks the query, which may tell two apart
         self._watched: set[str] = set()  # the keys of arrays' metadata
+        self._latest_request = object()  # a token for that of a chunk
+        self._answers: dict[str, tuple[object, Any]] = {}  # of `version`, with the token of their time
         self._witness = ""  # a key that is known to be readable
         self._hides_metadata = self._hides_chunks = False  # it answers 403 where they are absent
 
@@ -118,12 +177,33 @@ class RemoteStore:
         if key.endswith(_METADATA):
             data = self._ask(key, lambda system, path: system.cat_file(path))
             return data and data[start:][:count]
+        if (cached := self._cached(key, start, count)) is not None:
+            return cached
         known = self._versions.recall(self._url, key)
-        found = self._ask(key, lambda system, path: self._fetch(system, path, start, count, known), warns=True)
+        try:
+            found = self._ask(key, lambda system, path: self._fetch(system, path, start, count, known), warns=True)
+        finally:
+            self._latest_request = object()
         data, versions = found or (None, [_ABSENT])
         for version in versions:
             self._note(key, version)
+        if data is not None:
+            version = functools.reduce(ObjectVersion.completed_by, versions[::-1]).completed_by(known or versions[0])
+            is_one_version = not versions[0].contradicts(versions[-1])
+            if is_one_version and (cache := _cache_for(self._endpoint, version)):
+                cache.remember(self._url, (key, start, count), version, data)
         return data
+
+    def _cached(self, key: str, start: int, count: int | None) -> bytes | None:
+        """The server is asked for the object's version once for each dataset."""
+        cache = disk_cache()
+        if not (found := cache and cache.recall(self._url, (key, start, count))):
+            return None
+        if (known := self._versions.recall(self._url, key)) is None:
+            info = self._ask(key, fresh_info, warns=True)
+            self._latest_request = object()
+            self._note(key, known := ObjectVersion.of_info(info) if info else _ABSENT)
+        return found[1] if found[0].confirms(known) else None
 
     def _fetch(
         self, system: Any, path: str, start: int, count: int | None, known: ObjectVersion | None
@@ -170,12 +250,16 @@ class RemoteStore:
         return self._ask(key, fresh_info) is not None
 
     def version(self, key: str) -> object:
+        latest, (answered_after, version) = self._latest_request, self._answers.get(key, (None, None))
+        if answered_after is latest:  # all that was read since came from the cache
+            return version
         # With its time, even where the tag stays: a store that is written again has the same metadata.
         version = ObjectVersion.of_info(self._info(key))
         if key not in self._watched:
             if self._versions.files.setdefault(joined(self._url, key), version) != version:
                 raise changed(self.name, "replaced")
             self._watched = self._watched | {key}
+        self._answers[key] = latest, version
         return version
 
     def _info(self, key: str) -> dict[str, Any]:
@@ -217,7 +301,7 @@ def open_url(url: str, storage_options: Mapping[str, Any] | None, versions: Vers
         return store
     if info is None or info["type"] != "file":
         raise refusal or MissingFileError(
-            f"{endpoint.name} is neither a file nor a Zarr store (404). Check the URL; for shards, give a list of them."
+            f"{endpoint.name} is neither a file nor a Zarr store (404). Check the URL; shards over HTTP need a list."
         )
     if info["size"] is None:
         raise UnreadableError(f"The server doesn't tell the size of {endpoint.name}. Download the file.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import hashlib
 import re
 from typing import Any, Mapping, NamedTuple
 
@@ -20,7 +21,7 @@ class ObjectVersion(NamedTuple):
     """None stands for what isn't known."""
 
     size: int | None = None
-    tag: int | None = None  # a hash, to save memory
+    tag: int | None = None  # a hash, to save memory; the same in every process
     is_weak: bool = False  # the tag may stay when the bytes change
     time: Any = None  # a Unix time, where the server's can be understood
     checksum: int | None = None
@@ -43,8 +44,9 @@ class ObjectVersion(NamedTuple):
         elif isinstance(time, str):
             time = seconds_of(time) or time
         # A server that compresses a response marks its tag so.
-        bare = hash(re.sub(r'^W/|(-gzip|-br|-zstd)?"', "", str(tag))) if tag else None
-        return cls(size, bare, str(tag).startswith("W/"), time)
+        bare = re.sub(r'^W/|(-gzip|-br|-zstd)?"', "", str(tag)).encode()
+        digest = int.from_bytes(hashlib.blake2b(bare, digest_size=8).digest(), "little") if tag else None
+        return cls(size, digest, str(tag).startswith("W/"), time)
 
     def contradicts(self, other: ObjectVersion) -> bool:
         """By the best evidence that both have, so that the same bytes uploaded again are no change."""
@@ -55,6 +57,15 @@ class ObjectVersion(NamedTuple):
         if None not in (self.tag, other.tag) and (self.tag != other.tag or not (self.is_weak or other.is_weak)):
             return self.tag != other.tag
         return None not in (self.time, other.time) and self.time != other.time
+
+    @property
+    def has_strong_tag(self) -> bool:
+        return self.tag is not None and not self.is_weak
+
+    def confirms(self, other: ObjectVersion) -> bool:
+        """Whether more than the size says that both are the same."""
+        has_evidence = (self.has_strong_tag and other.has_strong_tag) or None not in (self.time, other.time)
+        return has_evidence and not self.contradicts(other)
 
     def completed_by(self, other: ObjectVersion) -> ObjectVersion:
         return ObjectVersion._make(theirs if own is None else own for own, theirs in zip(self, other))

@@ -1,0 +1,148 @@
+"""The disk cache saves fetches, and never gives another version's bytes."""
+
+import os
+import subprocess
+import time
+
+import numpy as np
+import pytest
+
+import gpuslab
+from gpuslab import runtime
+from tests import servers
+from tests.support import FORMATS, assert_same, python_command, sample, write_hdf5, write_npy, write_zarr2
+
+X = sample((1200, 500))  # 2.4 MB
+WRITERS = {
+    "npy": write_npy,
+    "hdf5": lambda folder, array: write_hdf5(folder, array, chunks=(50, 500), compression="gzip"),
+    "zarr": lambda folder, array: write_zarr2(folder, array, chunks=(50, 500), compressor=None),
+    "npz": FORMATS["npz, deflated"],
+}
+
+
+@pytest.fixture
+def web(tmp_path):
+    with servers.WebServer(tmp_path) as server:
+        server.tells = "tag"
+        yield server
+
+
+def new_run(folder, size="1GB"):
+    runtime.renew()
+    gpuslab.configure(cache=folder / "cache", cache_size=size)
+
+
+def entries(folder):
+    return list(folder.glob("cache/*/??/*"))
+
+
+def bytes_sent_for_an_epoch(web, array, expected=X, seed=0):
+    before, options = web.sent, {"batch_size": 64, "block_rows": 30, "window_rows": 300, "seed": seed}
+    for rows, values in gpuslab.batches(np.arange(len(expected)), array, **options):
+        assert_same(values, expected[rows])
+    return web.sent - before
+
+
+def backdated(path, seconds):
+    for each in [path, *path.rglob("*")]:
+        os.utime(each, (time.time() - seconds,) * 2)
+    return path
+
+
+@pytest.mark.parametrize("tells", ["tag", "time"])
+@pytest.mark.parametrize("format", WRITERS)
+def test_later_epochs_and_runs_fetch_nothing_until_the_object_changes(tmp_path, web, format, tells):
+    web.tells, url = tells, f"{web.url}/{backdated(WRITERS[format](tmp_path, X), 100).name}"
+    new_run(tmp_path)
+    array = gpuslab.open(url)
+    assert_same(array, X)
+    web.requests.clear()
+    bytes_sent_for_an_epoch(web, array, seed=1)
+    assert "GET" not in dict(web.requests) and len(web.requests) < 12  # a store has 24 chunks
+
+    new_run(tmp_path)
+    assert bytes_sent_for_an_epoch(web, gpuslab.open(url)) == 0
+
+    del array
+    backdated(WRITERS[format](tmp_path, X[::-1]), 50)
+    new_run(tmp_path)
+    bytes_sent_for_an_epoch(web, gpuslab.open(url), X[::-1])
+    assert bytes_sent_for_an_epoch(web, gpuslab.open(url), X[::-1]) == 0
+
+
+def test_a_time_that_is_too_recent_is_no_version(tmp_path, web):
+    web.tells = "time"
+    for values in (X, X + 1):
+        new_run(tmp_path)
+        assert_same(gpuslab.open(f"{web.url}/{write_npy(tmp_path, values).name}"), values)
+
+
+@pytest.mark.parametrize("format", ["npy", "zarr"])
+def test_an_object_that_is_replaced_and_put_back(tmp_path, web, format):
+    new_run(tmp_path)
+    url = f"{web.url}/{backdated(WRITERS[format](tmp_path, X), 100).name}"
+    array, web.tells = gpuslab.open(url), "tag time"
+    WRITERS[format](tmp_path, X + 1)
+    with pytest.raises(gpuslab.GpuslabError, match="after it was opened"):
+        array[-100:].copy()
+    backdated(WRITERS[format](tmp_path, X), 100)
+    assert_same(gpuslab.open(url), X)
+
+
+def test_a_full_cache_keeps_a_part_and_makes_room_for_the_next_run(tmp_path, web):
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache/notes").write_text("the user's own")
+    for format in ("npy", "zarr"):
+        new_run(tmp_path, size=X.nbytes // 2)
+        array = gpuslab.open(f"{web.url}/{WRITERS[format](tmp_path, X).name}")
+        assert_same(array, X)
+        before = web.sent
+        assert_same(array, X)
+        assert 0.45 < (web.sent - before) / X.nbytes < 0.7
+        assert sum(path.stat().st_size for path in entries(tmp_path)) <= X.nbytes // 2
+    assert (tmp_path / "cache/notes").exists()
+
+
+def test_damaged_entries_and_a_deleted_cache_cost_a_fetch(tmp_path, web):
+    new_run(tmp_path)
+    array = gpuslab.open(f"{web.url}/{write_npy(tmp_path, X).name}")
+    assert_same(array, X)
+    for number, path in enumerate([*entries(tmp_path), *tmp_path.glob("cache/*/bytes")]):
+        stored = path.read_bytes()
+        path.write_bytes([b"", stored[:-9], stored[:-9] + b"\xff" * 9, bytes(len(stored))][number % 4])
+    assert_same(array, X)
+    assert bytes_sent_for_an_epoch(web, array) == 0
+    subprocess.run(["rm", "-r", tmp_path / "cache"], check=True)
+    assert_same(array, X)
+    assert bytes_sent_for_an_epoch(web, array) == 0
+
+
+def test_a_cache_that_cannot_be_written_warns(tmp_path, web):
+    (tmp_path / "cache").touch()
+    new_run(tmp_path)
+    with pytest.warns(gpuslab.GpuslabWarning, match="can't be written"):
+        assert_same(gpuslab.open(f"{web.url}/{write_npy(tmp_path, X).name}"), X)
+    with pytest.raises(ValueError, match="local folder"):
+        gpuslab.configure(cache="s3://bucket/cache")
+
+
+def test_processes_share_it_and_may_be_killed(tmp_path, web):
+    url, size = f"{web.url}/{WRITERS['zarr'](tmp_path, X).name}", X.nbytes * 3 // 4
+    program = """
+        import itertools, sys, gpuslab
+        for number in itertools.count():
+            print(int(gpuslab.open(f"{sys.argv[1]}?copy={number}").sum(dtype="f8")), flush=True)
+            gpuslab.runtime.renew()
+    """
+    variables = {**os.environ, "GPUSLAB_CACHE": str(tmp_path / "cache"), "GPUSLAB_CACHE_SIZE": str(size)}
+    children = [subprocess.Popen(python_command(program, url), env=variables, stdout=subprocess.PIPE) for _ in range(3)]
+    try:
+        assert {int(child.stdout.readline()) for child in children for _ in range(3)} == {int(X.sum(dtype="f8"))}
+    finally:
+        for child in children:
+            child.kill()
+            child.communicate()
+    assert 0 < sum(path.stat().st_size for path in entries(tmp_path)) <= size
+    new_run(tmp_path, size)
+    assert_same(gpuslab.open(f"{url}?copy=2"), X)
