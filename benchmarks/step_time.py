@@ -29,6 +29,12 @@ def report_steps(title, seconds):
     report(f"{title} (device={theano.config.device})", ["fed by", "ms a step"], rows)
 
 
+def read_only(array):
+    array = array.copy()
+    array.flags.writeable = False
+    return array
+
+
 def against_resident_and_loops(folder):
     path, labels = training.write_patches(folder, N_ROWS)
     data, mapped = np.load(path), np.load(path, mmap_mode="r")
@@ -37,19 +43,25 @@ def against_resident_and_loops(folder):
         "resident + upload": training.resident_plus_upload(data, labels),
         "resident + upload, again": training.resident_plus_upload(data, labels),
     }
-    for place, ours, theirs in (("ndarray", data, data), ("npy", path, mapped)):
-        runs[f"gpuslab, {place}"] = through_gpuslab(ours, labels)
-        shuffled = gpuslab.Feed(gpuslab.load(ours, memory=BUDGET), labels, **FEED)
-        runs[f"Feed, {place}"] = training.by_feed(shuffled)
-        runs[f"set_value, {place}"] = training.set_value_per_chunk(theirs, labels, N_ROWS // 8)
-        runs[f"inputs, {place}"] = training.batches_as_inputs(theirs, labels)
+    places = {
+        "ndarray": (read_only(data), read_only(labels), "ndarray"),
+        "npy": (path, read_only(labels), "npy"),
+        "writable ndarray": (data, labels, "ndarray"),
+    }
+    for place, (source, its_labels, _) in places.items():
+        runs[f"load, {place}"] = through_gpuslab(source, its_labels)
+        runs[f"Feed, {place}"] = training.by_feed(gpuslab.Feed(gpuslab.load(source, memory=BUDGET), its_labels, **FEED))
+    for place, source in (("ndarray", data), ("npy", mapped)):
+        runs[f"set_value, {place}"] = training.set_value_per_chunk(source, labels, N_ROWS // 8)
+        runs[f"inputs, {place}"] = training.batches_as_inputs(source, labels)
     seconds = interleaved(runs, rounds=7, steps_a_turn=8)
 
     report_steps("784-128-10 perceptron, data 8 times the budget, warm", seconds)
     pairs = [("resident + upload, again", "resident + upload", "the noise")]
-    for place in ("ndarray", "npy"):
-        pairs += [(f"{ours}, {place}", "resident + upload", "1.05 at most") for ours in ("gpuslab", "Feed")]
-        pairs += [(f"gpuslab, {place}", f"{loop}, {place}", "1 at most") for loop in ("set_value", "inputs")]
+    for place, (*_, theirs) in places.items():
+        targets = ("none", "none") if "writable" in place else ("1.05 at most", "1 at most")
+        pairs += [(f"{ours}, {place}", "resident + upload", targets[0]) for ours in ("load", "Feed")]
+        pairs += [(f"load, {place}", f"{loop}, {theirs}", targets[1]) for loop in ("set_value", "inputs")]
     rows = [(a, b, ratio(seconds[a], seconds[b]), target) for a, b, target in pairs]
     report("Ratios of step time", ["this", "over this", "ratio", "target"], rows)
 

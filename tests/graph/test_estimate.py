@@ -147,7 +147,7 @@ def test_a_run_never_exceeds_its_plan(n_rows, columns, memory, batch_size, uses_
         with gpuslab.Feed(*arrays, batch_size=batch_size) as feed:
             assert len(list(feed)) == len(feed)
     else:
-        i, datasets = T.lscalar(), list(map(gpuslab.load, arrays))
+        i, datasets = T.lscalar(), [gpuslab.load(a.astype(a.dtype.newbyteorder())) for a in arrays]  # needs a slab
         function = theano.function([i], [x[i : i + batch_size] for x in datasets])
         for start in range(0, n_rows, batch_size * 5):
             function(start)

@@ -15,7 +15,7 @@ import gpuslab
 from gpuslab.device.choice import backend_for
 from gpuslab.device.ledger import ledger
 from gpuslab.device.resident import ResidentRows
-from tests.graph.framework import DEVICE, ON_NUMBA, T, at_once, theano
+from tests.graph.framework import DEVICE, ON_NUMBA, T, at_once, scan, theano
 from tests.graph.test_variable import one_pass, slicer
 from tests.support import (
     FORMATS,
@@ -58,6 +58,8 @@ def checked_pass(x, order):
 @pytest.mark.parametrize("name", ["ndarray", "npy", "hdf5, gzip"])
 @pytest.mark.parametrize("budget", [X.nbytes, X.nbytes // 2, X.nbytes // 8])
 def test_what_fits_stays(tmp_path, order, name, budget):
+    if DEVICE == "cpu" and name == "ndarray" and order != "random rows":
+        pytest.skip("its slices are computed on where they lie")
     gpuslab.configure(memory=budget)
     run = checked_pass(gpuslab.load(FORMATS[name](tmp_path, X)), order)
     assert gpuslab.stats().device_allocations == 0
@@ -66,6 +68,43 @@ def test_what_fits_stays(tmp_path, order, name, budget):
     assert second <= (0 if budget == X.nbytes else X.nbytes - 0.75 * budget)
     assert allocations == 0
     assert gpuslab.stats().slab_bytes_peak <= budget
+
+
+@pytest.mark.parametrize("name", ["ndarray", "npy"])
+@pytest.mark.parametrize("budget", [X.nbytes, X.nbytes // 4])
+def test_no_use_of_a_batch_writes_to_the_rows_that_it_is_a_view_of(tmp_path, name, budget):
+    data = X.copy()
+    x = gpuslab.load(FORMATS[name](tmp_path, data), memory=budget)
+    a, kept, zeros = T.lscalar(), theano.shared(X[:B]), np.zeros_like(X[:B])
+    doubled = scan(lambda i, x: (x[i * B : (i + 1) * B] * 2).sum(0), T.arange(3), non_sequences=[x], strict=True)
+    carried = scan(lambda i, before: x[i * B : (i + 1) * B], T.arange(3), zeros)
+    functions = [
+        theano.function([a], x[a : a + B] + 1),
+        theano.function([a], T.inc_subtensor(x[a : a + B][0], 1)),
+        theano.function([a], [], updates=[(kept, x[a : a + B])]),
+        theano.function([a], [], updates=[(kept, kept + 1)], on_unused_input="ignore"),
+        theano.function([a], [doubled, carried[-1] * 3], on_unused_input="ignore"),
+    ]
+    rows = slicer(x)
+    for _ in range(2):
+        for start in range(0, len(X), B):
+            for function in functions if start < 5 * B or start % 500 == 0 else ():
+                function(start)
+            rows(start, start + B)[...] = -1
+    assert_same(one_pass(rows, len(X), B), X)
+    assert_same(data, X)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a card needs a copy")
+def test_the_cpu_computes_on_the_slices_of_an_array_where_they_lie():
+    data = X.copy()
+    rows = slicer(gpuslab.load(data, memory=X.nbytes // 8, borrow=True))
+    assert_same(one_pass(rows, len(X), B), X)
+    data[7] = -1
+    assert_same(rows(0, B), data[:B])
+    assert (gpuslab.stats().bytes_uploaded, gpuslab.stats().slab_bytes_peak) == (0, 0)
+    with pytest.raises(MemoryError, match="budget"):
+        rows(0, len(X) // 4)
 
 
 @pytest.mark.parametrize("name", ["npy", "hdf5, default chunks", "zarr 2"])
@@ -186,9 +225,10 @@ def test_a_lower_budget_takes_effect():
     assert ledger().held_bytes() <= X.nbytes // 4
 
 
-def test_a_dropped_dataset_is_freed_by_theanos_thread_and_not_the_collectors(monkeypatch):
+def test_a_dropped_dataset_is_freed_by_theanos_thread_and_not_the_collectors(monkeypatch, tmp_path):
     gpuslab.configure(memory=X.nbytes)
-    slicer(gpuslab.load(X))(0, 5)
+    path = write_npy(tmp_path, X)
+    slicer(gpuslab.load(path))(0, 5)
     freed_on = []
     monkeypatch.setattr(
         ResidentRows, "__del__", lambda self: freed_on.append(threading.current_thread()), raising=False
@@ -196,16 +236,16 @@ def test_a_dropped_dataset_is_freed_by_theanos_thread_and_not_the_collectors(mon
     collector = threading.Thread(target=gc.collect)
     collector.start(), collector.join()
     assert freed_on == []
-    run = checked_pass(gpuslab.load(X), "in order")
+    run = checked_pass(gpuslab.load(path), "in order")
     run()
     assert run() == (0, 0)
     assert set(freed_on) == {threading.main_thread()}
 
 
 @pytest.mark.parametrize("order", ["in order", "random batches", "random rows"])
-def test_several_allocations(monkeypatch, order):
+def test_several_allocations(monkeypatch, tmp_path, order):
     monkeypatch.setattr(backend_for(), "largest_allocation", lambda: X.nbytes // 7)
-    run = checked_pass(gpuslab.load(X, memory=X.nbytes), order)
+    run = checked_pass(gpuslab.load(write_npy(tmp_path, X), memory=X.nbytes), order)
     assert run() == (X.nbytes, 8)
     assert run() == (0, 0)
 

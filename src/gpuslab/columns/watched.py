@@ -63,6 +63,7 @@ class Watch:
 
     def __init__(self, column: Column, n_blocks: int) -> None:
         self._column, self.is_on, self._table = column, may_change(column), ChecksumTable(n_blocks)
+        self._aliases = column.view and (held := array_under(column.view.source)) and held.aliases
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._column, name)
@@ -70,16 +71,22 @@ class Watch:
     @property
     def is_outdated(self) -> bool:
         """Whether some copy is known to be untrue. Drop them all then, and make a new watch."""
-        return self._table.has_differences or may_change(self._column) != self.is_on
+        return self._table.has_differences or self._may_change() != self.is_on
 
     def has_changed(self, rows: Rows) -> bool:
         """Whether any copy of these rows differs from the array. Ask once the copies that will be used are made."""
-        if may_change(self._column) != self.is_on:
+        if self._may_change() != self.is_on:
             return True
         return self.is_on and not all(self._is_as_noted(rows[part]) for part in self._parts(rows))
 
     def read_jobs(self, rows: Rows, out: np.ndarray, keep_chunks: bool) -> Iterable[Job]:
         return self._noting_jobs(rows, out) if self.is_on else self._column.read_jobs(rows, out, keep_chunks)
+
+    def _may_change(self) -> bool:
+        """Every step asks, and most arrays have one flag to look at."""
+        if self._aliases and len(self._aliases) == 1:
+            return self._aliases[0].flags.writeable
+        return may_change(self._column)
 
     def _parts(self, rows: Rows) -> Iterable[slice]:
         return [slice(None)]

@@ -201,6 +201,10 @@ class Ledger:
             self._largest_allocation[backend] = backend.largest_allocation()
         return self._largest_allocation[backend]
 
+    def is_settled(self, entry: Entry) -> bool:
+        """Whether `provide` would change nothing."""
+        return entry.used_in_era == self.era and entry.settled_at == (self._revision, settings.revision())
+
     def provide(self, entry: Entry, whole: bool = False) -> Any:
         """The entry's contents, allocated now if need be. `whole` takes from other slabs what all its rows need."""
         entry.used_in_era, is_short = self.era, entry.plan.resident_rows < entry.need.n_rows

@@ -19,6 +19,10 @@ from gpuslab.sampling.request import Request
 LongerVector = Callable[[], Optional[np.ndarray]]  # gives the vector that an index may be a slice of
 
 
+def unknown() -> None:
+    """A `LongerVector` where there is none."""
+
+
 class PermutationUploader:
     """The longer vector is only a guess at what comes: a piece is served only if its rows are those asked for."""
 

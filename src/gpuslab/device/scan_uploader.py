@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from typing import Any
+from typing import Any, Iterable
+
+import numpy as np
 
 from gpuslab.columns.dense import DenseColumn
 from gpuslab.common.row_set import RowSet
@@ -20,7 +22,7 @@ class ScanUploader:
 
     def __init__(self, column: DenseColumn, backend: Backend) -> None:
         view = column.view
-        self._column, self._view, self._backend, self._detector = column, view, backend, ScanDetector()
+        self._column, self._view, self._backend, self.detector = column, view, backend, ScanDetector()
         # A piece would keep its whole band's buffer from being used again, and there may be room for one only.
         self._copies = view.band_rows * view.row_bytes > 4 * PIECE_BYTES
         self._scan: Scan | None = None
@@ -29,7 +31,7 @@ class ScanUploader:
 
     def pieces(self, start: int, stop: int, absent: int, present: RowSet, most_rows: int) -> list[tuple[range, Any]]:
         """Note a slice. Gives pieces of up to `most_rows` that hold its rows from `absent` on, or none."""
-        if not (scanned := self._detector.observe(start, stop)):
+        if not (scanned := self.detector.observe(start, stop)):
             return []
         size, horizon = stop - start, min(stop + 2 * scanned, self._view.shape[0])
         nbytes = size * self._view.row_bytes
@@ -59,12 +61,11 @@ class ScanUploader:
         self._backend.wait(needed[-1][2] if needed else 0)
         return [(rows, array) for rows, array, _ in needed]
 
-    def give_up(self, start: int, stop: int) -> Any:
-        """These rows of the first piece, which keeps only those after them."""
-        rows, array, fence = self._pieces.popleft()
-        if stop < rows.stop:
-            self._pieces.appendleft((range(stop, rows.stop), array[stop - rows.start :], fence))
-        return array[start - rows.start : stop - rows.start]
+    def drop_if_done(self, stop: int) -> bool:
+        """Let go of the first piece if it ends here, and no slice of this scan overlaps another."""
+        if is_done := self._pieces[0][0].stop == stop and self.detector.n_adjacent > 1:
+            self._pieces.popleft()
+        return is_done
 
     def close(self) -> None:
         if self._scan:
@@ -85,8 +86,18 @@ class ScanUploader:
         return not (is_repeat or is_gap)
 
     def _upload(self, stop: int, capacity: int) -> None:
-        rows = range(self._frontier, min(stop, self._view.shape[0]))
-        if self._scan and rows and self._reaches(rows.start):
+        n_rows = self._view.shape[0]
+        rows = range(self._frontier, min(stop, n_rows))
+        if not (self._scan and rows and self._reaches(rows.start)):
+            return
+        if self._backend.is_gpu or self._copies or len(rows) * self._view.row_bytes > PIECE_BYTES // 2:
             parts = (values.copy() if self._copies else values for (values,) in self._scan.read(len(rows)))
-            self._pieces.append((rows, *self._backend.upload_new(parts, len(rows), capacity)))
-            self._frontier = rows.stop
+            self._add_piece(parts, len(rows), capacity)
+        while self._frontier < rows.stop:  # on the CPU, a buffer of the prefetcher's is a piece as it is
+            (values,) = next(self._scan.read(n_rows - self._frontier))
+            self._add_piece([values], len(values), capacity)
+
+    def _add_piece(self, parts: Iterable[np.ndarray], n_rows: int, capacity: int) -> None:
+        rows = range(self._frontier, self._frontier + n_rows)
+        self._pieces.append((rows, *self._backend.upload_new(parts, n_rows, capacity)))
+        self._frontier = rows.stop

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Callable, Sequence, cast
+from typing import Any, Callable, NamedTuple, Sequence, cast
 
 import numpy as np
 
@@ -15,12 +15,22 @@ from gpuslab.device.backend import Backend
 from gpuslab.device.ledger import Allowance, Need, ledger
 from gpuslab.device.limits import require_whole_fits, too_large
 from gpuslab.device.misses import Misses
-from gpuslab.device.permutation_uploader import LongerVector, PermutationUploader
+from gpuslab.device.permutation_uploader import LongerVector, PermutationUploader, unknown
 from gpuslab.device.resident import ResidentRows
 from gpuslab.device.scan_uploader import ScanUploader
 from gpuslab.errors import warn_once
 from gpuslab.planning.slab_size import PIECE_BYTES, SMALL_BATCH_BYTES, SlabPlan
 from gpuslab.sources.view import View
+
+
+class _Ready(NamedTuple):
+    """Rows on the device from which slices can be served with no more to do."""
+
+    start: int = 0
+    stop: int = 0
+    array: Any = None
+    most_rows: int = 0  # of a slice that is known to be within the limits
+    must_copy: bool = False
 
 
 class _Contents:
@@ -30,6 +40,7 @@ class _Contents:
         self.resident = ResidentRows(backend, need, plan)
         self.nbytes = plan.resident_rows * plan.row_bytes
         self.view: View | None = None  # whose rows it has
+        self.ready = _Ready()
 
     def show(self, column: DenseColumn, backend: Backend, n_resident: int) -> None:
         self.resident.present = RowSet(n_resident)
@@ -37,6 +48,7 @@ class _Contents:
         self.view = column.view
 
     def stop_reading(self) -> None:
+        self.ready = _Ready()
         if self.view:
             self.scans.close()
             self.permutations.close()
@@ -59,7 +71,7 @@ class Slab:
         self._requested, self._view = view, view.narrowest()
         self.watch = watch(DenseColumn(self._view))  # through which all rows of a borrowed array must come
         self._column = cast(DenseColumn, self.watch or DenseColumn(self._view))
-        self._misses, self._last_stop, self._n_adjacent = Misses(self._column, self._backend), -1, 0
+        self._misses = Misses(self._column, self._backend)
 
     def _need(self) -> Need:
         return Need(self._view.shape[0], self._view.shape[1:], self._view.dtype)
@@ -85,8 +97,23 @@ class Slab:
     def fits(self) -> bool:
         return self._ledger.would_fit(self._entry)
 
-    def fetch(self, rows: Rows, longer_vector: LongerVector = lambda: None) -> Any:
-        """These rows, for the caller to keep: no refill changes them, and nothing done to them changes the slab."""
+    def hit(self, rows: range) -> Any:
+        """What `fetch` would lend, if these consecutive rows are ready. Else None."""
+        with self._ledger.lock:
+            if (contents := self._entry.contents) is None or not self._ledger.is_settled(self._entry):
+                return None
+            first, last, array, most_rows, must_copy = contents.ready
+            start, stop = rows.start, rows.stop
+            if not first <= start < stop <= min(last, start + most_rows):
+                return None
+            if self.watch and self.watch.has_changed(rows):
+                return None
+            contents.scans.detector.observe(start, stop)
+            batch = array[start - first : stop - first]
+            return self._backend.copy(batch, self._requested.dtype) if must_copy else batch
+
+    def fetch(self, rows: Rows, longer_vector: LongerVector = unknown, may_lend: bool = False) -> Any:
+        """These rows, for the caller to keep and to write to. With `may_lend`, perhaps a view for one call to read."""
         view, dtype = self._view, self._requested.dtype
         if len(rows) * view.row_bytes == 0:
             return self._backend.empty((len(rows), *view.shape[1:]), dtype)
@@ -97,13 +124,13 @@ class Slab:
             if not (isinstance(rows, range) and rows.step == 1):
                 rows = simplified(rows)
             self._entry.batch_bytes = len(rows) * view.row_bytes
-            return self._checked(rows, partial(self._fetch, rows, longer_vector))
+            return self._checked(rows, partial(self._fetch, rows, longer_vector, may_lend))
 
-    def _fetch(self, rows: Rows, longer_vector: LongerVector) -> Any:
+    def _fetch(self, rows: Rows, longer_vector: LongerVector, may_lend: bool) -> Any:
         contents, dtype = self._contents(), self._requested.dtype
         try:
             if isinstance(rows, range) and rows.step == 1:
-                return self._fetch_run(contents, rows.start, rows.stop, dtype)
+                return self._fetch_run(contents, rows.start, rows.stop, may_lend)
             return self._fetch_vector(contents, as_vector(rows), longer_vector).astype(dtype, "C", copy=False)
         except BaseException:
             contents.stop_reading()
@@ -200,24 +227,32 @@ class Slab:
         contents.permutations.observe(rows, longer_vector, contents.resident.present)
         return batch
 
-    def _fetch_run(self, contents: _Contents, start: int, stop: int, dtype: np.dtype) -> Any:
-        resident, present = contents.resident, contents.resident.present
+    def _fetch_run(self, contents: _Contents, start: int, stop: int, may_lend: bool) -> Any:
+        resident, present, dtype = contents.resident, contents.resident.present, self._requested.dtype
         split = min(max(start, present.n_rows), stop)  # the rows before it belong to the resident part
-        self._n_adjacent, self._last_stop = self._n_adjacent + 1 if start == self._last_stop else 0, stop
+        contents.ready = _Ready()  # its piece's memory may be needed for the next
         pieces = self._scanned_pieces(contents, start, split, stop)
         for rows, array in pieces:
             if not present.holds_run(rows.start, min(rows.stop, present.n_rows)):
                 resident.write(rows.start, array, from_host=False)
-        if self._n_adjacent > 1 and pieces and pieces[0][0].start <= start and stop <= pieces[0][0].stop:
-            # No slice of this scan overlaps another, so the graph can have these rows themselves.
-            return contents.scans.give_up(start, stop).astype(dtype, "C", copy=False)
-        self._misses.fill_run(resident, start, split)
-        views = list(resident.views(start, split))
-        for rows, array in pieces:
-            if split < (end := min(stop, rows.stop)):
-                views.append(array[max(split - rows.start, 0) : end - rows.start])
+        must_copy = dtype != self._view.dtype
+        if pieces and pieces[0][0].start <= start and stop <= pieces[0][0].stop:
+            rows, array = pieces[0]
+            if not contents.scans.drop_if_done(stop):
+                contents.ready = _Ready(rows.start, rows.stop, array, stop - start, must_copy)
+            views = [array[start - rows.start : stop - rows.start]]
+        else:
+            self._misses.fill_run(resident, start, split)
+            views = list(resident.views(start, split))
+            # With allow_gc=False a function keeps its view, and so the allocation after the ledger has freed it.
+            must_copy = must_copy or (start < split and not self._ledger.has_room_for(contents.nbytes))
+            if split == stop and present.is_full:
+                contents.ready = self._ready_rows(resident, start, stop, must_copy)
+            for rows, array in pieces:
+                if split < (end := min(stop, rows.stop)):
+                    views.append(array[max(split - rows.start, 0) : end - rows.start])
         if views and len(views[0]) == stop - start:
-            return self._backend.copy(views[0], dtype)
+            return views[0] if may_lend and not must_copy else self._backend.copy(views[0], dtype)
         batch, done = self._backend.empty((stop - start, *self._view.shape[1:]), self._view.dtype), 0
         for view in views:
             batch[done : done + len(view)] = view
@@ -226,14 +261,22 @@ class Slab:
             self._misses.upload_run(batch[done:], start + done)
         return batch.astype(dtype, "C", copy=False)
 
+    def _ready_rows(self, resident: ResidentRows, start: int, stop: int, must_copy: bool) -> _Ready:
+        """Where others follow the resident rows, only half the way there: a scan must begin to read those in time."""
+        n_resident, first = resident.present.n_rows, start - start % self._entry.plan.rows_per_allocation
+        array = next(
+            resident.views(first, n_resident if n_resident == self._view.shape[0] else (stop + n_resident) // 2)
+        )
+        return _Ready(first, first + len(array), array, stop - start, must_copy)
+
     def _scanned_pieces(self, contents: _Contents, start: int, split: int, stop: int) -> list[tuple[range, Any]]:
         present, row_bytes = contents.resident.present, self._view.row_bytes
         is_small = (stop - start) * row_bytes < SMALL_BATCH_BYTES
         is_all_resident = present.holds_all_of(self._view.shape[0])
         if is_all_resident or (self._misses.at_hand is not None and not (is_small and self._backend.is_gpu)):
             return []
-        # The slab's window is room for two pieces of small batches. A large batch is a piece of its own.
+        # The slab's window is room for two pieces. A batch that is larger is a piece of its own.
         window_rows = self._entry.plan.window_rows or min(PIECE_BYTES // row_bytes, present.n_rows // 8)
-        most_rows = window_rows // 2 if is_small else stop - start
+        most_rows = max(window_rows // 2, stop - start)
         absent = split if present.holds_run(start, split) else start
         return contents.scans.pieces(start, stop, absent, present, most_rows)

@@ -18,7 +18,7 @@ from gpuslab.device.backend import Backend
 from gpuslab.device.ledger import Allowance, ledger
 from gpuslab.device.limits import require_whole_fits, too_large
 from gpuslab.device.misses import Misses
-from gpuslab.device.permutation_uploader import LongerVector
+from gpuslab.device.permutation_uploader import LongerVector, unknown
 from gpuslab.device.slab import Slab
 from gpuslab.errors import ArgumentError
 from gpuslab.sources.joined import Joined
@@ -139,7 +139,7 @@ class WindowSlab:
         for stack in self._stacks:
             stack.slab.drop_outdated_rows()
 
-    def fetch(self, rows: Rows, longer_vector: LongerVector = lambda: None) -> Any:
+    def fetch(self, rows: Rows, longer_vector: LongerVector = unknown, may_lend: bool = False) -> Any:
         with self._ledger.lock:
             if len(rows) * self._requested.row_bytes > (limit := self._largest_request()):
                 raise too_large(self._requested, len(rows), limit)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from typing import Any, Sequence
 
 import numpy as np
 
-from gpuslab.common import settings
+from gpuslab.common import counters, settings
 from gpuslab.common.rows import Rows
 from gpuslab.device.backend import CPU, Backend
 from gpuslab.device.choice import backend_for
 from gpuslab.device.ledger import Allowance, ledger
 from gpuslab.device.limits import require_whole_fits
-from gpuslab.device.permutation_uploader import LongerVector
+from gpuslab.device.permutation_uploader import LongerVector, unknown
 from gpuslab.device.slab import Slab
 from gpuslab.device.window_slab import WindowSlab, slab_for
 from gpuslab.graph.cells import count_cells
@@ -72,6 +73,7 @@ class Dataset:
         self._view: View | None = self.own_view
         self.handle = Handle(self)
         self._slabs: dict[Backend, Slab | WindowSlab] = {}
+        self._in_place = -1, 0  # a revision of the settings, and the largest batch that they allow
         self._slices: weakref.WeakSet[Dataset] = weakref.WeakSet()
         if self.parent is not None:
             self.parent._slices.add(self)
@@ -107,14 +109,27 @@ class Dataset:
             if dataset.own_view is None:
                 dataset._refresh()
 
+    def lend(self, backend: Backend, rows: range) -> Any:
+        """Consecutive rows, which must not be written to. A hit stays short, since it is part of every step."""
+        if not backend.is_gpu and (array := self.view.plain_array) is not None:
+            batch = array[rows.start : rows.stop]
+            if self._in_place[0] != settings.revision():
+                self._in_place = settings.revision(), self.configured_limit or sys.maxsize
+            if 0 < batch.nbytes <= self._in_place[1] and batch.flags.c_contiguous and batch.flags.aligned:
+                counters.count_read(batch.nbytes)
+                return batch
+        elif isinstance(slab := self._slabs.get(backend), Slab) and (batch := slab.hit(rows)) is not None:
+            return batch
+        return self.fetch(backend, rows, may_lend=True)
+
     @diagnosed
-    def fetch(self, backend: Backend, rows: Rows, longer_vector: LongerVector) -> Any:
+    def fetch(self, backend: Backend, rows: Rows, longer_vector: LongerVector = unknown, may_lend: bool = False) -> Any:
         slab = self._slabs.get(backend)
         if not isinstance(slab, Slab):
             slab = self.slab(backend)
         if len(rows) == 0:  # as a slice, since BLAS refuses the strides of an array that was made empty
             return backend.empty((1, *self.view.shape[1:]), self.view.dtype)[:0]
-        return slab.fetch(rows, longer_vector) if slab else read_rows(self.view, rows)
+        return slab.fetch(rows, longer_vector, may_lend) if slab else read_rows(self.view, rows)
 
     @diagnosed
     def whole(self, backend: Backend, companions: Sequence[Dataset], needed_by: str) -> Any:

@@ -23,6 +23,7 @@ from gpuslab.graph.dataset import Dataset
 from gpuslab.graph.estimate import stand_ins
 from gpuslab.graph.estimate.forecast import forecast
 from gpuslab.graph.failures import diagnosed
+from gpuslab.graph.index_variable import index_variable
 from gpuslab.graph.manners import Manners
 from gpuslab.graph.variable import DatasetVariable
 from gpuslab.io.prefetcher import Batch
@@ -96,7 +97,7 @@ class Feed(Epochs[Any]):
         return list(batch.arrays)
 
     def _build_graph(self, dtypes: list[np.dtype]) -> None:
-        self.index = fw.T.lscalar("index")
+        self.index = index_variable()
         self._first = fw.core.shared(np.int64(0), name="gpuslab first batch")
         self.index.tag.gpuslab_stand_in = self._first.tag.gpuslab_stand_in = stand_ins.zero
         with fw.without_test_values():

@@ -13,8 +13,8 @@ from gpuslab.graph.reshapes import Cover, Cut
 from gpuslab.graph.rowwise import Part, Split, splits
 from gpuslab.graph.scan_pushdown import scan_on_rows
 from gpuslab.graph.scan_splits import ScanSplit
-from gpuslab.graph.slab_ops import DataShape, Fetch, FetchPiece
-from gpuslab.graph.steps import Piece, Step, at_least_one, forms_of, inputs_of, row_numbers
+from gpuslab.graph.slab_ops import DataShape, Fetch, FetchRun
+from gpuslab.graph.steps import Piece, Step, are_runs, at_least_one, forms_of, inputs_of, row_numbers
 
 Choice = Union[Tuple[Step, ...], Piece]
 
@@ -120,9 +120,7 @@ class Pushdown:
         steps = self._steps(choice, self.length(node.outputs[0])) if isinstance(choice, Piece) else choice
         if selection:
             return [selection.finish(self.rows(first, self.lazy[first].axis, selection.then(steps)))]
-        fetch = Fetch(op.dataset, op.type, forms_of(steps))
-        if isinstance(choice, Piece) and not fetch.on_gpu:
-            fetch = FetchPiece(op.dataset, op.type, fetch.forms)
+        fetch = (FetchRun if are_runs(forms_of(steps)) else Fetch)(op.dataset, op.type, forms_of(steps))
         return [fetch.tensor(*inputs, *inputs_of(steps))]
 
     def _steps(self, choice: Choice, length: fw.Variable) -> tuple[Step, ...]:

@@ -8,8 +8,6 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from gpuslab.common import counters
-from gpuslab.common.rows import as_slice
 from gpuslab.device.backend import CPU, Backend
 from gpuslab.device.choice import backend_for, gpu_backend
 from gpuslab.framework import fw
@@ -17,6 +15,8 @@ from gpuslab.graph.dataset import Dataset
 from gpuslab.graph.estimate.forecast import forecast
 from gpuslab.graph.steps import Form, chosen_rows
 from gpuslab.pickles import stable_name
+
+_ONE_SLICE = ((True, True, False),)
 
 
 @fw.runs_in_python
@@ -58,6 +58,18 @@ class _FromSlab(OnDevice):
             self.handle.dataset.slab(self.backend)
 
 
+class _Lends(_FromSlab):
+    """An Op whose output may be the slab's own memory, or the user's.
+
+    It is declared a view of a constant, the last input. So Theano never writes to it, and copies it before it returns
+    it. The token wouldn't do: a scan on the GPU moves that there and back, and the copy may be written to.
+    """
+
+    def tensor(self, *inputs: fw.Variable) -> fw.Variable:
+        self.view_map = {0: [len(inputs)]}
+        return super().tensor(*inputs, fw.T.constant(np.int8(0)))
+
+
 @stable_name
 class Fetch(_FromSlab):
     """A copy of the chosen rows. Inputs: the dataset's token, then the steps' inputs."""
@@ -92,27 +104,25 @@ class Fetch(_FromSlab):
 
 
 @stable_name
-class FetchPiece(Fetch):
-    """The same for a pass on the CPU, which computes on a user's array where it lies."""
-
-    view_map = {0: [0]}  # noqa: RUF012 (as for FetchWhole)
+class FetchRun(Fetch, _Lends):
+    """The same for slices without a step. It is a view where the rows lie together already, as on `theano.shared`."""
 
     def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
-        array = self.handle.dataset.view.plain_array
-        if array is not None and isinstance(rows := chosen_rows(len(array), self.forms, inputs[1:]), range):
-            outputs[0][0] = np.require(array[as_slice(rows)], requirements=["C", "A"])
-            counters.count_read(outputs[0][0].nbytes)
+        forecast().tell_ledger()
+        dataset = self.handle.dataset
+        if self.forms == _ONE_SLICE:
+            rows: Any = range(dataset.view.shape[0])[inputs[1] : inputs[2]]
         else:
-            super().perform(node, inputs, outputs)
+            rows = chosen_rows(dataset.view.shape[0], self.forms, inputs[1:])
+        outputs[0][0] = dataset.lend(gpu_backend() if self.on_gpu else CPU, rows)
 
 
 @stable_name
-class FetchWhole(_FromSlab):
+class FetchWhole(_Lends):
     """All rows, as a view of the slab."""
 
     __props__ = ("handle", "type", "on_gpu", "companions")
-    # Theano never writes to a view of a shared input, and copies one before it returns it.
-    view_map = {0: [0]}  # noqa: RUF012
+    view_map = {0: [0]}  # noqa: RUF012 (the pickles of version 0.1 have only the token)
     needed_by = ""  # the Op that can't be split; the pickles of version 0.1 name none
 
     def __init__(self, dataset: Dataset, type: fw.TensorType, companions: tuple[Dataset, ...], needed_by: str) -> None:

@@ -95,6 +95,11 @@ def forms_of(steps: Sequence[Step]) -> tuple[Form, ...]:
     return tuple(step.form for step in steps)
 
 
+def are_runs(forms: Sequence[Form]) -> bool:
+    """Whether these steps always choose consecutive rows."""
+    return all(form and not form[2] for form in forms)
+
+
 def inputs_of(steps: Sequence[Step]) -> list[fw.Variable]:
     return [variable for step in steps for variable in step.inputs]
 

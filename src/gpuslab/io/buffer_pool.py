@@ -54,10 +54,10 @@ class BufferPool:
             self.trim()
 
     def trim(self) -> None:
-        """Keep what the prefetchers may want, and a little page-locked memory for misses."""
+        """Keep what the prefetchers may want, and a little for misses and for the next scan."""
         self._most_spare_bytes = max(self._held_bytes, settings.host_memory() // 16)
-        self._drop_spare(self._held_bytes, pinned=False)
-        self._drop_spare(self._most_spare_bytes, pinned=True)
+        for pinned in (False, True):
+            self._drop_spare(self._most_spare_bytes, pinned)
 
     def _shares_changed(self) -> None:
         self._held_bytes = sum(held for _, held in self._shares.copy().values())
@@ -112,7 +112,7 @@ class BufferPool:
         if lent := self._lent.pop(id(watcher), None):
             _, is_pinned, memory = lent
             spare = self._spare[is_pinned, len(memory)]
-            if len(spare) * len(memory) < (self._most_spare_bytes if is_pinned else self._held_bytes):
+            if len(spare) * len(memory) < self._most_spare_bytes:
                 spare.append(memory)
 
     def _drop_spare(self, down_to: int, pinned: bool) -> None:

@@ -13,6 +13,7 @@ class ScanDetector:
     def __init__(self) -> None:
         self._first_start = self._last_start = self._reached = -1
         self._advances = self._rows_scanned = 0
+        self.n_adjacent = 0  # of the latest slices, those that began where the one before ended
 
     def observe(self, start: int, stop: int) -> int:
         """Note a slice. Gives the rows that the current scan has covered, or 0 where there is none.
@@ -20,6 +21,7 @@ class ScanDetector:
         Slices may overlap or repeat. It takes three in a row, since two follow each other by chance once in every
         shuffled pass. A scan that goes back to its beginning is one at once.
         """
+        self.n_adjacent = self.n_adjacent + 1 if start == self._reached else 0
         if start > self._reached or stop <= self._last_start:
             starts_over = start == self._first_start and self._advances > 2
             self._advances, self._rows_scanned = (2, 3 * (stop - start)) if starts_over else (0, 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 
 import numpy as np
@@ -42,13 +43,18 @@ def shuffled(length: int, key: int) -> np.ndarray:
 def permuted(positions: np.ndarray, length: int, key: int) -> np.ndarray:
     """Some entries of a random permutation of `range(length)`, which is never built if it is long."""
     if length <= _LARGEST_TABLE:
-        return shuffled(length, key)[positions]
+        return _table(length, key)[positions]
     values = _feistel(positions.astype(_U64), length, key)
     outside = np.flatnonzero(values >= _U64(length))
     while len(outside):  # follow each cycle until it is back in range
         values[outside] = _feistel(values[outside], length, key)
         outside = outside[values[outside] >= _U64(length)]
     return values.astype(np.int64)
+
+
+@functools.lru_cache(maxsize=2)  # each window of an epoch asks for the same
+def _table(length: int, key: int) -> np.ndarray:
+    return shuffled(length, key)
 
 
 def _feistel(values: np.ndarray, length: int, key: int) -> np.ndarray:

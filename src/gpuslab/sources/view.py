@@ -117,7 +117,7 @@ class View:
         index = (taken[0] if axis in self.dropped else as_slice(taken) for axis, taken in enumerate(self.axes))
         return stored[tuple(index)]
 
-    @property
+    @cached_property
     def plain_array(self) -> np.ndarray | None:
         """`in_memory`, where it needs no conversion."""
         return self.in_memory if self.casts == (self.source.dtype,) else None

@@ -11,6 +11,7 @@ import theano.tensor as T
 
 from gpuslab.graph.estimate.rules import positions_taken
 from gpuslab.graph.estimate.shapes import Lengths, Shapes, for_op
+from gpuslab.graph.steps import are_runs
 
 Scratch = Iterator["tuple[Lengths, str]"]  # shapes and dtypes
 
@@ -37,7 +38,7 @@ class Layouts:
         """The input whose memory this output uses, if any."""
         op, output = node.op, node.outputs[place]
         places = getattr(op, "view_map", {}).get(place) or getattr(op, "destroy_map", {}).get(place)
-        if not places:
+        if not places or type(op).__name__ == "FetchRun":  # whose rows may have to be uploaded
             return None
         source = node.inputs[places[0]]
         if isinstance(op, T.Subtensor) and hasattr(source.tag, "gpuslab_stand_in"):
@@ -98,7 +99,7 @@ def _staged_rows(layouts: Layouts, node: theano.Apply) -> Scratch:
     shape, stored = layouts.shapes.of(node.outputs[0]), node.op.handle.dataset.view.narrowest().dtype.name
     if stored != node.outputs[0].dtype:
         yield shape, stored
-    if not all(form and not form[2] for form in node.op.forms):
+    if not are_runs(node.op.forms):
         yield from [(shape, stored), ((2, shape[0]), "int64")]
 
 
