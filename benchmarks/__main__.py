@@ -33,7 +33,7 @@ CASES = {
     "windows": "windows:series_and_crops",
     "sparse": "sparse:against_annbatch",
 }
-WITH_PEERS = {"shuffle", "windows", "sparse"}
+WITH_PEERS = {"remote", "cache", "shuffle", "windows", "sparse"}
 PEERS_ENVIRONMENT = str(Path(__file__).with_name("peers.yml"))
 
 

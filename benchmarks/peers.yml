@@ -6,16 +6,20 @@ channels:
 dependencies:
   - python=3.12
   - pytorch-cpu
+  - seaweedfs
   - pip
   - pip:
       - annbatch
       - grain
+      - obstore
+      - s3fs
       - tensorstore
       - xarray
       - xbatcher
       - zarr>=3
       - zarrs
       # gpuslab's and the benchmarks' own dependencies
+      - filelock
       - google-crc32c
       - h5py
       - humanfriendly
@@ -26,4 +30,5 @@ dependencies:
       - psutil
       - scikit-image
       - tabulate
+      - tenacity
       - tqdm

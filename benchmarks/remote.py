@@ -8,6 +8,7 @@ import socket
 from functools import partial
 
 import numpy as np
+import obstore.store
 import s3fs
 import zarr
 
@@ -19,6 +20,7 @@ from tests import servers
 
 DELAY, BATCH = 0.03, 128
 NAMES = ("x.npy", "x.zarr", "x.h5")
+TOO_LITTLE_FOR_THE_FILE = "448MiB"  # of host_memory, so that the npy file is read in blocks as a larger one is
 
 
 def _relay(listener, port, delay):
@@ -45,21 +47,33 @@ def relayed(port, delay):
     return servers.s3_options(listener.getsockname()[1])
 
 
-def with_gpuslab(url, options, epochs):
-    with gpuslab.batches(url, batch_size=BATCH, storage_options=options, progress=False) as batches:
+def with_gpuslab(name, options, epochs, host_memory=None):
+    gpuslab.configure(host_memory=host_memory)
+    with gpuslab.batches(f"s3://bucket/{name}", batch_size=BATCH, storage_options=options, progress=False) as batches:
         for _ in range(epochs):
             collections.deque(batches, 0)
 
 
-def with_zarr(url, options, epochs):
-    """The same order, a whole window in one call, so that zarr fetches its chunks side by side."""
-    sampler = gpuslab.batches(url, batch_size=BATCH, storage_options=options)._sampler
+def fsspec_store(name, options):
     options = {**options, "config_kwargs": {"max_pool_connections": 128}, "max_concurrency": 1}
-    array = zarr.open_array(url, "r", storage_options=options)
+    return zarr.storage.FsspecStore.from_url(f"s3://bucket/{name}", options, read_only=True)
+
+
+def obstore_store(name, options):
+    config = {"access_key_id": options["key"], "secret_access_key": options["secret"], "region": "us-east-1"}
+    config["endpoint"] = options["client_kwargs"]["endpoint_url"]
+    store = obstore.store.S3Store("bucket", prefix=name, config=config, client_options={"allow_http": True})
+    return zarr.storage.ObjectStore(store, read_only=True)
+
+
+def with_zarr(store, sampler, epochs):
+    """The same order, a whole window in one call, so that zarr fetches its chunks side by side."""
+    array = zarr.open_array(store, mode="r")
     for epoch in range(epochs):
-        for window in sampler.split(Position(epoch)).windows(0, 0, len(array)):
+        for window in sampler.split(Position(epoch)).windows(0, 0, array.shape[0]):
             stored, places = np.unique(window, return_inverse=True)
-            rows = array.oindex[stored]
+            with zarr.config.set({"async.concurrency": 64}):
+                rows = array.oindex[stored]
             for start in range(0, len(places), BATCH):
                 rows[places[start : start + BATCH]]
 
@@ -78,7 +92,7 @@ def published(folder):
 
 
 def from_the_cache(folder):
-    gpuslab.configure(cache=folder / "cache")
+    gpuslab.configure(cache=folder / "cache", host_memory=TOO_LITTLE_FOR_THE_FILE)
     with published(folder) as (data, port):
         far, rows = relayed(port, DELAY), []
         for name in NAMES:
@@ -94,11 +108,20 @@ def from_the_cache(folder):
 def with_latency(folder):
     with published(folder) as (data, port):
         near, far, rows = relayed(port, 0), relayed(port, DELAY), []
-        for name, epochs in (("x.npy", 1), ("x.h5", 1), ("x.zarr", 1), ("x.zarr", 8)):
-            readers = [(with_gpuslab, near), (with_gpuslab, far), *[(with_zarr, far)] * (name == "x.zarr")]
-            runs = [once(partial(read, f"s3://bucket/{name}", options, epochs)) for read, options in readers]
-            none, delayed, *peer = interleaved(dict(enumerate(runs)), rounds=3).values()
-            speeds = (f"{epochs * data.nbytes / np.median(each) / 1e6:.0f}" for each in (none, delayed))
-            rows.append((name, epochs, *speeds, ratio(none, delayed), ratio(peer[0], delayed) if peer else ""))
-    headers = ["file", "epochs", "MB/s", "with 30 ms", "share (target: 0.7)", "over zarr, with 30 ms"]
-    report("251 MB, from opening to closing", headers, rows)
+        sampler = gpuslab.batches(folder / "x.zarr", batch_size=BATCH)._sampler
+        download = {
+            "a download (target: 0.7)": lambda: s3fs.S3FileSystem(**far).cat_file("bucket/x.npy", end=data.nbytes)
+        }
+        cases = [("x.npy", 1, None, download), ("x.npy", 1, TOO_LITTLE_FOR_THE_FILE, download), ("x.h5", 1, None, {})]
+        for epochs in (1, 8):
+            stores = {"fsspec (target: 1.5)": fsspec_store, "obstore (target: 1)": obstore_store}
+            peers = {f"zarr, {k}": partial(with_zarr, of("x.zarr", far), sampler, epochs) for k, of in stores.items()}
+            cases.append(("x.zarr", epochs, None, peers))
+        for name, epochs, host_memory, peers in cases:
+            ours = {"near": near, "far": far, "itself": far}
+            runs = {k: partial(with_gpuslab, name, options, epochs, host_memory) for k, options in ours.items()}
+            seconds = interleaved({k: once(run) for k, run in {**runs, **peers}.items()}, rounds=3)
+            speeds = [f"{epochs * data.nbytes / np.median(seconds[k]) / 1e6:.0f}" for k in ("near", "far")]
+            label = f"{name}, in blocks" if host_memory else name
+            rows += [(label, epochs, *speeds, k, ratio(seconds[k], seconds["far"])) for k in ("itself", *peers)]
+    report("251 MB, from opening to closing", ["file", "epochs", "MB/s", "with 30 ms", "speed over", "ratio"], rows)

@@ -117,14 +117,17 @@ def test_ctrl_c_ends_a_program_whose_storage_hangs():
 
 def test_a_forked_child_reads_on(tmp_path, wide):
     program = """
-        import os, sys, gpuslab
+        import faulthandler, os, signal, sys, gpuslab
+        faulthandler.register(signal.SIGALRM, chain=True)  # a hang shows where it is
+        signal.alarm(60)
         gpuslab.configure(host_memory="4MiB")
         rows = iter(gpuslab.open(sys.argv[1]))
         total = int(next(rows).sum())
         child = os.fork()
+        signal.alarm(60 if child else 30)
         total += sum(int(row.sum()) for row in rows)
         if child:
-            os.waitpid(child, 0)
+            assert os.waitpid(child, 0)[1] == 0
         print(total)
     """
     path = write_hdf5(tmp_path, wide, chunks=(1, 2**15), compression=1)

@@ -1,8 +1,10 @@
+import base64
 import contextlib
 import itertools
 import json
 import pickle
 import traceback
+import zlib
 from pathlib import Path
 
 import aiohttp
@@ -13,6 +15,7 @@ import zarr
 
 import gpuslab
 from gpuslab import GpuslabError
+from gpuslab.sources import s3_objects
 from tests import servers, support
 from tests.support import FORMATS, assert_same, command_line, run_python, sample, slow
 
@@ -213,3 +216,48 @@ def test_fsspecs_cache_saves_the_later_epochs(tmp_path, web, format):
     sent = web.sent
     assert_same(gpuslab.open(url, storage_options=options), X)
     assert web.sent == sent > 0
+
+
+def test_s3_requests_after_the_first_do_without_s3fs(tmp_path, s3_port, monkeypatch):
+    """With a key that must be quoted for the signature, and across a renewal of what is copied from s3fs."""
+    url, options = f"s3://bucket/{tmp_path.name}/ä b+c~d=e&f%20(1).zarr", servers.s3_options(s3_port)
+    s3fs.S3FileSystem(**options).put(str(support.write_zarr2(tmp_path, X, chunks=(2, 5, 4))), url, recursive=True)
+    array, through_s3fs, original = gpuslab.open(url, storage_options=options), [], s3fs.S3FileSystem._call_s3
+
+    async def noting(system, method, *arguments, **named):
+        through_s3fs.extend([named["Key"]] if method == "get_object" else [])
+        return await original(system, method, *arguments, **named)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", noting)
+    assert_same(array[:30], X[:30])
+    assert not through_s3fs
+    monkeypatch.setattr(s3_objects, "_SECONDS_A_COPY_LASTS", 0)
+    assert_same(array[30:], X[30:])
+    assert through_s3fs
+
+
+def test_an_s3_object_that_fails_its_checksum_is_fetched_again(tmp_path, web, monkeypatch):
+    servers.hurry_retries(monkeypatch, patience=30)
+    (tmp_path / "bucket").mkdir()
+    path = support.write_zarr2(tmp_path / "bucket", X, chunks=(7, 5, 4), compressor=None)
+    options = {"anon": True, "client_kwargs": {"endpoint_url": web.url, "region_name": "us-east-1"}}
+    array, stored = gpuslab.open("s3://bucket/v2.zarr", storage_options=options), (path / "1.0.0").read_bytes()
+    checksum = base64.b64encode(zlib.crc32(stored).to_bytes(4, "big")).decode()
+    damaged = [(200, {"x-amz-checksum-crc32": checksum}, stored[::-1])]
+    web.fault = lambda name: damaged.pop() if damaged and name.endswith("1.0.0") else None
+    assert_same(array[7:14], X[7:14])
+    assert not damaged
+
+
+@pytest.mark.parametrize("host_memory", ["64MiB", "8MiB"])
+def test_a_shuffled_flat_file_is_fetched_once_if_it_fits_and_never_for_an_epoch_to_come(tmp_path, web, host_memory):
+    gpuslab.configure(host_memory=host_memory)
+    data = sample((6000, 256))
+    url, sent = f"{web.url}/{support.write_npy(tmp_path, data).name}", []
+    with gpuslab.batches(url, np.arange(6000), batch_size=100, window_rows=500, block_rows=50) as batches:
+        for _ in range(3):
+            for rows, numbers in batches:
+                assert_same(rows, data[numbers])
+            support.wait_for_workers()
+            sent.append(web.sent / data.nbytes)
+    np.testing.assert_allclose(sent, [1, 1, 1] if host_memory == "64MiB" else [1, 2, 3], atol=0.03)

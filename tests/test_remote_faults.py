@@ -118,6 +118,20 @@ class TestChanges:
             ("GET", f"/bucket/v2.zarr/{number}.0.0") for number in range(6)
         ]
 
+    @pytest.mark.parametrize("remote", ["s3"], indirect=True)
+    def test_only_a_chunk_that_may_be_another_arrays_costs_a_look_at_the_metadata(self, bucket, web, remote):
+        web.tells = "tag time"
+        for file in (path := WRITERS["zarr 2"](bucket, X)).iterdir():
+            os.utime(file, (1e9, 1e9))
+        array = remote(path)
+        web.requests.clear()
+        assert_same(array[25], X[25])
+        assert web.requests == [("GET", "/bucket/v2.zarr/2.0.0")]
+        for file in WRITERS["zarr 2"](bucket, OTHER).iterdir():
+            os.utime(file, (time.time() - 1,) * 2)  # too close to the opening to tell by
+        with pytest.raises(GpuslabError, match="replaced"):
+            array[35]
+
     def test_a_shard_that_is_opened_again(self, bucket, web):
         web.tells = "tag"
         for number in range(70):

@@ -8,6 +8,7 @@ import pytest
 
 import gpuslab
 from gpuslab import runtime
+from gpuslab.common import cancellation
 from gpuslab.io import workers
 from gpuslab.io.buffer_pool import BufferPool
 from gpuslab.io.workers import Task
@@ -65,18 +66,36 @@ def test_a_cancelled_task_starts_no_job(gate):
     assert log == ["other"]
 
 
+def as_for_a_server(wait):
+    with cancellation.job.awaiting_server():
+        wait()
+
+
 @pytest.mark.parametrize("remote", [False, True])
 def test_as_many_jobs_run_at_once_as_there_are_threads(remote):
     gpuslab.configure(threads=None if remote else 3)
     count, seen = 64 if remote else 3, set()
     together = threading.Barrier(count, timeout=SECONDS)
-    Task([lambda: (together.wait(), seen.add(threading.get_ident()))] * 2 * count, remote=remote).wait()
+    Task([lambda: (as_for_a_server(together.wait), seen.add(threading.get_ident()))] * 2 * count, remote=remote).wait()
     assert len(seen) == count
+
+
+def test_few_remote_jobs_compute_at_once():
+    running, counts = [], []
+
+    def compute():
+        running.append(None)
+        counts.append(len(running))
+        threading.Event().wait(0.002)
+        running.pop()
+
+    Task([compute] * 200, remote=True).wait()
+    assert 1 < max(counts) <= 16
 
 
 def test_remote_work_leaves_the_local_threads_as_they_are():
     together, seen = threading.Barrier(64, timeout=SECONDS), set()
-    Task([together.wait] * 64, remote=True).wait()
+    Task([lambda: as_for_a_server(together.wait)] * 64, remote=True).wait()
     Task([lambda: (threading.Event().wait(0.002), seen.add(threading.get_ident()))] * 200).wait()
     assert len(seen) <= 16
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Iterable
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from gpuslab.columns.column import Job, Layout
 from gpuslab.columns.derived import reader_of
 from gpuslab.columns.read_jobs import read_jobs
+from gpuslab.common.cached import cached_property
 from gpuslab.common.rows import Rows
 from gpuslab.pickles import stable_name
 from gpuslab.sources.derived import Derived

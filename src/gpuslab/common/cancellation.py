@@ -1,4 +1,4 @@
-"""Waits that end once nobody wants their thread's job any more."""
+"""A job's waits. They end once nobody wants the job any more, and its pool hears of those for a server."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ import contextlib
 import threading
 import time
 from concurrent.futures import CancelledError
-from typing import Callable, Iterator
+from typing import Callable, ContextManager, Iterator
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 
 
 class _Job(threading.local):
     is_cancelled: Callable[[], bool] = bool  # a worker thread puts its task's own here; Ctrl-C stops any other
+    awaiting_server: Callable[[], ContextManager[None]] = contextlib.nullcontext  # and its pool's own here
 
 
 job = _Job()

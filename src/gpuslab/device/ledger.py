@@ -14,12 +14,12 @@ import sys
 import threading
 import warnings
 import weakref
-from functools import cached_property
 from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
 from gpuslab.common import counters, settings
+from gpuslab.common.cached import cached_property
 from gpuslab.common.sizes import MiB, format_size
 from gpuslab.device.backend import Backend
 from gpuslab.device.choice import backend_for

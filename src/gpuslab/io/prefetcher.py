@@ -68,7 +68,7 @@ class Prefetcher:
         self._pool.hold(self, plan.wanted_bytes, plan.held_bytes)
         buffered = {k: c.narrowest() for k, c in enumerate(columns) if plan.methods[k] is ReadMethod.BUFFERED}
         sizes = buffer_sizes(columns, plan.methods, plan.window_rows) if buffered else []
-        self._windows = WindowBuffers(buffered, sizes, plan.n_windows, self._remote) if buffered else None
+        self._windows = WindowBuffers(buffered, sizes, plan, self._remote) if buffered else None
         self._begun: collections.deque[tuple[Request, Window | None]] = collections.deque()  # and not wholly queued
         self._latest: Request | None = None
         self._next: Request | None = None
@@ -131,7 +131,7 @@ class Prefetcher:
     def _begin_request(self, go_on: GoOn) -> bool:
         if self._next is None and (self._latest is None or go_on(self._latest)):
             self._next = next(self._requests, None)
-        if (request := self._next) is None or (self._plan.awaits_epochs and not go_on(request)):
+        if (request := self._next) is None or (request.epoch <= self._plan.last_awaited_epoch and not go_on(request)):
             return False
         self._latest, self._next = request, None
         if len(request.rows):

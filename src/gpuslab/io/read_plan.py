@@ -43,7 +43,8 @@ class ReadPlan(NamedTuple):
     window_rows: int = 0  # the most that a window buffer must hold
     n_windows: int = 1
     keeps_chunks: bool = True  # that are read directly, for the batches that want their other rows
-    awaits_epochs: bool = False  # or else the next epoch's first window is read before that epoch is begun
+    last_awaited_epoch: float = -1  # of a later one, the first window is read before the epoch is begun
+    holds_all_rows: bool = False  # the one window buffer has them all, whatever a request asks for
 
     def with_on_demand(self, numbers: Container[int]) -> ReadPlan:
         return self._replace(methods=[ReadMethod.ON_DEMAND if k in numbers else m for k, m in enumerate(self.methods)])
@@ -57,7 +58,13 @@ def plan_batches(columns: Sequence[Column], batch_bytes: int) -> ReadPlan:
 
 
 def plan_windows(
-    columns: Sequence[Column], window_rows: int, batch_rows: int, shuffled: bool, may_scatter: bool, grouped: bool
+    columns: Sequence[Column],
+    window_rows: int,
+    batch_rows: int,
+    shuffled: bool,
+    may_scatter: bool,
+    grouped: bool,
+    epoch_rows: int,
 ) -> ReadPlan:
     """For requests of up to `window_rows`. Without `grouped`, each batch is a task of its own."""
     row_bytes = max(1, sum(column.layout.row_bytes for column in columns))
@@ -65,7 +72,9 @@ def plan_windows(
     # Scattering saves a copy, but allocates a window's batches at once.
     scatters = may_scatter and grouped and 4 * (window_rows + batch_rows) * row_bytes <= settings.host_memory()
     methods = [_method(column, shuffled, scatters) for column in columns]
-    buffer_bytes = sum(buffer_sizes(columns, methods, window_rows))
+    holds_all = shuffled and _is_best_fetched_whole(columns, methods, epoch_rows)
+    held_rows = columns[0].shape[0] if holds_all else window_rows
+    buffer_bytes = sum(buffer_sizes(columns, methods, held_rows))
     group_bytes = min(GROUP_BYTES, settings.host_memory() // 16)
     if buffer_bytes:  # so that what is gathered ahead stays within a window
         group_bytes = min(group_bytes, window_rows * row_bytes // 8)
@@ -74,12 +83,24 @@ def plan_windows(
         group_size = window_rows // batch_rows + 2
     group_bytes = min(group_size * batch_rows, window_rows + batch_rows) * row_bytes
     depth = max(2, min(_AHEAD_BYTES // group_bytes, 2 * settings.threads(is_remote(columns))))
-    wanted = 2 * buffer_bytes + (depth + 1) * group_bytes
+    wanted = (2 - holds_all) * buffer_bytes + (depth + 1) * group_bytes
     allowed = allowance(columns, wanted)
-    n_windows = 2 if 2 * (buffer_bytes + group_bytes) <= allowed else 1
+    n_windows = 2 if 2 * (buffer_bytes + group_bytes) <= allowed and not holds_all else 1
     depth = max(1, min(depth, (allowed - n_windows * buffer_bytes) // group_bytes - 1))
     held = n_windows * buffer_bytes + (depth + 1) * group_bytes
-    return ReadPlan(methods, wanted, held, depth, group_size, window_rows, n_windows)
+    return ReadPlan(methods, wanted, held, depth, group_size, held_rows, n_windows, holds_all_rows=holds_all)
+
+
+def _is_best_fetched_whole(columns: Sequence[Column], methods: Sequence[ReadMethod], epoch_rows: int) -> bool:
+    """A flat file on a server then takes a few long requests, in place of one for each block in each epoch."""
+    buffered = [column for column, method in zip(columns, methods) if method is ReadMethod.BUFFERED]
+    if not any(is_remote([column]) and column.layout.band_rows == 1 for column in buffered):
+        return False
+    if any(column.layout.sharing or column.is_borrowed for column in buffered):
+        return False
+    n_rows = columns[0].shape[0]
+    nbytes = sum(buffer_sizes(columns, methods, n_rows))
+    return 2 * epoch_rows >= n_rows and nbytes <= min(settings.host_memory() // 2, allowance(columns, nbytes))
 
 
 def require_window_fits(columns: Sequence[Column], window_rows: int) -> None:

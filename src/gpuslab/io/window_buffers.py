@@ -12,6 +12,7 @@ from gpuslab.columns import chunks
 from gpuslab.columns.column import Column, Held
 from gpuslab.columns.held import hold
 from gpuslab.common.rows import as_vector, sorting_order
+from gpuslab.io.read_plan import ReadPlan
 from gpuslab.io.workers import Task
 from gpuslab.sampling.request import Request
 
@@ -27,22 +28,18 @@ class Window(NamedTuple):
 
 
 class WindowBuffers:
-    """Keeps the latest `n_windows` windows of some columns. `sizes` has the bytes of a buffer for each column."""
+    """Keeps the latest windows of some columns. `sizes` has the bytes of a buffer for each column."""
 
-    def __init__(self, columns: dict[int, Column], sizes: Sequence[int], n_windows: int, remote: bool) -> None:
-        self._columns, self._sizes, self._n_windows, self._remote = columns, sizes, n_windows, remote
+    def __init__(self, columns: dict[int, Column], sizes: Sequence[int], plan: ReadPlan, remote: bool) -> None:
+        self._columns, self._sizes, self._n_windows, self._remote = columns, sizes, plan.n_windows, remote
+        self._all_rows = np.arange(plan.window_rows) if plan.holds_all_rows else None
         self._is_borrowed = any(column.is_borrowed for column in columns.values())
         self._windows: collections.deque[Window] = collections.deque()
 
     def load(self, request: Request) -> Window:
         """Takes the oldest window's buffers, so all gathers from that must have been queued."""
-        by_row = sorting_order(as_vector(request.rows))
-        stored_rows, slots = as_vector(request.rows)[by_row], np.empty_like(by_row)
-        is_first = np.append(True, stored_rows[1:] != stored_rows[:-1])  # a row's repeats share its slot
-        if is_first.all():
-            slots[by_row] = np.arange(len(by_row))
-        else:
-            stored_rows, slots[by_row] = stored_rows[is_first], np.cumsum(is_first) - 1
+        rows = as_vector(request.rows)
+        stored_rows, slots = _distinct(rows) if self._all_rows is None else (self._all_rows, rows)
         if self._windows and not self._is_borrowed and np.array_equal(self._windows[-1].stored_rows, stored_rows):
             tasks = self._windows[-1].tasks  # data that fits one window is read once, for all epochs
             tasks[1:] = [task for task in tasks[1:] if not task.finished]
@@ -65,6 +62,18 @@ class WindowBuffers:
     def close(self) -> None:
         while self._windows:
             self._windows.pop().tasks[0].cancel()
+
+
+def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows in ascending order, once each, and where each of `rows` is among them."""
+    by_row = sorting_order(rows)
+    ordered, slots = rows[by_row], np.empty_like(by_row)
+    is_first = np.append(True, ordered[1:] != ordered[:-1])
+    if is_first.all():
+        slots[by_row] = np.arange(len(by_row))
+        return ordered, slots
+    slots[by_row] = np.cumsum(is_first) - 1
+    return ordered[is_first], slots
 
 
 def _is_wanted_again(column: Column, largest_row_bytes: int) -> bool:

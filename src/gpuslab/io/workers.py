@@ -1,7 +1,8 @@
 """The worker threads: one pool for local storage, and a larger one for servers.
 
 Not a ThreadPoolExecutor: that one finishes its whole queue before the interpreter may exit, and keeps idle threads.
-These are daemons that end when there has been nothing to do for a moment.
+These are daemons that end when there has been nothing to do for a moment. The pool for servers begins a job only while
+few of its threads compute, since 64 that all decode, or read the disk cache, would only fight for the GIL.
 """
 
 from __future__ import annotations
@@ -9,9 +10,10 @@ from __future__ import annotations
 import atexit
 import collections
 import concurrent.futures
+import contextlib
 import threading
 import time
-from typing import Iterable
+from typing import Iterable, Iterator
 
 from gpuslab.columns.column import Job
 from gpuslab.common import cancellation, counters, settings
@@ -84,10 +86,11 @@ class _Pool:
         self._work_arrived = threading.Condition(self.lock)
         self._threads: set[threading.Thread] = set()
         self._idle: set[threading.Thread] = set()
-        self._size = 0
+        self._size = self._most_computing = 0
+        self._computing: set[threading.Thread] = set()  # those in a job that aren't waiting for a server
 
     def add(self, task: Task, after: Iterable[Task]) -> None:
-        self._size = settings.threads(self._is_remote)
+        self._size, self._most_computing = settings.threads(self._is_remote), settings.threads()
         with self.lock:
             for earlier in after:
                 if earlier.finished:
@@ -107,8 +110,26 @@ class _Pool:
         self.tasks.insert(place, task)
         self._recruit()
 
+    @property
+    def _may_begin_job(self) -> bool:
+        return bool(self.tasks) and len(self._computing) < self._most_computing
+
+    @contextlib.contextmanager
+    def _awaiting_server(self) -> Iterator[None]:
+        this = threading.current_thread()
+        with self.lock:
+            was_computing = {this} & self._computing
+            self._computing -= was_computing
+            self._recruit()
+        try:
+            yield
+        finally:
+            self._computing |= was_computing
+
     def _recruit(self) -> None:
         """Get one more thread working. It recruits the next if jobs remain, so the caller pays for one at most."""
+        if not self._may_begin_job:
+            return
         if self._idle:
             self._work_arrived.notify()
             return
@@ -134,27 +155,28 @@ class _Pool:
                 self._enqueue_if_ready(follower)
 
     def _work(self) -> None:
+        cancellation.job.awaiting_server = self._awaiting_server
         while self._run_one_job():
             pass
 
     def _run_one_job(self) -> bool:
         this = threading.current_thread()
         with self.lock:
-            if not self.tasks and this in self._threads:
+            self._computing.discard(this)
+            if not self._may_begin_job and this in self._threads:
                 self._idle.add(this)
-                if not self._work_arrived.wait(_SECONDS_IDLE) and not self.tasks:
+                if not self._work_arrived.wait(_SECONDS_IDLE) and not self._may_begin_job:
                     self._threads.discard(this)
                 self._idle.discard(this)
                 return True
             if this not in self._threads or len(self._threads) > self._size:
                 self._threads.discard(this)
-                if self.tasks:
-                    self._recruit()
+                self._recruit()
                 return False
             task = self.tasks[0]
             job = [self._take_job(task)]
-            if self.tasks:
-                self._recruit()
+            self._computing.add(this)
+            self._recruit()
         self._run(task, job)
         return True
 
@@ -211,6 +233,7 @@ class _Pool:
             if self.tasks or threading.current_thread() in self._threads:
                 return
             threads, self._threads, self._idle = self._threads, set(), set()
+            self._computing.clear()  # one that is stuck mustn't hold up its successors
             self._work_arrived.notify_all()
         deadline = time.monotonic() + _SECONDS_TO_FINISH
         for thread in threads:

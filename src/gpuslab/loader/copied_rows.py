@@ -5,12 +5,12 @@ from __future__ import annotations
 import mmap
 import threading
 import weakref
-from functools import cached_property
 
 import numpy as np
 
 from gpuslab.columns.checksums import row_checksums
 from gpuslab.columns.dense import DenseColumn
+from gpuslab.common.cached import cached_property
 from gpuslab.common.ram import require_ram
 from gpuslab.common.rows import as_slice, true_runs
 from gpuslab.common.sizes import MiB

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Iterator, Sequence
 
 from gpuslab.columns.column import Column
@@ -12,6 +13,7 @@ from gpuslab.io.read_plan import (
     ReadMethod,
     ReadPlan,
     allowance,
+    is_remote,
     part_of_band,
     plan_batches,
     plan_windows,
@@ -39,9 +41,12 @@ def epoch_reads(
     # One window that holds all the data is better kept. Draws have gaps and repeats, and each would end a read.
     may_scatter = window_rows < order.n_rows and order.draws is None
     batch_rows = min(batch_rows, order.n_rows)
-    plan = plan_windows(columns, window_rows, batch_rows, order.shuffle, may_scatter, grouped=not has_transform)
-    # These decode more for a window, and after the last epoch it would be for nothing.
-    plan = plan._replace(awaits_epochs=ReadMethod.BUFFERED in plan.methods and bool(order.draws or lead.layout.sharing))
+    epoch_rows = sampler.n_rows(Position())
+    plan = plan_windows(columns, window_rows, batch_rows, order.shuffle, may_scatter, not has_transform, epoch_rows)
+    # What is read for an epoch that never comes is lost. So a second epoch is always awaited, and where a window costs
+    # requests or much decoding, every one is.
+    decodes_more = ReadMethod.BUFFERED in plan.methods and bool(order.draws or lead.layout.sharing)
+    plan = plan._replace(last_awaited_epoch=math.inf if decodes_more or is_remote(columns) else position.epoch + 1)
     return sampler.requests(position, window_rows, lead.view.band_start if lead.view else lambda rows: rows), plan
 
 

@@ -299,7 +299,7 @@ class Epochs(Generic[Item], ShownInJupyter):
         return Position(position.epoch + 1) if is_over else position
 
     def _last_epoch_to_read(self) -> int:
-        """Of the one after it, which may never come, one window is read."""
+        """Of the one after it, which may never come, one window is read at most."""
         return sys.maxsize if self._is_stepping else self._position.epoch
 
     def _end_epoch(self) -> None:

@@ -7,11 +7,11 @@ changes is which sequences fall in each, and the order of the batches.
 from __future__ import annotations
 
 import heapq
-from functools import cached_property
 from typing import Any, Iterator, Sequence
 
 import numpy as np
 
+from gpuslab.common.cached import cached_property
 from gpuslab.pickles import stable_name
 from gpuslab.sampling.draws import Draws
 from gpuslab.sampling.permutations import key_of, shuffled

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 
+from gpuslab.common.cached import cached_property
 from gpuslab.sampling.order import Order
 from gpuslab.sampling.permutations import key_of, permuted, spread
 

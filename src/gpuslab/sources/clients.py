@@ -3,49 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import functools
 import os
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator
+
+from gpuslab.sources.replies import BusyError, RefusedError, current_reply, may_pass
 
 SHOW_HEADERS = ("http", "https", "s3", "s3a", "gs", "gcs")  # protocols
 _SECONDS_TO_ANSWER = 30
-
-
-class RefusedError(Exception):
-    """Another attempt would get the same answer."""
-
-
-class BusyError(Exception):
-    """An HTTP status that may pass. No client knows this class, so none retries it by itself."""
-
-    def __init__(self, status: int, headers: Mapping[str, str]) -> None:
-        super().__init__(f"the server answers {status}")
-        self.status, self.headers = status, headers
-
-
-def may_pass(status: int) -> bool:
-    return status in (408, 429) or (status >= 500 and status not in (501, 505))
-
-
-class Reply:
-    """What the server last answered to the calls within `listening`."""
-
-    headers: Mapping[str, str] = {}  # whose names ignore case
-    busy: BusyError | None = None
-
-
-# asyncio hands the calling thread's context to the task that runs its request.
-_reply: contextvars.ContextVar[Reply] = contextvars.ContextVar("reply")
-
-
-@contextlib.contextmanager
-def listening() -> Iterator[Reply]:
-    token = _reply.set(Reply())
-    try:
-        yield _reply.get()
-    finally:
-        _reply.reset(token)
 
 
 def connect(url: str, options: dict[str, Any]) -> tuple[Any, str]:
@@ -56,11 +21,16 @@ def connect(url: str, options: dict[str, Any]) -> tuple[Any, str]:
     own = _with_defaults(protocol, dict(options.get(protocol, {}) if layers else options))
     system, root = fsspec.core.url_to_fs(url, **({**options, protocol: own} if layers else own))
     if protocol in ("s3", "s3a"):
-        s3 = _behind_cache(system)
-        s3.retries = 1
-        if not layers:
-            s3.connect().meta.events.register("after-call.s3", _note_s3_response, unique_id="gpuslab")
+        _behind_cache(system).retries = 1
+        system = system if layers else _s3_objects(system, os.getpid())
     return system, root
+
+
+@functools.lru_cache(16)  # shards share their connections, as they share fsspec's client
+def _s3_objects(system: Any, process: int) -> Any:
+    from gpuslab.sources.s3_objects import S3Objects
+
+    return S3Objects(system)
 
 
 def _is_cache(system: Any) -> bool:
@@ -107,12 +77,8 @@ def _with_defaults(protocol: str, own: dict[str, Any]) -> dict[str, Any]:
     return own
 
 
-def _note_s3_response(http_response: Any, **_: Any) -> None:
-    _reply.get(Reply()).headers = http_response.headers
-
-
 async def _note_response(response: Any) -> None:
-    reply = _reply.get(Reply())
+    reply = current_reply()
     reply.headers = response.headers
     if may_pass(response.status):
         response.release()
@@ -138,7 +104,7 @@ def _gate() -> Any:
     import aiohttp
 
     async def stop_if_busy(*_: Any) -> None:
-        if (busy := _reply.get(Reply()).busy) and "Retry-After" in busy.headers:
+        if (busy := current_reply().busy) and "Retry-After" in busy.headers:
             raise busy
 
     trace = aiohttp.TraceConfig()

@@ -13,7 +13,7 @@ import threading
 import time
 import uuid
 from pathlib import Path
-from typing import Dict, Iterator, Tuple
+from typing import Any, Dict, Iterator, NamedTuple, Tuple
 
 from isal.isal_zlib import crc32
 
@@ -28,6 +28,15 @@ _PAGE = 4 * KiB
 _IN_USE_SECONDS = 3600
 _SECONDS_BETWEEN_SWEEPS = 60  # while they free nothing
 _SECONDS_FOR_THE_LOCK = 30
+_MOST_REMEMBERED = 50_000  # entries, at about 500 bytes each
+
+
+class _Entry(NamedTuple):
+    inode: int
+    size: int
+    modified: int
+    offset: int  # of the bytes
+    version: ObjectVersion
 
 
 class _Caches(Dict[Tuple[str, int], "DiskCache"]):
@@ -49,22 +58,44 @@ class DiskCache:
     def __init__(self, folder: Path, most_bytes: int) -> None:
         self._folder, self._most_bytes = folder, most_bytes
         self._began, self._next_sweep = time.time(), 0.0
+        self._sound: dict[str, _Entry] = {}  # by path
         self.lock = threading.Lock()
 
-    def recall(self, url: str, part: object) -> tuple[ObjectVersion, bytes] | None:
-        """None for an entry that is absent or damaged, as after a power cut."""
+    def recall(
+        self, url: str, part: object, start: int = 0, out: memoryview | None = None
+    ) -> tuple[ObjectVersion, Any] | None:
+        """The bytes from `start` on, perhaps in `out`. None for an entry that is absent or damaged."""
         path = self._path(url, part)
         try:
-            with open(path, "rb") as file:
-                checksum, header, data = file.read(4), file.readline(KiB), file.read()
-            if checksum != _checksum(header, data):
-                return None
-            version = ObjectVersion(*json.loads(header))
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                entry = self._checked(path, descriptor)
+                offset = entry.offset + start
+                if out is None:
+                    data: Any = os.pread(descriptor, entry.size - offset, offset)
+                    return (entry.version, data) if len(data) == entry.size - offset else None
+                return (entry.version, out) if os.preadv(descriptor, [out], offset) == len(out) else None
+            finally:
+                os.close(descriptor)
         except (OSError, TypeError, ValueError):
             return None
-        with contextlib.suppress(OSError):
-            _mark_as_used(path)
-        return version, data
+
+    def _checked(self, path: str, descriptor: int) -> _Entry:
+        """Its checksum is worked out once, for as long as the file stays the same."""
+        status, entry = os.fstat(descriptor), self._sound.get(path)
+        if entry is None or entry[:3] != (status.st_ino, status.st_size, status.st_mtime_ns):
+            with open(descriptor, "rb", closefd=False) as file:
+                checksum, header, data = file.read(4), file.readline(KiB), file.read()
+            if checksum != _checksum(header, data):
+                raise ValueError("damaged, as by a power cut")
+            version = ObjectVersion(*json.loads(header))
+            entry = _Entry(status.st_ino, status.st_size, status.st_mtime_ns, 4 + len(header), version)
+        if status.st_mtime < max(self._began, time.time() - _IN_USE_SECONDS / 6):
+            with contextlib.suppress(OSError):
+                entry = entry._replace(modified=_mark_as_used(path))
+        if len(self._sound) < _MOST_REMEMBERED or path in self._sound:
+            self._sound[path] = entry
+        return entry
 
     def remember(self, url: str, part: object, version: ObjectVersion, data: bytes) -> None:
         """A cache that can't be written costs a warning, and not the run."""
@@ -134,8 +165,10 @@ class DiskCache:
             yield status.st_mtime, _in_pages(status.st_size), path
 
 
-def _mark_as_used(path: str) -> None:
-    os.utime(path, (time.time(),) * 2)  # by this clock, since a file system's own lags behind it
+def _mark_as_used(path: str) -> int:
+    now = time.time_ns()  # by this clock, since a file system's own lags behind it
+    os.utime(path, ns=(now, now))
+    return now
 
 
 def _checksum(header: bytes, data: bytes) -> bytes:

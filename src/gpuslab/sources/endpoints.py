@@ -11,7 +11,7 @@ from typing import Any, Callable, Iterator, Mapping
 
 from gpuslab.common import cancellation
 from gpuslab.errors import ArgumentError, NotInstalledError, UnreadableError
-from gpuslab.sources import clients, retries
+from gpuslab.sources import clients, replies, retries
 from gpuslab.sources.names import without_secrets
 from gpuslab.sources.zarr_stores import joined
 
@@ -61,7 +61,7 @@ class Endpoint:
         lock, started = self._locks[hash(key) % len(self._locks)] if self._locks else threading.Lock(), time.monotonic()
 
         def attempt() -> Any:
-            with lock, clients.discarding_partial_download(system, path), clients.listening() as reply:
+            with lock, clients.discarding_partial_download(system, path), replies.listening() as reply:
                 result = request(system, path)
             if date := retries.seconds_of(reply.headers.get("date")):
                 age = reply.headers.get("age", "")  # for which a cache has held the response
@@ -70,7 +70,8 @@ class Endpoint:
             return result
 
         try:
-            return self._server.persist(attempt, self.name, self._redacted)
+            with cancellation.job.awaiting_server():
+                return self._server.persist(attempt, self.name, self._redacted)
         except concurrent.futures.CancelledError:
             raise
         except Exception as error:
@@ -83,8 +84,8 @@ class Endpoint:
 
     def info(self, key: str) -> dict[str, Any] | None:
         """As of now or later, so it vouches for all that was read before. Threads that ask together share a request."""
-        now = time.monotonic()
-        with cancellation.holding(self._info_locks.setdefault(os.getpid(), threading.Lock())):
+        now, lock = time.monotonic(), self._info_locks.setdefault(os.getpid(), threading.Lock())
+        with cancellation.job.awaiting_server(), cancellation.holding(lock):
             asked_at, answer = self._infos.get(key, (now, None))
             if asked_at <= now:
                 asked_at = time.monotonic()

@@ -14,7 +14,7 @@ from isal import isal_zlib
 from gpuslab.common.rows import true_runs
 from gpuslab.common.sizes import KiB
 from gpuslab.errors import MissingFileError, UnreadableError, warn_once
-from gpuslab.sources import clients
+from gpuslab.sources import replies
 from gpuslab.sources.clients import fresh_info
 from gpuslab.sources.disk_cache import DiskCache, disk_cache
 from gpuslab.sources.endpoints import Endpoint, is_denial
@@ -25,6 +25,7 @@ from gpuslab.sources.versions import Versions, changed, warn_of_doubt
 from gpuslab.sources.zarr_stores import joined, names_under
 
 _METADATA = (*ZARR_METADATA, ".zattrs", ".zmetadata")
+_BUCKETS = ("s3://", "s3a://", "gs://", "gcs://")
 _NO_SUCH_KEY = "gpuslab-absent-key"
 _CLOCK_SLACK = 2  # seconds, since HTTP dates have whole ones
 _CACHED_BLOCK = 256 * KiB
@@ -36,7 +37,7 @@ def _part(system: Any, path: str, start: int, count: int) -> bytes:
     if len(data) != count and start + len(data) < fresh_info(system, path)["size"]:
         raise OSError(f"{len(data):,} bytes came in place of {count:,}")
     if len(data) > count:
-        raise clients.RefusedError("the server ignores Range requests. Download the file, or use another server")
+        raise replies.RefusedError("the server ignores Range requests. Download the file, or use another server")
     return data
 
 
@@ -50,38 +51,45 @@ class RemoteFile(File):
 
     def read(self, offset: int, count: int) -> bytes:
         count = max(0, min(count, self.size - offset))
-        if not count:
-            return b""
-        if (cache := _cache_for(self._endpoint, self._version)) is None:
+        if count and _cache_for(self._endpoint, self._version) is None:
             return self._fetch(offset, count)
-        first, skipped = divmod(offset, _CACHED_BLOCK)
-        blocks = self._blocks(cache, range(first, -(-(offset + count) // _CACHED_BLOCK)))
-        blocks[-1] = blocks[-1][: (offset + count - 1) % _CACHED_BLOCK + 1]
-        return b"".join([blocks[0][skipped:], *blocks[1:]])
+        return super().read(offset, count)
 
-    def _blocks(self, cache: DiskCache, numbers: range) -> list[Any]:
-        """They lie at fixed places, since the next epoch asks for other ranges."""
-        url, blocks = self._endpoint.url, []
-        for number in numbers:
-            found = cache.recall(url, number)
-            blocks.append(memoryview(found[1]) if found and found[0].confirms(self._version) else None)
-        for start, stop in true_runs(np.array([block is None for block in blocks])):
-            offset = numbers[start] * _CACHED_BLOCK
-            data = memoryview(self._fetch(offset, min((stop - start) * _CACHED_BLOCK, self.size - offset)))
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        if offset + len(buffer) > self.size:
+            raise OSError(f"the file is truncated: it ends before byte {offset + len(buffer):,}")
+        if cache := _cache_for(self._endpoint, self._version):
+            self._read_through(cache, buffer, offset)
+        elif buffer:
+            buffer[:] = self._fetch(offset, len(buffer))
+
+    def _read_through(self, cache: DiskCache, buffer: memoryview, offset: int) -> None:
+        """Its blocks lie at fixed places, since the next epoch asks for other ranges."""
+        url, parts, is_absent = self._endpoint.url, [], []
+        while buffer:
+            number, skipped = divmod(offset, _CACHED_BLOCK)
+            part, buffer = buffer[: _CACHED_BLOCK - skipped], buffer[_CACHED_BLOCK - skipped :]
+            found = cache.recall(url, number, skipped, part)
+            is_absent.append(not (found and found[0].confirms(self._version)))
+            parts.append((number, skipped, part))
+            offset += len(part)
+        for start, stop in true_runs(np.array(is_absent)) if any(is_absent) else ():
+            offset = parts[start][0] * _CACHED_BLOCK
+            data = self._fetch(offset, min((stop - start) * _CACHED_BLOCK, self.size - offset))
             try:
                 self.require_unchanged()  # or another object's bytes would be kept under this version
             except UnreadableError:
                 raise
             except OSError as error:
                 raise UnreadableError(f"{error}.") from None
-            for k in range(start, stop):
-                blocks[k] = block = data[(k - start) * _CACHED_BLOCK :][:_CACHED_BLOCK]
-                cache.remember(url, numbers[k], self._version, block.tobytes())
-        return blocks
+            for number, skipped, part in parts[start:stop]:
+                block = data[(at := number * _CACHED_BLOCK - offset) : at + _CACHED_BLOCK]
+                part[:] = memoryview(block)[skipped : skipped + len(part)]
+                cache.remember(url, number, self._version, block)
 
     def _fetch(self, offset: int, count: int) -> bytes:
         def request(system: Any, path: str) -> tuple[bytes, ObjectVersion]:
-            with clients.listening() as reply:
+            with replies.listening() as reply:
                 return _part(system, path, offset, count), ObjectVersion.of_headers(reply.headers)
 
         data, shown = self._endpoint.ask("", request) or (b"", None)
@@ -90,9 +98,6 @@ class RemoteFile(File):
         if not (self._endpoint.shows_headers and shown and shown.confirms(self._version)):
             self._doubtful = object()
         return data
-
-    def read_into(self, buffer: memoryview, offset: int) -> None:
-        buffer[:] = self.read(offset, len(buffer))
 
     def require_unchanged(self) -> None:
         if (doubtful := self._doubtful) is not self._checked:
@@ -120,7 +125,8 @@ class RemoteStore:
         self._endpoint, self._versions = endpoint, versions
         self.name, self._url = endpoint.name, endpoint.url  # the name lacks the query, which may tell two apart
         self._watched: set[str] = set()  # the keys of arrays' metadata
-        self._latest_request = object()  # a token for that of a chunk
+        self._latest_doubt = object()  # a token for the latest chunk that might be another array's
+        self._metadata: dict[str, bytes | None] = {}  # opening asks for some keys several times
         self._answers: dict[str, tuple[object, Any]] = {}  # of `version`, with the token of their time
         self._witness = ""  # a key that is known to be readable
         self._hides_metadata = self._hides_chunks = False  # it answers 403 where they are absent
@@ -175,15 +181,17 @@ class RemoteStore:
 
     def read(self, key: str, start: int = 0, count: int | None = None) -> bytes | None:
         if key.endswith(_METADATA):
-            data = self._ask(key, lambda system, path: system.cat_file(path))
-            return data and data[start:][:count]
+            if key not in self._metadata:
+                self._metadata[key] = self._ask(key, lambda system, path: system.cat_file(path))
+            return (text := self._metadata[key]) and text[start:][:count]
         if (cached := self._cached(key, start, count)) is not None:
             return cached
-        known = self._versions.recall(self._url, key)
+        known, found = self._versions.recall(self._url, key), None
         try:
             found = self._ask(key, lambda system, path: self._fetch(system, path, start, count, known), warns=True)
         finally:
-            self._latest_request = object()
+            if not (found and all(map(self._predates_opening, found[1]))):
+                self._latest_doubt = object()
         data, versions = found or (None, [_ABSENT])
         for version in versions:
             self._note(key, version)
@@ -201,8 +209,10 @@ class RemoteStore:
             return None
         if (known := self._versions.recall(self._url, key)) is None:
             info = self._ask(key, fresh_info, warns=True)
-            self._latest_request = object()
-            self._note(key, known := ObjectVersion.of_info(info) if info else _ABSENT)
+            known = ObjectVersion.of_info(info) if info else _ABSENT
+            if not self._predates_opening(known):
+                self._latest_doubt = object()
+            self._note(key, known)
         return found[1] if found[0].confirms(known) else None
 
     def _fetch(
@@ -213,7 +223,7 @@ class RemoteStore:
         if start < 0 or (count is not None and known is None and not self._endpoint.shows_headers):
             versions.append(ObjectVersion.of_info(fresh_info(system, path)))
             start = max(0, (versions[0].size or 0) + start) if start < 0 else start
-        with clients.listening() as reply:
+        with replies.listening() as reply:
             data = system.cat_file(path) if count is None else _part(system, path, start, count)
         if self._endpoint.shows_headers and reply.headers:
             version = ObjectVersion.of_headers(reply.headers)
@@ -235,6 +245,13 @@ class RemoteStore:
             raise changed(key, "replaced")
         self._versions.remember(self._url, key, known.completed_by(version) if known else version)
 
+    def _predates_opening(self, version: ObjectVersion) -> bool:
+        """Only a bucket's times can tell: a web server's file keeps its own when it takes another's place."""
+        opened_at, lead = self._versions.files[self._url]
+        if lead is None or not isinstance(version.time, (int, float)) or not self._url.startswith(_BUCKETS):
+            return False
+        return version.time < opened_at - _CLOCK_SLACK
+
     def _judge_by_time(self, key: str, version: ObjectVersion) -> None:
         """For a chunk that is seen for the first time. A time in the future tells of another clock, not of a change."""
         opened_at, lead = self._versions.files[self._url]
@@ -250,8 +267,8 @@ class RemoteStore:
         return self._ask(key, fresh_info) is not None
 
     def version(self, key: str) -> object:
-        latest, (answered_after, version) = self._latest_request, self._answers.get(key, (None, None))
-        if answered_after is latest:  # all that was read since came from the cache
+        latest, (answered_after, version) = self._latest_doubt, self._answers.get(key, (None, None))
+        if answered_after is latest:  # all that was read since is known to be this array's
             return version
         # With its time, even where the tag stays: a store that is written again has the same metadata.
         version = ObjectVersion.of_info(self._info(key))
@@ -286,17 +303,24 @@ class RemoteStore:
         return names_under({tuple(re.sub(r"/?\.z\w+$", "", name).split("/")) for name in names} - {("",)}, key)
 
 
-def open_url(url: str, storage_options: Mapping[str, Any] | None, versions: Versions) -> RemoteFile | RemoteStore:
-    endpoint = Endpoint(url, storage_options)
-    refusal, info = None, None
+def _unless_denied(ask: Callable[[], Any]) -> tuple[Any, UnreadableError | None]:
     try:
-        info = endpoint.info("")
-    except UnreadableError as error:  # a server may forbid a folder, and serve what is in it
+        return ask(), None
+    except UnreadableError as error:
         if "denied" not in str(error):
             raise
-        refusal = error
+        return None, error
+
+
+def open_url(url: str, storage_options: Mapping[str, Any] | None, versions: Versions) -> RemoteFile | RemoteStore:
+    endpoint = Endpoint(url, storage_options)
+    store, is_store, refusal, info = RemoteStore(endpoint, versions), False, None, None
+    if url.startswith(_BUCKETS) and endpoint.name.endswith(".zarr"):  # to see that it is a folder takes two requests
+        is_store, _ = _unless_denied(store.find_metadata)
+    if not is_store:  # a server may forbid a folder, and serve what is in it
+        info, refusal = _unless_denied(lambda: endpoint.info(""))
     may_be_a_folder = not info or info["type"] != "file" or not info["size"] or info.get("mimetype") == "text/html"
-    if may_be_a_folder and (store := RemoteStore(endpoint, versions)).find_metadata():
+    if is_store or (may_be_a_folder and store.find_metadata()):
         versions.files.setdefault(url, (time.time() + (endpoint.lead or 0), endpoint.lead))
         return store
     if info is None or info["type"] != "file":

@@ -14,7 +14,7 @@ from typing import Any, Callable, Dict, Iterator, Mapping
 
 from gpuslab.common import cancellation
 from gpuslab.runtime import owned
-from gpuslab.sources.clients import RefusedError, may_pass
+from gpuslab.sources.replies import RefusedError, may_pass
 
 # In seconds.
 PATIENCE = 120.0  # with an outage

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Any, Iterator, Mapping
 
 import numpy as np
 
+from gpuslab.common.cached import cached_property
 from gpuslab.errors import ArgumentError, UnreadableError, warn_once
 from gpuslab.pickles import stable_name
 from gpuslab.sources.meaning import (

@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 import math
 import sys
-from functools import cached_property
 from typing import Any, Sequence, cast
 
 import numpy as np
 
+from gpuslab.common.cached import cached_property
 from gpuslab.common.rows import as_slice
 from gpuslab.common.sizes import format_size
 from gpuslab.errors import ArrayKeyError, RowIndexError, UnreadableError, WrongTypeError
