@@ -30,10 +30,11 @@ CASES = {
     "scale": "scale:first_batch_and_memory",
     "draws": "draws:against_plain_epochs",
     "shuffle": "shuffle:against_limit_and_peers",
+    "small-rows": "shuffle:small_rows_against_loops",
     "windows": "windows:series_and_crops",
     "sparse": "sparse:against_annbatch",
 }
-WITH_PEERS = {"remote", "cache", "shuffle", "windows", "sparse"}
+WITH_PEERS = {"remote", "cache", "shuffle", "small-rows", "windows", "sparse"}
 PEERS_ENVIRONMENT = str(Path(__file__).with_name("peers.yml"))
 
 

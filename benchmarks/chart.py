@@ -17,7 +17,7 @@ def cold_speeds(columns):
     speeds = {}
     for line in (DOCS / "performance.md").read_text().splitlines():
         if f", {columns} | cold |" in line:
-            name, _, _, *loaders, _, _ = line.strip("| ").split("|")
+            name, _, _, *loaders, _, _, _ = line.strip("| ").split("|")
             ours, *peers = (int(cell.split()[0]) for cell in loaders if cell.strip())
             speeds[name.split(",")[0]] = ours, max(peers)
     return speeds

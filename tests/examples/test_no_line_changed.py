@@ -1,5 +1,6 @@
 """The plain program gives the same figures under `python -m gpuslab.auto`, within a budget that its data exceeds."""
 
+import os
 import re
 import sys
 
@@ -25,4 +26,5 @@ def test_the_same_figures_within_the_budget(tmp_path):
     settings = {"GPUSLAB_AUTO_MIN": "2kB", "GPUSLAB_MEMORY": str(BUDGET)}  # all but the weights is paged
     output = run(sys.executable, "-m", "gpuslab.auto", tmp_path / "measured.py", **settings)
     np.testing.assert_allclose(figures(output), expected, atol=1e-5)
-    assert 0 < int(output.split()[-1]) <= BUDGET
+    peak = int(output.split()[-1])
+    assert 0 < peak <= BUDGET if "device=cpu" not in os.environ.get("THEANO_FLAGS", "") else peak == 0  # it is in place

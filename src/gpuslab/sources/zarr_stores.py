@@ -66,17 +66,19 @@ class Folder:
 
     def _read(self, key: str, start: int, count: int | None, watch: FolderWatch | None) -> bytes | None:
         try:
-            file = open(key, "rb", buffering=0, opener=self._open)  # noqa: SIM115
+            descriptor = self._open(key, os.O_RDONLY)
         except (FileNotFoundError, NotADirectoryError):
             if self._is_a(stat.S_ISLNK, key, follow_symlinks=False):
                 raise OSError(f"{self.name}/{key} is a link to nothing") from None
             if watch:
                 watch.check_absent(key, self._status)
             return None
-        with file:
-            data = file.readall() if count is None else _part(file.fileno(), start, count)
+        try:  # without a file object, whose system calls each give up the GIL
+            data = _part(descriptor, start, count)
             if watch:
-                watch.check(key, file.fileno(), data, self._status)
+                watch.check(key, descriptor, data, self._status)
+        finally:
+            os.close(descriptor)
         return data
 
     def _open(self, key: str, flags: int) -> int:
@@ -120,10 +122,10 @@ class Folder:
         return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _part(descriptor: int, start: int, count: int) -> bytes:
+def _part(descriptor: int, start: int, count: int | None) -> bytes:
     size = os.fstat(descriptor).st_size
     start = min(max(0, size + start) if start < 0 else start, size)
-    return os.pread(descriptor, min(count, size - start), start)
+    return os.pread(descriptor, size - start if count is None else min(count, size - start), start)
 
 
 class Zipped:
