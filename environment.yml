@@ -29,6 +29,7 @@ dependencies:
       - numcodecs
       - nvidia-ml-py
       - packaging
+      - pillow
       - platformdirs
       - psutil
       - tabulate

@@ -23,6 +23,7 @@ CASES = {
     "checkpoint": "jobs:checkpoint_cost",
     "log": "jobs:long_logs",
     "convert": "converting:against_h5repack_and_dask",
+    "images": "converting:images_against_a_pool",
     "remote": "remote:with_latency",
     "cache": "remote:from_the_cache",
     "cluster": "cluster:start_up",

@@ -1,7 +1,9 @@
 import importlib.util
 import json
 import math
+import re
 
+import humanfriendly
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -31,7 +33,77 @@ def test_a_plan_never_exceeds_its_budget(shape, memory, batch_size, reserve):
         assert (plan.n_slabs - 1) * plan.rows_per_slab < shape[0] <= plan.n_slabs * plan.rows_per_slab
         assert plan.fits or plan.rows_per_slab % min(batch_size, shape[0]) == 0
         assert plan.fits or plan.slab_bytes > 0.9 * plan.budget_bytes - 2 * row_bytes
-    assert repr(plan)
+    assert_printed_figures_agree(plan, shape[0], row_bytes)
+
+
+def assert_printed_figures_agree(plan, n_rows, row_bytes):
+    text = repr(plan)
+    assert not re.search(r"\.\d+ (rows?|chunks?|batch)|\b0 (rows|chunks|batches)|\b1 (rows|chunks|batches)", text)
+    assert ("fits whole" in text) == (plan.fits and plan.batch_fits and n_rows * row_bytes < 2**32)
+    if found := re.search(r"Chunk +([\d,]+) rows? \(([\d,]+) batch\w* of ([\d,]+)\), (.*)\nSlab +(.*?):", text):
+        rows, batches, size = (int(each.replace(",", "")) for each in found.groups()[:3])
+        rest = re.search("and (.*) of further rows", text)
+        chunk, slab, rest = map(humanfriendly.parse_size, [*found.groups()[3:], rest[1] if rest else "0"])
+        assert rows == batches * size
+        assert (chunk, slab) == pytest.approx((rows * row_bytes, chunk + rest), rel=0.011)
+        assert f"in {-(-n_rows // rows):,} chunk" in text
+
+
+def test_a_size_and_a_row():
+    report = json.loads(command_line(*"plan --size 28GB --row 250x250x3 --memory 4GB --json".split()).stdout)  # noqa: SIM905
+    assert report["arrays"] == [{"name": "data", "shape": [37_333, 250, 250, 3], "dtype": "float32"}]
+    assert not any(key.startswith("_") for key in report)
+    plan = gpuslab.plan(size="28GB", row=(250, 250, 3), memory="4GB", batch_size=3000)
+    assert_printed_figures_agree(plan, 37_333, 750_000)
+    assert "lies in 2" in repr(gpuslab.plan(size="6GB", row=1000, memory="24GB"))
+    assert "Narrower" not in repr(gpuslab.plan(shape=(9, 9), dtype="int16", memory="1GB"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bool"])
+def test_the_code_for_data_that_does_not_exist_runs(dtype):
+    plan = gpuslab.plan(size="28GB", row="250x250x3", dtype=dtype, memory="4GB", batch_size=128)
+    assert run_python(f"{plan.code}\nprint(x.dtype, len(feed))") == f"{dtype} {-(-plan.arrays[0].shape[0] // 128)}\n"
+
+
+def test_the_options_of_open_are_flags(tmp_path):
+    (tmp_path / "x.dat").write_bytes(b"head" + sample((30, 5), ">i2").tobytes())
+    flags = ["--stored-dtype", ">i2", "--shape", "-1x5", "--offset", "4", "--axis", "1", "--dtype", "float32", "--json"]
+    code = json.loads(command_line("plan", tmp_path / "x.dat", "--memory", "1GB", *flags).stdout)["code"]
+    assert run_python(f"{code}\nprint(x.dtype, x.get_value().shape)") == "float32 (5, 30)\n"
+    assert json.loads(command_line("bench", tmp_path / "x.dat", *flags).stdout)["rows_per_second"] > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("plan --shape 9x9 --memory 4", "--memory 4 has no unit, and so counts bytes. Did you mean 4GB?"),
+        ("plan --shape 9x9 --memory 11178", "Did you mean 11178MiB?"),
+        ("plan --size 1GB --memory 1GB", "--size with --row"),
+        ("plan --size 1kB --row 999 --memory 1GB", "--size '1kB' is less than one row"),
+        ("plan --shape 9x9 --device abacus", "pass its size: --memory '4GB'"),
+        ("plan split=a/x.npz --memory 1GB", "split=a/x.npz holds 2 arrays. Choose one with --key:"),
+        ("info split=b/x.npz", "split=b/x.npz does not exist"),
+        ("bench split=a/x.npz:/x --unpack --axis 5", "--axis 5 is not an axis"),
+        ("convert split=a/x.npz:/x split=a/x.npy", "all of it with --force."),
+    ],
+)
+def test_errors_name_flags(tmp_path, monkeypatch, arguments, words):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "split=a").mkdir()
+    np.savez("split=a/x.npz", x=[1], y=[2]), np.save("split=a/x.npy", [1])
+    assert words in command_line(*arguments.split()).stderr
+
+
+def test_no_message_names_a_private_class():
+    for attempt in (
+        lambda: gpuslab.diagnose(gpuslab.open([1])),
+        lambda: gpuslab.open(gpuslab.sequences([np.ones(2)])),
+        lambda: gpuslab.plan(shape=(9, 9), colour=1),
+        lambda: gpuslab.info("x.npy", colour=1),
+    ):
+        with pytest.raises(TypeError) as caught:
+            attempt()
+        assert not re.search("LazyArray|Sequences|Options", str(caught.value))
 
 
 @pytest.mark.parametrize("shape", ["34126x187500", "34126,250,250,3", "(34126, 187500)", "34126 X 187500"])
@@ -44,7 +116,7 @@ def test_files_are_not_read_and_the_code_runs(tmp_path):
     np.save(tmp_path / "it's labels.npy", np.arange(1000))
     plan = gpuslab.plan(path, tmp_path / "it's labels.npy", dtype="float32", memory="100kB", batch_size=10)
     assert (spent.bytes_read, plan.dataset_bytes, plan.narrower_bytes, plan.fits) == (0, 208_000, 104_000, False)
-    assert run_python(f"import gpuslab\n{plan.code}\nprint(x.dtype, y.dtype, len(feed))") == "float32 int64 100\n"
+    assert run_python(f"{plan.code}\nprint(x.dtype, y.dtype, len(feed))") == "float32 int64 100\n"
 
 
 def test_the_command():
@@ -110,7 +182,7 @@ def test_planning_imports_little():
     """
     assert run_python(program) == "False\n[]\n"
     assert gpuslab.__version__ in command_line("--version").stdout
-    assert "Examples" in command_line().stdout
+    assert "Examples" in (help := command_line().stdout) and "..." not in help.partition("Commands:")[2]
 
 
 @needs_pygpu

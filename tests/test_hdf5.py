@@ -21,7 +21,6 @@ from hypothesis import strategies as st
 
 import gpuslab
 from gpuslab import GpuslabError
-from gpuslab.loader.contents import contents
 from tests.support import PEAK_RSS, assert_same, examples, run_python, sample
 
 HDF5 = ctypes.PyDLL(h5p.__file__)
@@ -143,7 +142,7 @@ def test_any_layout_reads_as_with_h5py(tmp_path_factory, name_of, layout, random
     assert_same(array[rows], expected[rows])
     assert_same(array, expected)
     if name_of is str:
-        assert absent in (None, contents(str(path), stats=False).arrays[0].absent_chunks)
+        assert absent in (None, gpuslab.info(str(path), stats=False).arrays[0].absent_chunks)
         with h5py.File(shutil.copy(path, path.with_name("copy.h5")), "r+") as file:
             array = gpuslab.open(file["x"])
             file["x"][0] = 99  # still in HDF5's cache
@@ -240,7 +239,7 @@ for mode in "r", "r+":
 def test_info_on_a_vast_empty_dataset(tmp_path, libver, maxshape, row, absent):
     with h5py.File(tmp_path / "x.h5", "w", libver=libver) as file:
         file.create_dataset("x", (10**12, 4), "f4", chunks=(1, 4), maxshape=maxshape)[row] = 1
-    [entry] = contents(str(tmp_path / "x.h5"), stats=False).arrays
+    [entry] = gpuslab.info(str(tmp_path / "x.h5"), stats=False).arrays
     assert (entry.absent_chunks, entry.error) == (absent, None)
 
 

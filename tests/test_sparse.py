@@ -13,7 +13,6 @@ import zarr
 
 import gpuslab
 from gpuslab import GpuslabError
-from gpuslab.loader.contents import contents
 from tests.sparse_files import FILES, SOURCES, fill_group, matrix, untidy, write_h5ad, write_npz, write_zarr
 from tests.support import PEAK_RSS, Spent, assert_same, command_line, run_python, wait_for_workers
 from tests.test_writing import converted
@@ -246,10 +245,10 @@ def test_info_and_opening_read_no_values(tmp_path):
     with h5py.File(tmp_path / "cells.h5ad", "a") as file:
         fill_group(file.create_group("layers/by_gene"), M.tocsc())
     spent = Spent()
-    entries = {entry.key: entry for entry in contents(str(tmp_path / "cells.h5ad"), stats=False).arrays}
+    entries = {entry.key: entry for entry in gpuslab.info(str(tmp_path / "cells.h5ad"), stats=False).arrays}
     assert (entries["X"].shape, entries["X"].compression, spent.bytes_read) == (M.shape, "sparse CSR, gzip", 0)
     assert "gpuslab convert" in entries["layers/by_gene"].error
-    assert contents(write_zarr(tmp_path, M), stats=True).arrays[0].stats["max"] == M.max()
+    assert gpuslab.info(write_zarr(tmp_path, M), stats=True).arrays[0].stats["max"] == M.max()
 
 
 def long_and_wide(n_rows, per_row, width):

@@ -239,7 +239,7 @@ def test_appends_from_threads_race_with_close(tmp_path, name, busy_threads):
 @pytest.mark.parametrize("how", ["interrupt", "abort"])
 def test_a_failure_on_one_thread_ends_the_others_and_leaves_nothing(tmp_path, name, how, busy_threads):
     writer = gpuslab.create(tmp_path / name, 1000, "f4")
-    appender = writer._appender
+    [appender] = writer._appenders
     copy = appender.append
 
     def interrupted(rows):
@@ -402,3 +402,34 @@ def test_convert_checks_a_stored_member(tmp_path, shuffle):
         file.seek(9000)
         file.write(b"oops")
     assert_refused(tmp_path, path, words="checksum", shuffle=shuffle)
+
+
+@pytest.mark.parametrize("name", ["x.h5", "x.zarr", "x.h5:/train"])
+def test_several_arrays_are_written_together(tmp_path, name):
+    x, y, path = sample((50, 3)), np.arange(50), f"{tmp_path}/{name}"
+    with gpuslab.create(path, {"x": 3, "rows": ()}, {"rows": "int8", "x": "float32"}, chunk_rows=4) as writer:
+        writer.append(x[:10], y[:10])
+        writer.append(rows=y[10], x=x[10])
+        writer.append({"rows": y[11:20], "x": x[11:20]})
+        for wrong in ([x[:2], y[:3]], [x[:2]], [x[:2], [1, 300]], [{"x": x, "other": y}], [gpuslab.open(x), y[:3]]):
+            with pytest.raises(GpuslabError):
+                writer.append(*wrong)
+        writer.append(gpuslab.open(x)[20:], y[20:])
+        assert len(writer) == 50
+    for key, expected in {"x": x, "rows": y.astype("int8")}.items():
+        assert_same(gpuslab.open(f"{path}{'' if ':' in name else ':'}/{key}"), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "dtype"),
+    [
+        ("x.npy", {"x": 3}, "f4"),
+        ("x.h5", {"x": 3}, {"y": "f4"}),
+        ("x.h5", {}, "f4"),
+        ("x.h5", {"x": 3, "x/y": 3}, "f4"),
+    ],
+)
+def test_several_arrays_that_cannot_be(tmp_path, name, shapes, dtype):
+    with pytest.raises(GpuslabError):
+        gpuslab.create(tmp_path / name, shapes, dtype)
+    assert not list(tmp_path.iterdir())

@@ -25,7 +25,6 @@ from packaging.version import Version
 
 import gpuslab
 from gpuslab import GpuslabError
-from gpuslab.loader.contents import contents
 from tests.support import BLOSC, LITTLE, WRITES_SHARDS, assert_same, codec, examples, sample, write_zarr2, write_zarr3
 
 X = sample((40, 6))
@@ -129,7 +128,7 @@ def test_drawn_pipelines_read_as_tensorstore_reads_them(data):
         )
         if dtype != "bool":  # whose values may be the fill value
             smallest = oracle.chunk_layout.read_chunk.shape if depth < 2 else None
-            [entry] = contents(str(path), stats=False).arrays
+            [entry] = gpuslab.info(str(path), stats=False).arrays
             assert after or smallest in (None, entry.chunks)
             declared = np.prod([-(-n // size) for n, size in zip(shape, entry.chunks)])
             stored = np.prod([(s.stop - 1) // size - s.start // size + 1 for s, size in zip(written, entry.chunks)])

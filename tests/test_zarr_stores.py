@@ -111,7 +111,7 @@ def test_info_counts_what_is_stored(tmp_path, layout):
     for stray in ("50.1", "050.0", "50.0.partial", f"{10**12}.0", "c.0.0"):
         (path / stray).write_bytes(b"?")
     for source in (path, shutil.make_archive(str(tmp_path / "x"), "zip", tmp_path, path.name)):
-        [entry] = info.contents(str(source), stats=True).arrays
+        [entry] = gpuslab.info(str(source), stats=True).arrays
         assert (entry.absent_chunks, entry.stats, entry.error) == (10**12 - 40, None, None)
         assert "--stats is left out" in entry.warnings[-1]
 
@@ -128,7 +128,7 @@ def test_a_vast_store_can_be_looked_at(tmp_path):
 def test_stats_say_when_they_will_take_long(tmp_path, monkeypatch):
     monkeypatch.setattr(info, "_LONG_READ", (39, 2**30))
     with pytest.warns(GpuslabWarning, match="40 chunks"):
-        [entry] = info.contents(str(write_zarr2(tmp_path, X, chunks=(1, 6))), stats=True).arrays
+        [entry] = gpuslab.info(str(write_zarr2(tmp_path, X, chunks=(1, 6))), stats=True).arrays
     assert entry.stats["max"] == X.max()
 
 

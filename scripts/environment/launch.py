@@ -80,7 +80,7 @@ def activated(prefix):
     return {
         **os.environ,
         "CONDA_PREFIX": str(prefix),
-        "PATH": prepended("PATH", prefix / "bin"),
+        "PATH": prepended("PATH", HERE / "bin", prefix / "bin"),
         "PYTHONPATH": prepended("PYTHONPATH", CHECKOUT / "src", HERE / "site"),
         "PYTHONNOUSERSITE": "1",
         "PYTENSOR_FLAGS": f"floatX=float32,base_compiledir={prefix}/cache,{os.environ.get('PYTENSOR_FLAGS', '')}",

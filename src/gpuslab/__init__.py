@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from gpuslab.graph.estimate.functions import estimate, max_batch_size, reserve
     from gpuslab.graph.feed import Feed
     from gpuslab.loader.batches import batches
+    from gpuslab.loader.contents import info
     from gpuslab.loader.sequences import sequences
     from gpuslab.loader.windows import windows
     from gpuslab.tools.calculator import plan
@@ -31,6 +32,7 @@ __all__ = [
     "create",
     "diagnose",
     "estimate",
+    "info",
     "load",
     "max_batch_size",
     "open",
@@ -49,6 +51,7 @@ _HOMES = {
     "create": "tools.writing.writer",
     "diagnose": "diagnosis.diagnose",
     "estimate": "graph.estimate.functions",
+    "info": "loader.contents",
     "load": "api",
     "max_batch_size": "graph.estimate.functions",
     "open": "api",

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
 import inspect
 from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, NoReturn, Sequence
 
+from gpuslab.common.arguments import require_known
 from gpuslab.common.sizes import Size, parse_size
 from gpuslab.errors import NoKeysError, WrongTypeError
 from gpuslab.framework import choose
@@ -140,10 +140,5 @@ def _given_once(what: str, one: Any, other: Any) -> Any:
 def _require_known(given: Iterable[str], *functions: Callable[..., Any]) -> None:
     """The first of `functions` was called, and takes the arguments of all."""
     parameters = [each for function in functions for each in inspect.signature(function).parameters.values()]
-    known = list(dict.fromkeys(each.name for each in parameters if each.default is not each.empty))
-    for name in given:
-        if name not in known:
-            guess = "".join(f" Did you mean {each}=?" for each in difflib.get_close_matches(name, known, 1))
-            raise WrongTypeError(
-                f"gpuslab.{functions[0].__name__} has no argument {name!r}.{guess} It takes {', '.join(known)}."
-            )
+    known = dict.fromkeys(each.name for each in parameters if each.default is not each.empty)
+    require_known(given, functions[0].__name__, list(known))

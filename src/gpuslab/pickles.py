@@ -38,6 +38,7 @@ _HOMES = [
     ("graph.twins", None, "LazyAdvancedSubtensor LazyBooleanSubtensor LazyShape LazyTake"),
     ("graph.variable", None, "DatasetVariable"),
     ("loader.batches", "arrays.batches", "batches"),
+    ("loader.contents", None, "Contents Entry"),
     ("loader.fingerprints", None, "Fingerprint _Reopener _reopen_windows"),
     ("loader.lazy", "arrays.lazy", "LazyArray"),
     ("loader.private_copy", None, "PrivateCopy"),

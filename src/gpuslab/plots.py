@@ -8,6 +8,7 @@ from typing import Any, Iterator, cast
 import numpy as np
 
 import gpuslab
+from gpuslab.common.arguments import kind_of
 from gpuslab.common.rows import as_vector
 from gpuslab.common.sizes import MiB, Size
 from gpuslab.display.drawing import Figure, drawing
@@ -56,7 +57,7 @@ class timeline(Recording):
 def shuffle_quality(feed: Epochs[Any]) -> Figure:
     """The rows of an epoch's first batches, and how well they would mix ten sorted classes. Reads nothing."""
     if not isinstance(feed, Epochs):
-        raise WrongTypeError(f"Pass a gpuslab.Feed or gpuslab.batches, not a {type(feed).__name__}.")
+        raise WrongTypeError(f"Pass a gpuslab.Feed or gpuslab.batches, not a {kind_of(feed)}.")
     batches, n_rows, order = list(_first_batches(feed)), cast(Any, feed._arrays[0])["shape"][0], feed._sampler.order
     random = np.random.default_rng(0)
     true = [random.choice(order.n_rows, len(rows), replace=False) for rows in batches]

@@ -2,6 +2,7 @@
 
 import contextlib
 import doctest
+import importlib
 import re
 import shlex
 from pathlib import Path
@@ -13,6 +14,7 @@ import s3fs
 import theano
 import theano.tensor as T
 import zarr
+from PIL import Image
 
 import gpuslab
 from tests import servers
@@ -42,6 +44,9 @@ def program(tmp_path, monkeypatch):
     for name, depth in {"scan1": 70, "scan2": 96}.items():
         np.save(name, sample((depth, 80, 80), "int16"))
         np.save(name.replace("scan", "mask"), sample((depth, 80, 80), "bool"))
+    for number, name in enumerate(["cat", "dog"] * 3):
+        Path(f"photos/{name}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(sample((80, 100 + number, 3), "uint8")).save(f"photos/{name}/{number}.jpg")
     X, Y, weights = T.fmatrix(), T.ivector(), theano.shared(np.zeros((784, 10), "float32"))
     cost = T.nnet.categorical_crossentropy(T.nnet.softmax(X.dot(weights)), Y).mean()
     model = {"X": X, "Y": Y, "cost": cost, "updates": [(weights, weights - 0.1 * T.grad(cost, weights))]}
@@ -64,6 +69,10 @@ def test_python(page, program, tmp_path):
             (tmp_path / "s3").mkdir()
             program["options"] = servers.s3_options(stack.enter_context(servers.s3_server(tmp_path / "s3")))
             s3fs.S3FileSystem(**program["options"]).put("images.zarr", "bucket/images.zarr", recursive=True)
+        if page.name == "recipes.md":  # which takes for granted only what it says
+            program = {"options": program["options"]}
+            importlib.import_module("examples.old_lasagne")
+            assert command_line(*shlex.split(blocks(page, "sh")[0])[1:]).returncode == 0
         for block in blocks(page, "python"):
             exec(block, program)
 
@@ -90,7 +99,7 @@ def test_the_readmes_change(program):
 
 def test_commands(program):
     Path("train.py").touch()
-    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
+    lines = dict.fromkeys(line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines())
     for line in (line for line in lines if line.startswith("gpuslab ")):
         done = command_line(*shlex.split(line.replace("--wait-for 6GiB", ""))[1:])
         assert done.returncode == 0, done.stderr

@@ -48,7 +48,7 @@ def test_views_keep_names_as_text_and_read_nothing(tmp_path):
     views = [
         (gpuslab.open(path), [HOSTILE, "37334 x 187500", "26.08 GiB", "doesn't fit", "cut across rows"]),
         (gpuslab.load(path)[:10], [HOSTILE, "10 x 187500", "fits the budget"]),
-        (gpuslab.plan(path, memory="4GiB"), [HOSTILE, "in slabs: 9", "model 1 GiB"]),
+        (gpuslab.plan(path, memory="4GiB"), [HOSTILE, "in 9 chunks", "model 1 GiB"]),
         (gpuslab.Feed(sample((50, 2)), batch_size=8), ["7 an epoch", "a true shuffle"]),
         (gpuslab.sequences(ragged([1, 2, 9], ())), ["median 2, to 9"]),
         (gpuslab.estimate(function, (9, 2)), [HOSTILE, "Peak"]),

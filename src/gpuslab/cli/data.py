@@ -7,30 +7,39 @@ from typing import Any
 import click
 
 import gpuslab
+from gpuslab.cli.flags import with_flags
 from gpuslab.cli.printing import json_option, show
-from gpuslab.cli.source_options import source_options, storage_option, unpack_option
+from gpuslab.cli.source_options import source_options
+from gpuslab.common.sizes import parse_shape
 
 _device_option = click.option(
     "--device", help="As Theano names it: cuda1, opencl0:0. Default: as THEANO_FLAGS, or cuda."
 )
 
 
-@click.command()
+def _height_and_width(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[int, ...] | None:
+    if text is not None and len(parse_shape(text, "resize")) > 2:
+        raise click.BadParameter("it must be a height and a width, such as 250x250.")
+    return None if text is None else (parse_shape(text, "resize") * 2)[:2]
+
+
+@click.command(short_help="Work out whether data fits a card, and in what chunks.")
 @click.argument("paths", nargs=-1)
-@click.option("--shape", help="Of data that doesn't exist yet: 34126x187500.")
-@click.option("--dtype", help="That of --shape (default: float32), or what the largest file is loaded as.")
+@click.option("--size", help="Of data that doesn't exist yet, with --row: 28GB.")
+@click.option("--row", help="The shape of one row of that: 250x250x3.")
+@click.option("--dtype", help="That of --size or --shape (default: float32), or what the largest file is loaded as.")
 @click.option("--batch-size", type=click.IntRange(1), help="Rows in a batch.")
 @click.option("--memory", help="The card's free memory: 4GB, 4GiB, or 80% of the live card's. Default: ask the card.")
 @click.option("--reserve", help="The part of that for the model: 1GiB, 30%. Default: a quarter, at least 512 MiB.")
 @_device_option
-@unpack_option
-@storage_option
+@source_options
 @json_option
 def plan(paths: tuple[str, ...], as_json: bool, **options: Any) -> int:
-    """Work out whether data fits a card, and the slab that it streams through.
+    """Work out whether data fits a card, and in what chunks it goes through if it doesn't.
 
     \b
     Examples:
+      gpuslab plan --size 28GB --row 250x250x3 --memory 4GB
       gpuslab plan train_f.npy data.h5:/labels --batch-size 128
       gpuslab plan --shape 34126x187500 --dtype float32 --memory 4GB --reserve 1GB
     """
@@ -39,12 +48,13 @@ def plan(paths: tuple[str, ...], as_json: bool, **options: Any) -> int:
     return int(not result.batch_fits)
 
 
-@click.command()
+@click.command(short_help="Measure shuffled reading of a file, and what limits it.")
 @click.argument("path")
+@click.option("--dtype", help="What it is loaded as.")
 @click.option("--batch-size", type=click.IntRange(1), default=128, show_default=True)
 @click.option("--seconds", type=click.FloatRange(0), default=3.0, show_default=True, help="For each of the two reads.")
 @_device_option
-@unpack_option
+@source_options
 @json_option
 def bench(path: str, as_json: bool, **options: Any) -> None:
     """Measure shuffled reading of a file, and say whether the disk, decoding or the upload limits it.
@@ -60,7 +70,7 @@ def bench(path: str, as_json: bool, **options: Any) -> None:
     show(measure(path, **options), as_json)
 
 
-@click.command()
+@click.command(short_help="List the arrays in a file, and what will be slow.")
 @click.argument("path")
 @click.option("--stats", is_flag=True, help="Read all values, for min, max, mean, std and the count of NaNs.")
 @source_options
@@ -73,18 +83,22 @@ def info(path: str, as_json: bool, **options: Any) -> None:
       gpuslab info data.h5
       gpuslab info images.zarr --stats
     """
-    from gpuslab.loader.contents import contents
+    found = gpuslab.info(path, **options)
+    arrays = [entry._replace(error=entry.error and with_flags(entry.error)) for entry in found.arrays]
+    show(found._replace(arrays=arrays), as_json)
 
-    show(contents(path, **options), as_json)
 
-
-@click.command()
+@click.command(short_help="Copy arrays or a folder of images to npy, HDF5 or Zarr.")
 @click.argument("sources", nargs=-1, required=True)
 @click.argument("destination")
 @click.option("--dtype", help="For the largest array, and those of its dtype.")
 @click.option("--chunk-rows", type=click.IntRange(1), help="Default: about 1 MiB.")
 @click.option("--compression", help="none, gzip, lz4, zstd or lzf. Default: lz4 for Zarr, else none.")
 @click.option("--shuffle", type=click.IntRange(0), metavar="SEED", help="A true shuffle, the same for every array.")
+@click.option(
+    "--resize", metavar="HxW", callback=_height_and_width, help="Scale images to cover this; crop the centre."
+)
+@click.option("--skip-unreadable", is_flag=True, help="Leave broken images out, and list them.")
 @click.option("--force", is_flag=True, help="Replace the destination.")
 @source_options
 @json_option
@@ -95,8 +109,11 @@ def convert(as_json: bool, **options: Any) -> None:
 
     Sources whose names differ in numbers only are joined as shards, and so are any that go to one named array.
 
+    A folder of images gives the array "images", and "labels" if it has a folder for each class.
+
     \b
     Examples:
+      gpuslab convert photos/ train.h5 --resize 250x250
       gpuslab convert slow.h5 fast.zarr --dtype float32
       gpuslab convert train_f.npy train_t.npy train.h5 --shuffle 0
       gpuslab convert part*.npy all.npy

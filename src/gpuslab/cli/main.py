@@ -10,6 +10,7 @@ import click
 
 import gpuslab
 from gpuslab.cli import data, running
+from gpuslab.cli.flags import with_flags
 from gpuslab.errors import WriteError
 
 
@@ -23,7 +24,8 @@ def commands() -> None:
 
     \b
     Examples:
-      gpuslab plan train_f.npy --memory 4GiB --batch-size 128
+      gpuslab plan --size 28GB --row 250x250x3 --memory 4GB
+      gpuslab convert photos/ train.h5 --resize 250x250
       gpuslab info data.h5
       gpuslab convert data.h5 data.zarr
       gpuslab bench images.zarr
@@ -35,12 +37,12 @@ def commands() -> None:
 
 
 def main() -> NoReturn:
-    warnings.formatwarning = lambda message, *place, **more: f"gpuslab: {message}\n"
+    warnings.formatwarning = lambda message, *place, **more: f"gpuslab: {with_flags(str(message))}\n"
     try:
         sys.exit(commands(sys.argv[1:] or ["--help"], prog_name="gpuslab", standalone_mode=False))
     except click.Abort:
         sys.exit(130)
     except (click.ClickException, gpuslab.GpuslabError) as error:
-        message = error.format_message() if isinstance(error, click.ClickException) else str(error)
+        message = error.format_message() if isinstance(error, click.ClickException) else with_flags(str(error))
         click.echo(f"gpuslab: {' '.join(message.split())}", err=True)
         sys.exit(1 if isinstance(error, WriteError) else 2)

@@ -21,5 +21,5 @@ def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value) or hasattr(value, "_asdict"):
         value = vars(value) if dataclasses.is_dataclass(value) else value._asdict()
     if isinstance(value, dict):
-        return {name: _plain(entry) for name, entry in value.items()}
+        return {name: _plain(entry) for name, entry in value.items() if not name.startswith("_")}
     return list(map(_plain, value)) if isinstance(value, (list, tuple)) else value

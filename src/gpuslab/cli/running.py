@@ -13,7 +13,7 @@ import click
 from gpuslab.cli.printing import json_option, show
 
 
-@click.command()
+@click.command(short_help="Explain a failure's log, or check this installation.")
 @click.argument("log", type=click.File("rb"), required=False)
 @json_option
 def doctor(log: BinaryIO | None, as_json: bool) -> int:
@@ -41,7 +41,10 @@ def _piped_input() -> BinaryIO | None:
     return sys.stdin.buffer if cast(io.BufferedReader, sys.stdin.buffer).peek(1) else None
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(
+    short_help="Run a job on a free card, and restart it after a failure.",
+    context_settings={"allow_interspersed_args": False},
+)
 @click.argument("command", nargs=-1, required=True)
 @click.option("--wait-for", metavar="SIZE", help="Wait until a card has this much free: 6GiB, 90%.")
 @click.option("--restarts", type=click.IntRange(0), default=5, show_default=True, help="The most restarts.")

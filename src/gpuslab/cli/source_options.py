@@ -29,17 +29,6 @@ def _where_packed(context: click.Context, parameter: click.Parameter, is_given: 
     return is_given and WHERE_PACKED
 
 
-storage_option = click.option(
-    "--storage-options", metavar="JSON", callback=_json_object, help="For fsspec, with a URL."
-)
-unpack_option = click.option(
-    "--unpack",
-    is_flag=True,
-    callback=_where_packed,
-    help="Apply scale_factor, _FillValue and the like, in the arrays that have them.",
-)
-
-
 def source_options(command: Any) -> Any:
     options = [
         click.option("--key", help="One array of the file; the same as PATH:/KEY."),
@@ -47,11 +36,20 @@ def source_options(command: Any) -> Any:
         click.option("--axis", type=int, default=0, help="The axis of the samples."),
         click.option("--split", help="One split of a Fuel file."),
         click.option("--strict", is_flag=True, help="Make an absent chunk an error."),
-        unpack_option,
+        click.option(
+            "--unpack",
+            is_flag=True,
+            callback=_where_packed,
+            help="Apply scale_factor, _FillValue and the like, in the arrays that have them.",
+        ),
         click.option("--stored-dtype", help="Of a file without a header."),
-        click.option("--shape", callback=_raw_shape, help="Of such a file: -1x784."),
+        click.option(
+            "--shape",
+            callback=_raw_shape,
+            help="Of such a file: -1x784. For plan, also of data that doesn't exist yet.",
+        ),
         click.option("--offset", type=click.IntRange(0), default=0, help="The bytes before its values."),
-        storage_option,
+        click.option("--storage-options", metavar="JSON", callback=_json_object, help="For fsspec, with a URL."),
     ]
     for option in reversed(options):
         command = option(command)

@@ -2,13 +2,36 @@
 
 from __future__ import annotations
 
+import difflib
 import operator
-from typing import Any
+from typing import Any, Iterable, Sequence
 
-from gpuslab.errors import ArgumentError
+from gpuslab.errors import ArgumentError, WrongTypeError
+
+_MADE_BY = {
+    "Contents": "info",
+    "DatasetVariable": "load",
+    "LazyArray": "open",
+    "Plan": "plan",
+    "Sequences": "sequences",
+    "Writer": "create",
+}
 
 
 def whole_number(value: Any, name: str, least: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < least:
         raise ArgumentError(f"{name}={value!r} must be a whole number from {least}.")
     return operator.index(value)
+
+
+def require_known(given: Iterable[str], function: str, known: Sequence[str]) -> None:
+    for name in given:
+        if name not in known:
+            guess = "".join(f" Did you mean {each}=?" for each in difflib.get_close_matches(name, known, 1))
+            raise WrongTypeError(f"gpuslab.{function} has no argument {name!r}.{guess} It takes {', '.join(known)}.")
+
+
+def kind_of(value: Any) -> str:
+    """Its class for a message. Most of gpuslab's own are private, and users know them by what made them."""
+    own = [kind.__name__ for kind in type(value).__mro__ if kind.__module__.startswith("gpuslab")]
+    return next((f"result of gpuslab.{_MADE_BY[name]}" for name in own if name in _MADE_BY), type(value).__name__)

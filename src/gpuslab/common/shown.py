@@ -10,11 +10,17 @@ def display(module: str) -> Any:
     return importlib.import_module(f"gpuslab.display.{module}")
 
 
+def as_html(value: Any) -> str:
+    return display("summaries").html_of(value)
+
+
+def as_text(value: Any) -> str:
+    return display("text").text_of(value)
+
+
 class ShownInJupyter:
-    def _repr_html_(self) -> str:
-        return display("summaries").html_of(self)
+    _repr_html_ = as_html
 
 
 class Shown(ShownInJupyter):
-    def __repr__(self) -> str:
-        return display("text").text_of(self)
+    __repr__ = as_text

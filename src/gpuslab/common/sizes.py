@@ -40,7 +40,7 @@ def parse_size(size: Size, name: str, whole: int = 0) -> int:
     return nbytes
 
 
-def parse_shape(shape: Any) -> tuple[int, ...]:
+def parse_shape(shape: Any, name: str = "shape") -> tuple[int, ...]:
     """From numbers, or from text such as "34126x187500" and "(34126, 250, 250, 3)"."""
     text = str(shape) if isinstance(shape, (str, numbers.Integral)) else ",".join(map(str, shape))
     lengths = re.split(r"\s*[x\N{MULTIPLICATION SIGN}*,]\s*", text.lower().strip("()[] ").rstrip(", "))
@@ -48,7 +48,7 @@ def parse_shape(shape: Any) -> tuple[int, ...]:
     if not all(re.fullmatch(r"[1-9]\d{0,17}", n) for n in lengths) or (
         "," in text and re.search(r"[^\d,()[\] ]", text)
     ):
-        raise ArgumentError(f"shape={shape!r} is not a shape. Give positive lengths, such as 34126x187500.")
+        raise ArgumentError(f"{name}={shape!r} is not a shape. Give positive lengths, such as 250x250.")
     return tuple(map(int, lengths))
 
 

@@ -68,4 +68,6 @@ def pygpu_context(name: str) -> Any:
 
         return pygpu.init(name)
     except Exception as error:  # pygpu has several classes, and may not be there
-        raise ArgumentError(f"No device {name} answers ({error}). Give its size with --memory or memory=.") from error
+        raise ArgumentError(
+            f"No device {name} answers ({error}). To plan for a card that isn't here, pass its size: memory='4GB'."
+        ) from error

@@ -6,6 +6,7 @@ import codecs
 import dataclasses
 from typing import BinaryIO
 
+from gpuslab.common.arguments import kind_of
 from gpuslab.common.shown import Shown
 from gpuslab.diagnosis import advice
 from gpuslab.diagnosis.causes import SETUP, UNKNOWN, cause_of
@@ -49,7 +50,7 @@ def diagnose(text: str) -> Diagnosis:
     'context-lost'
     """
     if not isinstance(text, str):
-        raise WrongTypeError(f"diagnose takes a log's text, not a {type(text).__name__}. Read or decode it first.")
+        raise WrongTypeError(f"diagnose takes a log's text, not a {kind_of(text)}. Read or decode it first.")
     scanner = Scanner()
     scanner.feed(text)
     return diagnosis_of(scanner)

@@ -10,7 +10,8 @@ from gpuslab.display.html import BLUE, GREEN, GREY, ORANGE, RED
 from gpuslab.errors import NotInstalledError
 
 try:
-    import matplotlib
+    import matplotlib as matplotlib
+    import matplotlib.colors
     import matplotlib.figure
     import matplotlib.rcsetup
 except ImportError as error:

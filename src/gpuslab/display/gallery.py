@@ -1,7 +1,8 @@
-"""Rows as images, signals or histograms."""
+"""Choosing what figure shows some rows, and paging through them."""
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, Sequence
 
@@ -9,19 +10,25 @@ import numpy as np
 
 from gpuslab.common.arguments import whole_number
 from gpuslab.common.sizes import MiB
-from gpuslab.display.drawing import Figure, drawing
+from gpuslab.display import html, panels
+from gpuslab.display.captions import Captions
+from gpuslab.display.drawing import Figure
+from gpuslab.display.scales import Scale, declared_fills, scale_of
 from gpuslab.errors import ArgumentError, NotInstalledError
 from gpuslab.loader.indexing import read_to_ram
-from gpuslab.loader.opening import open_view
+from gpuslab.loader.looking import sampled_rows
 from gpuslab.sources.view import View
 
-_USUAL_COUNT = {"images": 12, "signals": 6, "table": 2000}
-_CHANNELS = (1, 3, 4)
+_USUAL_COUNT = {"images": 12, "signals": 6, "series": 2000, "table": 2000}
 _MOST_COLUMNS = 32  # a longer vector is a signal
-_MOST_PANELS, _MOST_LINES, _MOST_PIXELS = 100, 8, 400
+_MOST_PANELS, _MOST_CHANNELS, _MOST_STACKED, _MOST_PIXELS = 100, 8, 128, 400
+_REFERENCE_ROWS, _REFERENCE_BYTES = 64, 16 * MiB
+_SMOOTH = 0.85  # the correlation of neighbouring rows, from which they are taken for steps in time
 
 
 class Gallery:
+    """The scales come from the same few rows for every figure, so that a row looks the same beside any others."""
+
     def __init__(self, view: View, n: int | None, shape: Sequence[int] | None, labels: Any, kind: str | None) -> None:
         if not view.nbytes:
             raise ArgumentError(f"{view} has nothing to show.")
@@ -29,115 +36,136 @@ class Gallery:
             self._shape = np.broadcast_to(0, view.shape[1:]).reshape(view.shape[1:] if shape is None else shape).shape
         except ValueError:
             raise ArgumentError(f"A row of shape {view.shape[1:]} can't have shape={shape}.") from None
-        self._view, self._kind = view, kind or _kind_of(self._shape)
-        if self._kind not in _USUAL_COUNT or (self._kind == "images" and len(self._shape) < 2):
+        if kind not in (None, "images", "signals", "table") or (kind == "images" and len(self._shape) < 2):
             raise ArgumentError(f"kind={kind!r} must be 'signals', 'table', or with a row's shape= 'images'.")
-        usual = max(1, min(_USUAL_COUNT[self._kind], 64 * MiB // view.row_bytes))
+        self._view, self._fills, self._captions = view, declared_fills(view), Captions(labels, view.shape[0])
+        self._kind, usual = self._kind_of(kind), 1
+        if self._kind in ("images", "signals"):
+            self._arrange = _as_signals if self._kind == "signals" else _as_images
+            count = max(1, min(_REFERENCE_ROWS, _REFERENCE_BYTES // view.row_bytes))
+            reference = self._read(sampled_rows(view, count, 0))
+            if self._kind == "images":
+                self._arrange = functools.partial(_as_images, has_alpha=_has_alpha(reference))
+            reference = self._arrange(reference)[0].swapaxes(0, 1)
+            self._scales = [scale_of(each, self._fills, self._kind == "images") for each in reference]
+            usual = len(reference) if self._kind == "images" else 3 if len(reference) > _MOST_CHANNELS else 1
+        usual = max(1, min(-(-_USUAL_COUNT[self._kind] // usual), 64 * MiB // view.row_bytes))
         self.n = usual if n is None else whole_number(n, "n", 1)
-        if self._kind != "table" and self.n > _MOST_PANELS:
+        if self._kind in ("images", "signals") and self.n > _MOST_PANELS:
             raise ArgumentError(f"n={n} is more than a figure shows ({_MOST_PANELS}). Use browse().")
-        is_text = isinstance(labels, (list, tuple)) or getattr(getattr(labels, "dtype", None), "kind", "") in (
-            "O",
-            "U",
-            "S",
-        )
-        self._labels = None if labels is None else np.asarray(labels) if is_text else open_view(labels)
-        if self._labels is not None and self._labels.shape[0] != view.shape[0]:
-            raise ArgumentError(f"There are {self._labels.shape[0]:,} labels for {view.shape[0]:,} rows.")
+
+    def _read(self, rows: Any) -> np.ndarray:
+        values = read_to_ram(self._view, rows).reshape(len(rows), *self._shape)
+        return np.abs(values) if values.dtype.kind == "c" else values
+
+    def _kind_of(self, asked: str | None) -> str:
+        lengths = sorted(length for length in self._shape if length > 1)
+        size, is_vector = math.prod(lengths), len(self._shape) < 2
+        if asked == "signals" and size <= _MOST_CHANNELS:
+            return "series"
+        if asked in (None, "signals") and is_vector and size <= _MOST_COLUMNS and self._is_a_series():
+            return "series"
+        if asked or is_vector:
+            return asked or ("table" if size <= _MOST_COLUMNS else "signals")
+        if len(lengths) != 2:
+            return "signals" if len(lengths) == 1 else "images"
+        few, many = lengths
+        is_long = many > 4 * few if few <= _MOST_CHANNELS else few <= _MOST_STACKED and many >= 7 * few
+        return "signals" if is_long else "images"
+
+    def _is_a_series(self) -> bool:
+        """Whether most columns change little from row to row. One column of many values is a signal in any case."""
+        columns, scales = self._columns(range(min(self._view.shape[0], _USUAL_COUNT["series"])))
+        if columns.shape[1] < 50:
+            return False
+        votes = []
+        for column, scale in zip(columns, scales):
+            values = (shares := scale.shares(column).clip(-1, 2))[~np.isnan(shares)]
+            if len(np.unique(values)) > 20:
+                is_alone = len(columns) == 1 and self._view.dtype.name not in ("int32", "int64")  # as labels are
+                votes.append(is_alone or np.mean(np.diff(values) ** 2) < 2 * (1 - _SMOOTH) * values.var())
+        return sum(votes) > len(votes) / 2
+
+    def _columns(self, rows: Any) -> tuple[np.ndarray, list[Scale]]:
+        columns = self._read(rows).reshape(len(rows), -1).T[:_MOST_COLUMNS]
+        return columns, [scale_of(column, self._fills) for column in columns]
+
+    def sample(self, seed: int) -> Figure:
+        """Of a series, the seed counts stretches from its start."""
+        if self._kind != "series":
+            return self.figure(sampled_rows(self._view, self.n, seed))
+        return self._page(whole_number(seed, "seed", 0) % -(-self._view.shape[0] // self.n) * self.n)
+
+    def _page(self, first: int) -> Figure:
+        return self.figure(np.arange(first, min(first + self.n, self._view.shape[0])))
 
     def figure(self, rows: np.ndarray) -> Figure:
-        values = read_to_ram(self._view, rows).reshape(len(rows), *self._shape)
-        values = np.abs(values) if values.dtype.kind == "c" else values
-        if self._kind == "table":
-            return _histograms(values.reshape(len(rows), -1)[:, :_MOST_COLUMNS].astype(float))
-        return (_images if self._kind == "images" else _signals)(values, self._captions(rows))
-
-    def _captions(self, rows: np.ndarray) -> list[str]:
-        if self._labels is None:
-            return [f"row {row:,}" for row in rows]
-        labels = read_to_ram(self._labels, rows) if isinstance(self._labels, View) else self._labels[rows]
-        return [f"row {row:,}: {_label(np.ravel(label))}"[:32] for row, label in zip(rows, labels)]
+        if self._kind in ("images", "signals"):
+            values, note = self._arrange(self._read(rows))
+            draw, width = (panels.images, 18) if self._kind == "images" else (panels.signals, 56)
+            return draw(values, self._captions.of(rows, width), self._scales, note)
+        (columns, scales), n_rows, size = self._columns(rows), self._view.shape[0], math.prod(self._shape)
+        left_out = f"; the first {len(columns)} of {size:,} columns, so slice it for others" * (size > len(columns))
+        if self._kind == "series":
+            return panels.series(columns, rows[0], scales, f"rows {rows[0]:,} to {rows[-1]:,} of {n_rows:,}{left_out}")
+        return panels.histograms(columns, scales, f"{len(rows):,} of {n_rows:,} rows{left_out}")
 
     def pager(self) -> Any:
         try:
             import ipywidgets
         except ImportError as error:
             raise NotInstalledError("browse needs ipywidgets: install gpuslab's [jupyter] extra.") from error
-        n_rows = self._view.shape[0]
-        last = (n_rows - 1) // self.n * self.n
+        last = (self._view.shape[0] - 1) // self.n * self.n
         slider = ipywidgets.IntSlider(
             max=last, step=self.n, description="from row", continuous_update=False, layout={"width": "600px"}
         )
-        page = ipywidgets.Image(
-            format="png", layout={"object_fit": "contain", "align_self": "flex-start", "margin": "0"}
-        )
+        layout = {"object_fit": "contain", "align_self": "flex-start", "margin": "0"}
+        page = ipywidgets.Image(value=self._page(0)._repr_png_(), format="png", layout=layout)
+        pager = ipywidgets.VBox([slider, page])
 
-        def turn(change: object = None) -> None:
-            page.value = self.figure(np.arange(slider.value, min(slider.value + self.n, n_rows)))._repr_png_()
+        def turn(change: object) -> None:
+            try:
+                page.value, pager.children = self._page(slider.value)._repr_png_(), [slider, page]
+            except Exception as error:  # a widget's own errors go to a log that nobody sees
+                message = html.card(f"The rows from {slider.value:,} on can't be shown", html.paragraph(str(error)))
+                page.value, pager.children = b"", [slider, ipywidgets.HTML(message)]
 
         slider.observe(turn, "value")
-        turn()
-        return ipywidgets.VBox([slider, page])
+        return pager
 
 
-def _kind_of(shape: tuple[int, ...]) -> str:
-    if len(shape) < 2:
-        return "table" if math.prod(shape) <= _MOST_COLUMNS else "signals"
-    return "signals" if len(shape) == 2 and min(shape) <= _MOST_LINES and max(shape) > 4 * min(shape) else "images"
+def _as_signals(rows: np.ndarray) -> tuple[np.ndarray, str]:
+    """(rows, channels, time), where time is the longest axis; and what is left out."""
+    values = np.moveaxis(rows, 1 + int(np.argmax(rows.shape[1:])), -1).reshape(len(rows), -1, max(rows.shape[1:]))
+    note = f"the first {_MOST_STACKED} of {values.shape[1]:,} channels" * (values.shape[1] > _MOST_STACKED)
+    return values[:, :_MOST_STACKED], note
 
 
-def _label(values: np.ndarray) -> str:
-    if len(values) > 1 and values.dtype.kind in "biuf" and np.count_nonzero(values) == 1 == values.sum():
-        return str(values.argmax())  # one-hot
-    return " ".join(
-        f"{v:g}" if isinstance(v, float) else v.decode(errors="replace") if isinstance(v, bytes) else str(v)
-        for v in values[:4].tolist()
-    )
+def _has_alpha(rows: np.ndarray) -> bool:
+    """A fourth channel that is mostly opaque or clear. Otherwise four channels are bands or slices."""
+    if (
+        rows.ndim != 4
+        or rows.shape[-1] != 4
+        or not (rows[..., 3] == (opaque := 255 if rows.dtype == "u1" else 1)).any()
+    ):
+        return False
+    return bool(np.isin(rows[..., 3], (0, opaque)).mean() > 0.9)
 
 
-def _panels(figure: Figure, count: int, across: int) -> list[Any]:
-    return [figure.add_subplot(-(-count // across), across, number + 1) for number in range(count)]
-
-
-def _images(images: np.ndarray, captions: list[str]) -> Figure:
-    if images.ndim == 4 and images.shape[-1] not in _CHANNELS and images.shape[1] in _CHANNELS:
-        images = np.moveaxis(images, 1, -1)
-    while images.ndim > 4 or (images.ndim == 4 and images.shape[-1] not in _CHANNELS[1:]):
-        axis = 1 if images.ndim > 4 else 3 if images.shape[3] < images.shape[1] else 1  # a volume's middle slice
-        images = images.take(images.shape[axis] // 2, axis)
-    step = -(-max(images.shape[1:3]) // _MOST_PIXELS)
-    images = images[:, ::step, ::step].astype(np.float32)
-    finite = images[np.isfinite(images)]
-    low, high = min(0, finite.min(initial=0)), finite.max(initial=0)
-    high = 1 if low == 0 and 0.5 < high <= 1 else 255 if low == 0 and 128 < high <= 255 else high
-    images = np.nan_to_num((images - low) / ((high - low) or 1)).clip(0, 1)
-    across = min(6, len(images))
-    with drawing(1.5 * across, 1.7 * -(-len(images) // across)) as figure:
-        for axes, image, caption in zip(_panels(figure, len(images), across), images, captions):
-            axes.imshow(image, cmap="gray", vmin=0, vmax=1)
-            axes.set_title(caption, fontsize=9)
-            axes.set_axis_off()
-    return figure
-
-
-def _signals(signals: np.ndarray, captions: list[str]) -> Figure:
-    across = min(2, len(signals))
-    with drawing(9, 1.5 * -(-len(signals) // across)) as figure:
-        for axes, signal, caption in zip(_panels(figure, len(signals), across), signals, captions):
-            signal = np.atleast_1d(signal)
-            lines = np.moveaxis(signal, int(np.argmax(signal.shape)), 0).reshape(max(signal.shape), -1)
-            axes.plot(lines[:, :_MOST_LINES], linewidth=0.9)
-            axes.set_title(caption, fontsize=9, loc="left")
-    return figure
-
-
-def _histograms(table: np.ndarray) -> Figure:
-    across = min(4, table.shape[1])
-    with drawing(max(4, 2.25 * across), 0.3 + 1.5 * -(-table.shape[1] // across)) as figure:
-        for number, (axes, column) in enumerate(zip(_panels(figure, table.shape[1], across), table.T)):
-            finite = column[np.isfinite(column)]
-            axes.hist(finite, bins=24)
-            missing = f", {len(column) - len(finite)} not finite" * (len(finite) < len(column))
-            axes.set_title(f"column {number}{missing}", fontsize=9)
-        figure.suptitle(f"{len(table):,} rows", fontsize=10)
-    return figure
+def _as_images(rows: np.ndarray, has_alpha: bool = False) -> tuple[np.ndarray, str]:
+    """(rows, panels, height, width), with a last axis for a colour image; and what is left out."""
+    notes = []
+    while rows.ndim > 4 or (rows.ndim == 4 and min(rows.shape[1], rows.shape[3]) > _MOST_CHANNELS):
+        lengths = rows.shape[1:]
+        is_channels_first = rows.ndim == 5 and lengths[0] <= _MOST_CHANNELS < min(lengths[1:])
+        axis = 2 if is_channels_first else 3 if rows.ndim == 4 and lengths[2] < lengths[0] == lengths[1] else 1
+        notes.append(f"slice {rows.shape[axis] // 2} of {rows.shape[axis]}")
+        rows = rows.take(rows.shape[axis] // 2, axis)
+    rows = rows[:, None] if rows.ndim == 3 else rows
+    if rows.shape[3] <= _MOST_CHANNELS and rows.shape[3] <= rows.shape[1] > 1:
+        rows = np.moveaxis(rows, 3, 1)
+    steps = [-(-max(rows.shape[2:]) // _MOST_PIXELS)] * 2
+    if max(rows.shape[2:]) > 4 * min(rows.shape[2:]):  # it is stretched anyway
+        steps = [-(-length // _MOST_PIXELS) for length in rows.shape[2:]]
+    rows = rows[:, :, :: steps[0], :: steps[1]]
+    return np.moveaxis(rows, 1, 3)[:, None] if rows.shape[1] == 3 or has_alpha else rows, ", ".join(notes)

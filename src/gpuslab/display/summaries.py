@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import itertools
 import math
@@ -19,6 +20,7 @@ from gpuslab.display import html, text
 from gpuslab.loader.contents import layout_warnings
 from gpuslab.planning.budget import default_budget
 from gpuslab.sampling.bucket_sampler import BucketSampler
+from gpuslab.sources.composite import Shards
 from gpuslab.sources.derived import Derived
 from gpuslab.sources.protocol import details_of
 from gpuslab.sources.view import View
@@ -33,7 +35,7 @@ def _fit(view: View) -> str:
     elif budget is None and (cards := visible_cards()):
         budget = default_budget(cards[0].free_bytes)
     if not budget:
-        return "no card found; see gpuslab.plan(..., memory=...)"
+        return "no GPU here. To see if it fits one, pass its size: gpuslab.plan(array, memory='4GB')"
     nbytes = view.narrowest().nbytes
     if 0 < sum(map(math.prod, shapes_to_keep(view))) * view.narrowest().dtype.itemsize <= budget:
         return f"its source fits the budget of {format_size(budget)}, and the windows are cut there"
@@ -42,33 +44,63 @@ def _fit(view: View) -> str:
     return f"doesn't fit: {nbytes / budget:,.1f} times the budget of {format_size(budget)}, so it streams"
 
 
+def _part(view: View) -> str | None:
+    """How a slice is cut from what is stored."""
+    if view.axes == tuple(map(range, view.source.shape)) and not view.dropped:
+        return None
+    entries = []
+    for axis, (taken, length) in enumerate(zip(view.axes, view.source.shape)):
+        run = f"{taken.start}:{taken.stop if taken.stop >= 0 else ''}{f':{taken.step}' * (taken.step != 1)}"
+        entries.append(str(taken[0]) if axis in view.dropped else ":" if taken == range(length) else run)
+    return f"[{', '.join(entries)}] of {text.lengths(view.source.shape)}"
+
+
+def _layout(view: View) -> str:
+    """The view's own rows and values, cut where its chunks or its files end."""
+    source, lengths = view.source, list(map(len, view.axes))
+    edges = source.edges if isinstance(source, Shards) else [0, source.shape[0]]
+    files = [rows for start, stop in zip(edges, edges[1:]) if (rows := _within(view.axes[0], int(start), int(stop)))]
+    cells, caption = [max(map(len, files), default=1), *lengths[1:]], "stored in one piece"
+    if isinstance(source, Derived):
+        caption = "worked out from other arrays"
+    elif source.chunks:
+        cells = [min(n, -(-size // abs(taken.step))) for n, size, taken in zip(lengths, source.chunks, view.axes)]
+        bands = sum(_n_chunks(rows, source.chunks[0]) for rows in files)
+        caption = f"in {text.counted(bands * math.prod(map(_n_chunks, view.axes[1:], source.chunks[1:])), 'chunk')}"
+    if isinstance(source, Shards):
+        caption = f"{f'{caption}, ' * bool(source.chunks)}in {text.counted(len(files), 'file')}"
+    whole, cell = ((shape[0], math.prod(shape[1:])) for shape in (lengths, cells))
+    return html.grid(whole, cell, (96, 168), f"{caption}; rows go down")
+
+
+def _within(taken: range, start: int, stop: int) -> range:
+    """Those of `taken` that lie in a file with these rows, counted from its first."""
+    taken = taken if taken.step > 0 else taken[::-1]
+    some = taken[bisect.bisect_left(taken, start) : bisect.bisect_left(taken, stop)]
+    return range(some.start - start, some.stop - start, some.step)
+
+
+def _n_chunks(taken: range, size: int) -> int:
+    return min(len(taken), abs(taken[-1] // size - taken[0] // size) + 1) if taken else 0
+
+
 def _dataset(dataset: Any) -> str:
     view, details = dataset._view, details_of(dataset._view.source)
-    stored, chunks, attributes = view.source.shape, view.source.chunks, []
+    attributes = []
     for name in itertools.islice(details.attributes, _MOST_ATTRIBUTES):
         with contextlib.suppress(OSError, TypeError):  # of a type that h5py can't read
             attributes.append(f"{name}: {details.attributes[name]}"[:80])
     facts = [
         ("Shape", text.lengths(view.shape)),
+        ("Part", _part(view)),
         ("Type", view.dtype.name),
         ("Size", f"{format_size(view.nbytes)}, {format_size(view.row_bytes)} a row"),
-        ("Chunks", ", ".join(filter(None, [text.lengths(chunks), details.compression])) or "none"),
+        ("Chunks", ", ".join(filter(None, [text.lengths(view.source.chunks), details.compression])) or "none"),
         ("Device", _fit(view)),
         ("Attributes", "\n".join(attributes)),
     ]
-    whole, cell = ((shape[0], math.prod(shape[1:])) for shape in (stored, chunks or stored))
-    count = math.prod(-(-length // size) for length, size in zip(stored, chunks or ()))
-    is_derived = isinstance(view.source, Derived)
-    caption = (
-        f"chunks as stored: {count:,}; rows go down"
-        if chunks
-        else "worked out from other arrays"
-        if is_derived
-        else "stored in one piece"
-    )
-    drawing = html.grid(whole, cell, (96, 168), caption)
     notes = "".join(map(html.paragraph, layout_warnings(view)))
-    return html.card(view.source.name, html.side_by_side(drawing, html.facts(facts)), notes)
+    return html.card(view.source.name, html.side_by_side(_layout(view), html.facts(facts)), notes)
 
 
 def _sequences(sequences: Any) -> str:
@@ -86,10 +118,22 @@ def _plan(plan: Any) -> str:
     parts = {f"{name} {format_size(nbytes)}": nbytes for name, nbytes in text.card_parts(plan).items()}
     memory = html.bar(parts, [html.BLUE, html.ORANGE, html.RED, f"{html.GREY}66"])
     n_rows = max(array.shape[0] for array in plan.arrays)
-    slabs = html.grid((1, n_rows), (1, plan.rows_per_slab), (16, 858), f"the dataset, in slabs: {plan.n_slabs:,}")
-    return html.card(
-        text.plan_verdict(plan), memory, slabs, html.facts(text.plan_facts(plan), code=["Flags", "Python"])
+    caption = f"the data, in {text.counted(plan.n_slabs, 'chunk')}"
+    chunks = html.grid((1, n_rows), (1, plan.rows_per_slab), (16, 858), caption) * bool(
+        plan.batch_fits and plan.n_slabs
     )
+    facts = html.facts(text.plan_facts(plan), code=["Flags", "Python"])
+    return html.card(text.plan_verdict(plan), memory, chunks, facts)
+
+
+def _contents(contents: Any) -> str:
+    rows, notes = text.contents_table(contents)
+    return html.card(contents.path, html.table(text.CONTENTS_HEADERS, rows), "".join(map(html.paragraph, notes)))
+
+
+def _description(description: Any) -> str:
+    rows, headers, notes = text.description_table(description)
+    return html.card("Statistics, without NaNs", html.table(headers, rows), *map(html.paragraph, notes))
 
 
 def _epochs(epochs: Any) -> str:
@@ -137,6 +181,8 @@ def _diagnosis(diagnosis: Any) -> str:
 
 
 _VIEWS: dict[str, Callable[[Any], str]] = {
+    "Contents": _contents,
+    "Description": _description,
     "Diagnosis": _diagnosis,
     "Epochs": _epochs,
     "Estimate": _estimate,

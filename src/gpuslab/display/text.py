@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import textwrap
 from typing import TYPE_CHECKING, Any, Callable, Iterable
@@ -12,10 +13,11 @@ if TYPE_CHECKING:
     from gpuslab.diagnosis.diagnose import Diagnosis
     from gpuslab.graph.estimate.report import Allocation, Estimate
     from gpuslab.loader.contents import Contents
+    from gpuslab.loader.reductions import Description
     from gpuslab.tools.calculator import Plan
     from gpuslab.tools.installation import Checkup
     from gpuslab.tools.throughput import Throughput
-    from gpuslab.tools.writing.conversion import Conversion
+    from gpuslab.tools.writing.output import Conversion
 
 _BAR_WIDTH = 50
 _REMEDIES = {
@@ -33,30 +35,62 @@ def card_parts(plan: Plan) -> dict[str, int]:
     return {"slab": plan.slab_bytes, "model": plan.model_bytes, "others": plan.other_bytes, "free": plan.free_bytes}
 
 
+def counted(count: int, one: str, many: str = "") -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
 def plan_verdict(plan: Plan) -> str:
     data = format_size(plan.dataset_bytes)
     if plan.max_batch_size == 0:
-        return f"Not even one row fits the budget of {format_size(plan.budget_bytes)}. Store smaller rows."
+        room = format_size(plan.budget_bytes)
+        return f"Not even one row fits the budget of {room}, in one allocation. Store smaller rows."
     if not plan.batch_fits:
         return f"A batch of {plan.batch_size:,} rows doesn't fit. The largest that does has {plan.max_batch_size:,}."
+    if plan.fits and plan._n_allocations > 1:
+        return (
+            f"{data} stays on the card, and is uploaded once. It is too large for one allocation, and lies in "
+            f"{plan._n_allocations}.\nBatches and sums over all rows work; an Op that needs it in one piece doesn't."
+        )
     if plan.fits:
         return f"{data} fits whole, and is uploaded once."
-    return f"{data} doesn't fit whole. It streams through a slab of {format_size(plan.slab_bytes)}."
+    how = f"{counted(plan.n_slabs, 'chunk')} of up to {counted(plan.rows_per_slab, 'row')}"
+    return f"{data} doesn't fit whole. It goes through the card " + (f"in {how}." if plan.n_slabs else "row by row.")
+
+
+def _chunk_facts(plan: Plan) -> list[tuple[str, str]]:
+    n_rows, size = max(array.shape[0] for array in plan.arrays), plan.batch_size
+    slab = f"{format_size(plan.slab_bytes)}: the part of the card that gpuslab keeps for the data"
+    if not (plan.batch_fits and plan.n_slabs):
+        return []
+    if plan.fits:
+        batches = f", in {counted(plan.batches_per_slab, 'batch', 'batches')}" * bool(size)
+        return [("Chunk", f"all {counted(n_rows, 'row')}{batches}"), ("Slab", slab + " and its batches" * bool(size))]
+    batches = f" ({counted(plan.batches_per_slab, 'batch', 'batches')} of {min(size or 0, n_rows):,})" * bool(size)
+    nbytes = sum(min(array.shape[0], plan.rows_per_slab) * array.row_bytes for array in plan.arrays)
+    nbytes = min(nbytes, plan.slab_bytes)  # windows may be held as their source
+    rest = f", and {format_size(plan.slab_bytes - nbytes)} of further rows" * (plan.slab_bytes > nbytes)
+    chunk = f"{counted(plan.rows_per_slab, 'row')}{batches}, {format_size(nbytes)}"
+    return [("Chunk", chunk), ("Slab", f"{slab}.\nIt holds one chunk{rest}.")]
+
+
+def _narrower_fact(plan: Plan) -> str:
+    dtypes = dict.fromkeys(array.narrower.dtype for array in plan.arrays if array.narrower != array)
+    saved = format_size(plan.dataset_bytes - plan.narrower_bytes)
+    chunks = f", and take {counted(plan.narrower_n_slabs, 'chunk')}" * (0 < plan.narrower_n_slabs < plan.n_slabs)
+    return f"{' and '.join(dtypes)} would save {saved}{chunks}, if the values fit {'them' if len(dtypes) > 1 else 'it'}"
 
 
 def plan_facts(plan: Plan) -> list[tuple[str, str]]:
-    batches = f" ({plan.batches_per_slab:,} batches of {plan.batch_size:,})" if plan.batch_size else ""
     data = (f"{a.name}: {lengths(a.shape)} {a.dtype}, {format_size(a.nbytes)}" for a in plan.arrays)
-    facts = [
+    return [
         ("Data", "\n".join(data)),
-        ("Slab", f"{plan.rows_per_slab:,} rows{batches}; slabs in an epoch: {plan.n_slabs:,}"),
+        *_chunk_facts(plan),
         ("Device", f"{plan.device}, {format_size(plan.total_bytes)}"),
         ("Host", f"up to {format_size(plan.host_bytes)} of RAM for reading ahead"),
+        *[("Narrower", _narrower_fact(plan))] * (plan.narrower_bytes < plan.dataset_bytes),
+        ("Flags", f"THEANO_FLAGS={plan.theano_flags}"),
+        ("Python", plan.code),
     ]
-    if saved := plan.dataset_bytes - plan.narrower_bytes:
-        dtypes = " and ".join(dict.fromkeys(array.narrower.dtype for array in plan.arrays))
-        facts.append(("Narrower", f"{dtypes} would save {format_size(saved)}; slabs: {plan.narrower_n_slabs:,}"))
-    return [*facts, ("Flags", f"THEANO_FLAGS={plan.theano_flags}"), ("Python", plan.code)]
 
 
 def plan_text(plan: Plan) -> str:
@@ -111,19 +145,51 @@ def _printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
-def contents_text(contents: Contents) -> str:
-    from tabulate import tabulate
+CONTENTS_HEADERS = ["array", "shape", "dtype", "size", "chunks", "compression"]
+_MOST_DESCRIBED = 40
 
+
+def contents_table(contents: Contents) -> tuple[list[list[str]], list[str]]:
+    """Its rows, and the notes below it."""
     rows, notes = [], []
     for entry in contents.arrays:
         key = entry.key or "(the array)"
         size = "" if entry.nbytes is None else format_size(entry.nbytes)
-        rows.append((key, lengths(entry.shape), entry.dtype, size, lengths(entry.chunks), entry.compression))
+        rows.append(
+            [key, lengths(entry.shape), entry.dtype or "", size, lengths(entry.chunks), entry.compression or ""]
+        )
         absent = f"{entry.absent_chunks} chunks are absent, and read as the fill value." * bool(entry.absent_chunks)
         stats = ", ".join(f"{name} {'-' if n is None else format(n, '.7g')}" for name, n in (entry.stats or {}).items())
         notes += [f"{key}: {note}" for note in (stats, absent, *entry.warnings, entry.error) if note]
-    table = tabulate(rows, ["array", "shape", "dtype", "size", "chunks", "compression"], disable_numparse=True)
-    return "\n\n".join(filter(None, [table, "\n".join(notes)]))
+    return rows, notes
+
+
+def _tabulated(rows: list[list[str]], headers: list[str], notes: list[str]) -> str:
+    from tabulate import tabulate
+
+    return "\n\n".join(filter(None, [tabulate(rows, headers, disable_numparse=True), "\n".join(notes)]))
+
+
+def contents_text(contents: Contents) -> str:
+    rows, notes = contents_table(contents)
+    return _tabulated(rows, CONTENTS_HEADERS, notes)
+
+
+def description_table(description: Description) -> tuple[list[list[str]], list[str], list[str]]:
+    """Its rows, its headers, and the notes below it."""
+    shape, size = description.min.shape, description.min.size
+    rows = [
+        [
+            ", ".join(map(str, place)) or "all",
+            *(f"{each[place]:.7g}" for each in description[:4]),
+            f"{description.nans[place]:,}",
+        ]
+        for place in itertools.islice(
+            itertools.product(*(range(min(n, _MOST_DESCRIBED)) for n in shape)), _MOST_DESCRIBED
+        )
+    ]
+    note = f"These are the first {len(rows)} of {size:,}. The attributes, such as .mean, have all."
+    return rows, ["column" if len(shape) == 1 else "index", *description._fields], [note] * (size > len(rows))
 
 
 def conversion_text(conversion: Conversion) -> str:
@@ -164,6 +230,7 @@ _TEXTS: dict[str, Callable[[Any], str]] = {
     "Checkup": checkup_text,
     "Contents": contents_text,
     "Conversion": conversion_text,
+    "Description": lambda description: _tabulated(*description_table(description)),
     "Diagnosis": diagnosis_text,
     "Estimate": estimate_text,
     "Plan": plan_text,

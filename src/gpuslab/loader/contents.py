@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import math
+import os
 from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 
 from gpuslab.columns.chunks import chunk_bytes
 from gpuslab.common import settings
+from gpuslab.common.arguments import require_known
+from gpuslab.common.shown import as_html, as_text
 from gpuslab.common.sizes import GiB, KiB, MiB, format_size
-from gpuslab.errors import ArrayKeyError, GpuslabError, warn_once
+from gpuslab.errors import ArrayKeyError, GpuslabError, WrongTypeError, warn_once
 from gpuslab.loader.opening import open_view
 from gpuslab.loader.reductions import describe
+from gpuslab.pickles import stable_name
 from gpuslab.sources.detect import files_and_keys
 from gpuslab.sources.names import is_path, is_url, without_secrets
+from gpuslab.sources.options import OPEN_ARGUMENTS
 from gpuslab.sources.protocol import details_of
 from gpuslab.sources.view import View
 
@@ -25,6 +30,7 @@ _MOST_ABSENT = (10**5, 4 * GiB)  # that --stats goes through, where they outnumb
 _MOST_UNCOUNTED = (10**8, 2**14 * GiB)  # and where nobody knows how many are stored
 
 
+@stable_name
 class Entry(NamedTuple):
     key: str
     shape: tuple[int, ...] | None = None
@@ -38,9 +44,18 @@ class Entry(NamedTuple):
     error: str | None = None
 
 
+@stable_name
 class Contents(NamedTuple):
+    """What `info` found. Its attributes, and those of each array, are the keys of `gpuslab info --json`."""
+
     path: str
     arrays: list[Entry]
+
+    def __repr__(self) -> str:
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        return as_html(self)
 
 
 def arrays_in(source: Any, options: dict[str, Any]) -> dict[str | None, View | GpuslabError]:
@@ -64,7 +79,21 @@ def arrays_in(source: Any, options: dict[str, Any]) -> dict[str | None, View | G
     return found
 
 
-def contents(path: str, stats: bool, **options: Any) -> Contents:
+def info(path: Any, *, stats: bool = False, **options: Any) -> Contents:
+    """The arrays in a file, their layout, and what will be slow. It shows itself as a table.
+
+    Args:
+        path, options: As for `open`.
+        stats: Read all values, for each array's min, max, mean, std and count of NaNs.
+
+    >>> np.savez("data.npz", x=np.zeros((5, 3)), y=np.arange(5))
+    >>> [(array.key, array.shape) for array in gpuslab.info("data.npz").arrays]
+    [('x', (5, 3)), ('y', (5,))]
+    """
+    if not is_path(path):
+        raise WrongTypeError("info takes a path or a pattern. The result of open shows itself.")
+    require_known(options, "info", ["stats", *OPEN_ARGUMENTS])
+    path = os.fsdecode(path)
     found = arrays_in(path, options).items()
     return Contents(without_secrets(path), [_entry(key or "", view, stats, is_url(path)) for key, view in found])
 

@@ -50,16 +50,16 @@ class Looks(ShownInJupyter):
         kind: str | None = None,
         seed: int = 0,
     ) -> Any:
-        """A matplotlib figure of random rows.
+        """A matplotlib figure of random rows, or of a stretch of a series.
 
         Args:
-            n: How many. Default: 12 images, 6 signals, or 2,000 rows of a table.
+            n: How many. Default: 12 images, 6 signals, or 2,000 rows of a table or a series.
             shape: What a flat row is, such as (250, 250, 3). Channels may come first or last.
             labels: One for each row of the dataset, as captions: an array, a list, a path or a dataset.
-            kind: "images", "signals" or "table". Default: by the rows' shape.
+            kind: "images", "signals" or "table". Default: by the rows' shape. Short rows as "signals" are a series.
+            seed: Chooses other rows. Of a series, it is the number of the stretch.
         """
-        gallery = display("gallery").Gallery(self._view, n, shape, labels, kind)
-        return gallery.figure(sampled_rows(self._view, gallery.n, seed))
+        return display("gallery").Gallery(self._view, n, shape, labels, kind).sample(seed)
 
     def browse(
         self, n: int | None = None, *, shape: Sequence[int] | None = None, labels: Any = None, kind: str | None = None

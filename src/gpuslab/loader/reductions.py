@@ -8,6 +8,7 @@ from typing import Any, Iterator, NamedTuple
 import numpy as np
 
 from gpuslab.common.ram import require_ram
+from gpuslab.common.shown import as_html, as_text
 from gpuslab.common.sizes import MiB
 from gpuslab.errors import ArgumentError, WrongTypeError
 from gpuslab.io.scan import scan
@@ -101,6 +102,12 @@ class Description(NamedTuple):
     mean: np.ndarray
     std: np.ndarray
     nans: np.ndarray
+
+    def __repr__(self) -> str:
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        return as_html(self)
 
 
 def describe(view: View, axis: Any) -> Description:

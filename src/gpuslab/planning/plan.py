@@ -13,7 +13,7 @@ from gpuslab.pickles import stable_name
 from gpuslab.planning.budget import default_budget, slab_shares
 from gpuslab.planning.slab_size import LARGEST_ALLOCATION, SlabPlan, batches_per_piece, plan_slab
 
-_NARROWER = {"float64": "float32", "float32": "float16", "int64": "int32", "int32": "int16", "int16": "uint8"}
+_NARROWER = {"float64": "float32", "float32": "float16", "int64": "int32", "int32": "int16"}
 
 
 @stable_name
@@ -115,3 +115,14 @@ def plan_sizes(
         model_bytes=card.free_bytes - budget,
         free_bytes=budget - slab_bytes,
     )
+
+
+def n_allocations(arrays: Sequence[Array], n_values: Sequence[int], card: Card) -> int:
+    """The most that any of these arrays lies in, if all of it is on the device."""
+    largest = min(card.largest_allocation, LARGEST_ALLOCATION)
+    stored = (
+        a
+        for a, n in itertools.zip_longest(arrays, n_values)
+        if a.nbytes and not 0 < (n or 0) * np.dtype(a.dtype).itemsize <= largest
+    )
+    return max((-(-array.shape[0] // max(1, largest // array.row_bytes)) for array in stored), default=1)

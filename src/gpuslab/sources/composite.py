@@ -77,10 +77,10 @@ class Shards(Composite):
         if len(counts) == len(paths):
             self.nnz = sum(counts)
         super().__init__(first, f"{first.name} and {len(paths) - 1:,} more", sum(lengths))
-        self.dtype, self._shard, self._edges = dtype, shard, np.cumsum([0, *lengths])
+        self.dtype, self._shard, self.edges = dtype, shard, np.cumsum([0, *lengths])
 
     def route(self, rows: Rows) -> Iterator[Leg]:
-        edges = self._edges
+        edges = self.edges
         if is_run(rows):
             first, last = np.searchsorted(edges, [rows[0], rows[-1]], "right") - 1
             for number in range(first, last + 1):

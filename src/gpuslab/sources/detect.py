@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from gpuslab.common.arguments import kind_of
 from gpuslab.errors import ArgumentError, MissingFileError, NoKeysError, UnreadableError, WrongTypeError, warn_once
 from gpuslab.sources.agreement import Agreement
 from gpuslab.sources.axes import permuted
@@ -151,7 +152,7 @@ def _arranged(opened: Opened, options: Options) -> Opened:
 def _adopt(data: Any, options: Options) -> tuple[Opened, str | None]:
     """With the path, if the array is a stored one."""
     is_hdf5 = _is_instance(data, "h5py", "Dataset") or _is_instance(data, "h5py", "Group")
-    options.refuse(_FOR_FILES.replace("split", "" if is_hdf5 else "split"), f"This {type(data).__name__} is an array")
+    options.refuse(_FOR_FILES.replace("split", "" if is_hdf5 else "split"), f"This {kind_of(data)} is an array")
     if is_hdf5:
         from gpuslab.sources.hdf5.finding import adopt_dataset
 
@@ -172,8 +173,8 @@ def _adopt(data: Any, options: Options) -> tuple[Opened, str | None]:
         try:
             return Opened(MemorySource(np.asarray(data))), None
         except ValueError as error:
-            raise WrongTypeError(f"This {type(data).__name__} is not a rectangular array: {error}") from error
-    raise WrongTypeError(f"A {type(data).__name__} can't be read. Pass an array, or the path of a file of arrays.")
+            raise WrongTypeError(f"This {kind_of(data)} is not a rectangular array: {error}") from error
+    raise WrongTypeError(f"A {kind_of(data)} can't be read. Pass an array, or the path of a file of arrays.")
 
 
 def is_stored_array(value: Any) -> bool:

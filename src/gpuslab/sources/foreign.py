@@ -10,6 +10,7 @@ from typing import Any, Iterator
 
 import numpy as np
 
+from gpuslab.common.arguments import kind_of
 from gpuslab.common.sizes import MiB
 from gpuslab.errors import WrongTypeError, warn_once
 from gpuslab.pickles import stable_name
@@ -54,6 +55,8 @@ class ForeignSource(SliceableSource):
 
     def __init__(self, array: Any) -> None:
         name = f"a {type(array).__module__.partition('.')[0]} {type(array).__name__}"
+        if type(array).__module__.startswith("gpuslab"):
+            raise WrongTypeError(f"A {kind_of(array)} has rows of different lengths. Pass it to Feed or batches.")
         if hasattr(array, "tocsr"):
             raise WrongTypeError(f"{name} is sparse, and gpuslab reads SciPy's CSR. Pass array.tocsr().")
         if not all(length == length and length is not None for length in array.shape):

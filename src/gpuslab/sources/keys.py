@@ -13,7 +13,9 @@ def only_key(path: str, keys: Sequence[str]) -> str:
     if not keys:
         raise ArrayKeyError(f"{path} holds no arrays.")
     if len(keys) > 1:
-        error = ArrayKeyError(f"{path} holds {len(keys)} arrays. Choose one with key=: {_listing(keys)}.")
+        error = ArrayKeyError(
+            f"{path} holds {len(keys)} arrays. Choose one with key=: {_listing(keys)}. gpuslab.info(path) shows them."
+        )
         error.choices = sorted(keys)
         raise error
     return keys[0]

@@ -12,6 +12,7 @@ from gpuslab.sources.protocol import Source
 
 # For `unpack`, in the commands that take several arrays: those that aren't packed, such as labels, stay as they are.
 WHERE_PACKED = "where packed"
+OPEN_ARGUMENTS = "key field dtype axis split strict unpack stored_dtype shape offset storage_options".split()  # noqa: SIM905
 
 
 @stable_name

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any, Mapping
+import os
+import re
+from typing import Any
+
+import numpy as np
 
 from gpuslab.common import settings
-from gpuslab.common.arguments import whole_number
+from gpuslab.common.arguments import require_known, whole_number
 from gpuslab.common.shown import Shown
-from gpuslab.common.sizes import MiB, Size, parse_shape, parse_size, percentage
+from gpuslab.common.sizes import MiB, Size, format_size, parse_shape, parse_size, percentage
 from gpuslab.errors import ArgumentError
 from gpuslab.pickles import stable_name
-from gpuslab.planning.plan import Array, Card, Sizes, plan_sizes
+from gpuslab.planning.plan import Array, Card, Sizes, n_allocations, plan_sizes
 from gpuslab.sources.names import is_path, without_secrets
-from gpuslab.sources.options import WHERE_PACKED
+from gpuslab.sources.options import OPEN_ARGUMENTS, WHERE_PACKED, Options
 from gpuslab.sources.view import numeric_dtype
 
 _LEAST_OUTSIDE_THE_POOL = 256 * MiB  # for the CUDA context, cuBLAS and kernels
+_FEWEST_BYTES = 300_000  # a count below this is more likely one of GB or MiB
 
 
 @stable_name
@@ -28,6 +33,7 @@ class Plan(Sizes, Shown):
     {Sizes.__doc__}    device, arrays: The card's name; each array's name, shape and dtype.
     host_bytes: The most RAM that reading takes, beside the program's own.
     narrower_bytes, narrower_n_slabs: As `dataset_bytes` and `n_slabs`, with each array in the next narrower dtype.
+        No value is read, so it isn't known that they fit that.
     theano_flags, code: The setting and the lines of Python that carry the plan out.
     """
 
@@ -38,10 +44,13 @@ class Plan(Sizes, Shown):
     narrower_n_slabs: int
     theano_flags: str
     code: str
+    _n_allocations: int = 1  # of the array that needs most
 
 
 def plan(
     *sources: Any,
+    size: Size | None = None,
+    row: Any = None,
     shape: Any = None,
     dtype: Any = None,
     batch_size: int | None = None,
@@ -49,27 +58,39 @@ def plan(
     reserve: Size | None = None,
     device: str | int | None = None,
     unpack: bool = False,
-    storage_options: Mapping[str, Any] | None = None,
+    **options: Any,
 ) -> Plan:
-    """Work the slab out from metadata. Needs neither Theano nor a GPU.
+    """Work out from metadata whether data fits a card, and in what chunks. Needs neither Theano nor a GPU.
 
     Args:
         sources: Anything that `open` takes.
-        shape: Of data that doesn't exist yet, as a tuple or as text ("34126x187500").
-        dtype: That of `shape` (float32 by default), or else what the largest source is loaded as.
+        size, row: Of data that doesn't exist yet: its bytes ("28GB"), and the shape of one row ("250x250x3").
+        shape: Or else its shape, as a tuple or as text ("34126x187500"). With sources, as for `open`.
+        dtype: That of such data (float32 by default), or else what the largest source is loaded as.
         batch_size: Rows in a batch.
         memory: The card's free memory, or a percentage of the live card's. Default: all that the live card has free.
         reserve: The part of that to leave to the model, as a size or a percentage. Default: the loader's headroom.
         device: The live card, as Theano names it ("cuda1", "opencl0:0", "cpu"). Default: as in THEANO_FLAGS or
             .theanorc.
         unpack: As for `open`, in the sources that are packed.
-        storage_options: For fsspec, with a URL.
+        options: The others of `open`, for each source.
 
     >>> plan = gpuslab.plan(shape=(34126, 187500), memory="4GiB", batch_size=128)
     >>> plan.fits, plan.batches_per_slab
     (False, 32)
     """
-    arrays, n_values, calls = _arrays(sources, shape, dtype, unpack, storage_options)
+    require_known(options, "plan", [*OPEN_ARGUMENTS, "size", "row", "batch_size", "memory", "reserve", "device"])
+    for name, text in {"size": size, "memory": memory, "reserve": reserve}.items():
+        _require_unit(name, text)
+    if (size is None) != (row is None) or (size is not None) == (bool(sources) or shape is not None):
+        raise ArgumentError("Give one of these to plan for: files; size= with row=; or shape=.")
+    if sources:
+        arrays, n_values, calls = _opened(
+            sources, dtype, {**options, "shape": shape, "unpack": unpack and WHERE_PACKED}
+        )
+    else:
+        Options(**options).refuse("key field axis split strict stored_dtype offset", "No file is given")
+        arrays, n_values, calls = [_imagined(size, row, shape, dtype)], [], [None]
     batch_size = None if batch_size is None else whole_number(batch_size, "batch_size", 1)
     card = _card(memory, device)
     reserved = (
@@ -89,31 +110,58 @@ def plan(
         narrower_bytes=narrower.dataset_bytes,
         narrower_n_slabs=narrower.n_slabs,
         theano_flags=f"gpuarray.preallocate={pool}",
-        code=_code(calls, sizes),
+        code=_code(arrays, calls, sizes),
+        _n_allocations=n_allocations(arrays, n_values, card),
     )
 
 
-def _arrays(
-    sources: tuple[Any, ...], shape: Any, dtype: Any, unpack: bool, storage_options: Any
-) -> tuple[list[Array], list[int], list[str]]:
-    """With the sizes of the sources of those that are windows, and the arguments that load each."""
-    if bool(sources) == (shape is not None):
-        raise ArgumentError("Give either files or a shape to plan for.")
-    if shape is not None:
-        return [Array("data", parse_shape(shape), numeric_dtype(dtype or "float32").name)], [], ["data"]
+def _require_unit(name: str, size: Any) -> None:
+    if isinstance(size, str) and re.fullmatch(r"\s*[\d.]+\s*", size) and size.count(".") < 2 and size.strip(" .0"):
+        number = float(size)
+        if number < _FEWEST_BYTES:
+            meant = f"{number:g}{'GB' if number < 500 else 'MiB'}"  # nvidia-smi counts in MiB
+            raise ArgumentError(f"{name}={size.strip()} has no unit, and so counts bytes. Did you mean {meant}?")
+
+
+def _imagined(size: Size | None, row: Any, shape: Any, dtype: Any) -> Array:
+    name = numeric_dtype(dtype or "float32").name
+    if size is None:
+        return Array("data", parse_shape(shape), name)
+    one = Array("data", (1, *parse_shape(row, "row")), name)
+    if not (n_rows := parse_size(size, "size") // one.row_bytes):
+        raise ArgumentError(f"size={size!r} is less than one row, which takes {format_size(one.row_bytes)} in {name}.")
+    return one._replace(shape=(n_rows, *one.shape[1:]))
+
+
+def _opened(
+    sources: tuple[Any, ...], dtype: Any, options: dict[str, Any]
+) -> tuple[list[Array], list[int], list[str | None]]:
+    """With the sizes of the sources of those that are windows, and the arguments that load those in files."""
     from gpuslab.device.window_slab import shapes_to_keep
     from gpuslab.loader.opening import open_view
     from gpuslab.sources.unpacking import is_unpacked
 
-    views = [open_view(source, unpack=unpack and WHERE_PACKED, storage_options=storage_options) for source in sources]
-    calls = [repr(without_secrets(str(source))) if is_path(source) else "data" for source in sources]
-    calls = [call + ", unpack=True" * bool(unpack and is_unpacked(view.source)) for call, view in zip(calls, views)]
-    if dtype is not None:
-        largest = max(range(len(views)), key=lambda k: views[k].nbytes)
-        views[largest] = views[largest].astype(dtype)
-        calls[largest] += f", dtype={views[largest].dtype.name!r}"
+    if options["shape"] is not None and options.get("stored_dtype") is None:
+        raise ArgumentError("Give either files or a shape to plan for. A file of bare values needs stored_dtype= too.")
+    views, calls = [open_view(source, **options) for source in sources], []
+    largest = max(range(len(views)), key=lambda k: views[k].nbytes)
+    views[largest] = views[largest] if dtype is None else views[largest].astype(dtype)
+    for k, (source, view) in enumerate(zip(sources, views)):
+        given = {**options, "unpack": bool(options["unpack"] and is_unpacked(view.source)), "storage_options": None}
+        given["dtype"] = view.dtype.name if k == largest and dtype is not None else None
+        calls.append(_arguments(source, given))
     arrays = [Array(view.source.name, view.shape, view.narrowest().dtype.name) for view in views]
     return arrays, [sum(map(math.prod, shapes_to_keep(view))) for view in views], calls
+
+
+def _arguments(source: Any, options: dict[str, Any]) -> str | None:
+    paths = source if isinstance(source, (list, tuple)) and source else [source]
+    if not all(map(is_path, paths)):
+        return None
+    names = [without_secrets(os.fsdecode(path)) for path in paths]
+    options = {**options, "stored_dtype": options.get("stored_dtype") and np.dtype(options["stored_dtype"]).str}
+    named = (f", {name}={value!r}" for name, value in options.items() if value)
+    return repr(names[0] if is_path(source) else names) + "".join(named)
 
 
 def _card(memory: Size | None, device: str | int | None) -> Card:
@@ -125,12 +173,16 @@ def _card(memory: Size | None, device: str | int | None) -> Card:
     return card if memory is None else card._replace(free_bytes=parse_size(memory, "memory", card.free_bytes))
 
 
-def _code(calls: list[str], sizes: Sizes) -> str:
+def _code(arrays: list[Array], calls: list[str | None], sizes: Sizes) -> str:
     names = ["x", "y", *(f"x{number}" for number in range(3, len(calls) + 1))][: len(calls)]
-    lines = [f"gpuslab.configure(memory={sizes.budget_bytes:_})"]
-    lines += [f"{name} = gpuslab.load({call})" for name, call in zip(names, calls)]
-    if sizes.batch_size and sizes.max_batch_size:
-        lines.append(
-            f"feed = gpuslab.Feed({', '.join(names)}, batch_size={min(sizes.batch_size, sizes.max_batch_size)})"
-        )
+    lines = ["import gpuslab" if all(calls) else "import gpuslab, numpy"]
+    lines.append(f"gpuslab.configure(memory={sizes.budget_bytes:_})")
+    for name, array, call in zip(names, arrays, calls):
+        if call is None:
+            zero = f"numpy.zeros((), {array.dtype!r})"
+            lines.append(f"data = numpy.broadcast_to({zero}, {array.shape})  # or yours")
+        lines.append(f"{name} = gpuslab.load({call or 'data'})")
+    if sizes.batch_size and sizes.max_batch_size and len({array.shape[0] for array in arrays}) == 1:
+        size = min(sizes.batch_size, sizes.max_batch_size)
+        lines.append(f"feed = gpuslab.Feed({', '.join(names)}, batch_size={size})")
     return "\n".join(lines)

@@ -32,13 +32,15 @@ class Throughput(NamedTuple):
     limit: str  # "disk", "decoding" or "upload"
 
 
-def measure(source: Any, batch_size: int, seconds: float, device: str | None, unpack: bool | str = False) -> Throughput:
+def measure(source: Any, batch_size: int, seconds: float, device: str | None, **options: Any) -> Throughput:
     """Reads shuffled batches out of the page cache's reach, then the very same batches again."""
-    view = open_view(source, unpack=unpack)
+    view = open_view(source, **options)
+    if not view.nbytes:
+        raise ArgumentError(f"{view} has nothing to read.")
     for path in view.location.paths if view.location else ():
         evict(path)
     cold, n_batches = _read(LazyArray(view), batch_size, seconds, None)
-    warm, _ = _read(LazyArray(open_view(source, unpack=unpack)), batch_size, seconds, n_batches)
+    warm, _ = _read(LazyArray(open_view(source, **options)), batch_size, seconds, n_batches)
     upload = _upload(device)
     stored = view.source.views[0] if isinstance(view.source, SparseMatrix) else view
     is_decoding = stored.source.chunks and cold > _AS_FAST * warm

@@ -15,7 +15,7 @@ from typing import Any, Iterable, Iterator
 
 from filelock import FileLock
 
-from gpuslab.common.arguments import whole_number
+from gpuslab.common.arguments import kind_of, whole_number
 from gpuslab.errors import (
     ArgumentError,
     GpuslabError,
@@ -76,7 +76,7 @@ class Checkpoint:
         keep: int = 3,
     ) -> None:
         if feed is not None and not isinstance(feed, Epochs):
-            raise WrongTypeError(f"feed must be a gpuslab.Feed or gpuslab.batches, not a {type(feed).__name__}.")
+            raise WrongTypeError(f"feed must be a gpuslab.Feed or gpuslab.batches, not a {kind_of(feed)}.")
         if every_seconds is not None and not (isinstance(every_seconds, numbers.Real) and every_seconds >= 0):
             raise ArgumentError(f"every_seconds={every_seconds!r} must be a number from 0.")
         self._every_steps = None if every_steps is None else whole_number(every_steps, "every_steps", 1)

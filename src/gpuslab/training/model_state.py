@@ -9,6 +9,7 @@ from typing import Any, Iterable, Mapping
 
 import numpy as np
 
+from gpuslab.common.arguments import kind_of
 from gpuslab.errors import ArgumentError, WrongTypeError
 from gpuslab.training.state_shapes import changing_axes
 
@@ -20,7 +21,7 @@ class ModelState:
         updates = []
         for function in functions:
             if not hasattr(function, "maker"):
-                raise WrongTypeError(f"A {type(function).__name__} is not a compiled function. Pass those in a list.")
+                raise WrongTypeError(f"A {kind_of(function)} is not a compiled function. Pass those in a list.")
             updates += [(each.variable, each.update) for each in function.maker.inputs if each.update is not None]
         variables = [*(variable for variable, _ in updates), *extra]
         for variable in variables:

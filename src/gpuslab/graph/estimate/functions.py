@@ -9,6 +9,7 @@ from typing import Any, Callable, Sequence
 import numpy as np
 import theano
 
+from gpuslab.common.arguments import kind_of
 from gpuslab.common.sizes import Size, format_size, parse_size
 from gpuslab.device.choice import backend_for
 from gpuslab.device.ledger import ledger
@@ -122,7 +123,7 @@ def _shape_of(example: Any) -> tuple[int, ...]:
 def estimate_call(fn: Any, examples: Sequence[Any], rows: int | None = None, lengths: Sequence[int] = ()) -> Estimate:
     """`rows` and the sequences' `lengths` are a batch to assume, in place of the largest that a feed has."""
     if not isinstance(fn, theano.compile.function_module.Function):
-        raise WrongTypeError(f"A {type(fn).__name__} is not a compiled function. Pass what theano.function gave.")
+        raise WrongTypeError(f"A {kind_of(fn)} is not a compiled function. Pass what theano.function gave.")
     graph, is_explicit = fn.maker.fgraph, [not each.implicit for each in fn.maker.inputs]
     if len(examples) > sum(is_explicit):
         raise ArgumentError(f"This function has {sum(is_explicit)} inputs, and {len(examples)} examples were given.")

@@ -14,10 +14,10 @@ from gpuslab.common import settings
 from gpuslab.common.rows import groups, sorting_order
 from gpuslab.common.sizes import MiB
 from gpuslab.io.reads import read_rows
-from gpuslab.sampling.permutations import key_of, permuted
 from gpuslab.sources.composite import Composite
 from gpuslab.sources.sparse import SparseMatrix
 from gpuslab.sources.view import View
+from gpuslab.tools.writing.shuffling import shuffled_places
 
 _BYTES_OF_AN_ENTRY = 256  # with all its copies while it is being placed, and as much again to spare
 _MOST_CELLS = 2**18
@@ -45,7 +45,7 @@ def sparse_pieces(view: View, seed: int | None, folder: Path) -> Iterator[Entrie
         if seed is None:
             return rows
         distinct, numbers = np.unique(rows, return_inverse=True)
-        return permuted(distinct, n_rows, key_of(seed, "convert"))[numbers]
+        return shuffled_places(distinct, n_rows, seed)[numbers]
 
     cell_rows = max(1, -(-n_rows // _MOST_CELLS))
     counts = np.zeros(-(-n_rows // cell_rows), np.int64)

@@ -7,7 +7,7 @@ import re
 import shlex
 import warnings
 from pathlib import Path
-from typing import Any, Callable, Container, Iterable, Iterator, Mapping, NamedTuple, Sequence, cast
+from typing import Any, Callable, Container, Iterable, Iterator, Mapping, Sequence, cast
 
 import numpy as np
 from tqdm import tqdm
@@ -29,8 +29,9 @@ from gpuslab.sources.sparse import is_sparse, marked_format
 from gpuslab.sources.text import is_text
 from gpuslab.sources.view import View
 from gpuslab.tools.writing.by_rows import dense_pieces, sparse_pieces
+from gpuslab.tools.writing.images import convert_images, is_image_folder
 from gpuslab.tools.writing.npz_sink import NpzFile
-from gpuslab.tools.writing.output import Output
+from gpuslab.tools.writing.output import Conversion, Output, Written
 from gpuslab.tools.writing.shuffling import shuffled_pieces
 
 # These describe how the source is stored, and would make other programs misread the copy.
@@ -39,19 +40,6 @@ _OF_ITS_CLASS = {"CLASS", "NAME", "VERSION", "EXTDIM", "FLAVOR", "PYTABLES_FORMA
 _MOST_NAMED = 5  # arrays, in one message
 
 _MOST_GROWTH = 200  # of a sparse matrix among other arrays; a graph of neighbours grows far more, and counts don't
-
-
-class Written(NamedTuple):
-    key: str
-    source: str
-    shape: tuple[int, ...]
-    dtype: str
-
-
-class Conversion(NamedTuple):
-    path: str
-    arrays: list[Written]
-    not_carried: list[str]
 
 
 def convert(
@@ -63,9 +51,17 @@ def convert(
     compression: str | None,
     shuffle: int | None,
     force: bool,
+    resize: tuple[int, int] | None = None,
+    skip_unreadable: bool = False,
     **options: Any,
 ) -> Conversion:
     output = Output(destination, chunk_rows, compression, force)
+    folder = os.path.expanduser(sources[0])
+    if resize or skip_unreadable or is_image_folder(folder):
+        if len(sources) > 1 or not os.path.isdir(folder):
+            raise ArgumentError("Images are converted from one folder. Give it, and then the destination.")
+        Options(**options).refuse(" ".join(options), f"{folder} is a folder of images")
+        return convert_images(folder, output, resize, skip_unreadable, dtype, shuffle)
     views, scalars, lost = _chosen(sources, output, {**options, "any_sparse_format": True})
     if dtype is not None:  # the data, and not its labels
         stored = max(views.values(), key=lambda view: view.nbytes).dtype

@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -30,6 +30,21 @@ _COMPRESSIONS = {
     "hdf5": ["none", "gzip", "lzf", "lz4", "zstd"],
     "zarr": ["lz4", "zstd", "gzip", "none"],
 }
+
+
+class Written(NamedTuple):
+    key: str
+    source: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Conversion(NamedTuple):
+    """The report of `gpuslab convert`."""
+
+    path: str
+    arrays: list[Written]
+    not_carried: list[str]
 
 
 class _FolderLock(FileLock):

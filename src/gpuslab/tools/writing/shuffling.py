@@ -18,11 +18,13 @@ from gpuslab.sources.view import View
 _BYTES_OF_BOOKKEEPING = 64  # for each row that is being placed
 
 
-def shuffled_pieces(view: View, seed: int, folder: Path, advance: Callable[[int], object]) -> Iterator[np.ndarray]:
-    """Each row's place depends on the seed and the number of rows alone.
+def shuffled_places(rows: np.ndarray, n_rows: int, seed: int) -> np.ndarray:
+    """Each row's place depends on the seed and the number of rows alone."""
+    return permuted(rows, n_rows, key_of(seed, "convert"))
 
-    The first pass deals rows, with their places, into buckets of consecutive places. The second sorts each bucket.
-    """
+
+def shuffled_pieces(view: View, seed: int, folder: Path, advance: Callable[[int], object]) -> Iterator[np.ndarray]:
+    """The first pass deals rows, with their places, into buckets of consecutive places. The second sorts each."""
     n_rows, cost = view.shape[0], view.row_bytes + _BYTES_OF_BOOKKEEPING
     record = np.dtype([("place", np.int64), ("row", view.dtype, view.shape[1:])])
     bucket_rows = max(1, min(settings.host_memory() // 6, 256 * MiB) // cost)
@@ -32,7 +34,7 @@ def shuffled_pieces(view: View, seed: int, folder: Path, advance: Callable[[int]
         for first, piece in scan(view):
             for start in range(0, len(piece), step):
                 rows = piece[start : start + step]
-                places = permuted(np.arange(len(rows)) + first + start, n_rows, key_of(seed, "convert"))
+                places = shuffled_places(np.arange(len(rows)) + first + start, n_rows, seed)
                 for bucket, positions in groups(places // bucket_rows):
                     records = np.empty(len(positions), record)
                     records["place"], records["row"] = places[positions], rows[positions]

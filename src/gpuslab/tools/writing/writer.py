@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import threading
 import warnings
 import weakref
-from typing import TYPE_CHECKING, Any, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -25,19 +26,20 @@ if TYPE_CHECKING:
 
 def create(
     path: str | os.PathLike[str],
-    row_shape: int | Sequence[int],
-    dtype: DTypeLike,
+    row_shape: int | Sequence[int] | Mapping[str, int | Sequence[int]],
+    dtype: DTypeLike | Mapping[str, DTypeLike],
     *,
     key: str | None = None,
     chunk_rows: int | None = None,
     compression: str | None = None,
     force: bool = False,
 ) -> Writer:
-    """An array to `append` rows to, which holds a few chunks in RAM. It appears when it is closed.
+    """A file to `append` rows to, which holds a few chunks in RAM. It appears when it is closed.
 
     Args:
         path: Ends in .npy, .h5 or .zarr.
-        key: The array's name in an HDF5 file ("data" by default) or a Zarr group.
+        row_shape, dtype: For several arrays, dicts by their names. One dtype may serve for all.
+        key: The array's name in an HDF5 file ("data" by default) or a Zarr group. Of several arrays, their group.
         chunk_rows: Default: about 1 MiB.
         compression: "none", "gzip", "lz4" or "zstd"; for HDF5 also "lzf". Default: lz4 for Zarr, else none.
         force: Replace the whole file or store, if there is one.
@@ -46,14 +48,36 @@ def create(
     ...     writer.append(np.ones((5, 3)))
     >>> gpuslab.open("rows.npy").shape
     (5, 3)
+    >>> with gpuslab.create("train.h5", {"x": 3, "y": ()}, {"x": "float32", "y": "int32"}) as writer:
+    ...     writer.append(x=np.ones((2, 3)), y=[7, 8])
     """
-    shape = tuple(whole_number(length, "each length of row_shape", 1) for length in np.atleast_1d(row_shape).tolist())
     output = Output(path, chunk_rows, compression, force)
     if key is not None and (output.key or output.format == "npy"):
         raise ArgumentError(f"{path} takes no other key. Leave key= out.")
-    return Writer(
-        output, (key or output.key or "").strip("/") or "data" * (output.format == "hdf5"), shape, numeric_dtype(dtype)
-    )
+    key = (key or output.key or "").strip("/")
+    if not isinstance(row_shape, Mapping):
+        return Writer(output, {"": _array(key or "data" * (output.format == "hdf5"), row_shape, dtype)})
+    dtypes: Any = dtype if isinstance(dtype, Mapping) else dict.fromkeys(row_shape, dtype)
+    if not row_shape or set(dtypes) != set(row_shape) or not all(name and isinstance(name, str) for name in dtypes):
+        raise ArgumentError("row_shape= and dtype= must have the same names, such as {'x': 784, 'y': ()}.")
+    if output.is_bare:
+        raise ArgumentError(f"{path} can hold one array, without a name. Write to .h5 or .zarr.")
+    arrays = {name: _array(f"{key}/{name}".strip("/"), shape, dtypes[name]) for name, shape in row_shape.items()}
+    for a, b in itertools.permutations(arrays.values(), 2):
+        if f"{b.key}/".startswith(f"{a.key}/"):
+            raise ArgumentError(f"{b.key!r} can't lie in the array {a.key!r}. Rename one.")
+    return Writer(output, arrays)
+
+
+class _Array(NamedTuple):
+    key: str
+    row_shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+def _array(key: str, row_shape: Any, dtype: Any) -> _Array:
+    shape = tuple(whole_number(length, "each length of row_shape", 1) for length in np.atleast_1d(row_shape).tolist())
+    return _Array(key, shape, numeric_dtype(dtype))
 
 
 class Writer:
@@ -62,50 +86,83 @@ class Writer:
     Several threads may append. The rows of one call stay together.
     """
 
-    def __init__(self, output: Output, key: str, row_shape: tuple[int, ...], dtype: np.dtype) -> None:
-        self._output, self._row_shape, self._dtype = output, row_shape, dtype
+    def __init__(self, output: Output, arrays: dict[str, _Array]) -> None:
+        self._output, self._arrays = output, arrays
         self._lock = threading.RLock()
         self._takes_rows = True  # false during each change, so it stays false after one that was cut short
         self._is_published = False
         self._ended_by: set[threading.Thread] = set()  # those that closed or discarded it, and know the outcome
         output.begin()
         with output.discarded_on_failure():
-            self._appender = output.add(key, row_shape, dtype)
+            self._appenders = [output.add(*array) for array in arrays.values()]
         self._unless_closed = weakref.finalize(self, _forgotten, output, self._lock)
 
     def __len__(self) -> int:
-        return self._appender.n_rows
+        return self._appenders[0].n_rows
 
-    def append(self, rows: Any) -> None:
-        """One row, or an array of rows. A value that the dtype can't hold is an error."""
+    def append(self, rows: Any = None, *more: Any, **named: Any) -> None:
+        """One row, or an array of rows. A value that the dtype can't hold is an error.
+
+        Several arrays take as many rows each: in order, by name, or as a dict.
+        """
         if self._output.is_inherited:
             raise ArgumentError(
                 f"{self._output.path} is written by the process that created it, and this is a fork. Send the rows "
                 "there, or write a file in each process and open those as shards."
             )
-        if isinstance(rows, LazyArray) and rows.shape[1:] == self._row_shape:
-            with self._lock:
-                self._require_open()
-                for _, piece in scan(rows._view):
-                    self.append(piece)
-            return
-        values = self._checked(rows)
-        with self._lock, self._changing():
-            self._appender.append(values)
+        given = self._in_order([] if rows is None and not more else [rows, *more], named)
+        lazy = [k for k, (each, array) in enumerate(given) if isinstance(each, LazyArray) and _are_rows(each, array)]
+        if not lazy:
+            return self._append([self._checked(*each) for each in given])
+        blocks = [each if k in lazy else self._as_rows(each, array) for k, (each, array) in enumerate(given)]
+        self._require_aligned(blocks)
+        lead = max(lazy, key=lambda k: blocks[k].nbytes)
+        with self._lock:
+            self._require_open()
+            for first, piece in scan(given[lead][0]._view):
+                pieces = (piece if k == lead else each[first : first + len(piece)] for k, each in enumerate(blocks))
+                self._append(list(map(self._checked, pieces, self._arrays.values())))
 
-    def _checked(self, rows: Any) -> np.ndarray:
+    def _in_order(self, in_order: list[Any], named: dict[str, Any]) -> list[tuple[Any, _Array]]:
+        if len(in_order) == 1 and isinstance(in_order[0], Mapping):
+            in_order, named = [], {**in_order[0], **named}
+        unnamed = [name for name in self._arrays if name not in named]
+        if len(in_order) != len(unnamed) or not set(named) <= set(self._arrays):
+            raise WrongTypeError(f"append needs rows for {' and '.join(self._arrays) or 'its one array'}, once each.")
+        named = {**named, **dict(zip(unnamed, in_order))}
+        return [(named[name], array) for name, array in self._arrays.items()]
+
+    def _append(self, blocks: list[np.ndarray]) -> None:
+        self._require_aligned(blocks)
+        with self._lock, self._changing():
+            for appender, values in zip(self._appenders, blocks):
+                appender.append(values)
+
+    def _require_aligned(self, blocks: list[Any]) -> None:
+        if len(set(map(len, blocks))) > 1:
+            counts = ", ".join(f"{name} has {len(each):,}" for name, each in zip(self._arrays, blocks))
+            raise ArgumentError(f"Each array needs the same number of rows, but {counts}.")
+
+    def _name(self, array: _Array) -> str:
+        return str(self._output.path) + f":/{array.key}" * (len(self._arrays) > 1)
+
+    def _as_rows(self, rows: Any, array: _Array) -> np.ndarray:
         if np.ma.is_masked(rows):
             raise WrongTypeError("These rows would lose their mask. Pass rows.filled(value).")
         values = np.asarray(rows)
-        values = values[None] if values.shape == self._row_shape else values
-        if values.shape[1:] != self._row_shape or not values.ndim or values.dtype.kind not in "biufc":
+        values = values[None] if values.shape == array.row_shape else values
+        if not _are_rows(values, array) or values.dtype.kind not in "biufc":
             raise WrongTypeError(
-                f"Rows must be numbers of shape {self._row_shape}; this is {values.dtype} {values.shape}."
+                f"Rows must be numbers of shape {array.row_shape} for {self._name(array)}; this is {values.dtype} "
+                f"{values.shape}."
             )
-        if np.can_cast(values.dtype, self._dtype):
+        return values
+
+    def _checked(self, rows: Any, array: _Array) -> np.ndarray:
+        values, first = self._as_rows(rows, array), len(self)
+        if np.can_cast(values.dtype, array.dtype):
             return values
-        first = len(self)
-        return checked_cast(values, self._dtype, str(self._output.path), range(first, first + len(values)))
+        return checked_cast(values, array.dtype, self._name(array), range(first, first + len(values)))
 
     def _require_open(self) -> None:
         if self._is_published:
@@ -130,7 +187,8 @@ class Writer:
             if not self._is_published and threading.current_thread() not in self._ended_by:
                 self._ended_by.add(threading.current_thread())
                 with self._changing():
-                    self._appender.finish()
+                    for appender in self._appenders:
+                        appender.finish()
                     self._output.publish()
                     self._is_published = True
                 self._unless_closed.detach()
@@ -146,6 +204,10 @@ class Writer:
                 self._takes_rows = False
                 self._ended_by.add(threading.current_thread())
                 self._output.discard()
+
+
+def _are_rows(values: Any, array: _Array) -> bool:
+    return bool(values.ndim) and values.shape[1:] == array.row_shape
 
 
 def _forgotten(output: Output, lock: threading.RLock) -> None:
