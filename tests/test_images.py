@@ -160,4 +160,4 @@ import sys, gpuslab.cli.main
 gpuslab.cli.main.commands(["convert", *sys.argv[1:]], standalone_mode=False)
 print(peak_rss())
 """
-    assert int(run_python(program, tmp_path / "photos", tmp_path / "out.zarr", GPUSLAB_THREADS="4").split()[-1]) < 2e8
+    assert int(run_python(program, tmp_path / "photos", tmp_path / "out.zarr").split()[-1]) < 2e8

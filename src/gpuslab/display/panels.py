@@ -73,11 +73,12 @@ def signals(values: np.ndarray, captions: Sequence[str], scales: Sequence[Scale]
                 is_missing |= _line(axes, scales[0].with_nans(signal[0]))
             else:
                 for k, (channel, scale) in enumerate(zip(signal, scales)):
-                    is_missing |= _line(axes, k + 0.9 * (0.5 - scale.shares(channel).clip(-1, 2)), level=k)
+                    shares = np.ma.masked_invalid(scale.shares(channel))
+                    is_missing |= _line(axes, k - (shares - np.ma.median(shares)).clip(-2, 2).filled(np.nan), level=k)
                 ticks = range(0, n_channels, -(-n_channels // 16))
                 axes.set(ylim=(n_channels - 0.3, -0.7), yticks=ticks, ylabel="channel")
             axes.set_title(caption, fontsize=9, loc="left")
-        _headed(figure, ["each channel has its own scale" * (n_channels > 1), note], scales, is_missing)
+        _headed(figure, ["each channel is centred, and has its own scale" * (n_channels > 1), note], scales, is_missing)
     return figure
 
 

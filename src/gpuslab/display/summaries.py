@@ -60,7 +60,7 @@ def _layout(view: View) -> str:
     source, lengths = view.source, list(map(len, view.axes))
     edges = source.edges if isinstance(source, Shards) else [0, source.shape[0]]
     files = [rows for start, stop in zip(edges, edges[1:]) if (rows := _within(view.axes[0], int(start), int(stop)))]
-    cells, caption = [max(map(len, files), default=1), *lengths[1:]], "stored in one piece"
+    cells, caption = [-(-lengths[0] // max(1, len(files))), *lengths[1:]], "stored in one piece"
     if isinstance(source, Derived):
         caption = "worked out from other arrays"
     elif source.chunks:

@@ -38,12 +38,13 @@ def decoded(path: str, size: tuple[int, int] | None) -> np.ndarray:
     except UnidentifiedImageError:
         raise OSError("it is empty, damaged, or in a format that Pillow doesn't read") from None
     with stored:
-        if size:  # a JPEG decodes several times as fast at a fraction of its size
-            scale = max(wanted / length for wanted, length in zip(_as_stored(size, stored), stored.size))
+        if size and stored.format in ("JPEG", "MPO"):  # it decodes several times as fast at a fraction of its size
+            scale = max(side / length for side, length in zip(_as_stored(size, stored), stored.size))
             stored.draft(None, (math.ceil(stored.width * scale), math.ceil(stored.height * scale)))
         stored.load()
         image = _in_rgb(stored)
-        image = ImageOps.fit(image, _as_stored(size, stored)) if size else image
+        if size and image.size != (wanted := _as_stored(size, stored)):
+            image = ImageOps.fit(image, wanted)
         turn = _UPRIGHT.get(_orientation(stored))
         return np.asarray(image if turn is None else image.transpose(turn))
 
