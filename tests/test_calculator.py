@@ -78,7 +78,7 @@ def test_the_options_of_open_are_flags(tmp_path):
     [
         ("plan --shape 9x9 --memory 4", "--memory 4 has no unit, and so counts bytes. Did you mean 4GB?"),
         ("plan --shape 9x9 --memory 11178", "Did you mean 11178MiB?"),
-        ("plan --size 1GB --memory 1GB", "--size with --row"),
+        ("plan --size 1GB --memory 1GB", "Give --size with --row, such as --size '28GB' --row"),
         ("plan --size 1kB --row 999 --memory 1GB", "--size '1kB' is less than one row"),
         ("plan --shape 9x9 --device abacus", "pass its size: --memory '4GB'"),
         ("plan split=a/x.npz --memory 1GB", "split=a/x.npz holds 2 arrays. Choose one with --key:"),

@@ -146,7 +146,20 @@ def test_splits_that_pass_for_classes_get_a_warning(tmp_path):
 def test_shards_with_a_picture_beside_them_stay_shards(tmp_path):
     save(tmp_path / "parts/preview.png", quarters())
     np.save(tmp_path / "parts/1.npy", np.arange(3))
-    assert_same(convert(tmp_path / "parts", name="out.npy")[0], np.arange(3))
+    assert "images are left out" in command_line("convert", tmp_path / "parts", tmp_path / "out.npy").stderr
+    assert_same(np.load(tmp_path / "out.npy"), np.arange(3))
+
+
+def test_images_in_the_destination_are_never_replaced(photos):
+    convert(photos, name="out.zarr")
+    inside = photos.rename(photos.parent / "out.zarr/photos")
+    assert command_line("convert", inside, inside.parent, "--force").returncode == 2
+    assert (inside / "cat/0.png").exists()
+
+
+def test_twelve_bits_in_sixteen_get_a_warning(tmp_path):
+    save(tmp_path / "photos/1.png", np.full((4, 4), 4095, "u2"))
+    assert "nearly black" in command_line("convert", tmp_path / "photos", tmp_path / "out.h5").stderr
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ def pictures(figure):
 
 
 @pytest.mark.parametrize("kind", [None, "signals"])
-@pytest.mark.parametrize("shape", [(50_000,), (50_000, 1), (50_000, 3)], ids=str)
+@pytest.mark.parametrize("shape", [(50_000,), (50_000, 1, 1), (50_000, 3)], ids=str)
 def test_a_series_is_lines_over_time(shape, kind):
     series = RANDOM.randn(*shape).cumsum(0)
     for seed in (0, 3):
@@ -74,6 +74,14 @@ def test_a_panel_for_each_channel(count, axis):
     channels = RANDOM.rand(1, count, 20, 30)
     shown = pictures(gpuslab.open(np.moveaxis(channels, 1, axis)).show())
     np.testing.assert_allclose(shown, channels[0])
+
+
+def test_outliers_are_not_missing_but_a_masks_void_is():
+    assert (
+        sum(bar.get_height() for bar in gpuslab.open(RANDOM.choice([200, 201, 404], 900)).show().axes[0].patches) == 900
+    )
+    [mask] = pictures(gpuslab.open(np.tile(np.array([0, 1, 2, 255], "u1"), (1, 12, 3))).show())
+    assert mask[0, :4].tolist() == [0, 0.5, 1, None]
 
 
 def test_alpha_and_volumes():

@@ -97,10 +97,10 @@ class _Decoding:
 
 def room_for(source: ChunkSource) -> contextlib.AbstractContextManager[None]:
     # Foreign arrays are read one at a time anyway, and one that reads a lazy array would wait for its own room.
-    return contextlib.nullcontext() if _is_foreign(source) else owned(_Decoding).room_for(source)
+    return contextlib.nullcontext() if is_foreign(source) else owned(_Decoding).room_for(source)
 
 
-def _is_foreign(source: ChunkSource) -> bool:
+def is_foreign(source: object) -> bool:
     return isinstance(getattr(source, "inner", source), ForeignSource)
 
 
@@ -112,7 +112,7 @@ def one_at_a_time(source: object, index: tuple[int, ...]) -> contextlib.Abstract
 def decode(source: ChunkSource, index: tuple[int, ...], out: np.ndarray | None, keep: bool) -> np.ndarray:
     """The chunk, perhaps in `out`. `keep` is for a chunk whose other rows may be asked for soon."""
     keep = keep and not source.borrowed
-    with one_at_a_time(source, index) if keep and not _is_foreign(source) else contextlib.nullcontext():
+    with one_at_a_time(source, index) if keep and not is_foreign(source) else contextlib.nullcontext():
         chunk = owned(_Decoding).recall(source, index)
         if chunk is None:
             chunk = source.read_chunk(index, out)

@@ -13,13 +13,13 @@ import numpy as np
 
 from gpuslab.columns.casts import converted
 from gpuslab.columns.checksums import ChecksumTable, checksums_of, row_checksums
+from gpuslab.columns.chunks import is_foreign
 from gpuslab.columns.column import Column, Job
 from gpuslab.columns.dense import DenseColumn
 from gpuslab.columns.ragged import RaggedColumn
 from gpuslab.common.rows import Rows, as_slice, as_vector, is_run, pick, simplified
 from gpuslab.common.sizes import KiB, MiB
 from gpuslab.sources.derived import Derived
-from gpuslab.sources.foreign import ForeignSource
 from gpuslab.sources.memory import array_under, is_writable
 
 _MOST_CHECKSUMS = 2**23  # past this, short rows share one
@@ -55,7 +55,7 @@ def _may_lie_in_chunks(source: Any) -> bool:
     """Another library's array needn't tell."""
     if isinstance(source, Derived):
         return any(map(_may_lie_in_chunks, source.borrowed_sources))
-    return bool(source.chunks) or isinstance(getattr(source, "inner", source), ForeignSource)
+    return bool(source.chunks) or is_foreign(source)
 
 
 class Watch:

@@ -10,7 +10,7 @@ import numpy as np
 from gpuslab.columns.column import Layout, Sharing
 from gpuslab.columns.window_frame import Frame
 from gpuslab.common.rows import as_vector, pick
-from gpuslab.common.sizes import KiB
+from gpuslab.common.sizes import GOOD_READ_BYTES
 from gpuslab.pickles import stable_name
 from gpuslab.sources.derived import Derived
 from gpuslab.sources.view import View
@@ -18,7 +18,6 @@ from gpuslab.sources.windows import Grid, Windows
 
 _MOST_DECODED_TWICE = 0.35  # at a block's end, as a share of the block
 _NEGLIGIBLE = 128  # the same waste counts for nothing where the windows are so many times larger
-_GOOD_READ_BYTES = 256 * KiB
 _MOST_REPEATS = 32  # of a value among the windows of a block, where a true shuffle would have nothing to decode
 # In a shuffle's window. Where there are chunks, shorter blocks would decode them many times over.
 _FEWEST_FLAT_BLOCKS, _FEWEST_CROP_BLOCKS, _FEWEST_SERIES_BLOCKS = 16, 8, 6
@@ -80,7 +79,7 @@ def layout_of(view: View) -> Layout:
     source, first = frame.source, frame.source.views[0]
     is_flat = first.source.chunks is None and not (isinstance(first.source, Derived) or source.is_remote)
     in_any_order = Layout(view.row_bytes, 1, 0, in_ram=True)
-    if source.in_ram or not view.nbytes or (is_flat and len(frame.axes) > 1 and frame.span_bytes >= _GOOD_READ_BYTES):
+    if source.in_ram or not view.nbytes or (is_flat and len(frame.axes) > 1 and frame.span_bytes >= GOOD_READ_BYTES):
         return in_any_order
 
     places, size, chunks = Places(source, taken), np.array(source.size), _chunks_along(first, frame.axes)
@@ -92,7 +91,7 @@ def layout_of(view: View) -> Layout:
     overlap = max(0, frame.span[-1] - advance)
     band_rows, band_offset = _bands(view, int(chunks[-1])) if is_series else (1, 0)
     decoded_twice = -(-overlap // chunks[-1]) * chunks[-1] if band_rows > 1 else overlap + chunks[-1] - 1
-    fewest_rows = _GOOD_READ_BYTES / (advance * line_bytes)
+    fewest_rows = GOOD_READ_BYTES / (advance * line_bytes)
     block_rows = max(fewest_rows, decoded_twice / advance / _MOST_DECODED_TWICE)
     sharing = Sharing(
         n_rows=len(taken),
@@ -108,7 +107,7 @@ def layout_of(view: View) -> Layout:
 
 
 def _chunks_along(view: View, axes: tuple[int, ...]) -> np.ndarray:
-    stored = [axis for axis in range(len(view.axes)) if axis not in view.dropped]
+    stored = view.kept_axes
     chunks = view.source.chunks or [1] * len(view.axes)
     return np.array([-(-min(chunks[stored[a]], view.shape[a]) // abs(view.axes[stored[a]].step)) for a in axes])
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import re
-from typing import Any, Union
+from typing import Any, Sequence, Union
 
 import humanfriendly
 
@@ -14,6 +14,7 @@ from gpuslab.errors import ArgumentError
 KiB = 2**10
 MiB = 2**20
 GiB = 2**30
+GOOD_READ_BYTES = 256 * KiB  # it decides the default order of rows, so it stays as it is
 
 Size = Union[int, float, str]
 
@@ -54,3 +55,7 @@ def parse_shape(shape: Any, name: str = "shape") -> tuple[int, ...]:
 
 def format_size(nbytes: int) -> str:
     return humanfriendly.format_size(nbytes, binary=True)
+
+
+def c_strides(shape: Sequence[int], item_bytes: int = 1) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) * item_bytes for axis in range(len(shape)))

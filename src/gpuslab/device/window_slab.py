@@ -13,7 +13,7 @@ from gpuslab.columns.watched import Watch, is_slow_to_check, may_change
 from gpuslab.columns.window_frame import Frame
 from gpuslab.common.row_set import RowSet
 from gpuslab.common.rows import Rows, as_vector, groups, pick, runs_of, union_of_runs
-from gpuslab.common.sizes import MiB
+from gpuslab.common.sizes import MiB, c_strides
 from gpuslab.device.backend import Backend
 from gpuslab.device.ledger import Allowance, ledger
 from gpuslab.device.limits import require_whole_fits, too_large
@@ -191,7 +191,6 @@ class WindowSlab:
         steps, lengths = np.array(frame.steps), list(map(len, view.axes[1:]))
         corners += np.where(steps < 0, np.array(frame.shape_of(frame.span)) - 1, 0)
         for number, to in groups(stacks):
-            shape = self._stacks[number].shape
-            strides = np.array([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+            strides = np.array(c_strides(self._stacks[number].shape))
             self._backend.cut(batch, to, sources[number], corners[to] @ strides, lengths, (strides * steps).tolist())
         return batch

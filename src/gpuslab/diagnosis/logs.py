@@ -45,7 +45,7 @@ class Excerpt:
     def __init__(self, raw: str, is_certain: bool) -> None:
         self._raw = cleaned(raw)
         self._places = [at for at, c in enumerate(self._raw) if c.isascii() and ord(c) not in _DROPPED]
-        self._whole = whole = squeeze(self._raw)
+        whole = squeeze(self._raw)
         found = first_sign(FAILURES if is_certain else HINTS, whole)
         assert found is not None
         line_start = self._raw.rfind("\n", 0, self._places[found.start])

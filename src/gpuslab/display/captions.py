@@ -10,10 +10,12 @@ import numpy as np
 from gpuslab.errors import ArgumentError, UnreadableError, WrongTypeError
 from gpuslab.loader.indexing import read_to_ram
 from gpuslab.loader.opening import open_view
-from gpuslab.sources.names import is_path
+from gpuslab.sources.names import is_path, plain_text
 from gpuslab.sources.protocol import details_of
 from gpuslab.sources.strings import open_strings
 from gpuslab.sources.view import View
+
+_MOST_VALUES = 4  # of a label
 
 
 class Captions:
@@ -35,8 +37,9 @@ class Captions:
             return [f"row {row:,}" for row in rows]
         is_view = isinstance(self._labels, View)
         labels = read_to_ram(self._labels, rows) if is_view else [self._labels[row] for row in rows.tolist()]
-        captions = []
-        for row, label in zip(rows, map(self._text, labels)):
+        values, captions = list(map(np.ravel, labels)), []
+        values = list(map(np.flatnonzero, values)) if all(map(_is_one_hot, values)) else values
+        for row, label in zip(rows, map(self._text, values)):
             label = (
                 label
                 if len(label) <= width
@@ -46,17 +49,16 @@ class Captions:
             captions.append(one_line if len(one_line) <= width else f"row {row:,}:\n{label}")
         return captions
 
-    def _text(self, label: Any) -> str:
-        values = np.ravel(label)
-        if len(values) > 1 and values.dtype.kind in "biuf" and np.count_nonzero(values) == 1 == values.sum():
-            values = np.flatnonzero(values)  # one-hot
-        if len(values) == 1 and values.dtype.kind in "iu" and 0 <= values[0] < len(self._classes):
-            values = np.ravel(self._classes[values[0]])
-        words = (
-            f"{v:g}" if isinstance(v, float) else v.decode(errors="replace") if isinstance(v, bytes) else str(v)
-            for v in values[:4].tolist()
-        )
-        return " ".join(" ".join(words).split())
+    def _text(self, values: np.ndarray) -> str:
+        entries = [int(v) if isinstance(v, float) and v.is_integer() else v for v in values[:_MOST_VALUES].tolist()]
+        if len(values) == 1 and isinstance(entries[0], int) and 0 <= entries[0] < len(self._classes):
+            entries = [self._classes[entries[0]]]
+        words = [f"{v:g}" if isinstance(v, float) else plain_text(v) for v in entries]
+        return " ".join(" ".join(words).split()) + " \N{HORIZONTAL ELLIPSIS}" * (len(values) > _MOST_VALUES)
+
+
+def _is_one_hot(values: np.ndarray) -> bool:
+    return len(values) > 1 and values.dtype.kind in "biuf" and np.count_nonzero(values) == 1 == values.sum()
 
 
 def _opened(labels: Any) -> Any:

@@ -60,15 +60,15 @@ class Gallery:
 
     def _kind_of(self, asked: str | None) -> str:
         lengths = sorted(length for length in self._shape if length > 1)
-        size, is_vector = math.prod(lengths), len(self._shape) < 2
+        size, is_vector = math.prod(lengths), len(lengths) < 2
         if asked == "signals" and size <= _MOST_CHANNELS:
             return "series"
         if asked in (None, "signals") and is_vector and size <= _MOST_COLUMNS and self._is_a_series():
             return "series"
         if asked or is_vector:
             return asked or ("table" if size <= _MOST_COLUMNS else "signals")
-        if len(lengths) != 2:
-            return "signals" if len(lengths) == 1 else "images"
+        if len(lengths) > 2:
+            return "images"
         few, many = lengths
         is_long = many > 4 * few if few <= _MOST_CHANNELS else few <= _MOST_STACKED and many >= 7 * few
         return "signals" if is_long else "images"
@@ -82,7 +82,7 @@ class Gallery:
         for column, scale in zip(columns, scales):
             values = (shares := scale.shares(column).clip(-1, 2))[~np.isnan(shares)]
             if len(np.unique(values)) > 20:
-                is_alone = len(columns) == 1 and self._view.dtype.name not in ("int32", "int64")  # as labels are
+                is_alone = len(columns) == 1 and (column.dtype.kind == "f" or column.min() < 0)  # and no labels
                 votes.append(is_alone or np.mean(np.diff(values) ** 2) < 2 * (1 - _SMOOTH) * values.var())
         return sum(votes) > len(votes) / 2
 
@@ -103,6 +103,7 @@ class Gallery:
         if self._kind in ("images", "signals"):
             values, note = self._arrange(self._read(rows))
             draw, width = (panels.images, 18) if self._kind == "images" else (panels.signals, 56)
+            note = ", ".join(filter(None, [note, "magnitudes" * (self._view.dtype.kind == "c")]))
             return draw(values, self._captions.of(rows, width), self._scales, note)
         (columns, scales), n_rows, size = self._columns(rows), self._view.shape[0], math.prod(self._shape)
         left_out = f"; the first {len(columns)} of {size:,} columns, so slice it for others" * (size > len(columns))
@@ -159,7 +160,7 @@ def _as_images(rows: np.ndarray, has_alpha: bool = False) -> tuple[np.ndarray, s
         lengths = rows.shape[1:]
         is_channels_first = rows.ndim == 5 and lengths[0] <= _MOST_CHANNELS < min(lengths[1:])
         axis = 2 if is_channels_first else 3 if rows.ndim == 4 and lengths[2] < lengths[0] == lengths[1] else 1
-        notes.append(f"slice {rows.shape[axis] // 2} of {rows.shape[axis]}")
+        notes += [f"slice {rows.shape[axis] // 2} of {rows.shape[axis]}"] * (rows.shape[axis] > 1)
         rows = rows.take(rows.shape[axis] // 2, axis)
     rows = rows[:, None] if rows.ndim == 3 else rows
     if rows.shape[3] <= _MOST_CHANNELS and rows.shape[3] <= rows.shape[1] > 1:

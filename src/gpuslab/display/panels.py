@@ -60,7 +60,7 @@ def _line(axes: Any, line: np.ndarray, first: int = 0, level: float | None = Non
     axes.plot(times, line, linewidth=0.9 if level is None else 0.6, color=BLUE, marker="." if len(line) < 20 else "")
     if is_missing.any():
         place = {"transform": axes.get_xaxis_transform()} if level is None else {}
-        axes.scatter(times[is_missing], np.full(is_missing.sum(), level or 0.03), 20, ORANGE, "|", **place)
+        axes.scatter(times[is_missing], np.full(is_missing.sum(), level or 0.03), s=20, c=ORANGE, marker="|", **place)
     return bool(is_missing.any())
 
 
@@ -109,6 +109,7 @@ def histograms(columns: np.ndarray, scales: Sequence[Scale], note: str) -> Figur
                 axes.hist(present - offset, bins=24)
                 axes.set_xlabel(f"+ {offset:.17g}" * bool(offset), fontsize=8)
             missing = f", {len(column) - len(present):,} missing" * (len(present) < len(column))
-            axes.set_title(f"column {number}{missing}", fontsize=9)
+            fills = "".join(f" ({fill:g})" for fill in scale.fills[-1:] if fill in column)
+            axes.set_title(f"column {number}{missing}{fills}", fontsize=9)
         _headed(figure, [note])
     return figure

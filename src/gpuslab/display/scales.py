@@ -11,7 +11,9 @@ from gpuslab.sources.protocol import details_of
 from gpuslab.sources.view import View
 
 _FAR = 5  # times the spread of the other values
-_LEAST_FILL = 99  # in magnitude, of a value that is taken for a fill value without being declared as one
+# Taken for fill values without being declared, in either sign, as are all from the largest on.
+_USUAL_FILLS = (999, 9999, 99999, 999999, 32767, 32768, 65535, 2**31 - 1, 2**31, 2**32 - 1, 2**63)
+_HUGE = 1e300  # counts as infinite, since a range would overflow
 _MOST_SORTED = 2**18
 
 
@@ -23,7 +25,7 @@ class Scale(NamedTuple):
     def with_nans(self, values: np.ndarray) -> np.ndarray:
         """Floats, with NaN for all that is missing."""
         values = values.astype(float)
-        return np.where(np.isfinite(values) & ~np.isin(values, self.fills), values, np.nan)
+        return np.where((np.abs(values) < _HUGE) & ~np.isin(values, self.fills), values, np.nan)
 
     def shares(self, values: np.ndarray) -> np.ndarray:
         """0 at `low`, and 1 at `high`."""
@@ -50,15 +52,17 @@ def scale_of(sample: np.ndarray, declared: Sequence[float], is_image: bool = Fal
     if len(values) > _MOST_SORTED:
         values = values[np.random.default_rng(0).integers(len(values), size=_MOST_SORTED)]
     values, fills = values.astype(float), list(declared)
-    values = values[np.isfinite(values) & ~np.isin(values, fills)]
+    values = values[(np.abs(values) < _HUGE) & ~np.isin(values, fills)]
     if not len(values):
         return Scale(0, 1, tuple(fills))
-    if is_image and sample.dtype == np.uint8 and (values.max() > 20 or sample.shape[-1] == 3):  # else a mask's classes
-        return Scale(0, 255, tuple(fills))
+    if is_image and sample.dtype == np.uint8:
+        most = values[values < 255].max(initial=0)
+        is_mask = 0 < most <= 20 and sample.ndim == 3  # of classes, where 255 stands for none
+        return Scale(0, most, (*fills, 255)) if is_mask else Scale(0, 255, tuple(fills))
     for _ in range(2):
         for end in (values.min(), values.max()):
             if _lies_apart(end, values):
-                fills += [end] * bool(abs(end) >= _LEAST_FILL and (values == end).sum() > 1)
+                fills += [end] * _is_usual_fill(end)
                 values = values[values != end]
     least, most = values.min(), values.max()
     for white in (1, 255) if is_image else ():
@@ -68,6 +72,10 @@ def scale_of(sample: np.ndarray, declared: Sequence[float], is_image: bool = Fal
     low, high = (low, high) if low < high else (least, most)
     margin = 0 if low < high else max(1, abs(low) / 100)
     return Scale(float(low - margin), float(high + margin), tuple(fills))
+
+
+def _is_usual_fill(value: float) -> bool:
+    return bool(int(abs(value)) in _USUAL_FILLS or abs(value) > _USUAL_FILLS[-1] or value == -99)
 
 
 def _lies_apart(end: float, values: np.ndarray) -> bool:

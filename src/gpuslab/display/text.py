@@ -43,7 +43,10 @@ def plan_verdict(plan: Plan) -> str:
     data = format_size(plan.dataset_bytes)
     if plan.max_batch_size == 0:
         room = format_size(plan.budget_bytes)
-        return f"Not even one row fits the budget of {room}, in one allocation. Store smaller rows."
+        advice = "Store smaller rows, or reserve less."
+        if plan.total_bytes < 500:
+            advice = f"A number counts bytes. Did you mean memory='{plan.total_bytes}GB'?"
+        return f"Not even one row fits the budget of {room}, in one allocation. {advice}"
     if not plan.batch_fits:
         return f"A batch of {plan.batch_size:,} rows doesn't fit. The largest that does has {plan.max_batch_size:,}."
     if plan.fits and plan._n_allocations > 1:
@@ -149,6 +152,10 @@ CONTENTS_HEADERS = ["array", "shape", "dtype", "size", "chunks", "compression"]
 _MOST_DESCRIBED = 40
 
 
+def _figure(value: float) -> str:
+    return f"{value:.0f}" if abs(value) < 1e15 and value % 1 == 0 else f"{value:.7g}"
+
+
 def contents_table(contents: Contents) -> tuple[list[list[str]], list[str]]:
     """Its rows, and the notes below it."""
     rows, notes = [], []
@@ -159,7 +166,7 @@ def contents_table(contents: Contents) -> tuple[list[list[str]], list[str]]:
             [key, lengths(entry.shape), entry.dtype or "", size, lengths(entry.chunks), entry.compression or ""]
         )
         absent = f"{entry.absent_chunks} chunks are absent, and read as the fill value." * bool(entry.absent_chunks)
-        stats = ", ".join(f"{name} {'-' if n is None else format(n, '.7g')}" for name, n in (entry.stats or {}).items())
+        stats = ", ".join(f"{name} {'-' if n is None else _figure(n)}" for name, n in (entry.stats or {}).items())
         notes += [f"{key}: {note}" for note in (stats, absent, *entry.warnings, entry.error) if note]
     return rows, notes
 
@@ -181,7 +188,7 @@ def description_table(description: Description) -> tuple[list[list[str]], list[s
     rows = [
         [
             ", ".join(map(str, place)) or "all",
-            *(f"{each[place]:.7g}" for each in description[:4]),
+            *(_figure(each[place]) for each in description[:4]),
             f"{description.nans[place]:,}",
         ]
         for place in itertools.islice(

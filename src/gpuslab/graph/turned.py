@@ -68,7 +68,7 @@ def _along(view: View, shape: tuple[int, ...], axis: int) -> View:
         and (hasattr(source, "permuted") or source.chunks)
         and not isinstance(source, (Composite, Derived))
     ):
-        first = [stored for stored in range(len(view.axes)) if stored not in view.dropped][axis]
+        first = view.kept_axes[axis]
         order = [first, *(stored for stored in range(len(view.axes)) if stored != first)]
         axes, dropped = tuple(view.axes[stored] for stored in order), frozenset(map(order.index, view.dropped))
         return dataclasses.replace(view, source=permuted(source, order), axes=axes, dropped=dropped)

@@ -95,8 +95,8 @@ class DatasetVariable(fw.TensorVariable, Looks):
     def set_value(self, new_value: Any, borrow: bool = False) -> None:
         """Swap the data, also under compiled functions, for anything that `load` takes.
 
-        As in Theano, an ndarray is copied unless `borrow` is true. The rank and dtype stay: data that would lose
-        precision is refused, unless `load` was given `allow_downcast=True` or a `dtype`.
+        As in Theano, an ndarray in RAM is copied unless `borrow` is true. The rank and dtype stay: data that would
+        lose precision is refused, unless `load` was given `allow_downcast=True` or a `dtype`.
         """
         manners = self._dataset.manners
         view = open_view(new_value, borrow=borrow or bool(manners.exemption))

@@ -11,11 +11,10 @@ from gpuslab.columns.dense import DenseColumn
 from gpuslab.columns.read_jobs import can_scatter
 from gpuslab.common import settings
 from gpuslab.common.ram import require_ram
-from gpuslab.common.sizes import MiB, format_size
+from gpuslab.common.sizes import GOOD_READ_BYTES, MiB, format_size
 from gpuslab.errors import TooLargeError, warn_once
 from gpuslab.io.buffer_pool import BufferPool
 from gpuslab.runtime import owned
-from gpuslab.sampling.order import GOOD_READ_BYTES
 from gpuslab.sources.view import View
 
 GROUP_BYTES = 4 * MiB  # handed to a thread at once

@@ -73,7 +73,7 @@ class _Points:
     def __init__(self, view: View, picked: list[int], points: np.ndarray, out: np.ndarray) -> None:
         self._view, self._picked, self._points, self._out = view, picked, points, out
         source = view.source
-        stored = [axis for axis in range(len(view.axes)) if axis not in view.dropped]
+        stored = view.kept_axes
         strides = [abs(view.axes[k].step) * math.prod(source.shape[k + 1 :]) * source.dtype.itemsize for k in stored]
         self._strides = np.array(strides)[picked]
         self._widest = _WIDEST_BOX * (16 if view.is_remote or source.chunks else 1)

@@ -7,12 +7,11 @@ from typing import Callable, NamedTuple, Sequence
 import numpy as np
 
 from gpuslab.columns.column import Column, Layout
-from gpuslab.common.sizes import KiB, MiB
+from gpuslab.common.sizes import GOOD_READ_BYTES, MiB
 from gpuslab.pickles import stable_name
 from gpuslab.sampling.draws import Draws
 
 # These decide the default order, so they stay as they are.
-GOOD_READ_BYTES = 256 * KiB
 _WINDOW_BYTES = (64 * MiB, 192 * MiB)
 _MOST_WINDOW_ROWS = 2**20  # or the window's row numbers would outweigh its rows
 _BLOCKS_WANTED = 96

@@ -11,7 +11,7 @@ _LISTED = 50
 
 def only_key(path: str, keys: Sequence[str]) -> str:
     if not keys:
-        raise ArrayKeyError(f"{path} holds no arrays.")
+        raise ArrayKeyError(f"{path} holds no arrays. If this is a folder of images, gpuslab convert makes some.")
     if len(keys) > 1:
         error = ArrayKeyError(
             f"{path} holds {len(keys)} arrays. Choose one with key=: {_listing(keys)}. gpuslab.info(path) shows them."

@@ -11,6 +11,7 @@ from typing import Any, Mapping, NamedTuple
 import numpy as np
 
 from gpuslab.errors import warn_once
+from gpuslab.sources.names import plain_text
 from gpuslab.sources.protocol import Details, details_of
 
 ATTRIBUTES = (
@@ -158,8 +159,7 @@ def warn_of_meaning(source: Any, with_default_fill: bool = False) -> None:
 
 
 def _text(value: Any) -> str:
-    value = np.ravel(value)[0] if isinstance(value, np.ndarray) and value.size == 1 else value
-    return (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()
+    return plain_text(value).strip()
 
 
 def numbers_in(attribute: Any) -> list[Any]:

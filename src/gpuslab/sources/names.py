@@ -45,3 +45,9 @@ def resolve(name: Any) -> tuple[str | list[str], str | None]:
             return in_natural_order(map(os.path.abspath, matches)), key
     where = "" if os.path.isabs(text) else f" in {os.getcwd()}"
     raise MissingFileError(f"{text} does not exist{where}. Check the path.")
+
+
+def plain_text(value: Any) -> str:
+    """Of an attribute or a label, which may be bytes, or an array of one value as R writes it."""
+    value = value.item() if getattr(value, "size", 0) == 1 else value
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import itertools
-import math
 import mmap
 from functools import partial
 from typing import Any, Callable, Iterator, NamedTuple, Sequence, cast
@@ -12,7 +11,7 @@ from typing import Any, Callable, Iterator, NamedTuple, Sequence, cast
 import numpy as np
 
 from gpuslab.common.rows import Rows, as_slice, as_vector, is_run, runs_of
-from gpuslab.common.sizes import KiB, MiB
+from gpuslab.common.sizes import KiB, MiB, c_strides
 from gpuslab.sources import mapped
 from gpuslab.sources.axes import Permuted
 from gpuslab.sources.default_fill import FillSearch
@@ -104,7 +103,7 @@ def part_reader(source: Any, field: str | None = None) -> PartReader | None:
             return PartReader(partial(_read_array, array), strides, array.itemsize, _IN_RAM)
         return PartReader(partial(_read_memmap, array, source.mapping), strides, array.itemsize, _MAPPED)
     if isinstance(source, SliceableSource) and source.chunks is None and source.takes_regions():
-        strides = _c_strides(source.shape, source.dtype.itemsize)
+        strides = list(c_strides(source.shape, source.dtype.itemsize))
         if field is None:
             return PartReader(partial(_read_sliced, source), strides, source.dtype.itemsize, _IN_RAM)
         strides += [0] * source.dtype[field].ndim  # a record is read whole, so these are never cut
@@ -129,10 +128,6 @@ def _read_padded(source: Any, reader: PartReader, tile: Tile, out: np.ndarray) -
     written = [taken[: bisect.bisect_left(taken, length)] for taken, length in zip(tile, source.inner.shape)]
     out[...] = source.fill_value
     return reader.read(written, out[tuple(slice(len(taken)) for taken in written)]) if all(map(len, written)) else 0
-
-
-def _c_strides(shape: Sequence[int], item_bytes: int) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) * item_bytes for axis in range(len(shape))]
 
 
 def _permuted(inner: PartReader, order: Sequence[int]) -> PartReader:
@@ -208,7 +203,7 @@ def _costs_of(flat: FlatRows) -> Costs:
 
 def _of_file(flat: FlatRows, field: str | None, read: Callable[..., int], costs: Costs) -> PartReader:
     dtype, within = (flat.dtype, 0) if field is None else cast(Any, flat.dtype.fields)[field][:2]
-    strides = _c_strides(flat.shape, flat.dtype.itemsize) + _c_strides(dtype.shape, dtype.base.itemsize)
+    strides = c_strides(flat.shape, flat.dtype.itemsize) + c_strides(dtype.shape, dtype.base.itemsize)
     layout = _Strided(flat.shape + dtype.shape, dtype.base, flat.offset + within, strides)
 
     def read_tile(tile: Tile, out: np.ndarray) -> int:

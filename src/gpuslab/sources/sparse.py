@@ -14,7 +14,7 @@ from gpuslab.errors import UnreadableError, WrongTypeError
 from gpuslab.pickles import stable_name
 from gpuslab.sources.derived import Derived
 from gpuslab.sources.memory import MemorySource
-from gpuslab.sources.names import is_url
+from gpuslab.sources.names import is_url, plain_text
 from gpuslab.sources.options import Location, Options
 from gpuslab.sources.protocol import Details, Source, details_of
 
@@ -35,9 +35,7 @@ _OF_THE_ENCODING = ("encoding-type", "encoding-version", "shape", "h5sparse_form
 def marked_format(attributes: Mapping[str, Any]) -> str | None:
     """The format that the attributes of a group of AnnData's name, if it is a sparse matrix."""
     for name in ("encoding-type", "h5sparse_format"):
-        mark = attributes.get(name)
-        mark = mark.item() if isinstance(mark, np.ndarray) and mark.size == 1 else mark  # as R writes it
-        mark = mark.decode(errors="replace") if isinstance(mark, bytes) else str(mark)
+        mark = plain_text(attributes.get(name))
         if mark in ("csr_matrix", "csc_matrix", "csr", "csc"):
             return mark[:3]
     return None

@@ -54,9 +54,14 @@ class View:
     def whole(cls, source: Any, location: Location | None = None) -> View:
         return cls(source, location, tuple(map(range, source.shape)), frozenset(), (_plain(source.dtype),))
 
+    @property
+    def kept_axes(self) -> list[int]:
+        """The stored axis of each of its own."""
+        return [axis for axis in range(len(self.axes)) if axis not in self.dropped]
+
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        return tuple(len(taken) for axis, taken in enumerate(self.axes) if axis not in self.dropped)
+        return tuple(len(self.axes[axis]) for axis in self.kept_axes)
 
     @property
     def dtype(self) -> np.dtype:
@@ -124,7 +129,7 @@ class View:
 
     def sliced(self, index: Sequence[slice | int]) -> View:
         """Apply a slice of the rows, then slices or integers on the following axes."""
-        kept = [axis for axis in range(len(self.axes)) if axis not in self.dropped]
+        kept = self.kept_axes
         if len(index) > len(kept):
             raise RowIndexError(f"too many indices for an array of shape {self.shape}")
         axes, dropped = list(self.axes), set(self.dropped)

@@ -17,8 +17,8 @@ from isal import isal_zlib
 from numcodecs.compat import ensure_contiguous_ndarray
 
 from gpuslab.common.sizes import KiB, MiB
+from gpuslab.sources.magic import zstd_frame_bytes
 
-_ZSTD_FRAME = b"\x28\xb5\x2f\xfd"
 _PADDING = re.compile(b"\0*")
 
 
@@ -61,7 +61,7 @@ def unlz4(data: Any, size: Size, out: np.ndarray | None) -> Any:
 def unzstd(data: Any, size: Size, out: np.ndarray | None) -> Any:
     """Any number of frames, which may be skippable or leave their size out."""
     stored, target = as_bytes(data), np.empty(size.most, np.uint8) if out is None else out
-    if _first_frame_bytes(stored) == target.nbytes:
+    if zstd_frame_bytes(bytes(stored.data[:18])) == target.nbytes:
         numcodecs.zstd.decompress(stored, target)
         return target
     library = _zstd_library()
@@ -70,17 +70,6 @@ def unzstd(data: Any, size: Size, out: np.ndarray | None) -> Any:
         reason = library.ZSTD_getErrorName(count).decode()
         raise size.excess() if "too small" in reason else ValueError(f"a zstd chunk is damaged ({reason})")
     return target if count == target.nbytes else as_bytes(target)[:count]
-
-
-def _first_frame_bytes(stored: np.ndarray) -> int:
-    """0 where the header doesn't say."""
-    head = bytes(stored.data[:18]).ljust(18, b"\0")
-    if not head.startswith(_ZSTD_FRAME):
-        return 0
-    is_one_segment = head[4] >> 5 & 1
-    start = 6 - is_one_segment + (0, 1, 2, 4)[head[4] & 3]
-    width = (is_one_segment, 2, 4, 8)[head[4] >> 6]
-    return int.from_bytes(head[start : start + width], "little") + 256 * (width == 2)
 
 
 @functools.lru_cache(maxsize=None)

@@ -82,7 +82,9 @@ def plan(
     require_known(options, "plan", [*OPEN_ARGUMENTS, "size", "row", "batch_size", "memory", "reserve", "device"])
     for name, text in {"size": size, "memory": memory, "reserve": reserve}.items():
         _require_unit(name, text)
-    if (size is None) != (row is None) or (size is not None) == (bool(sources) or shape is not None):
+    if (size is None) != (row is None):
+        raise ArgumentError("Give size= with row=, such as size='28GB' row='250x250x3'.")
+    if (size is not None) == (bool(sources) or shape is not None):
         raise ArgumentError("Give one of these to plan for: files; size= with row=; or shape=.")
     if sources:
         arrays, n_values, calls = _opened(
@@ -110,7 +112,7 @@ def plan(
         narrower_bytes=narrower.dataset_bytes,
         narrower_n_slabs=narrower.n_slabs,
         theano_flags=f"gpuarray.preallocate={pool}",
-        code=_code(arrays, calls, sizes),
+        code=_code(arrays, calls, sizes, bool(options.get("storage_options"))),
         _n_allocations=n_allocations(arrays, n_values, card),
     )
 
@@ -120,6 +122,7 @@ def _require_unit(name: str, size: Any) -> None:
         number = float(size)
         if number < _FEWEST_BYTES:
             meant = f"{number:g}{'GB' if number < 500 else 'MiB'}"  # nvidia-smi counts in MiB
+            meant = f"{number:.0%}" if number < 1 and name != "size" else meant
             raise ArgumentError(f"{name}={size.strip()} has no unit, and so counts bytes. Did you mean {meant}?")
 
 
@@ -173,7 +176,7 @@ def _card(memory: Size | None, device: str | int | None) -> Card:
     return card if memory is None else card._replace(free_bytes=parse_size(memory, "memory", card.free_bytes))
 
 
-def _code(arrays: list[Array], calls: list[str | None], sizes: Sizes) -> str:
+def _code(arrays: list[Array], calls: list[str | None], sizes: Sizes, has_storage_options: bool) -> str:
     names = ["x", "y", *(f"x{number}" for number in range(3, len(calls) + 1))][: len(calls)]
     lines = ["import gpuslab" if all(calls) else "import gpuslab, numpy"]
     lines.append(f"gpuslab.configure(memory={sizes.budget_bytes:_})")
@@ -181,7 +184,7 @@ def _code(arrays: list[Array], calls: list[str | None], sizes: Sizes) -> str:
         if call is None:
             zero = f"numpy.zeros((), {array.dtype!r})"
             lines.append(f"data = numpy.broadcast_to({zero}, {array.shape})  # or yours")
-        lines.append(f"{name} = gpuslab.load({call or 'data'})")
+        lines.append(f"{name} = gpuslab.load({call or 'data'})" + "  # add your storage_options" * has_storage_options)
     if sizes.batch_size and sizes.max_batch_size and len({array.shape[0] for array in arrays}) == 1:
         size = min(sizes.batch_size, sizes.max_batch_size)
         lines.append(f"feed = gpuslab.Feed({', '.join(names)}, batch_size={size})")

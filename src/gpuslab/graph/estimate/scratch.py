@@ -9,6 +9,7 @@ import numpy as np
 import theano
 import theano.tensor as T
 
+from gpuslab.common.sizes import c_strides
 from gpuslab.graph.estimate.rules import positions_taken
 from gpuslab.graph.estimate.shapes import Lengths, Shapes, for_op
 from gpuslab.graph.steps import are_runs
@@ -24,11 +25,11 @@ class Layouts:
         self._strides: dict[theano.Variable, Lengths] = {}
 
     def strides(self, variable: theano.Variable) -> Lengths:
-        return self._strides.get(variable) or _c_strides(self.shapes.of(variable))
+        return self._strides.get(variable) or c_strides(self.shapes.of(variable))
 
     def is_contiguous(self, variable: theano.Variable) -> bool:
         shape = self.shapes.of(variable)
-        return all(n < 2 or a == b for n, a, b in zip(shape, self.strides(variable), _c_strides(shape)))
+        return all(n < 2 or a == b for n, a, b in zip(shape, self.strides(variable), c_strides(shape)))
 
     def suits_blas(self, variable: theano.Variable) -> bool:
         strides = [stride for n, stride in zip(self.shapes.of(variable), self.strides(variable)) if n > 1]
@@ -58,10 +59,6 @@ class Layouts:
     def scratch(self, node: theano.Apply) -> Scratch:
         rule = for_op(_SCRATCH, node.op)
         return rule(self, node) if rule else iter(())
-
-
-def _c_strides(shape: Lengths) -> Lengths:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def _copies_unless(is_usable: Callable[[Layouts, theano.Variable], bool]) -> Callable[[Layouts, theano.Apply], Scratch]:

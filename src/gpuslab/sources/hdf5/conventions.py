@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import h5py
 import numpy as np
 
@@ -11,6 +9,7 @@ from gpuslab.common.rows import Rows, simplified
 from gpuslab.errors import ArrayKeyError, UnreadableError, WrongTypeError
 from gpuslab.sources.axes import permuted
 from gpuslab.sources.memory import MemorySource
+from gpuslab.sources.names import plain_text
 from gpuslab.sources.protocol import Source
 from gpuslab.sources.sparse import marked_format
 
@@ -22,12 +21,8 @@ _MATLAB_DTYPES = {
 }
 
 
-def _text(value: Any) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-
-
 def _attribute(member: h5py.HLObject, name: str) -> str:
-    return _text(member.attrs.get(name, ""))
+    return plain_text(member.attrs.get(name, ""))
 
 
 def is_sparse(member: h5py.HLObject) -> bool:
@@ -80,9 +75,9 @@ def fuel_rows(dataset: h5py.Dataset, name: str, split: str) -> Rows:
         raise ArrayKeyError(f"{name} has no splits: it isn't one of Fuel's files. Leave split= out.")
     has = table.dtype.names.__contains__
     entries = {
-        _text(entry["split"]): entry
+        plain_text(entry["split"]): entry
         for entry in table
-        if _text(entry["source"]) == dataset.name.lstrip("/") and (not has("available") or entry["available"])
+        if plain_text(entry["source"]) == dataset.name.lstrip("/") and (not has("available") or entry["available"])
     }
     if not isinstance(split, str) or split not in entries:
         raise ArrayKeyError(f"{name} has no split {split!r}. Its splits: {', '.join(map(repr, entries)) or 'none'}.")

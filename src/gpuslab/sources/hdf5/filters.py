@@ -14,6 +14,7 @@ from numcodecs import Fletcher32
 
 from gpuslab.errors import UnreadableError
 from gpuslab.sources.hdf5.handles import filter_plug_ins
+from gpuslab.sources.magic import zstd_frame_bytes
 
 _BZIP2, _BLOSC, _LZ4, _BITSHUFFLE, _ZSTD = 307, 32001, 32004, 32008, 32015
 _DECOMPRESSORS: dict[int, Any] = {
@@ -109,12 +110,7 @@ def _claimed_bytes(plug_in: Filter, head: bytes) -> int | None:
         return int.from_bytes(head[4:8], "little")
     if code == _LZ4 or (code == _BITSHUFFLE and any(parameters[4:5])):  # which is its compressor
         return int.from_bytes(head[:8], "big")
-    if code == _ZSTD and head.startswith(b"\x28\xb5\x2f\xfd"):
-        is_one_segment = head[4] >> 5 & 1
-        start = 6 - is_one_segment + (0, 1, 2, 4)[head[4] & 3]
-        if width := (is_one_segment, 2, 4, 8)[head[4] >> 6]:
-            return int.from_bytes(head[start : start + width], "little") + 256 * (width == 2)
-    return None
+    return zstd_frame_bytes(head) if code == _ZSTD else None
 
 
 def _unshuffled(data: np.ndarray, itemsize: int) -> np.ndarray:

@@ -15,13 +15,13 @@ from tqdm import tqdm
 from gpuslab.columns.casts import checked_cast
 from gpuslab.columns.sparse_entries import Entries
 from gpuslab.common.sizes import GiB, format_size
-from gpuslab.errors import ArgumentError, ExistsError, GpuslabWarning, UnreadableError
+from gpuslab.errors import ArgumentError, GpuslabWarning, UnreadableError
 from gpuslab.io.scan import scan
 from gpuslab.loader.contents import arrays_in
 from gpuslab.loader.opening import open_view
 from gpuslab.sources.detect import files_and_keys
 from gpuslab.sources.meaning import default_fill, follows_default_fill
-from gpuslab.sources.names import in_natural_order, is_url, resolve, without_secrets
+from gpuslab.sources.names import in_natural_order, resolve, without_secrets
 from gpuslab.sources.options import Options
 from gpuslab.sources.protocol import details_of
 from gpuslab.sources.scalars import Scalar, read_scalar
@@ -29,6 +29,7 @@ from gpuslab.sources.sparse import is_sparse, marked_format
 from gpuslab.sources.text import is_text
 from gpuslab.sources.view import View
 from gpuslab.tools.writing.by_rows import dense_pieces, sparse_pieces
+from gpuslab.tools.writing.image_files import is_image
 from gpuslab.tools.writing.images import convert_images, is_image_folder
 from gpuslab.tools.writing.npz_sink import NpzFile
 from gpuslab.tools.writing.output import Conversion, Output, Written
@@ -57,8 +58,9 @@ def convert(
 ) -> Conversion:
     output = Output(destination, chunk_rows, compression, force)
     folder = os.path.expanduser(sources[0])
-    if resize or skip_unreadable or is_image_folder(folder):
-        if len(sources) > 1 or not os.path.isdir(folder):
+    is_picture = is_image(folder) and not os.path.isdir(folder) and not options.get("stored_dtype")
+    if resize or skip_unreadable or is_picture or is_image_folder(folder):
+        if len(sources) > 1 or os.path.isfile(folder) or is_picture:
             raise ArgumentError("Images are converted from one folder. Give it, and then the destination.")
         Options(**options).refuse(" ".join(options), f"{folder} is a folder of images")
         return convert_images(folder, output, resize, skip_unreadable, dtype, shuffle)
@@ -70,7 +72,8 @@ def convert(
         listed = " and ".join(f"{key} has {n_rows:,}" for n_rows, key in lengths.items())
         raise ArgumentError(f"Arrays that are shuffled together need the same number of rows, but {listed}.")
     for view in views.values():
-        _require_apart(view, output.path)
+        for name in [*(view.location.paths if view.location else ()), *details_of(view.source).other_files]:
+            output.require_apart(name)
         if len(views) > 1 and is_sparse(view.source):
             _require_modest_growth(view)
 
@@ -206,14 +209,6 @@ def _groups_without_arrays(found: Mapping[Any, Any]) -> list[str]:
         if group not in carried and not marked_format(groups[group])
         for name in groups[group]
     ]
-
-
-def _require_apart(view: View, destination: Path) -> None:
-    for name in [*(view.location.paths if view.location else ()), *details_of(view.source).other_files]:
-        source = Path(os.path.realpath(name))
-        is_same = destination.exists() and source.exists() and source.samefile(destination)
-        if not is_url(name) and (is_same or source in destination.parents or destination in source.parents):
-            raise ExistsError(f"{destination} is the source, or lies in or around it. Choose another name.")
 
 
 def _fill_value(view: View, output: Output, lost: list[str]) -> Any:

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from gpuslab.columns.casts import checked_cast
 from gpuslab.common import settings
 from gpuslab.common.sizes import format_size
-from gpuslab.errors import ArgumentError, GpuslabError, TooLargeError, UnreadableError
+from gpuslab.errors import ArgumentError, GpuslabError, TooLargeError, UnreadableError, warn_once
 from gpuslab.loader.contents import arrays_in
 from gpuslab.sources.magic import is_zarr
 from gpuslab.sources.view import numeric_dtype
@@ -20,6 +20,7 @@ from gpuslab.tools.writing.image_files import ImageFiles, has_images, image_file
 from gpuslab.tools.writing.output import Conversion, Output, Written
 from gpuslab.tools.writing.shuffling import shuffled_places
 
+_DARK = 16  # what 12 bits in a file of 16 come to
 _MOST_NAMED = 5  # stray files
 
 
@@ -31,6 +32,7 @@ def is_image_folder(path: str) -> bool:
         arrays_in(path, {})
     except GpuslabError:
         return True
+    warn_once(f"{path} holds arrays, so its images are left out. To convert those, give --resize.", about=path)
     return False
 
 
@@ -42,6 +44,8 @@ def convert_images(
     files, stored_dtype = image_files(folder), numeric_dtype(dtype or "uint8")
     if output.is_bare and files.classes:
         raise ArgumentError(f"{output.path} can hold one array, and {folder} has labels too. Write to .h5 or .zarr.")
+    for path in files.paths if output.path.exists() else ():
+        output.require_apart(path)
     if size and (nbytes := 3 * size[0] * size[1]) > settings.host_memory() // 4:
         raise TooLargeError(f"One image would take {format_size(nbytes)}, over a quarter of host_memory.")
     order = np.arange(len(files.paths))
@@ -60,17 +64,21 @@ def convert_images(
             if files.classes:
                 appenders.append(output.add(keys[1], (), labels.dtype, n_rows))
                 _name_classes(output, keys[1], files.classes)
-            fits = np.can_cast(np.uint8, stored_dtype)
+            brightest, fits = 0, np.can_cast(np.uint8, stored_dtype)
             for place, image in itertools.chain([first], images):
                 appenders[0].append(
                     image[None] if fits else checked_cast(image[None], stored_dtype, folder, range(place, place + 1))
                 )
                 if files.classes:
                     appenders[1].append(labels[order[place], None])
+                brightest = brightest if brightest > _DARK else max(brightest, image.max())
                 bar.update(place + 1 - bar.n)
             for appender in appenders:
                 appender.finish()
     output.publish()
+    if brightest <= _DARK:
+        message = f"These images are nearly black: no value is over {brightest}. In one of 16 bits, 65,535 is white."
+        warn_once(message, about=f"the brightness of {folder}")
     count = appenders[0].n_rows
     written = [Written(keys[0] * (not output.is_bare), folder, (count, *shape), stored_dtype.name)]
     written += [Written(keys[1], f"{len(files.classes):,} folders", (count,), "int32")] * bool(files.classes)

@@ -71,7 +71,12 @@ class Output:
         self._compression, self._force = compression or _COMPRESSIONS[self.format][0], force
         if self._compression not in _COMPRESSIONS[self.format]:
             raise ArgumentError(
-                f"{self.format} has no compression {compression!r}: {', '.join(_COMPRESSIONS[self.format])}."
+                f"{self.format} has no compression {compression!r}. "
+                + (
+                    "Write to .h5 or .zarr."
+                    if self.format.startswith("np")
+                    else f"Choose from {', '.join(_COMPRESSIONS[self.format])}."
+                )
             )
         self.is_bare = self.format in ("npy", "npz")  # it holds one array, and nothing about it
         if self.is_bare and (self.key or chunk_rows):
@@ -101,6 +106,13 @@ class Output:
             raise ExistsError(
                 f"{self.path} exists. Choose another name, or replace all of it with --force or force=True."
             )
+
+    def require_apart(self, name: str) -> None:
+        """From a file or a store that is read for it."""
+        source = Path(os.path.realpath(name))
+        is_same = self.path.exists() and source.exists() and source.samefile(self.path)
+        if not is_url(name) and (is_same or source in self.path.parents or self.path in source.parents):
+            raise ExistsError(f"{self.path} is the source, or lies in or around it. Choose another name.")
 
     @contextlib.contextmanager
     def discarded_on_failure(self) -> Iterator[None]:
