@@ -99,7 +99,7 @@ def histograms(columns: np.ndarray, scales: Sequence[Scale], note: str) -> Figur
     across = min(4, len(columns))
     with drawing(max(4, 2.25 * across), 0.3 + 1.5 * -(-len(columns) // across)) as figure:
         for number, (axes, column, scale) in enumerate(zip(_panels(figure, len(columns), across), columns, scales)):
-            present = (values := scale.with_nans(column))[~np.isnan(values)]
+            present = (values := scale.with_nans(column).astype(float))[~np.isnan(values)]
             if len(present) and present.min() == present.max():
                 axes.bar([0], [len(present)], 0.2, tick_label=f"{present[0]:.10g}")
                 axes.set_xlim(-1, 1)

@@ -24,12 +24,13 @@ class Scale(NamedTuple):
 
     def with_nans(self, values: np.ndarray) -> np.ndarray:
         """Floats, with NaN for all that is missing."""
-        values = values.astype(float)
-        return np.where((np.abs(values) < _HUGE) & ~np.isin(values, self.fills), values, np.nan)
+        wide = values.astype(float)
+        is_there = (np.abs(wide) < _HUGE) & ~np.isin(wide, self.fills)
+        return np.where(is_there, values if values.dtype == np.float32 else wide, np.nan)
 
     def shares(self, values: np.ndarray) -> np.ndarray:
         """0 at `low`, and 1 at `high`."""
-        return (self.with_nans(values) - self.low) / (self.high - self.low)
+        return (self.with_nans(values).astype(float) - self.low) / (self.high - self.low)
 
     def __str__(self) -> str:
         digits = 3 + max(0, int(np.log10(max(abs(self.low), abs(self.high)) / (self.high - self.low))))

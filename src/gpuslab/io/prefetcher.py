@@ -118,6 +118,11 @@ class Prefetcher:
         if self._windows and len(self._begun) < self._plan.n_windows:
             self._begin_request(go_on)
 
+    def expect(self, epoch: int) -> None:
+        """The one before this epoch has ended. Read this one's first window, unless every epoch is awaited."""
+        if epoch == self._plan.last_awaited_epoch and not self.is_abandoned:
+            self.read_ahead(lambda _: self._latest is not None and self._latest.epoch < epoch)
+
     def close(self) -> None:
         while self._tasks:
             self._tasks.pop().cancel()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from functools import partial
-from typing import Any, Callable, Sequence, Tuple
+from typing import Any, Callable, Sequence, Tuple, cast
 
 import numpy as np
 
@@ -51,6 +51,11 @@ class batches(Epochs[Arrays]):
             if not self._changes.finds_change(batch.rows):
                 return tuple(batch.arrays), 1
             self._forget()
+
+    def _end_epoch(self) -> None:
+        super()._end_epoch()
+        for reader in self._readers:
+            cast(Prefetcher, reader).expect(self._position.epoch)
 
     def _start(self) -> Prefetcher:
         columns, finish = self._columns, self._finisher()

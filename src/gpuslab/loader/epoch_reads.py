@@ -43,8 +43,8 @@ def epoch_reads(
     batch_rows = min(batch_rows, order.n_rows)
     epoch_rows = sampler.n_rows(Position())
     plan = plan_windows(columns, window_rows, batch_rows, order.shuffle, may_scatter, not has_transform, epoch_rows)
-    # What is read for an epoch that never comes is lost. So a second epoch is always awaited, and where a window costs
-    # requests or much decoding, every one is.
+    # What is read for an epoch that never comes is lost. So the second is read only once the first has ended, and
+    # where a window costs requests or much decoding, each only once it is begun.
     decodes_more = ReadMethod.BUFFERED in plan.methods and bool(order.draws or lead.layout.sharing)
     plan = plan._replace(last_awaited_epoch=math.inf if decodes_more or is_remote(columns) else position.epoch + 1)
     return sampler.requests(position, window_rows, lead.view.band_start if lead.view else lambda rows: rows), plan

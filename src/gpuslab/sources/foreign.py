@@ -55,7 +55,7 @@ class ForeignSource(SliceableSource):
 
     def __init__(self, array: Any) -> None:
         name = f"a {type(array).__module__.partition('.')[0]} {type(array).__name__}"
-        if type(array).__module__.startswith("gpuslab"):
+        if type(array).__module__.startswith("gpuslab") and None in array.shape:
             raise WrongTypeError(f"A {kind_of(array)} has rows of different lengths. Pass it to Feed or batches.")
         if hasattr(array, "tocsr"):
             raise WrongTypeError(f"{name} is sparse, and gpuslab reads SciPy's CSR. Pass array.tocsr().")
