@@ -47,7 +47,10 @@ def environments_folder():
 
 def built_prefix():
     """The environment of today's environment.yml. Checkouts with the same file share one."""
-    prefix = environments_folder() / f"env-{hashlib.sha256(ENVIRONMENT_FILE.read_bytes()).hexdigest()[:12]}"
+    recipe = ENVIRONMENT_FILE.read_bytes()
+    if b"- .[" in recipe:  # it takes its packages from gpuslab's own list
+        recipe += (CHECKOUT / "pyproject.toml").read_bytes()
+    prefix = environments_folder() / f"env-{hashlib.sha256(recipe).hexdigest()[:12]}"
     complete = prefix / ".complete"
     if not complete.exists():
         prefix.parent.mkdir(parents=True, exist_ok=True)

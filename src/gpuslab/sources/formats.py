@@ -55,7 +55,7 @@ def _open_file(file: File, options: Options, remarks: Remarks) -> Opened:
     if options.stored_dtype is not None:
         options.refuse("key split", f"{file.path} is read as bare values")
         return Opened(npy.open_raw(file, options))
-    options.refuse("shape offset", "shape= and offset= are for a file of bare values, and need stored_dtype= too")
+    options.refuse("shape offset", "Without stored_dtype=, this is not read as a file of bare values")
     head = file.read(0, _HEAD_BYTES)
     if head.startswith(NPY_MAGIC):
         return npy.open_npy(file, options, remarks)
