@@ -150,6 +150,14 @@ def test_shards_with_a_picture_beside_them_stay_shards(tmp_path):
     assert_same(np.load(tmp_path / "out.npy"), np.arange(3))
 
 
+def test_content_and_not_a_name_tells_an_image_from_an_array(photos):
+    assert "Give its folder" in command_line("convert", photos / "*/*.png", photos.parent / "x.h5").stderr
+    with h5py.File(photos.parent / "by_name.h5", "w") as file:
+        file["cat.png"] = np.arange(3)
+    assert command_line("convert", f"{photos.parent}/by_name.h5:/cat.png", photos.parent / "x.npy").returncode == 0
+    assert_same(np.load(photos.parent / "x.npy"), np.arange(3))
+
+
 def test_images_in_the_destination_are_never_replaced(photos):
     convert(photos, name="out.zarr")
     inside = photos.rename(photos.parent / "out.zarr/photos")

@@ -9,6 +9,7 @@ from gpuslab.errors import UnreadableError
 _RESAVE = "and write the rows with numpy.save or gpuslab.create"
 _PICKLE = f"a pickle, which gpuslab never loads. If you trust it, load it yourself, {_RESAVE}"
 _KNOWN = {
+    rb"\x89PNG\r\n|\xff\xd8\xff|GIF8[79]a": "an image. Give its folder to gpuslab convert, which makes arrays of it",
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Run git lfs pull",
     rb"/annex/objects/": "a git-annex pointer, not the data. Run git annex get",
     rb"(?is)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|!--|\?xml)": (

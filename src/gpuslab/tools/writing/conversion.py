@@ -29,7 +29,6 @@ from gpuslab.sources.sparse import is_sparse, marked_format
 from gpuslab.sources.text import is_text
 from gpuslab.sources.view import View
 from gpuslab.tools.writing.by_rows import dense_pieces, sparse_pieces
-from gpuslab.tools.writing.image_files import is_image
 from gpuslab.tools.writing.images import convert_images, is_image_folder
 from gpuslab.tools.writing.npz_sink import NpzFile
 from gpuslab.tools.writing.output import Conversion, Output, Written
@@ -58,9 +57,8 @@ def convert(
 ) -> Conversion:
     output = Output(destination, chunk_rows, compression, force)
     folder = os.path.expanduser(sources[0])
-    is_picture = is_image(folder) and not os.path.isdir(folder) and not options.get("stored_dtype")
-    if resize or skip_unreadable or is_picture or is_image_folder(folder):
-        if len(sources) > 1 or os.path.isfile(folder) or is_picture:
+    if resize or skip_unreadable or is_image_folder(folder):
+        if len(sources) > 1 or os.path.isfile(folder):
             raise ArgumentError("Images are converted from one folder. Give it, and then the destination.")
         Options(**options).refuse(" ".join(options), f"{folder} is a folder of images")
         return convert_images(folder, output, resize, skip_unreadable, dtype, shuffle)

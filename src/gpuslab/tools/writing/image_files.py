@@ -36,18 +36,18 @@ def _files_under(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
         yield from _files_under(entry.path, (*above, real)) if entry.is_dir() else [entry.path]
 
 
-def is_image(path: str) -> bool:
+def _is_image(path: str) -> bool:
     return path.lower().endswith(IMAGE_ENDINGS)
 
 
 def has_images(folder: str) -> bool:
-    return os.path.isdir(folder) and any(map(is_image, _files_under(folder)))
+    return os.path.isdir(folder) and any(map(_is_image, _files_under(folder)))
 
 
 def image_files(folder: str) -> ImageFiles:
     """Each folder directly under this one is a class, if it holds images at any depth."""
     files = list(_files_under(folder))
-    paths, strays = list(filter(is_image, files)), [path for path in files if not is_image(path)]
+    paths, strays = list(filter(_is_image, files)), [path for path in files if not _is_image(path)]
     if not paths:
         raise ArgumentError(f"{folder} holds no images. Their names end in one of {' '.join(IMAGE_ENDINGS)}.")
     places = [path[len(folder) :].lstrip("/").split("/")[:-1] for path in paths]
