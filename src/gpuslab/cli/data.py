@@ -18,9 +18,12 @@ _device_option = click.option(
 
 
 def _height_and_width(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[int, ...] | None:
-    if text is not None and len(parse_shape(text, "resize")) > 2:
+    if text is None:
+        return None
+    lengths = parse_shape(text, "resize")
+    if len(lengths) > 2:
         raise click.BadParameter("it must be a height and a width, such as 250x250.")
-    return None if text is None else (parse_shape(text, "resize") * 2)[:2]
+    return lengths[0], lengths[-1]
 
 
 @click.command(short_help="Work out whether data fits a card, and in what chunks.")

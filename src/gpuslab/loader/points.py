@@ -13,7 +13,7 @@ from gpuslab.columns.column import Job
 from gpuslab.columns.read_jobs import read_now
 from gpuslab.common.ram import require_ram
 from gpuslab.common.rows import checked
-from gpuslab.common.sizes import KiB, MiB
+from gpuslab.common.sizes import KiB, MiB, c_strides
 from gpuslab.io.reads import run_jobs
 from gpuslab.sources.axes import is_rows_permuted
 from gpuslab.sources.protocol import Source
@@ -73,8 +73,8 @@ class _Points:
     def __init__(self, view: View, picked: list[int], points: np.ndarray, out: np.ndarray) -> None:
         self._view, self._picked, self._points, self._out = view, picked, points, out
         source = view.source
-        stored = view.kept_axes
-        strides = [abs(view.axes[k].step) * math.prod(source.shape[k + 1 :]) * source.dtype.itemsize for k in stored]
+        stored_strides = c_strides(source.shape, source.dtype.itemsize)
+        strides = [abs(view.axes[k].step) * stored_strides[k] for k in view.kept_axes]
         self._strides = np.array(strides)[picked]
         self._widest = _WIDEST_BOX * (16 if view.is_remote or source.chunks else 1)
 

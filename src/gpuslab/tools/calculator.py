@@ -118,12 +118,11 @@ def plan(
 
 
 def _require_unit(name: str, size: Any) -> None:
-    if isinstance(size, str) and re.fullmatch(r"\s*[\d.]+\s*", size) and size.count(".") < 2 and size.strip(" .0"):
-        number = float(size)
-        if number < _FEWEST_BYTES:
-            meant = f"{number:g}{'GB' if number < 500 else 'MiB'}"  # nvidia-smi counts in MiB
-            meant = f"{number:.0%}" if number < 1 and name != "size" else meant
-            raise ArgumentError(f"{name}={size.strip()} has no unit, and so counts bytes. Did you mean {meant}?")
+    is_bare = isinstance(size, str) and re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*", size)
+    if is_bare and 0 < (number := float(size)) < _FEWEST_BYTES:
+        meant = f"{number:g}{'GB' if number < 500 else 'MiB'}"  # nvidia-smi counts in MiB
+        meant = f"{number:.0%}" if number < 1 and name != "size" else meant
+        raise ArgumentError(f"{name}={size.strip()} has no unit, and so counts bytes. Did you mean {meant}?")
 
 
 def _imagined(size: Size | None, row: Any, shape: Any, dtype: Any) -> Array:

@@ -69,16 +69,10 @@ class Output:
         self.path, self.format, self.key = Path(os.path.realpath(match[1])), _FORMATS[match[2].lower()], match[3]
         self._chunk_rows = None if chunk_rows is None else whole_number(chunk_rows, "chunk_rows", 1)
         self._compression, self._force = compression or _COMPRESSIONS[self.format][0], force
-        if self._compression not in _COMPRESSIONS[self.format]:
-            raise ArgumentError(
-                f"{self.format} has no compression {compression!r}. "
-                + (
-                    "Write to .h5 or .zarr."
-                    if self.format.startswith("np")
-                    else f"Choose from {', '.join(_COMPRESSIONS[self.format])}."
-                )
-            )
         self.is_bare = self.format in ("npy", "npz")  # it holds one array, and nothing about it
+        if self._compression not in _COMPRESSIONS[self.format]:
+            advice = "Write to .h5 or .zarr" if self.is_bare else f"Choose from {', '.join(_COMPRESSIONS[self.format])}"
+            raise ArgumentError(f"{self.format} has no compression {compression!r}. {advice}.")
         if self.is_bare and (self.key or chunk_rows):
             raise ArgumentError(
                 f"An {self.format} file is written with neither keys nor chunks. Write to .h5 or .zarr."
