@@ -5,6 +5,7 @@ import collections
 import contextlib
 import multiprocessing
 import socket
+import tempfile
 from functools import partial
 
 import numpy as np
@@ -52,6 +53,12 @@ def with_gpuslab(name, options, epochs, host_memory=None):
     with gpuslab.batches(f"s3://bucket/{name}", batch_size=BATCH, storage_options=options, progress=False) as batches:
         for _ in range(epochs):
             collections.deque(batches, 0)
+
+
+def into_an_empty_cache(folder, read, *arguments):
+    gpuslab.configure(cache=tempfile.mkdtemp(dir=folder))
+    read(*arguments)
+    gpuslab.configure(cache=None)
 
 
 def fsspec_store(name, options):
@@ -112,16 +119,21 @@ def with_latency(folder):
         download = {
             "a download (target: 0.7)": lambda: s3fs.S3FileSystem(**far).cat_file("bucket/x.npy", end=data.nbytes)
         }
-        cases = [("x.npy", 1, None, download), ("x.npy", 1, TOO_LITTLE_FOR_THE_FILE, download), ("x.h5", 1, None, {})]
+        in_blocks = partial(with_gpuslab, "x.npy", host_memory=TOO_LITTLE_FOR_THE_FILE)
+        cases = [
+            ("x.npy", 1, partial(with_gpuslab, "x.npy"), download),
+            ("x.npy, in blocks", 1, in_blocks, download),
+            ("x.npy, in blocks, with a cache", 1, partial(into_an_empty_cache, folder, in_blocks), download),
+            ("x.h5", 1, partial(with_gpuslab, "x.h5"), {}),
+        ]
         for epochs in (1, 8):
             stores = {"fsspec (target: 1.5)": fsspec_store, "obstore (target: 1)": obstore_store}
             peers = {f"zarr, {k}": partial(with_zarr, of("x.zarr", far), sampler, epochs) for k, of in stores.items()}
-            cases.append(("x.zarr", epochs, None, peers))
-        for name, epochs, host_memory, peers in cases:
+            cases.append(("x.zarr", epochs, partial(with_gpuslab, "x.zarr"), peers))
+        for label, epochs, read, peers in cases:
             ours = {"near": near, "far": far, "itself": far}
-            runs = {k: partial(with_gpuslab, name, options, epochs, host_memory) for k, options in ours.items()}
+            runs = {k: partial(read, options, epochs) for k, options in ours.items()}
             seconds = interleaved({k: once(run) for k, run in {**runs, **peers}.items()}, rounds=3)
             speeds = [f"{epochs * data.nbytes / np.median(seconds[k]) / 1e6:.0f}" for k in ("near", "far")]
-            label = f"{name}, in blocks" if host_memory else name
             rows += [(label, epochs, *speeds, k, ratio(seconds[k], seconds["far"])) for k in ("itself", *peers)]
     report("251 MB, from opening to closing", ["file", "epochs", "MB/s", "with 30 ms", "speed over", "ratio"], rows)

@@ -118,6 +118,81 @@ def test_damaged_entries_and_a_deleted_cache_cost_a_fetch(tmp_path, web):
     assert bytes_sent_for_an_epoch(web, array) == 0
 
 
+@pytest.fixture(scope="module")
+def large():
+    return np.arange(6001 * 777, dtype="i4").reshape(6001, 777)  # 18.7 MB, and no value twice
+
+
+def run_epoch(array, expected, **options):
+    """In blocks of 155 kB."""
+    options = {"batch_size": 64, "block_rows": 50, "window_rows": 2000, **options}
+    for rows, values in gpuslab.batches(np.arange(len(expected)), array, **options):
+        assert_same(values, expected[rows])
+
+
+@pytest.mark.parametrize("dtype", [None, "f8"])
+@pytest.mark.parametrize("size", ["100MB", "2GB"])
+def test_a_shuffled_epoch_fills_it_with_few_requests(tmp_path, web, large, size, dtype):
+    new_run(tmp_path, size)
+    array = gpuslab.open(f"{web.url}/{write_npy(tmp_path, large).name}", dtype=dtype)
+    assert_same(array[3000], large[3000].astype(array.dtype))
+    assert web.sent <= 3 * 2**18  # the header's block, and the row's
+    web.requests.clear()
+    run_epoch(array, large.astype(array.dtype))
+    assert len(web.requests) < 24 and web.sent < 1.2 * large.nbytes  # of 120 blocks; a short one is fetched alone
+
+
+def test_data_past_its_size_is_fetched_by_the_block(tmp_path, web, large):
+    new_run(tmp_path, "70MB")
+    url = f"{web.url}/{write_npy(tmp_path, large).name}"
+    for number in range(4):
+        assert_same(gpuslab.open(f"{url}?copy={number}"), large)
+    web.sent = 0
+    run_epoch(gpuslab.open(url), large)
+    assert large.nbytes < web.sent < 3 * large.nbytes  # each read is rounded to the cache's blocks, and no further
+    assert sum(path.stat().st_size for path in entries(tmp_path)) <= 70e6
+
+
+def test_an_object_that_is_replaced_while_it_fills(tmp_path, web, large):
+    new_run(tmp_path)
+    url = f"{web.url}/{write_npy(tmp_path, large).name}"
+    array = gpuslab.open(url)
+    assert_same(array[:1500], large[:1500])
+    write_npy(tmp_path, large + 1)
+    with pytest.raises(gpuslab.GpuslabError, match="after it was opened"):
+        run_epoch(array, large)
+    run_epoch(gpuslab.open(url), large + 1)
+
+
+def damage(path, random):
+    size, kind = path.stat().st_size, random.integers(4)
+    with open(path, "r+b") as file:
+        if kind == 0:
+            path.unlink()
+        elif kind == 1:
+            file.truncate(random.integers(size + 1))
+        else:  # in the header and the checksums, or anywhere
+            file.seek(random.integers(200 if kind == 2 else size + 1))
+            file.write(random.bytes(3))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_drawn_reads_between_drawn_damage(tmp_path, web, large, seed):
+    random, size = np.random.default_rng(seed), ["9MB", "100MB", "2GB"][seed % 3]
+    url = f"{web.url}/{[write_npy, write_hdf5][seed % 2](tmp_path, large).name}"
+    for step in range(16):
+        if step % 8 == 0:
+            new_run(tmp_path, size)
+            array = gpuslab.open(url)
+        start = random.integers(len(large))
+        rows = slice(start, start + int(2 ** random.uniform(0, 12)))
+        assert_same(array[rows], large[rows])
+        if step % 3 == 2:
+            run_epoch(array, large, seed=step, block_rows=int(random.integers(20, 400)))
+        if found := entries(tmp_path):
+            damage(sorted(found)[random.integers(len(found))], random)
+
+
 def test_a_cache_that_cannot_be_written_warns(tmp_path, web):
     (tmp_path / "cache").touch()
     new_run(tmp_path)

@@ -87,7 +87,8 @@ def scatter_jobs(view: View, rows: np.ndarray, outs: Sequence[np.ndarray]) -> It
     stored_rows = as_vector(pick(view.axes[0], rows))
     order = sorting_order(stored_rows)
     stored_rows, addresses = stored_rows[order], np.repeat(origins, lengths)[order] + order * row_bytes
-    step = max(1, ROW_JOB_BYTES // row_bytes, -(-len(rows) // settings.threads(view.is_remote)))
+    n_jobs = settings.threads() * (2 if view.is_remote else 1)  # a cache is filled by few, long requests
+    step = max(1, ROW_JOB_BYTES // row_bytes, -(-len(rows) // n_jobs))
     for start in range(0, len(rows), step):
         yield partial(_scatter, view, stored_rows[start : start + step], addresses[start : start + step], outs)
 

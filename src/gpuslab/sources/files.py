@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
-import errno
 import io
 import os
 import weakref
-from typing import IO, Any, Iterable
+from typing import IO, Any, Iterable, Sequence
+
+import numpy as np
 
 from gpuslab.common.sizes import KiB
 from gpuslab.errors import MissingFileError, UnreadableError
+from gpuslab.sources.targets import Run, Targets
 from gpuslab.sources.versions import FileVersion, Versions, changed
-
-MOST_TARGETS = 1024  # of one vectored read: the system's IOV_MAX
-
-# os.preadv wants a Python object for each target, which costs more than copying a row does.
-_preadv = ctypes.CDLL(None, use_errno=True).preadv
-_preadv.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_int64]
-_preadv.restype = ctypes.c_ssize_t
 
 
 class File:
@@ -30,6 +24,18 @@ class File:
     def read_into(self, buffer: memoryview, offset: int) -> None:
         """Fill `buffer`, or raise."""
         raise NotImplementedError
+
+    def scatter(self, runs: Sequence[Run], targets: Targets) -> None:
+        """Fill the targets of these runs, which ascend in the file, or raise."""
+        for start, stop, offset in runs:
+            data = np.empty((stop - start) * targets.size, np.uint8)
+            self.read_into(data.data, offset)
+            targets.copy(data, start, stop)
+
+    @property
+    def can_scatter(self) -> bool:
+        """Whether `scatter` saves a copy."""
+        return False
 
     def require_unchanged(self) -> None:
         raise NotImplementedError
@@ -114,15 +120,9 @@ class OpenFile(File):
                 raise OSError(f"the file is truncated: it ends before byte {offset + len(buffer):,}")
             buffer, offset = buffer[count:], offset + count
 
-    def read_to_targets(self, table: int, n_targets: int, nbytes: int, offset: int) -> None:
-        """Read `nbytes` in all to the (address, length) pairs that lie at the address `table`."""
-        attempts = 0
-        while (count := _preadv(self.descriptor, table, n_targets, offset)) != nbytes:
-            if count < 0 and (code := ctypes.get_errno()) != errno.EINTR:
-                raise OSError(code, os.strerror(code))
-            attempts += 1
-            if attempts == 3:  # a signal can cut a read short, but not every time
-                raise OSError(f"the file is truncated: it ends before byte {offset + nbytes:,}")
+    def scatter(self, runs: Sequence[Run], targets: Targets) -> None:
+        for run in runs:
+            targets.read(self.descriptor, *run)
 
     def announce(self, first_offset: int, extents: Iterable[tuple[int, int]]) -> None:
         """Have the disk fetch all these (offset, length) at once, unless the first is in the page cache."""

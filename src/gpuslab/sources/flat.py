@@ -11,8 +11,9 @@ import numpy as np
 from gpuslab.common.rows import runs_of
 from gpuslab.common.sizes import KiB, MiB
 from gpuslab.sources import direct, mapped
-from gpuslab.sources.files import MOST_TARGETS, File, OpenFile
+from gpuslab.sources.files import File, OpenFile
 from gpuslab.sources.protocol import Details, details_of
+from gpuslab.sources.targets import Run, Targets
 
 if TYPE_CHECKING:
     from gpuslab.sources.checksums import Checksum
@@ -51,11 +52,24 @@ class FlatRows:
             self._read_bytes(buffer[done : done + length], offset)
             done += length
 
+    @property
+    def can_scatter(self) -> bool:
+        return self.file.can_scatter
+
+    def scatter(self, rows: np.ndarray, addresses: np.ndarray) -> None:
+        """Read each row to its own address, where the caller keeps room for it. A run of rows is one read."""
+        self.file.scatter(self._locate(rows, runs_of(rows)), Targets(addresses, self._row_bytes))
+        self.end_read(len(rows) * self._row_bytes)
+
     def end_read(self, nbytes: int) -> None:
         """Raises unless what was just read can be trusted."""
         self.file.require_unchanged()
         if self.checksum:
             self.checksum.count(self.file, nbytes)
+
+    def _locate(self, rows: np.ndarray, runs: list[tuple[int, int]]) -> list[Run]:
+        offsets = (self.offset + rows[[start for start, _ in runs]] * self._row_bytes).tolist()
+        return [(start, stop, offset) for (start, stop), offset in zip(runs, offsets)]
 
     def _read_bytes(self, buffer: memoryview, offset: int) -> None:
         self._fetch(buffer, offset)
@@ -74,7 +88,10 @@ class RowMajorFile(FlatRows):
     def __init__(self, file: Any, name: str, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
         super().__init__(file, name, offset, shape, dtype)
         self._direct = direct.direct_reader(file, shape[0] * self._row_bytes)
-        self.can_scatter = self._direct is None
+
+    @property
+    def can_scatter(self) -> bool:
+        return self._direct is None
 
     def permuted(self, order: Sequence[int]) -> TransposedFile:
         return TransposedFile(self, order)
@@ -88,7 +105,7 @@ class RowMajorFile(FlatRows):
             np.take(span, rows - first, axis=0, out=out, mode="clip")
         else:
             buffer = bytes_of(out)
-            for start, stop, offset in self._announced(rows, runs):
+            for start, stop, offset in self._locate(rows, runs):
                 self._read_bytes(buffer[start * row_bytes : stop * row_bytes], offset)
         self.end_read(out.nbytes)
 
@@ -97,25 +114,11 @@ class RowMajorFile(FlatRows):
             self.file.announce(offsets[0], zip(offsets, lengths))
         super().read_stretches(offsets, lengths, out)
 
-    def scatter(self, rows: np.ndarray, addresses: np.ndarray) -> None:
-        """Read each row to its own address, where the caller keeps room for it. A run of rows is one read."""
-        table = np.empty((len(rows), 2), np.uintp)
-        table[:, 0], table[:, 1] = addresses, self._row_bytes
-        table_address, entry_bytes = table.ctypes.data, table.strides[0]
-        for start, stop, offset in self._announced(rows, runs_of(rows)):
-            for at in range(start, stop, MOST_TARGETS):
-                count, skipped = min(stop - at, MOST_TARGETS), (at - start) * self._row_bytes
-                self.file.read_to_targets(
-                    table_address + at * entry_bytes, count, count * self._row_bytes, offset + skipped
-                )
-        self.end_read(len(rows) * self._row_bytes)
-
-    def _announced(self, rows: np.ndarray, runs: list[tuple[int, int]]) -> list[tuple[int, int, int]]:
-        """Each run with its offset in the file, once the disk knows of them all."""
-        offsets = (self.offset + rows[[start for start, _ in runs]] * self._row_bytes).tolist()
-        located = [(start, stop, offset) for (start, stop), offset in zip(runs, offsets)]
-        if self._direct is None or len(rows) * self._row_bytes < len(runs) * direct.SMALLEST_READ:
-            self.file.announce(offsets[0], ((at, (stop - start) * self._row_bytes) for start, stop, at in located))
+    def _locate(self, rows: np.ndarray, runs: list[tuple[int, int]]) -> list[Run]:
+        """Also lets the disk know of them all."""
+        located, row_bytes = super()._locate(rows, runs), self._row_bytes
+        if self._direct is None or len(rows) * row_bytes < len(runs) * direct.SMALLEST_READ:
+            self.file.announce(located[0][2], ((at, (stop - start) * row_bytes) for start, stop, at in located))
         return located
 
     def _fetch(self, buffer: memoryview, offset: int) -> None:

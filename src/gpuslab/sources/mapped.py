@@ -11,7 +11,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from gpuslab.sources.files import MOST_TARGETS
+from gpuslab.sources.targets import MOST_TARGETS
 
 _copy = ctypes.CDLL(None, use_errno=True).process_vm_readv
 _copy.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_ulong]

@@ -6,21 +6,20 @@ import functools
 import json
 import re
 import time
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Mapping, Sequence
 
-import numpy as np
 from isal import isal_zlib
 
-from gpuslab.common.rows import true_runs
-from gpuslab.common.sizes import KiB
 from gpuslab.errors import MissingFileError, UnreadableError, warn_once
 from gpuslab.sources import replies
+from gpuslab.sources.cached_file import CachedFile
 from gpuslab.sources.clients import fresh_info
 from gpuslab.sources.disk_cache import DiskCache, disk_cache
 from gpuslab.sources.endpoints import Endpoint, is_denial
 from gpuslab.sources.files import File
 from gpuslab.sources.magic import ZARR_METADATA
 from gpuslab.sources.remote_versions import ObjectVersion
+from gpuslab.sources.targets import Run, Targets
 from gpuslab.sources.versions import Versions, changed, warn_of_doubt
 from gpuslab.sources.zarr_stores import joined, names_under
 
@@ -28,7 +27,6 @@ _METADATA = (*ZARR_METADATA, ".zattrs", ".zmetadata")
 _BUCKETS = ("s3://", "s3a://", "gs://", "gcs://")
 _NO_SUCH_KEY = "gpuslab-absent-key"
 _CLOCK_SLACK = 2  # seconds, since HTTP dates have whole ones
-_CACHED_BLOCK = 256 * KiB
 _ABSENT = ObjectVersion(size=-1)
 
 
@@ -51,41 +49,40 @@ class RemoteFile(File):
 
     def read(self, offset: int, count: int) -> bytes:
         count = max(0, min(count, self.size - offset))
-        if count and _cache_for(self._endpoint, self._version) is None:
+        if count and self._cached() is None:
             return self._fetch(offset, count)
         return super().read(offset, count)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         if offset + len(buffer) > self.size:
             raise OSError(f"the file is truncated: it ends before byte {offset + len(buffer):,}")
-        if cache := _cache_for(self._endpoint, self._version):
-            self._read_through(cache, buffer, offset)
+        if buffer and (cached := self._cached()):
+            cached.read_into(buffer, offset)
         elif buffer:
             buffer[:] = self._fetch(offset, len(buffer))
 
-    def _read_through(self, cache: DiskCache, buffer: memoryview, offset: int) -> None:
-        """Its blocks lie at fixed places, since the next epoch asks for other ranges."""
-        url, parts, is_absent = self._endpoint.url, [], []
-        while buffer:
-            number, skipped = divmod(offset, _CACHED_BLOCK)
-            part, buffer = buffer[: _CACHED_BLOCK - skipped], buffer[_CACHED_BLOCK - skipped :]
-            found = cache.recall(url, number, skipped, part)
-            is_absent.append(not (found and found[0].confirms(self._version)))
-            parts.append((number, skipped, part))
-            offset += len(part)
-        for start, stop in true_runs(np.array(is_absent)) if any(is_absent) else ():
-            offset = parts[start][0] * _CACHED_BLOCK
-            data = self._fetch(offset, min((stop - start) * _CACHED_BLOCK, self.size - offset))
-            try:
-                self.require_unchanged()  # or another object's bytes would be kept under this version
-            except UnreadableError:
-                raise
-            except OSError as error:
-                raise UnreadableError(f"{error}.") from None
-            for number, skipped, part in parts[start:stop]:
-                block = data[(at := number * _CACHED_BLOCK - offset) : at + _CACHED_BLOCK]
-                part[:] = memoryview(block)[skipped : skipped + len(part)]
-                cache.remember(url, number, self._version, block)
+    @property
+    def can_scatter(self) -> bool:
+        cached = self._cached()
+        return cached is not None and cached.fits
+
+    def scatter(self, runs: Sequence[Run], targets: Targets) -> None:
+        cached = self._cached()
+        super().scatter(cached.scatter(runs, targets) if cached else runs, targets)
+
+    def _cached(self) -> CachedFile | None:
+        cache = _cache_for(self._endpoint, self._version)
+        return CachedFile(cache, self._endpoint.url, self._version, self._fetch_for_the_cache) if cache else None
+
+    def _fetch_for_the_cache(self, offset: int, count: int) -> bytes:
+        data = self._fetch(offset, count)
+        try:
+            self.require_unchanged()  # or another object's bytes would be kept under this version
+        except UnreadableError:
+            raise
+        except OSError as error:
+            raise UnreadableError(f"{error}.") from None
+        return data
 
     def _fetch(self, offset: int, count: int) -> bytes:
         def request(system: Any, path: str) -> tuple[bytes, ObjectVersion]:
