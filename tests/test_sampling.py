@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from gpuslab.sampling.order import Blocking, Layout, Order, default_blocking
 from gpuslab.sampling.permutations import permuted, shuffled, spread
 from gpuslab.sampling.shares import split_epoch
+from gpuslab.sampling.streams import stream_of
 from tests.support import examples
 
 
@@ -85,6 +86,14 @@ def test_every_row_once_however_the_ranks_change(order, epoch, earlier, world):
 def test_starting_anywhere_gives_the_same_rows(order, data):
     split, start = split_epoch(order, 3, 1), data.draw(st.integers(0, order.n_rows))
     assert served(split, start=start) == served(split)[start:]
+
+
+def test_a_long_stream_is_the_same_in_any_parts():
+    order, random = order_of(30_001, block=3, offset=1), np.random.default_rng(0)
+    whole, stream = stream_of(order, 0, 1).rows(0, order.n_rows), stream_of(order, 0, 1)
+    for start in [*range(0, order.n_rows, 700), *random.integers(order.n_rows, size=50).tolist()]:
+        stop = min(start + 700, order.n_rows)
+        assert stream.rows(start, stop).tolist() == whole[start:stop].tolist()
 
 
 @pytest.mark.parametrize("shuffle", [True, False])

@@ -14,6 +14,8 @@ from gpuslab.sampling.permutations import key_of, permuted, spread
 _FEWEST_PORTIONS, _USUAL_PORTIONS, _MOST_PORTIONS = 16, 32, 256
 _MOST_PLACED_ROWS = 2**22  # more windows than this lie so close that those with close numbers overlap too
 
+_TURNS_AT_ONCE = 2048  # several windows' blocks, which take little longer to draw than one window's
+
 
 class Stream(Protocol):
     length: int
@@ -81,6 +83,7 @@ class _Blocks:
         self._key = key
         self._n_blocks, self._short_size = divmod(self.length, self._size)
         self._short_start = key_of(key, "short block") % (self._n_blocks + 1) * self._size
+        self._drawn = 0, np.empty(0, np.int64)  # a turn, and the blocks from that one on
 
     def rows(self, start: int, stop: int) -> np.ndarray:
         short_start, short_stop = self._short_start, self._short_start + self._short_size
@@ -97,8 +100,16 @@ class _Blocks:
             return np.empty(0, np.int64)
         turns = np.arange(start // self._size, -(-stop // self._size))
         edges = np.append(turns, turns[-1] + 1) * self._size
-        shifts = (spread(turns, self._n_blocks, self._key) - turns) * self._size
+        shifts = (self._blocks(int(turns[0]), int(turns[-1]) + 1) - turns) * self._size
         return np.arange(start, stop) + np.repeat(shifts, np.diff(edges.clip(start, stop)))
+
+    def _blocks(self, start: int, stop: int) -> np.ndarray:
+        """Those of these turns."""
+        first, blocks = self._drawn
+        if start < first or stop > first + len(blocks):
+            turns = np.arange(start, min(max(stop, start + _TURNS_AT_ONCE), self._n_blocks))
+            self._drawn = first, blocks = start, spread(turns, self._n_blocks, self._key)
+        return blocks[start - first : stop - first]
 
 
 class _Drawn:
