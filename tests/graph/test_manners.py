@@ -1,5 +1,6 @@
 """`load` takes what `theano.shared` takes, and its variable behaves as that one's."""
 
+import inspect
 import pickle
 import shutil
 
@@ -200,3 +201,20 @@ def test_a_pickle_opens_without_its_data(tmp_path, kind):
 
     shutil.move(tmp_path / "there", folder)
     assert_same(one_pass(pickle.loads(again)[-1]), X[50:] * 2)
+
+
+def test_a_wrong_argument_names_no_private_class(tmp_path):
+    data = np.zeros((4, 3), "f4")
+    with gpuslab.create(tmp_path / "x.npy", 3, "f4") as writer:
+        writer.append(data)
+        feeds = [kind(data, batch_size=2) for kind in (gpuslab.batches, gpuslab.Feed)]
+        owners = [gpuslab.open(data), gpuslab.load(data), writer, *feeds]
+        methods = [
+            getattr(owner, name)
+            for owner in owners
+            for name, method in inspect.getmembers(type(owner), inspect.isfunction)
+            if name[0] != "_" and method.__module__.startswith("gpuslab") and not inspect.getfullargspec(method).varkw
+        ]
+        for call in [gpuslab.batches, gpuslab.Feed, *methods]:
+            with pytest.raises(TypeError, match=r"^(Feed\.)?\w+\(\) got an unexpected keyword argument 'sede'"):
+                call(sede=1)

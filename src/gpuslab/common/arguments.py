@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import difflib
 import operator
-from typing import Any, Iterable, Sequence
+import types
+from typing import Any, Iterable, Sequence, TypeVar
 
 from gpuslab.errors import ArgumentError, WrongTypeError
+
+Class = TypeVar("Class", bound=type)
 
 _MADE_BY = {
     "Contents": "info",
@@ -29,6 +32,14 @@ def require_known(given: Iterable[str], function: str, known: Sequence[str]) -> 
         if name not in known:
             guess = "".join(f" Did you mean {each}=?" for each in difflib.get_close_matches(name, known, 1))
             raise WrongTypeError(f"gpuslab.{function} has no argument {name!r}.{guess} It takes {', '.join(known)}.")
+
+
+def unnamed_in_errors(private: Class) -> Class:
+    """Python's own errors for a wrong argument then name the method alone, as they do before Python 3.10."""
+    for method in vars(private).values():
+        if isinstance(method, types.FunctionType):
+            method.__qualname__ = method.__name__
+    return private
 
 
 def kind_of(value: Any) -> str:

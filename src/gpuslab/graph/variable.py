@@ -9,6 +9,7 @@ from typing import Any, Callable, Iterator, NoReturn, Sequence
 import numpy as np
 
 import gpuslab.graph.rewrite  # noqa: F401 (registers the rewrite, also when a variable is unpickled)
+from gpuslab.common.arguments import unnamed_in_errors
 from gpuslab.device.choice import backend_for
 from gpuslab.device.ledger import Allowance
 from gpuslab.errors import WrongTypeError, warn_once
@@ -63,6 +64,7 @@ def _require_shape(view: View, tensor_type: fw.TensorType) -> None:
 
 
 @stable_name
+@unnamed_in_errors
 class DatasetVariable(fw.TensorVariable, Looks):
     """A read-only tensor with the methods of a shared variable. Only the rows that a function uses are read."""
 

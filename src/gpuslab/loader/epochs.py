@@ -11,7 +11,7 @@ from typing import Any, Callable, Generic, Iterator, Mapping, Protocol, Sequence
 
 from gpuslab.columns.column import Column
 from gpuslab.columns.dense import DenseColumn
-from gpuslab.common.arguments import whole_number
+from gpuslab.common.arguments import unnamed_in_errors, whole_number
 from gpuslab.common.shown import ShownInJupyter
 from gpuslab.errors import ArgumentError, RowIndexError, WrongTypeError, warn_once
 from gpuslab.io import workers
@@ -41,6 +41,7 @@ class Reader(Protocol):
     def close(self) -> None: ...
 
 
+@unnamed_in_errors
 class Epochs(Generic[Item], ShownInJupyter):
     """Each pass of a `for` loop is the next epoch, or the rest of one that was left early.
 

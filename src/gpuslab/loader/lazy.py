@@ -7,6 +7,7 @@ from typing import Any, Iterator
 
 import numpy as np
 
+from gpuslab.common.arguments import unnamed_in_errors
 from gpuslab.errors import ArgumentError, ReadOnlyError
 from gpuslab.io.scan import scan
 from gpuslab.loader import indexing
@@ -26,6 +27,7 @@ _WRITING = {"fill", "itemset", "partition", "put", "resize", "setfield", "sort"}
 
 
 @stable_name
+@unnamed_in_errors
 class LazyArray(Looks):
     """A read-only array that stays where it is stored.
 

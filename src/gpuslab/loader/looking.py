@@ -7,7 +7,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from gpuslab.common.arguments import whole_number
+from gpuslab.common.arguments import unnamed_in_errors, whole_number
 from gpuslab.common.shown import ShownInJupyter, display
 from gpuslab.common.sizes import MiB
 from gpuslab.loader.indexing import read_to_ram
@@ -30,6 +30,7 @@ def sampled_rows(view: View, n: int, seed: int) -> np.ndarray:
     return np.sort(whole_bands[which] + within)
 
 
+@unnamed_in_errors
 class Looks(ShownInJupyter):
     _view: View
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Iterator, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from gpuslab.columns.casts import checked_cast
-from gpuslab.common.arguments import whole_number
+from gpuslab.common.arguments import unnamed_in_errors, whole_number
 from gpuslab.errors import ArgumentError, GpuslabWarning, WrongTypeError
 from gpuslab.io.scan import scan
 from gpuslab.loader.lazy import LazyArray
@@ -80,6 +80,7 @@ def _array(key: str, row_shape: Any, dtype: Any) -> _Array:
     return _Array(key, shape, numeric_dtype(dtype))
 
 
+@unnamed_in_errors
 class Writer:
     """Use it in a `with` block. An exception that leaves the block discards all rows.
 
