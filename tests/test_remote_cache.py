@@ -1,14 +1,19 @@
 """The disk cache saves fetches, and never gives another version's bytes."""
 
+import itertools
 import os
 import subprocess
+import threading
 import time
 
+import filelock
 import numpy as np
 import pytest
 
 import gpuslab
 from gpuslab import runtime
+from gpuslab.io import workers
+from gpuslab.sources import disk_cache
 from tests import servers
 from tests.support import FORMATS, assert_same, python_command, sample, write_hdf5, write_npy, write_zarr2
 
@@ -130,27 +135,87 @@ def run_epoch(array, expected, **options):
         assert_same(values, expected[rows])
 
 
-@pytest.mark.parametrize("dtype", [None, "f8"])
 @pytest.mark.parametrize("size", ["100MB", "2GB"])
-def test_a_shuffled_epoch_fills_it_with_few_requests(tmp_path, web, large, size, dtype):
+def test_a_shuffled_epoch_fills_it_with_few_requests(tmp_path, web, large, size):
     new_run(tmp_path, size)
-    array = gpuslab.open(f"{web.url}/{write_npy(tmp_path, large).name}", dtype=dtype)
-    assert_same(array[3000], large[3000].astype(array.dtype))
-    assert web.sent <= 3 * 2**18  # the header's block, and the row's
+    array = gpuslab.open(f"{web.url}/{write_npy(tmp_path, large).name}")
     web.requests.clear()
-    run_epoch(array, large.astype(array.dtype))
-    assert len(web.requests) < 24 and web.sent < 1.2 * large.nbytes  # of 120 blocks; a short one is fetched alone
+    run_epoch(array, large)
+    assert len(web.requests) == 5 and web.sent < large.nbytes + 2**19  # in place of 120
 
 
-def test_data_past_its_size_is_fetched_by_the_block(tmp_path, web, large):
+def test_a_peek_takes_the_room_of_its_blocks(tmp_path, web, large):
+    new_run(tmp_path, "2GB")
+    array = gpuslab.open(f"{web.url}/{write_npy(tmp_path, large).name}")
+    for _ in range(2):
+        assert_same(array[3000], large[3000])
+        assert web.sent == 2**19 and sum(path.stat().st_size for path in entries(tmp_path)) < 2**20
+
+
+@pytest.mark.parametrize("part", [{"shard": (0, 8)}, {"rows": np.arange(6000).reshape(-1, 100)[::8].ravel()}])
+def test_a_small_part_is_fetched_by_the_block(tmp_path, web, large, part):
+    new_run(tmp_path)
+    run_epoch(gpuslab.open(f"{web.url}/{write_npy(tmp_path, large).name}"), large, window_rows=200, **part)
+    assert web.sent < large.nbytes / 2
+
+
+def test_data_past_its_size_is_fetched_side_by_side(tmp_path, web, large):
     new_run(tmp_path, "70MB")
     url = f"{web.url}/{write_npy(tmp_path, large).name}"
     for number in range(4):
         assert_same(gpuslab.open(f"{url}?copy={number}"), large)
-    web.sent = 0
-    run_epoch(gpuslab.open(url), large)
+    gpuslab.configure(host_memory="32MiB")  # too little to hold the file
+    array, web.sent = gpuslab.open(url), 0
+    waiting, all_arrived = itertools.count(1), threading.Event()
+
+    def await_sixteen(path):
+        if next(waiting) == 16:
+            all_arrived.set()
+        return None if all_arrived.wait(20) else 400
+
+    web.fault = await_sixteen
+    run_epoch(array, large)
     assert large.nbytes < web.sent < 3 * large.nbytes  # each read is rounded to the cache's blocks, and no further
     assert sum(path.stat().st_size for path in entries(tmp_path)) <= 70e6
+
+
+def test_a_failure_ends_the_fetching(tmp_path, web, large):
+    new_run(tmp_path)
+    gpuslab.configure(host_memory="32MiB")  # so that a job makes many short requests
+    array = gpuslab.open(f"{web.url}/{write_npy(tmp_path, large).name}")
+    count = itertools.count()
+    web.fault = lambda path: time.sleep(0.05) if next(count) else 400
+    with pytest.raises(gpuslab.GpuslabError, match="400"):
+        run_epoch(array, large)
+    while workers.is_busy():
+        time.sleep(0.01)
+    assert next(count) < 36  # of 72
+
+
+def test_an_object_that_is_replaced_for_one_request(tmp_path, web, large):
+    new_run(tmp_path)
+    path = write_npy(tmp_path, large)
+    array, saved = gpuslab.open(f"{web.url}/{path.name}"), path.read_bytes()
+    write_npy(tmp_path, large + 1)
+    web.requests.clear()
+    web.fault = lambda name: path.write_bytes(saved) and None if web.requests else None
+    with pytest.raises(gpuslab.GpuslabError, match="replaced"):
+        array[3000:3100].copy()
+    path.write_bytes(saved)
+    assert_same(array[3000:3100], large[3000:3100])
+
+
+def test_a_lock_that_is_never_released_is_awaited_once(tmp_path, web, monkeypatch):
+    new_run(tmp_path)
+    array = gpuslab.open(f"{web.url}/{WRITERS['zarr'](tmp_path, X).name}")
+    assert_same(array[0], X[0])
+    monkeypatch.setattr(disk_cache, "_SECONDS_FOR_THE_LOCK", 0.05)
+    with filelock.FileLock(next(tmp_path.glob("cache/*")) / "lock"):
+        waits, acquire = [], filelock.FileLock.acquire
+        monkeypatch.setattr(filelock.FileLock, "acquire", lambda *a, **k: waits.append(1) or acquire(*a, **k))
+        with pytest.warns(gpuslab.GpuslabWarning, match="can't be written"):
+            assert_same(array, X)
+    assert len(waits) == 1
 
 
 def test_an_object_that_is_replaced_while_it_fills(tmp_path, web, large):

@@ -74,8 +74,12 @@ def read_now(view: View, rows: Rows, out: np.ndarray | None = None) -> np.ndarra
     return out
 
 
-def can_scatter(view: View) -> bool:
-    return getattr(view.source, "can_scatter", False) and view.is_verbatim and view.row_bytes >= _SMALL_ROW_BYTES
+def prepare_scatter(view: View, epoch_rows: int) -> bool:
+    """Gives whether `scatter_jobs` is the best way to read so many of its rows."""
+    prepare = getattr(view.source, "prepare_scatter", None)
+    if prepare is None or not view.is_verbatim or view.row_bytes < _SMALL_ROW_BYTES:
+        return False
+    return prepare(view.axes[0], epoch_rows)
 
 
 def scatter_jobs(view: View, rows: np.ndarray, outs: Sequence[np.ndarray]) -> Iterator[Job]:

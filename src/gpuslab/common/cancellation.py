@@ -19,6 +19,11 @@ class _Job(threading.local):
 job = _Job()
 
 
+def check() -> None:
+    if job.is_cancelled():
+        raise CancelledError
+
+
 def sleep(seconds: float) -> None:
     end = time.monotonic() + seconds
     while not job.is_cancelled():
@@ -31,8 +36,7 @@ def sleep(seconds: float) -> None:
 @contextlib.contextmanager
 def holding(lock: threading.Lock) -> Iterator[None]:
     while not lock.acquire(timeout=_SECONDS_BETWEEN_LOOKS):
-        if job.is_cancelled():
-            raise CancelledError
+        check()
     try:
         yield
     finally:

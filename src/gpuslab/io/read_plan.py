@@ -8,7 +8,7 @@ from typing import Container, NamedTuple, Sequence
 from gpuslab.columns import chunks
 from gpuslab.columns.column import Column
 from gpuslab.columns.dense import DenseColumn
-from gpuslab.columns.read_jobs import can_scatter
+from gpuslab.columns.read_jobs import prepare_scatter
 from gpuslab.common import settings
 from gpuslab.common.ram import require_ram
 from gpuslab.common.sizes import GOOD_READ_BYTES, MiB, format_size
@@ -68,9 +68,13 @@ def plan_windows(
     """For requests of up to `window_rows`. Without `grouped`, each batch is a task of its own."""
     row_bytes = max(1, sum(column.layout.row_bytes for column in columns))
     require_ram(batch_rows * row_bytes, "One batch", "Use a smaller batch_size.")
+    methods = [_method(column, shuffled) for column in columns]
     # Scattering saves a copy, but allocates a window's batches at once.
-    scatters = may_scatter and grouped and 4 * (window_rows + batch_rows) * row_bytes <= settings.host_memory()
-    methods = [_method(column, shuffled, scatters) for column in columns]
+    if may_scatter and grouped and 4 * (window_rows + batch_rows) * row_bytes <= settings.host_memory():
+        for k, column in enumerate(columns):
+            is_buffered = methods[k] is ReadMethod.BUFFERED
+            if is_buffered and isinstance(column, DenseColumn) and prepare_scatter(column.view, epoch_rows):
+                methods[k] = ReadMethod.SCATTERED
     holds_all = shuffled and _is_best_fetched_whole(columns, methods, epoch_rows)
     held_rows = columns[0].shape[0] if holds_all else window_rows
     buffer_bytes = sum(buffer_sizes(columns, methods, held_rows))
@@ -104,7 +108,7 @@ def _is_best_fetched_whole(columns: Sequence[Column], methods: Sequence[ReadMeth
 
 def require_window_fits(columns: Sequence[Column], window_rows: int) -> None:
     plain = [column for column in columns if not column.layout.sharing]  # the others hold what there is room for
-    nbytes = sum(buffer_sizes(plain, [_method(column, True, False) for column in plain], window_rows))
+    nbytes = sum(buffer_sizes(plain, [_method(column, shuffled=True) for column in plain], window_rows))
     if nbytes > settings.host_memory():
         raise TooLargeError(
             f"A shuffle window of {window_rows:,} rows takes {format_size(nbytes)}, and host_memory is "
@@ -113,15 +117,13 @@ def require_window_fits(columns: Sequence[Column], window_rows: int) -> None:
         )
 
 
-def _method(column: Column, shuffled: bool, scatters: bool) -> ReadMethod:
+def _method(column: Column, shuffled: bool) -> ReadMethod:
     layout = column.layout
     if layout.sharing:
         return ReadMethod.BUFFERED
     lies_in_blocks = shuffled and not layout.in_ram and layout.row_bytes < GOOD_READ_BYTES
-    if not (layout.band_rows > 1 if column.view and column.view.source.chunks else lies_in_blocks):
-        return ReadMethod.DIRECT
-    can = scatters and isinstance(column, DenseColumn) and can_scatter(column.view)
-    return ReadMethod.SCATTERED if can else ReadMethod.BUFFERED
+    is_buffered = layout.band_rows > 1 if column.view and column.view.source.chunks else lies_in_blocks
+    return ReadMethod.BUFFERED if is_buffered else ReadMethod.DIRECT
 
 
 def buffer_sizes(columns: Sequence[Column], methods: Sequence[ReadMethod], window_rows: int) -> list[int]:

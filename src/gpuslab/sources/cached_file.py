@@ -1,6 +1,7 @@
 """Reading a remote file through the disk cache.
 
-The file is cut into segments, each of which is an entry, so that a file larger than the cache keeps a part there.
+The file is cut into segments, each of which is an entry. Long ones are read as fast as a local file, but count at their
+full size from their first block on. So a peek, and a file that is larger than the cache, have segments of one block.
 """
 
 from __future__ import annotations
@@ -17,13 +18,13 @@ import numpy as np
 from gpuslab.common import cancellation, settings
 from gpuslab.common.rows import runs_of
 from gpuslab.common.sizes import KiB, MiB
-from gpuslab.sources.cache_entry import BLOCK_BYTES, Entry
+from gpuslab.sources.cache_entry import BLOCK_BYTES, Entry, blocks_of
 from gpuslab.sources.disk_cache import DiskCache
 from gpuslab.sources.remote_versions import ObjectVersion
 from gpuslab.sources.targets import Run, Targets
 
 _SEGMENT_BYTES = (64 * MiB, 4 * MiB)  # few sizes, so that another cache_size mostly finds the same entries
-_FEWEST_SEGMENTS = 16  # that a cache has room for
+_FEWEST_SEGMENTS = 12  # that a cache has room for
 _STRETCH_BYTES = (4 * MiB, MiB)  # fetched in one request
 _LARGEST_PEEK = 64 * KiB  # a header, an index or a single row, whose neighbours may never be wanted
 
@@ -33,39 +34,53 @@ _stretch_locks: weakref.WeakValueDictionary[tuple[int, str, int], threading.Lock
 class CachedFile:
     """`fetch(offset, count)` gives bytes of this version, or raises."""
 
-    def __init__(self, cache: DiskCache, url: str, version: ObjectVersion, fetch: Callable[[int, int], bytes]) -> None:
+    def __init__(
+        self, cache: DiskCache, url: str, version: ObjectVersion, fetch: Callable[[int, int], bytes], long: bool = True
+    ) -> None:
         self._cache, self._url, self._version, self._fetch = cache, url, version, fetch
         self._size = version.size or 0
-        self._segment_bytes = _largest_of(_SEGMENT_BYTES, cache.most_bytes // _FEWEST_SEGMENTS)
-
-    @property
-    def fits(self) -> bool:
-        return self._size <= self._cache.most_bytes
+        is_long = long and self._size <= cache.most_bytes
+        self._segment_bytes = _largest_of(_SEGMENT_BYTES, cache.most_bytes // _FEWEST_SEGMENTS * is_long)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        absent = self._recall(offset, offset + len(buffer), buffer)
-        if absent and self._fetch_neighbours(absent, len(buffer)):
-            absent = self._recall(offset, offset + len(buffer), buffer)
+        absent = self._read_present(offset, offset + len(buffer), buffer)
+        if absent and len(buffer) <= _LARGEST_PEEK and self._segment_bytes > BLOCK_BYTES:
+            CachedFile(self._cache, self._url, self._version, self._fetch, long=False).read_into(buffer, offset)
+            return
         for start, data in self._fetch_blocks(absent):
             first, last = max(start, offset), min(start + len(data), offset + len(buffer))
             buffer[first - offset : last - offset] = data[first - start : last - start]
 
-    def scatter(self, runs: Sequence[Run], targets: Targets) -> list[Run]:
-        """Fill the targets of the runs that are cached within one segment, and give the others."""
-        others = []
+    def reserve(self, start: int, stop: int) -> bool:
+        """Make long segments for all these bytes, and give whether that worked."""
+        if self._segment_bytes == BLOCK_BYTES or self._cache.is_read_only:
+            return False
+        return all(self._make_entry(number) for number, _, _ in self._by_segment(start, stop))
+
+    def try_scatter(self, runs: Sequence[Run], targets: Targets) -> list[Run]:
+        """Fill the targets of these runs from the cache, and give the runs that can't be served so."""
+        left = self._scatter_present(runs, targets)
+        stretch = self._stretch_bytes() if left else 1
+        extents = ((offset, offset + (stop - start) * targets.size) for start, stop, offset in left)
+        for number in sorted({k for start, stop in extents for k in range(start // stretch, -(-stop // stretch))}):
+            self._cache_stretch(number * stretch, min((number + 1) * stretch, self._size))
+        return self._scatter_present(left, targets)
+
+    def _scatter_present(self, runs: Sequence[Run], targets: Targets) -> list[Run]:
+        """Gives the runs that are absent, or lie across two segments."""
+        left = []
         for number, group in itertools.groupby(runs, lambda run: run[2] // self._segment_bytes):
             with self._entry(number) as entry:
                 for start, stop, offset in group:
-                    if not (entry and _scatter(entry, targets, start, stop, offset % self._segment_bytes)):
-                        others.append((start, stop, offset))
-        return others
+                    if not (entry and entry.scatter(targets, start, stop, offset % self._segment_bytes)):
+                        left.append((start, stop, offset))
+        return left
 
-    def _recall(self, start: int, stop: int, out: memoryview | None = None) -> list[int]:
-        """The numbers of the absent blocks among these bytes. The others are read into `out`."""
+    def _read_present(self, start: int, stop: int, out: memoryview | None = None) -> list[int]:
+        """Read the cached blocks among these bytes into `out`, and give the numbers of the absent ones."""
         absent: list[int] = []
         for number, first, last in self._by_segment(start, stop):
-            origin = number * self._segment_bytes
-            blocks = range(first // BLOCK_BYTES, -(-last // BLOCK_BYTES))
+            origin, blocks = number * self._segment_bytes, blocks_of(first, last)
             with self._entry(number) as entry:
                 missing = entry.absent_blocks(first, last) if entry else blocks
                 if entry and out is not None and len(missing) < len(blocks):
@@ -74,20 +89,17 @@ class CachedFile:
             absent += [origin // BLOCK_BYTES + block for block in missing]
         return absent
 
-    def _fetch_neighbours(self, blocks: list[int], nbytes: int) -> bool:
-        """Cache the stretches around the blocks of a read. An epoch wants them all, and needs fewer requests."""
-        stretch = _largest_of(
-            _STRETCH_BYTES, min(self._segment_bytes, settings.host_memory() // settings.threads(True))
-        )
-        if not _LARGEST_PEEK < nbytes <= stretch or self._cache.has_failed:
-            return False
-        for start in sorted({block * BLOCK_BYTES // stretch * stretch for block in blocks}):
-            number = start // self._segment_bytes
-            if self._cache.make_entry(self._url, self._part(number), self._version, self._size_of(number)):
-                lock = _stretch_locks.setdefault((os.getpid(), self._url, start), threading.Lock())
-                with cancellation.job.awaiting_server(), cancellation.holding(lock):
-                    self._fetch_blocks(self._recall(start, min(start + stretch, self._size)))
-        return True
+    def _stretch_bytes(self) -> int:
+        most = settings.host_memory() // settings.threads(remote=True)
+        return _largest_of(_STRETCH_BYTES, min(self._segment_bytes, most))
+
+    def _cache_stretch(self, start: int, stop: int) -> None:
+        """Only if it can be kept, and once for all threads that want it."""
+        cancellation.check()
+        if self._make_entry(start // self._segment_bytes):
+            lock = _stretch_locks.setdefault((os.getpid(), self._url, start), threading.Lock())
+            with cancellation.job.awaiting_server(), cancellation.holding(lock):
+                self._fetch_blocks(self._read_present(start, stop))
 
     def _fetch_blocks(self, blocks: list[int]) -> list[tuple[int, memoryview]]:
         """The offset and bytes of each run of these blocks, which are cached where there is room."""
@@ -107,6 +119,9 @@ class CachedFile:
         for number in range(start // size, -(-stop // size)):
             yield number, max(start - number * size, 0), min(stop - number * size, size)
 
+    def _make_entry(self, number: int) -> bool:
+        return self._cache.make_entry(self._url, self._part(number), self._version, self._size_of(number))
+
     @contextlib.contextmanager
     def _entry(self, number: int) -> Iterator[Entry | None]:
         with self._cache.entry(self._url, self._part(number)) as entry:
@@ -121,14 +136,3 @@ class CachedFile:
 
 def _largest_of(sizes: Sequence[int], most: int) -> int:
     return next((size for size in sizes if size <= most), BLOCK_BYTES)
-
-
-def _scatter(entry: Entry, targets: Targets, start: int, stop: int, offset: int) -> bool:
-    end = offset + (stop - start) * targets.size
-    if end > entry.contents.size or entry.absent_blocks(offset, end):
-        return False
-    try:
-        targets.read(entry.descriptor, start, stop, entry.contents.data_offset + offset)
-    except OSError:
-        return False
-    return True

@@ -10,11 +10,11 @@ import time
 from pathlib import Path
 from typing import Dict, Iterator, Tuple
 
-from gpuslab.common import settings
+from gpuslab.common import cancellation, settings
 from gpuslab.common.sizes import KiB
 from gpuslab.errors import warn_once
 from gpuslab.runtime import owned
-from gpuslab.sources.cache_entry import Contents, Entry, header_of, mark_as_used
+from gpuslab.sources.cache_entry import Entry, EntryState, header_of, mark_as_used
 from gpuslab.sources.remote_versions import ObjectVersion
 
 _FOLDER = "gpuslab-cache-1"  # the number is the format's version; nothing outside this folder is ever deleted
@@ -22,6 +22,7 @@ _PAGE = 4 * KiB
 _IN_USE_SECONDS = 3600
 _SECONDS_BETWEEN_SWEEPS = 60  # while they free nothing
 _SECONDS_FOR_THE_LOCK = 30
+_SECONDS_AFTER_A_FAILURE = 300  # without another attempt to write
 _MOST_REMEMBERED = 50_000  # entries, at about 500 bytes each
 
 
@@ -43,20 +44,28 @@ class DiskCache:
 
     def __init__(self, folder: Path, most_bytes: int) -> None:
         self._folder, self.most_bytes = folder, most_bytes
-        self._began, self._next_sweep, self.has_failed = time.time(), 0.0, False
-        self.known: dict[str, Contents] = {}  # by path
+        self._began, self._next_sweep, self._next_write = time.time(), 0.0, 0.0
+        self.known: dict[str, EntryState] = {}  # by path
         self.lock = threading.Lock()
 
+    @property
+    def is_read_only(self) -> bool:
+        return self._folder.exists() and not os.access(self._folder, os.W_OK)
+
+    @property
+    def is_failing(self) -> bool:
+        return time.monotonic() < self._next_write
+
     @contextlib.contextmanager
-    def entry(self, url: str, part: object, flags: int = os.O_RDONLY) -> Iterator[Entry | None]:
+    def entry(self, url: str, part: object, writes: bool = False) -> Iterator[Entry | None]:
         """None for one that is absent or damaged."""
         path, descriptor, entry = self._path(url, part), None, None
         try:
-            with contextlib.suppress(OSError, TypeError, ValueError):
-                descriptor = os.open(path, flags)
+            with contextlib.suppress(FileNotFoundError if writes else OSError, TypeError, ValueError):
+                descriptor = os.open(path, os.O_RDWR if writes else os.O_RDONLY)
                 entry = Entry(descriptor, self.known.get(path), max(self._began, time.time() - _IN_USE_SECONDS / 6))
                 if len(self.known) < _MOST_REMEMBERED or path in self.known:
-                    self.known[path] = entry.contents
+                    self.known[path] = entry.state
             yield entry
         finally:
             if descriptor is not None:
@@ -66,7 +75,7 @@ class DiskCache:
         """None unless all of the entry is there."""
         with self.entry(url, part) as entry:
             data = entry.read_whole() if entry else None
-            return None if entry is None or data is None else (entry.contents.version, data)
+            return None if entry is None or data is None else (entry.state.version, data)
 
     def remember(
         self, url: str, part: object, version: ObjectVersion, data: bytes | memoryview, start: int = 0, size: int = 0
@@ -74,35 +83,39 @@ class DiskCache:
         """`data` is all of the entry, or whole blocks from `start` on in an entry of `size` bytes."""
         size = size or len(data)
         if self.make_entry(url, part, version, size):
-            with self._warning_of_failure(), self.entry(url, part, os.O_RDWR) as entry:
+            with self._warning_of_failure(), self.entry(url, part, writes=True) as entry:
                 if entry and entry.is_for(version, size):  # or another process has swept it away
                     entry.write(start, data)
 
     def make_entry(self, url: str, part: object, version: ObjectVersion, size: int) -> bool:
-        """Gives whether there is one for these bytes now. It counts at its full size, however little it holds."""
+        """Gives whether one for these bytes can be written now. It counts at its full size, however little it holds."""
         from filelock import FileLock
 
         def exists() -> bool:
-            with self.entry(url, part) as entry:
+            with self.entry(url, part, writes=True) as entry:
                 return entry is not None and entry.is_for(version, size)
 
-        if exists():
-            return True
-        path, (header, file_bytes) = Path(self._path(url, part)), header_of(version, size)
+        if self.is_failing:
+            return False
         with self._warning_of_failure():
+            if exists():
+                return True
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
-            with self.lock, FileLock(self._folder / "lock").acquire(_SECONDS_FOR_THE_LOCK, poll_interval=0.002):
-                if exists():
-                    return True
-                path.unlink(missing_ok=True)  # not truncated, since another process may be reading it
-                if self._count(_in_pages(file_bytes)):
-                    path.parent.mkdir(exist_ok=True)
-                    with open(path, "xb") as file:
-                        file.truncate(file_bytes)
-                        file.write(header)
-                    mark_as_used(path)
-                    return True
+            with cancellation.holding(self.lock), self._warning_of_failure():  # noted before the next thread's turn
+                if not self.is_failing:
+                    with FileLock(self._folder / "lock").acquire(_SECONDS_FOR_THE_LOCK, poll_interval=0.002):
+                        return exists() or self._create(Path(self._path(url, part)), *header_of(version, size))
         return False
+
+    def _create(self, path: Path, header: bytes, file_bytes: int) -> bool:
+        path.unlink(missing_ok=True)  # not truncated, since another process may be reading it
+        if has_room := self._reserve(_in_pages(file_bytes)):
+            path.parent.mkdir(exist_ok=True)
+            with open(path, "xb") as file:
+                file.truncate(file_bytes)
+                file.write(header)
+            mark_as_used(path)
+        return has_room
 
     @contextlib.contextmanager
     def _warning_of_failure(self) -> Iterator[None]:
@@ -110,7 +123,7 @@ class DiskCache:
         try:
             yield
         except OSError as error:
-            self.has_failed = True
+            self._next_write = time.monotonic() + _SECONDS_AFTER_A_FAILURE
             message = f"The cache in {self._folder.parent} can't be written ({error}), so data is fetched anew."
             warn_once(f"{message} Free some disk, or choose another folder.", about=f"the cache {self._folder}")
 
@@ -118,7 +131,7 @@ class DiskCache:
         name = hashlib.blake2b(repr((url, part)).encode(), digest_size=16).hexdigest()
         return f"{self._folder}/{name[:2]}/{name[2:]}"
 
-    def _count(self, needed: int) -> bool:
+    def _reserve(self, needed: int) -> bool:
         """Add to the count of bytes, if there is room. Hold the lock. A kill can only leave the count too high."""
         count = self._folder / "bytes"
         text = count.read_bytes() if count.exists() else b""

@@ -9,6 +9,7 @@ from typing import IO, Any, Iterable, Sequence
 
 import numpy as np
 
+from gpuslab.common import cancellation
 from gpuslab.common.sizes import KiB
 from gpuslab.errors import MissingFileError, UnreadableError
 from gpuslab.sources.targets import Run, Targets
@@ -28,13 +29,13 @@ class File:
     def scatter(self, runs: Sequence[Run], targets: Targets) -> None:
         """Fill the targets of these runs, which ascend in the file, or raise."""
         for start, stop, offset in runs:
+            cancellation.check()
             data = np.empty((stop - start) * targets.size, np.uint8)
             self.read_into(data.data, offset)
             targets.copy(data, start, stop)
 
-    @property
-    def can_scatter(self) -> bool:
-        """Whether `scatter` saves a copy."""
+    def prepare_scatter(self, start: int, stop: int, wanted_bytes: int) -> bool:
+        """Gives whether `scatter` is the best way to read so many of the bytes from `start` to `stop`."""
         return False
 
     def require_unchanged(self) -> None:
@@ -119,6 +120,9 @@ class OpenFile(File):
             if count == 0:
                 raise OSError(f"the file is truncated: it ends before byte {offset + len(buffer):,}")
             buffer, offset = buffer[count:], offset + count
+
+    def prepare_scatter(self, start: int, stop: int, wanted_bytes: int) -> bool:
+        return True
 
     def scatter(self, runs: Sequence[Run], targets: Targets) -> None:
         for run in runs:

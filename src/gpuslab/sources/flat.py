@@ -52,9 +52,12 @@ class FlatRows:
             self._read_bytes(buffer[done : done + length], offset)
             done += length
 
-    @property
-    def can_scatter(self) -> bool:
-        return self.file.can_scatter
+    def prepare_scatter(self, rows: range, n_wanted: int) -> bool:
+        """Gives whether `scatter` is the best way to read so many of these rows."""
+        start, stop = (
+            self.offset + row * self._row_bytes for row in (min(rows[0], rows[-1]), max(rows[0], rows[-1]) + 1)
+        )
+        return self.file.prepare_scatter(start, stop, n_wanted * self._row_bytes)
 
     def scatter(self, rows: np.ndarray, addresses: np.ndarray) -> None:
         """Read each row to its own address, where the caller keeps room for it. A run of rows is one read."""
@@ -89,9 +92,8 @@ class RowMajorFile(FlatRows):
         super().__init__(file, name, offset, shape, dtype)
         self._direct = direct.direct_reader(file, shape[0] * self._row_bytes)
 
-    @property
-    def can_scatter(self) -> bool:
-        return self._direct is None
+    def prepare_scatter(self, rows: range, n_wanted: int) -> bool:
+        return self._direct is None and super().prepare_scatter(rows, n_wanted)
 
     def permuted(self, order: Sequence[int]) -> TransposedFile:
         return TransposedFile(self, order)

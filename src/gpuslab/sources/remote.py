@@ -46,6 +46,7 @@ class RemoteFile(File):
         self._endpoint, self.path, self.size, self._version = endpoint, endpoint.name, version.size or 0, version
         # Tokens for the latest fetch that didn't show the object's version, and for the latest that was checked since.
         self._doubtful = self._checked = object()
+        self._shows_its_version = False  # whether a response has, in the terms in which it was opened
 
     def read(self, offset: int, count: int) -> bytes:
         count = max(0, min(count, self.size - offset))
@@ -61,14 +62,14 @@ class RemoteFile(File):
         elif buffer:
             buffer[:] = self._fetch(offset, len(buffer))
 
-    @property
-    def can_scatter(self) -> bool:
+    def prepare_scatter(self, start: int, stop: int, wanted_bytes: int) -> bool:
+        """It fetches all bytes around those that are wanted, and makes few requests at a time."""
         cached = self._cached()
-        return cached is not None and cached.fits
+        return cached is not None and 2 * wanted_bytes >= stop - start and cached.reserve(start, stop)
 
     def scatter(self, runs: Sequence[Run], targets: Targets) -> None:
         cached = self._cached()
-        super().scatter(cached.scatter(runs, targets) if cached else runs, targets)
+        super().scatter(cached.try_scatter(runs, targets) if cached else runs, targets)
 
     def _cached(self) -> CachedFile | None:
         cache = _cache_for(self._endpoint, self._version)
@@ -92,7 +93,11 @@ class RemoteFile(File):
         data, shown = self._endpoint.ask("", request) or (b"", None)
         if len(data) != count:
             raise UnreadableError(f"{self.path} was deleted or truncated after it was opened.")
-        if not (self._endpoint.shows_headers and shown and shown.confirms(self._version)):
+        if self._endpoint.shows_headers and shown and shown.confirms(self._version):
+            self._shows_its_version = True
+        elif self._shows_its_version and shown and shown.contradicts(self._version):  # it may be put back at once
+            raise UnreadableError(f"{changed(self.path, 'replaced')}.")
+        else:
             self._doubtful = object()
         return data
 
