@@ -36,22 +36,15 @@ OF_THE_BACKEND = {
     "test_state_machine.py",
     "test_window_slab.py",
 }
+WITH_SERVERS = {"test_remote.py", "test_remote_cache.py", "test_remote_faults.py", "test_remote_parts.py"}
 # Only environment.yml has their packages.
-NEED_MANY_PACKAGES = {
-    "examples",
-    "test_formats.py",
-    "test_netcdf.py",
-    "test_remote.py",
-    "test_remote_cache.py",
-    "test_remote_faults.py",
-    "test_remote_parts.py",
-}
+NEED_MANY_PACKAGES = {"examples", "test_formats.py", "test_netcdf.py", *WITH_SERVERS}
 # Each tells from the parts of a file's path whether it runs.
 SELECTIONS = {
     "graph": lambda parts: parts & ON_A_DEVICE,
     "graph-and-examples": lambda parts: parts & {"examples", *ON_A_DEVICE},
-    "backend": lambda parts: parts & OF_THE_BACKEND,
-    "host": lambda parts: parts & OF_THE_BACKEND or not parts & ON_A_DEVICE,
+    "backend-and-servers": lambda parts: parts & {*OF_THE_BACKEND, *WITH_SERVERS},  # so that both lanes take as long
+    "host": lambda parts: parts & OF_THE_BACKEND or not parts & {*ON_A_DEVICE, *WITH_SERVERS},
     "portable": lambda parts: not parts & NEED_MANY_PACKAGES,
 }
 
