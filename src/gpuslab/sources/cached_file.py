@@ -40,7 +40,9 @@ class CachedFile:
         self._cache, self._url, self._version, self._fetch = cache, url, version, fetch
         self._size = version.size or 0
         is_long = long and self._size <= cache.most_bytes
-        self._segment_bytes = _largest_of(_SEGMENT_BYTES, cache.most_bytes // _FEWEST_SEGMENTS * is_long)
+        self._segment_bytes = (
+            _largest_of(_SEGMENT_BYTES, cache.most_bytes // _FEWEST_SEGMENTS) if is_long else BLOCK_BYTES
+        )
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         absent = self._read_present(offset, offset + len(buffer), buffer)
@@ -59,8 +61,9 @@ class CachedFile:
 
     def try_scatter(self, runs: Sequence[Run], targets: Targets) -> list[Run]:
         """Fill the targets of these runs from the cache, and give the runs that can't be served so."""
-        left = self._scatter_present(runs, targets)
-        stretch = self._stretch_bytes() if left else 1
+        if not (left := self._scatter_present(runs, targets)):
+            return []
+        stretch = self._stretch_bytes()
         extents = ((offset, offset + (stop - start) * targets.size) for start, stop, offset in left)
         for number in sorted({k for start, stop in extents for k in range(start // stretch, -(-stop // stretch))}):
             self._cache_stretch(number * stretch, min((number + 1) * stretch, self._size))

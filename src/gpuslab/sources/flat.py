@@ -54,9 +54,8 @@ class FlatRows:
 
     def prepare_scatter(self, rows: range, n_wanted: int) -> bool:
         """Gives whether `scatter` is the best way to read so many of these rows."""
-        start, stop = (
-            self.offset + row * self._row_bytes for row in (min(rows[0], rows[-1]), max(rows[0], rows[-1]) + 1)
-        )
+        first, last = sorted((rows[0], rows[-1]))
+        start, stop = self.offset + first * self._row_bytes, self.offset + (last + 1) * self._row_bytes
         return self.file.prepare_scatter(start, stop, n_wanted * self._row_bytes)
 
     def scatter(self, rows: np.ndarray, addresses: np.ndarray) -> None:

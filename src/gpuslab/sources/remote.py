@@ -50,7 +50,7 @@ class RemoteFile(File):
 
     def read(self, offset: int, count: int) -> bytes:
         count = max(0, min(count, self.size - offset))
-        if count and self._cached() is None:
+        if count and _cache_for(self._endpoint, self._version) is None:
             return self._fetch(offset, count)
         return super().read(offset, count)
 
