@@ -216,23 +216,29 @@ def busy_threads():
 @NAMES
 def test_appends_from_threads_race_with_close(tmp_path, name, busy_threads):
     writer = gpuslab.create(tmp_path / name, 1000, "f4", chunk_rows=None if name == "x.npy" else 50)
-    buffers = threading.local()
+    buffers, is_closing, is_closed = threading.local(), threading.Event(), threading.Event()
 
-    def append(k):
+    def is_accepted(k):
         rows = vars(buffers).setdefault("rows", np.empty((37, 1000), "f4"))
         rows[...] = k
         if k in (150, 151):
+            is_closing.set()
             writer.close()
             assert (tmp_path / name).exists()
-        with contextlib.suppress(gpuslab.errors.ArgumentError):
+            is_closed.set()
+        comes_late = is_closed.is_set()
+        try:
             writer.append(gpuslab.open(rows) if k % 5 == 0 else rows)
-            return k
+        except gpuslab.errors.ArgumentError:
+            assert is_closing.is_set()
+            return False
+        assert not comes_late
+        return True
 
-    accepted = [k for k in busy_threads.map(append, range(200)) if k is not None]
+    accepted = np.flatnonzero(list(busy_threads.map(is_accepted, range(200))))
     calls = read_back(tmp_path / name).reshape(-1, 37 * 1000)
     assert (calls == calls[:, :1]).all()
-    assert sorted(calls[:, 0]) == accepted
-    assert 140 < len(accepted) < 160
+    assert sorted(calls[:, 0]) == accepted.tolist()
 
 
 @NAMES
@@ -249,15 +255,19 @@ def test_a_failure_on_one_thread_ends_the_others_and_leaves_nothing(tmp_path, na
         copy(rows[10:])
 
     def append(k):
+        if k == 99:  # one is sure to come after the failure
+            calls[50].exception()
         with contextlib.suppress(KeyboardInterrupt), writer if k == 50 and how == "abort" else contextlib.nullcontext():
             writer.append(np.full((37, 1000), k, "f4"))
             if k == 50:
                 raise KeyboardInterrupt
 
-    appender.append = interrupted
-    errors = [each.exception() for each in [busy_threads.submit(append, k) for k in range(100)]]
+    appender.append, calls = interrupted, []
+    for k in range(100):
+        calls.append(busy_threads.submit(append, k))
+    errors = [call.exception() for call in calls]
     assert all("has failed" in str(error) for error in filter(None, errors))
-    assert any(errors)
+    assert errors[99]
     with pytest.raises(GpuslabError, match="has failed"):
         writer.close()
     assert list(tmp_path.iterdir()) == []
