@@ -12,10 +12,18 @@ import pytest
 
 import gpuslab
 from gpuslab import runtime
-from gpuslab.io import workers
-from gpuslab.sources import disk_cache
+from gpuslab.sources import cached_file, disk_cache
 from tests import servers
-from tests.support import FORMATS, assert_same, python_command, sample, write_hdf5, write_npy, write_zarr2
+from tests.support import (
+    FORMATS,
+    assert_same,
+    python_command,
+    sample,
+    wait_for_workers,
+    write_hdf5,
+    write_npy,
+    write_zarr2,
+)
 
 X = sample((1200, 500))  # 2.4 MB
 WRITERS = {
@@ -179,16 +187,16 @@ def test_data_past_its_size_is_fetched_side_by_side(tmp_path, web, large):
     assert sum(path.stat().st_size for path in entries(tmp_path)) <= 70e6
 
 
-def test_a_failure_ends_the_fetching(tmp_path, web, large):
+def test_a_failure_ends_the_fetching(tmp_path, web, large, monkeypatch):
     new_run(tmp_path)
-    gpuslab.configure(host_memory="32MiB")  # so that a job makes many short requests
+    gpuslab.configure(threads=2)  # both begin on the first window; a later one's failure would wait for its turn
+    monkeypatch.setattr(cached_file, "_STRETCH_BYTES", ())  # so that a job makes many short requests
     array = gpuslab.open(f"{web.url}/{write_npy(tmp_path, large).name}")
     count = itertools.count()
-    web.fault = lambda path: time.sleep(0.05) if next(count) else 400
+    web.fault = lambda path: time.sleep(0.2) if next(count) else 400
     with pytest.raises(gpuslab.GpuslabError, match="400"):
         run_epoch(array, large)
-    while workers.is_busy():
-        time.sleep(0.01)
+    wait_for_workers()
     assert next(count) < 36  # of 72
 
 
