@@ -5,6 +5,7 @@ import os
 import subprocess
 import threading
 import time
+from concurrent.futures import CancelledError
 
 import filelock
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 
 import gpuslab
 from gpuslab import runtime
+from gpuslab.io.workers import Task
 from gpuslab.sources import cached_file, disk_cache
 from tests import servers
 from tests.support import (
@@ -219,11 +221,27 @@ def test_a_lock_that_is_never_released_is_awaited_once(tmp_path, web, monkeypatc
     assert_same(array[0], X[0])
     monkeypatch.setattr(disk_cache, "_SECONDS_FOR_THE_LOCK", 0.05)
     with filelock.FileLock(next(tmp_path.glob("cache/*")) / "lock"):
-        waits, acquire = [], filelock.FileLock.acquire
-        monkeypatch.setattr(filelock.FileLock, "acquire", lambda *a, **k: waits.append(1) or acquire(*a, **k))
+        waits, acquire = set(), filelock.FileLock.acquire
+        monkeypatch.setattr(filelock.FileLock, "acquire", lambda *a, **k: waits.add(a[0]) or acquire(*a, **k))
         with pytest.warns(gpuslab.GpuslabWarning, match="can't be written"):
             assert_same(array, X)
     assert len(waits) == 1
+
+
+def test_a_cancelled_read_stops_waiting_for_the_lock(tmp_path, web, monkeypatch):
+    new_run(tmp_path)
+    array = gpuslab.open(f"{web.url}/{WRITERS['zarr'](tmp_path, X).name}")
+    assert_same(array[0], X[0])
+    with filelock.FileLock(next(tmp_path.glob("cache/*")) / "lock"):
+        is_waiting, acquire = threading.Event(), filelock.FileLock.acquire
+        monkeypatch.setattr(filelock.FileLock, "acquire", lambda *a, **k: is_waiting.set() or acquire(*a, **k))
+        task = Task([lambda: array[100].copy()], remote=True)
+        assert is_waiting.wait(60)
+        task.cancel()
+        with pytest.raises(CancelledError):
+            task.wait()
+    assert not disk_cache.disk_cache().is_failing  # as it is after a wait to the end
+    assert_same(array, X)
 
 
 def test_an_object_that_is_replaced_while_it_fills(tmp_path, web, large):

@@ -89,7 +89,6 @@ class DiskCache:
 
     def make_entry(self, url: str, part: object, version: ObjectVersion, size: int) -> bool:
         """Gives whether one for these bytes can be written now. It counts at its full size, however little it holds."""
-        from filelock import FileLock
 
         def exists() -> bool:
             with self.entry(url, part, writes=True) as entry:
@@ -103,9 +102,23 @@ class DiskCache:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             with cancellation.holding(self.lock), self._warning_of_failure():  # noted before the next thread's turn
                 if not self.is_failing:
-                    with FileLock(self._folder / "lock").acquire(_SECONDS_FOR_THE_LOCK, poll_interval=0.002):
+                    with self._lock_the_folder():
                         return exists() or self._create(Path(self._path(url, part)), *header_of(version, size))
         return False
+
+    def _lock_the_folder(self) -> contextlib.AbstractContextManager[object]:
+        """Against other processes. filelock's own wait can't be cancelled in the versions for Python 3.8."""
+        import filelock
+        import tenacity
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(filelock.Timeout),
+            stop=tenacity.stop_after_delay(_SECONDS_FOR_THE_LOCK),
+            wait=tenacity.wait_fixed(0.002),
+            sleep=cancellation.sleep,
+            reraise=True,
+        )
+        return retrying(filelock.FileLock(self._folder / "lock").acquire, timeout=0)
 
     def _create(self, path: Path, header: bytes, file_bytes: int) -> bool:
         path.unlink(missing_ok=True)  # not truncated, since another process may be reading it
