@@ -1,4 +1,4 @@
-"""Checkpoints and pickled graphs of the last release still open."""
+"""Checkpoints and pickled graphs of the releases still open."""
 
 import pickle
 import shutil
@@ -8,33 +8,31 @@ import pytest
 
 import gpuslab
 from tests.released import cases
-from tests.released.cases import DATA, STORED
-from tests.released.test_released import VALUES, new_pickle, stored_pickle
+from tests.released.cases import DATA, RELEASES, STORED
+from tests.released.test_released import TODAY, VALUES, pickle_of
 from tests.support import assert_same
 
 
-def test_a_checkpoint(tmp_path):
-    shutil.copy(STORED / "checkpoint-00000001.npz", tmp_path)
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_checkpoint(tmp_path, release):
+    shutil.copy(STORED / release / "checkpoint-00000001.npz", tmp_path)
     training = cases.Training(tmp_path)
     assert training.checkpoint.restore()
     assert (training.checkpoint.steps, training.checkpoint.values) == (11, {"best": 0.25})
-    assert training.run() == VALUES["trained"]
+    assert training.run() == VALUES[release]["trained"]
 
 
+@pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.parametrize("kind", ["rows", "sequences"])
-def test_a_feed_takes_a_stored_state(kind):
-    feed = cases.resumable(kind, gpuslab.Feed, shard=(1, 3))
-    feed.load_state_dict(VALUES["states"][kind]["state"])
-    assert cases.digest(feed.rows(index) for _ in range(2) for index in feed) == VALUES["states"][kind]["goes on"]
+def test_a_feed_takes_a_stored_state(kind, release):
+    feed, stored = cases.resumable(kind, gpuslab.Feed, shard=(1, 3)), VALUES[release]["states"][kind]
+    feed.load_state_dict(stored["state"])
+    assert cases.digest(feed.rows(index) for _ in range(2) for index in feed) == stored["goes on"]
 
 
-@pytest.mark.parametrize("made_by", ["the release", "today's code"])
+@pytest.mark.parametrize("made_by", [*RELEASES, TODAY])
 def test_pickles_of_a_variable_and_a_function(tmp_path, made_by):
-    if made_by == "the release":
-        pickled = stored_pickle(cases.things_with_theano, tmp_path)
-    else:
-        pickled = new_pickle(cases.things_with_theano(tmp_path))
-    things, rows = pickle.loads(pickled), DATA[:-10]
+    things, rows = pickle.loads(pickle_of(cases.things_with_theano, tmp_path, made_by)), DATA[:-10]
     expected = [rows[3:5], rows[[9, 1]], rows.reshape(-1, 8)[3], np.int64(50), rows]
     for actual, wanted in zip(things["function"](3, [9, 1]), expected):
         assert_same(actual, wanted)
@@ -43,11 +41,23 @@ def test_pickles_of_a_variable_and_a_function(tmp_path, made_by):
     assert_same(things["function"](3, [0])[0], DATA[3:5] + 1)
 
 
-def test_the_releases_pickle_opens_without_its_data(tmp_path):
-    pickled = stored_pickle(cases.things_with_theano, tmp_path)
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_releases_pickle_opens_without_its_data(tmp_path, release):
+    pickled = pickle_of(cases.things_with_theano, tmp_path, release)
     (tmp_path / "data.npy").rename(tmp_path / "moved.npy")
     things = pickle.loads(pickled)
     with pytest.raises(FileNotFoundError, match=r"data\.npy.*set_value"):
         things["function"](3, [0])
     things["variable"].set_value(tmp_path / "moved.npy")
     assert_same(things["function"](3, [0])[0], DATA[3:5])
+
+
+@pytest.mark.parametrize("made_by", [*RELEASES[1:], TODAY])
+def test_pickles_of_passes_a_feeds_function_and_a_private_copy(tmp_path, made_by):
+    things = pickle.loads(pickle_of(cases.whole_set_things, tmp_path, made_by))
+    expected = [(DATA - DATA.mean(0))[3:5], DATA.max(0), DATA.T[3], DATA.reshape(2, -1)[:, 3:6], DATA.sum(1)]
+    for actual, wanted in zip(things["function"](3), expected):
+        np.testing.assert_allclose(actual, wanted, atol=1e-4)
+    assert_same(things["private copy"][:], DATA)
+    with pytest.raises(AssertionError, match="not in the feed's slab"):
+        things["a feed's function"](0)

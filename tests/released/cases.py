@@ -1,7 +1,7 @@
 """What a release promised to keep, as programs that use the public names only.
 
-`python -m tests.released.cases`, run with a release's `src` first on the path, writes that release's results to
-`stored/`. What is there came from a500f96, and is never written again.
+`python -m tests.released.cases COMMIT`, run on the CPU with that release's `src` first on the path, writes its results
+to `stored/COMMIT`. What is there is never written again.
 """
 
 import hashlib
@@ -9,17 +9,20 @@ import itertools
 import json
 import pickle
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
 import h5py
 import numpy as np
+import scipy.sparse
 import zarr
 
 import gpuslab
-from tests.support import ragged, sample
+from tests.support import command_line, ragged, sample
 
 STORED = Path(__file__).with_name("stored")
+RELEASES = ["a500f96", "ae540be"]
 FOLDER_MARK = b"<folder>"  # stands in a stored pickle for the folder of its data
 DATA = sample((60, 4))
 LENGTHS = np.random.RandomState(0).lognormal(2.5, 0.8, 700).astype(int)
@@ -168,26 +171,100 @@ def things_with_theano(folder):
     return {"variable": x, "expression": x[v], "function": theano.function([i, v], outputs, name="rows")}
 
 
-def write_all(folder):
+def write_sources(folder):
+    """The files that the derived arrays below are read from."""
+    if (folder / "packed.h5").exists():  # and perhaps open
+        return
+    np.save(folder / "data.npy", DATA)
+    np.save(folder / "part0.npy", DATA[:25]), np.save(folder / "part1.npy", DATA[25:])
+    np.save(folder / "records.npy", np.rec.fromarrays([DATA[:, 0], DATA[:, 1]], names="a,b"))
+    scipy.sparse.save_npz(folder / "sparse.npz", scipy.sparse.csr_matrix(DATA))
+    with h5py.File(folder / "packed.h5", "w") as file:
+        file.create_dataset("x", data=DATA.astype("int16")).attrs["scale_factor"] = np.float32(0.5)
+
+
+def derived_arrays(folder):
+    """Each beside its values."""
+    write_sources(folder)
+    windows = np.lib.stride_tricks.sliding_window_view(DATA, 5, axis=0).transpose(0, 2, 1)
+    parts = [folder / "part0.npy", folder / "part1.npy"]
+    return {
+        "windows": (gpuslab.windows(folder / "data.npy", 5, step=2), windows[::2]),
+        "windows of files": (gpuslab.windows(parts, 5), np.concatenate([windows[:21], windows[25:]])),
+        "chosen windows": (gpuslab.windows(DATA, 5, at=[[3], [40]]), windows[[3, 40]]),
+        "shards": (gpuslab.open(parts), DATA),
+        "a field": (gpuslab.open(folder / "records.npy", field="b"), DATA[:, 1]),
+        "a field in RAM": (gpuslab.open(np.load(folder / "records.npy"), field="a"), DATA[:, 0]),
+        "a memmap": (gpuslab.open(np.load(folder / "data.npy", mmap_mode="r")[3:]), DATA[3:]),
+        "sparse": (gpuslab.open(folder / "sparse.npz"), DATA),
+        "sparse in RAM": (gpuslab.open(scipy.sparse.csr_matrix(DATA)), DATA),
+        "unpacked": (gpuslab.open(folder / "packed.h5", unpack=True), DATA / 2),
+        "packed": (gpuslab.open(folder / "packed.h5", unpack=False), DATA.astype("int16")),
+    }
+
+
+def derived_things(folder):
+    arrays = {name: array for name, (array, _) in derived_arrays(folder).items()}
+    return {"arrays": arrays, "epochs": drawn_epochs(arrays["windows"])}
+
+
+def drawn_epochs(windows):
+    rows, weights = np.arange(len(DATA)), np.arange(len(DATA)) % 5
+    return {
+        "weights": gpuslab.batches(rows, batch_size=7, weights=weights, seed=1),
+        "epoch_size": gpuslab.batches(rows, batch_size=7, epoch_size=25),
+        "windows": gpuslab.batches(windows, batch_size=4, block_rows=3, window_rows=12),
+    }
+
+
+def whole_set_things(folder):
+    import theano
+    import theano.tensor as T
+
+    write_sources(folder)
+    x, i = gpuslab.load(folder / "data.npy", memory=400), T.lscalar()
+    feed = gpuslab.Feed(DATA, batch_size=8)
+    outputs = [(x - x.mean(0))[i : i + 2], x.max(0), x.T[i], x.reshape((2, -1))[:, i : i + 3], x.sum(1)]
+    return {
+        "function": theano.function([i], outputs),
+        "a feed's function": theano.function([feed.index], feed.batch[0]),
+        "private copy": x.get_value(),
+    }
+
+
+def converted_files(folder):
+    np.save(folder / "data.npy", DATA)
+    for name in ("converted.npy", "converted.h5", "converted.zarr"):
+        assert command_line("convert", folder / "data.npy", folder / name, "--shuffle", "3").returncode == 0
+        yield folder / name
+
+
+def write_all(folder, stored):
     import theano
 
     theano.config.traceback.limit = 0
+    stored.mkdir()
     values = {"orders": other_orders(), "states": {kind: saved_state(kind) for kind in ("rows", "sequences")}}
     for number, name in enumerate(STORAGE):
         (folder / str(number)).mkdir()
         values.setdefault("default orders", {})[name] = default_orders(name, folder / str(number))
+    values["drawn orders"] = {name: two_epochs(each) for name, each in derived_things(folder)["epochs"].items()}
     training = Training(folder / "checkpoints")
     training.run(), training.run(3)
     training.checkpoint.values["best"] = 0.25
     training.checkpoint.save()
     values["trained"] = training.run()
-    (STORED / "values.json").write_text(json.dumps(values, indent=1) + "\n")
-    shutil.copy(max((folder / "checkpoints").glob("*.npz")), STORED)
-    for things in (things_without_theano, batches_under_way, things_with_theano):
+    shutil.copy(max((folder / "checkpoints").glob("*.npz")), stored)
+    for path in converted_files(folder):
+        values["converted"] = digest([gpuslab.open(path)[:]])
+        shutil.move(str(path), stored)
+    (stored / "values.json").write_text(json.dumps(values, indent=1) + "\n")
+    for things in (things_without_theano, batches_under_way, things_with_theano, derived_things, whole_set_things):
         pickled = pickle.dumps(things(folder), protocol=0)  # text, in which a path can be replaced
-        (STORED / f"{things.__name__}.pickle").write_bytes(pickled.replace(bytes(folder), FOLDER_MARK))
+        pickled = pickled.replace(bytes(STORED.parent), b"tests/released")  # errors name the line that built a graph
+        (stored / f"{things.__name__}.pickle").write_bytes(pickled.replace(bytes(folder), FOLDER_MARK))
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        write_all(Path(scratch))
+        write_all(Path(scratch), STORED / sys.argv[1])

@@ -1,4 +1,4 @@
-"""Today's code gives the orders of the last release, and opens what it stored."""
+"""Today's code gives the orders of the releases, and opens what they stored."""
 
 import json
 import pickle
@@ -9,35 +9,37 @@ import pytest
 
 import gpuslab
 from tests.released import cases
-from tests.released.cases import DATA, FOLDER_MARK, STORED
+from tests.released.cases import DATA, FOLDER_MARK, RELEASES, STORED
 from tests.support import assert_same
 
-VALUES = json.loads((STORED / "values.json").read_text())
+VALUES = {release: json.loads((STORED / release / "values.json").read_text()) for release in RELEASES}
+TODAY = "today's code"
 
 
-def stored_pickle(things, folder):
-    np.save(folder / "data.npy", DATA)
-    return (STORED / f"{things.__name__}.pickle").read_bytes().replace(FOLDER_MARK, bytes(folder))
-
-
-def new_pickle(things):
-    pickled = pickle.dumps(things, protocol=2)
+def pickle_of(things, folder, made_by):
+    if made_by != TODAY:
+        cases.write_sources(folder)
+        return (STORED / made_by / f"{things.__name__}.pickle").read_bytes().replace(FOLDER_MARK, bytes(folder))
+    pickled = pickle.dumps(things(folder), protocol=2)
     assert set(re.findall(rb"c(gpuslab[\w.]*)\n", pickled)) == {b"gpuslab.pickles"}
     return pickled
 
 
 @pytest.mark.parametrize("name", cases.STORAGE)
 def test_orders_at_the_default_sizes(tmp_path, name):
-    assert cases.default_orders(name, tmp_path) == VALUES["default orders"][name]
+    orders = cases.default_orders(name, tmp_path)
+    assert all(orders == values["default orders"][name] for values in VALUES.values())
 
 
 def test_full_shuffles_buckets_and_the_transforms_generator():
-    assert cases.other_orders() == VALUES["orders"]
+    orders = cases.other_orders()
+    assert all(orders == values["orders"] for values in VALUES.values())
 
 
+@pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.parametrize("kind", ["rows", "sequences"])
-def test_a_feeds_state(kind):
-    stored, batches = VALUES["states"][kind], cases.resumable(kind, shard=(1, 3))
+def test_a_feeds_state(kind, release):
+    stored, batches = VALUES[release]["states"][kind], cases.resumable(kind, shard=(1, 3))
     batches.load_state_dict(stored["state"])
     assert cases.two_epochs(batches) == stored["goes on"]
     todays = cases.saved_state(kind)
@@ -46,10 +48,10 @@ def test_a_feeds_state(kind):
     assert todays == {**stored, "state": {**stored["state"], "version": 2}}
 
 
-@pytest.mark.parametrize("made_by", ["the release", "today's code"])
+@pytest.mark.parametrize("made_by", [*RELEASES, TODAY])
 def test_pickles_without_theano(tmp_path, made_by):
     fresh = cases.things_without_theano(tmp_path)
-    pickled = stored_pickle(cases.things_without_theano, tmp_path) if made_by == "the release" else new_pickle(fresh)
+    pickled = pickle_of(cases.things_without_theano, tmp_path, made_by)
     things = pickle.loads(pickled)
     assert_same(things["lazy array"], DATA[5:, 1:].astype("float64"))
     assert_same(things["lazy array in RAM"], DATA[::2])
@@ -61,10 +63,27 @@ def test_pickles_without_theano(tmp_path, made_by):
     assert cases.two_epochs(things["batches"]) == cases.two_epochs(fresh["batches"])
 
 
-@pytest.mark.parametrize("made_by", ["the release", "today's code"])
+@pytest.mark.parametrize("made_by", [*RELEASES, TODAY])
 def test_a_pickle_of_batches_under_way(tmp_path, made_by):
     fresh = cases.batches_under_way(tmp_path)
-    pickled = stored_pickle(cases.batches_under_way, tmp_path) if made_by == "the release" else new_pickle(fresh)
+    pickled = pickle_of(cases.batches_under_way, tmp_path, made_by)
     batches = pickle.loads(pickled)
     assert batches.state_dict() == fresh.state_dict()
     assert cases.two_epochs(batches) == cases.two_epochs(fresh)
+
+
+@pytest.mark.parametrize("made_by", [*RELEASES[1:], TODAY])
+@pytest.mark.filterwarnings("ignore:.*carries scale_factor")
+def test_pickles_of_derived_arrays_and_of_draws(tmp_path, made_by):
+    expected = cases.derived_arrays(tmp_path)
+    things = pickle.loads(pickle_of(cases.derived_things, tmp_path, made_by))
+    for name, (_, values) in expected.items():
+        assert_same(things["arrays"][name][:], values)
+    assert {name: cases.two_epochs(each) for name, each in things["epochs"].items()} == VALUES["ae540be"][
+        "drawn orders"
+    ]
+
+
+@pytest.mark.parametrize("name", ["converted.npy", "converted.h5", "converted.zarr"])
+def test_converted_files(name):
+    assert cases.digest([gpuslab.open(STORED / "ae540be" / name)[:]]) == VALUES["ae540be"]["converted"]
