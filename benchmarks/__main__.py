@@ -8,15 +8,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.simulated_card import WITH_CARD
+from tests.simulated_card import WITH_CARD, has_real_card
 
 CASES = {
-    "step": "step_time:against_resident_and_loops",
-    "borrowed": "step_time:with_and_without_the_check",
+    "step": "step:against_hand_written",
+    "no-card": "step_time:against_resident_and_loops",
     "gzip": "step_time:on_cold_gzip",
     "host-shared": "step_time:against_host_shared",
     "whole": "whole_sets:against_a_loop",
-    "overlap": "overlap:on_the_simulated_card",
     "uploads": "footprint:uploads",
     "memory": "footprint:process_memory",
     "estimate": "estimates:against_real_runs",
@@ -54,7 +53,7 @@ def main():
     if options.cases[0] in WITH_PEERS and os.environ.get("GPUSLAB_ENV_FILE") != PEERS_ENVIRONMENT:
         command = ["scripts/in-env", "python", "-m", "benchmarks", *sys.argv[1:]]
         os.execve(command[0], command, {**os.environ, "GPUSLAB_ENV_FILE": PEERS_ENVIRONMENT})
-    if options.cases == ["overlap"] and "simulated-card" not in os.environ.get("LD_LIBRARY_PATH", ""):
+    if options.cases == ["step"] and not has_real_card() and "simulated-card" not in os.getenv("LD_LIBRARY_PATH", ""):
         os.execv(WITH_CARD, [WITH_CARD, sys.executable, "-m", "benchmarks", *sys.argv[1:]])
     module, function = CASES[options.cases[0]].split(":")
     with tempfile.TemporaryDirectory(prefix="gpuslab-benchmark-", dir=options.folder) as folder:

@@ -1,6 +1,4 @@
-"""The time of a training step through gpuslab.load, beside the other ways of feeding it."""
-
-import itertools
+"""The time of a training step through gpuslab.load, on OpenCL or the CPU, beside the other ways of feeding it."""
 
 import h5py
 import numpy as np
@@ -10,6 +8,7 @@ import gpuslab
 from benchmarks import training
 from benchmarks.measure import interleaved, ratio, report
 from gpuslab.tools.throughput import evict
+from tests.support import read_only
 
 N_ROWS = 128 * training.BATCH  # 51 MB
 BUDGET = N_ROWS * training.ROW_BYTES // 8
@@ -27,12 +26,6 @@ def report_steps(title, seconds):
     steps = N_ROWS // training.BATCH
     rows = [(name, f"{np.median(times) / steps * 1e3:.2f}") for name, times in seconds.items()]
     report(f"{title} (device={theano.config.device})", ["fed by", "ms a step"], rows)
-
-
-def read_only(array):
-    array = array.copy()
-    array.flags.writeable = False
-    return array
 
 
 def against_resident_and_loops(folder):
@@ -64,33 +57,6 @@ def against_resident_and_loops(folder):
         pairs += [(f"load, {place}", f"{loop}, {theirs}", targets[1]) for loop in ("set_value", "inputs")]
     rows = [(a, b, ratio(seconds[a], seconds[b]), target) for a, b, target in pairs]
     report("Ratios of step time", ["this", "over this", "ratio", "target"], rows)
-
-
-def with_and_without_the_check(folder):
-    path, labels = training.write_patches(folder, N_ROWS)
-    ways = {
-        "load, streamed": through_gpuslab,
-        "load, resident": lambda x, t: training.by_index(gpuslab.load(x), gpuslab.load(t), N_ROWS),
-        "Feed, streamed": lambda x, t: training.by_feed(gpuslab.Feed(gpuslab.load(x, memory=BUDGET), t, **FEED)),
-        "Feed, resident": lambda x, t: training.by_feed(gpuslab.Feed(x, t, **FEED)),
-        "batches, with no model": lambda x, t: gpuslab.batches(x, t, **FEED).__iter__,
-    }
-    runs = {}
-    for (name, way), is_writable in itertools.product(ways.items(), (True, False)):
-        arrays = np.load(path).copy(), labels.copy()
-        for array in arrays:
-            array.flags.writeable = is_writable
-        runs[name, is_writable] = way(*arrays)
-    seconds, steps = interleaved(runs, rounds=7, steps_a_turn=8), N_ROWS // training.BATCH
-    rows = [
-        (
-            name,
-            f"{np.median(seconds[name, True] - seconds[name, False]) / steps * 1e3:.2f}",
-            ratio(seconds[name, True], seconds[name, False]),
-        )
-        for name in ways
-    ]
-    report(f"A writable array over a read-only one (device={theano.config.device})", ["", "ms more", "ratio"], rows)
 
 
 def on_cold_gzip(folder):

@@ -34,7 +34,7 @@ OF_THE_BACKEND = {
     "test_sequence_feed.py",
     "test_slab.py",
     "test_state_machine.py",
-    "test_window_slab.py",
+    "test_cut_windows.py",
 }
 WITH_SERVERS = {"test_remote.py", "test_remote_cache.py", "test_remote_faults.py", "test_remote_parts.py"}
 # Only environment.yml has their packages.

@@ -54,6 +54,13 @@ def sample(shape, dtype="float32", seed=0):
     return (values * (1 + 2j) if np.dtype(dtype).kind == "c" else values).astype(dtype)
 
 
+def read_only(array):
+    """A copy, of which gpuslab may keep rows."""
+    array = array.copy()
+    array.flags.writeable = False
+    return array
+
+
 def whole_rows(array, n=7):
     return (n, *(max(1, length) for length in array.shape[1:]))
 
@@ -150,6 +157,7 @@ def strided(array):
 # Each gives what a user would pass to gpuslab.
 FORMATS = {
     "ndarray": lambda folder, a: a.copy(),
+    "read-only ndarray": lambda folder, a: read_only(a),
     "strided ndarray": lambda folder, a: strided(a),
     "memmap": lambda folder, a: np.load(write_npy(folder, a), mmap_mode="r"),
     "npy": write_npy,

@@ -9,19 +9,12 @@ import pytest
 import zarr
 
 import gpuslab
-from gpuslab.columns import watched
 from gpuslab.columns.checksums import row_checksums
-from gpuslab.columns.dense import DenseColumn
-from gpuslab.io.reads import read_samples
 from tests.support import FORMATS, Spent, assert_same, padded, ragged, sample, wait_for_workers, write_npy
 
 N = 600
 X, IDS = sample((N, 10)), np.arange(N)
 TRANSFORMS = pytest.mark.parametrize("transform", [None, lambda *arrays: arrays[:-1]], ids=["plain", "transformed"])
-
-
-def watch_of(array):
-    return watched.watch(DenseColumn(gpuslab.open(array)._view))
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", "float64"])
@@ -34,20 +27,13 @@ def test_checksums_tell_apart_what_sums_would_not(dtype, width):
     assert len(set(row_checksums(rows, len(rows)))) == len({each.tobytes() for each in rows})
 
 
-@pytest.mark.parametrize("most_checksums", [N, 7])
-@pytest.mark.parametrize("rows", [range(590, 600), range(3, 20), np.array([599, 4, 4, 300])], ids=str)
-def test_a_copy_of_a_change_that_was_undone_is_known(monkeypatch, most_checksums, rows):
-    monkeypatch.setattr(watched, "_MOST_CHECKSUMS", most_checksums)
+def test_a_change_that_a_transform_saw_and_that_was_undone():
     data = X.copy()
-    data[rows[0], 0] = np.nan
-    watch = watch_of(data)
-    assert_same(read_samples(watch, rows), data[rows])
-    assert not watch.has_changed(rows)
-    data[rows[-1], 3] += 1
-    read_samples(watch, rows)
-    data[rows[-1], 3] -= 1
-    assert watch.has_changed(rows)
-    assert not watch.has_changed(range(100, 200))
+    for ids, x in gpuslab.batches(IDS, data, batch_size=16, transform=lambda ids, x, rng: (ids, np.negative(x, out=x))):
+        assert_same(x, -X[ids])
+        data[:, 3] += 1
+        wait_for_workers()
+        data[:, 3] -= 1
 
 
 @TRANSFORMS
@@ -101,7 +87,7 @@ def read_only(array):
 
 
 def test_what_pays_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(watched, "row_checksums", None)
+    monkeypatch.setattr("gpuslab.loader.changes._remember", None)
     path, ids = write_npy(tmp_path, X), read_only(np.arange(N))
     marked = read_only(X.copy()), read_only(X.copy().reshape(N, 2, 5)[:, 0])
     for data in (path, np.load(path, mmap_mode="r"), *marked):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gpuslab
-from gpuslab.device.backend import Backend
+from gpuslab.device.backends.cpu import Backend
 from gpuslab.device.ledger import Allowance, Need, ledger
 
 MiB = 2**20
@@ -120,7 +120,7 @@ def test_a_slab_of_an_earlier_era_gives_way_until_it_is_used(device):
     gpuslab.configure(memory=320 * MiB)
     old = Slab(device, 1000)
     old.use()
-    ledger().era += 1
+    ledger().begin_era()
     new = Slab(device, 1000)
     assert (new.use(), old.use(), new.use()) == (310, 155, 155)
 
@@ -129,6 +129,16 @@ def test_a_slab_that_was_only_asked_whether_it_fits_takes_no_share(device):
     gpuslab.configure(memory=320 * MiB)
     asked, used = Slab(device, 1000), Slab(device, 1000)
     assert (ledger().would_fit(asked.entry), used.use(), asked.use()) == (False, 310, 155)
+
+
+def test_each_of_two_slabs_notices_memory_that_comes_back(device):
+    device.overlaps, device.said = True, 1024 * MiB
+    large, small = Slab(device, 10_000), Slab(device, 1)
+    shrunken = large.use()
+    device.said = device.real
+    for _ in range(16):  # as a feed's two arrays take turns
+        small.use(whole=True), large.use()
+    assert large.use() > 4 * shrunken
 
 
 def test_only_theanos_thread_frees(device):

@@ -36,6 +36,7 @@ _HOMES = [
     ("graph.steps", None, "RowNumbers"),
     ("graph.turned", None, "Fold Turn Turned"),
     ("graph.twins", None, "LazyAdvancedSubtensor LazyBooleanSubtensor LazyShape LazyTake"),
+    ("graph.uploads", None, "AwaitUploads"),
     ("graph.variable", None, "DatasetVariable"),
     ("loader.batches", "arrays.batches", "batches"),
     ("loader.contents", None, "Contents Entry"),

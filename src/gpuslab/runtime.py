@@ -12,7 +12,10 @@ Part = TypeVar("Part")
 
 
 class Runtime:
-    """One instance of each part, made when it is first asked for. A part may have `close` and `after_fork`."""
+    """One instance of each part, made when it is first asked for.
+
+    A part may have `close`, `after_configure`, `after_fork` and `after_fork_in_parent`.
+    """
 
     def __init__(self) -> None:
         self.parts: dict[type, Any] = {}
@@ -32,6 +35,10 @@ def owned(kind: type[Part]) -> Part:
     return parts[kind] if kind in parts else parts.setdefault(kind, kind())
 
 
+def tell_parts(method: str) -> None:
+    _current.tell_parts(method)
+
+
 def renew() -> None:
     """End the threads, free the memory, and go on with default settings and counters at zero."""
     global _current
@@ -39,4 +46,6 @@ def renew() -> None:
     _current = Runtime()
 
 
-os.register_at_fork(after_in_child=lambda: _current.tell_parts("after_fork"))
+os.register_at_fork(
+    after_in_child=lambda: tell_parts("after_fork"), after_in_parent=lambda: tell_parts("after_fork_in_parent")
+)

@@ -11,7 +11,7 @@ import theano.tensor as T
 
 import gpuslab
 from tests.simulated_card import Card
-from tests.support import sample
+from tests.support import read_only, sample
 
 MiB = 2**20
 
@@ -28,6 +28,11 @@ def pinned_copy(array):
         address, size = ctypes.c_void_p(copy.ctypes.data), ctypes.c_size_t(copy.nbytes)
         ctypes.CDLL("libcuda.so.1").cuMemHostRegister_v2(address, size, 0)
     return copy
+
+
+def unpin(array):
+    with theano.gpuarray.get_context(None):
+        ctypes.CDLL("libcuda.so.1").cuMemHostUnregister(ctypes.c_void_p(array.ctypes.data))
 
 
 def trained_weights(way, source, size, n_rows):
@@ -59,6 +64,8 @@ def trains_as_theano_shared():
     with tempfile.TemporaryDirectory() as folder:
         np.save(path := Path(folder) / "x.npy", data)
         cases = [(way, path, 160) for way in ("load", "perm", "Feed", "transform", "sequences")]
+        in_ram = [data.copy(), read_only(data)]
+        cases += [(way, array, 160) for way in ("load", "perm", "Feed") for array in in_ram]
         for way, source, size in [*cases, ("load", path, 25), ("Feed", pinned, 25), ("load", pinned, 160)]:
             history, steps = trained_weights(way, source, size, len(data))
             expected.set_value(np.zeros(256, "float32"))

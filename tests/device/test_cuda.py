@@ -10,9 +10,9 @@ import theano
 import theano.tensor as T
 
 import gpuslab
-from benchmarks import overlap
-from gpuslab.device.choice import backend_for
+from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.ledger import ledger
+from tests.device import modelled_steps
 from tests.simulated_card import Card
 from tests.support import assert_same, command_line, run_python, slow
 
@@ -57,8 +57,7 @@ def run_program(name, flags="", **variables):
 
 @pytest.mark.parametrize("compute_over_upload", [slow(0.25), 1])
 def test_uploads_hide_behind_kernels(card, tmp_path, compute_over_upload):
-    ways = [way for way in overlap.WAYS if "perm" not in way]
-    for way, ratio, pageable_share in overlap.ratios(tmp_path, 256, compute_over_upload, ways):
+    for way, ratio, pageable_share in modelled_steps.ratios(tmp_path, 256, compute_over_upload):
         assert ratio <= 1.15, way
         assert pageable_share < 0.05, way
 
@@ -76,7 +75,7 @@ def test_uploads_hide_behind_kernels(card, tmp_path, compute_over_upload):
 )
 def test_weights_are_those_of_theano_shared(order, flags):
     pinned_peak = float(run_program("trains_as_theano_shared", flags, CARD_ORDER=order).split()[-1])
-    assert 3 * MiB < pinned_peak <= 3 * MiB + 8 * MiB  # the user's own array, and host_memory
+    assert 6 * MiB < pinned_peak <= 9 * MiB + 8 * MiB  # the user's three arrays, and host_memory
 
 
 @pytest.mark.parametrize("pinnable", [3000 * 1024 + 16, slow(4 * MiB)])
@@ -152,6 +151,16 @@ def test_a_card_that_fills_gives_a_smaller_slab_which_grows_again(card, budget):
     scan(40)
     assert ledger().held_bytes() > 200 * MiB
     assert card["refusals"] == 0
+
+
+def test_a_feed_of_two_arrays_grows_its_slab_again(card):
+    feed = gpuslab.Feed(gpuslab.load(LARGE), gpuslab.load(LARGE[:, 0]), batch_size=256, epoch_size=1024)
+    card["taken"] = 400 * MiB
+    list(feed)
+    assert ledger().held_bytes() < 80 * MiB
+    card["taken"] = 0
+    list(feed)
+    assert ledger().held_bytes() > 200 * MiB
 
 
 def test_slabs_live_in_the_preallocated_block():

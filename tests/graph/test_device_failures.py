@@ -11,7 +11,7 @@ on_opencl = pytest.mark.skipif(not theano.config.device.startswith("opencl"), re
 # The device is made to seem larger than it is, so that it really refuses.
 OVERSTATED = """
     import warnings, numpy as np, theano, theano.tensor as T, gpuslab
-    from gpuslab.device.choice import backend_for
+    from gpuslab.device.backends.choice import backend_for
     type(backend_for()).largest_allocation = type(backend_for()).free_bytes = lambda self: 2**32 - 1
     gpuslab.configure(memory="1800MiB")
     data = np.broadcast_to(np.arange(2**20, dtype="float32")[:, None], (2**20, 512))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import gpuslab
 from gpuslab import runtime
 from gpuslab.device.ledger import ledger
-from tests.support import Spent, examples, run_python, sample, slow
+from tests.support import Spent, examples, read_only, run_python, sample, slow
 
 MiB = 2**20
 ON_CPU = theano.config.device == "cpu"
@@ -112,7 +112,7 @@ def small_device(monkeypatch):
 
 @pytest.mark.parametrize("told_by", ["the same function", "another function", "a feed's function", "reserve", "a size"])
 def test_the_slab_leaves_room_for_the_model(small_device, layer, told_by):
-    x, i = gpuslab.load(np.ones((50_000, 100)), dtype="float32"), T.lscalar()
+    x, i = gpuslab.load(read_only(np.ones((50_000, 100))), dtype="float32"), T.lscalar()
     function = theano.function([i], x[i : i + 10].sum())
     function(0)
     assert ledger().held_bytes() > 7.5 * MiB
@@ -131,7 +131,7 @@ def test_the_slab_leaves_room_for_the_model(small_device, layer, told_by):
 
 
 def test_room_is_left_before_the_first_allocation(small_device):
-    x, rows = gpuslab.load(np.ones((50_000, 100)), dtype="float32"), T.lvector()
+    x, rows = gpuslab.load(read_only(np.ones((50_000, 100))), dtype="float32"), T.lvector()
     theano.function([rows], wide_layer(x[rows]))(np.arange(2500))
     assert 0 < gpuslab.stats().slab_bytes_peak < 16 * MiB - 2500 * 4400
 
@@ -139,7 +139,7 @@ def test_room_is_left_before_the_first_allocation(small_device):
 @settings(max_examples=examples(25))
 @given(st.integers(50, 3000), st.integers(1, 40), st.integers(20_000, 400_000), st.integers(1, 50), st.booleans())
 def test_a_run_never_exceeds_its_plan(n_rows, columns, memory, batch_size, uses_feed):
-    arrays = sample((n_rows, columns)), sample(n_rows, "int32")
+    arrays = read_only(sample((n_rows, columns))), read_only(sample(n_rows, "int32"))
     plan = gpuslab.plan(*arrays, memory=memory, batch_size=batch_size)
     runtime.renew()
     gpuslab.configure(memory=plan.budget_bytes)
@@ -147,7 +147,10 @@ def test_a_run_never_exceeds_its_plan(n_rows, columns, memory, batch_size, uses_
         with gpuslab.Feed(*arrays, batch_size=batch_size) as feed:
             assert len(list(feed)) == len(feed)
     else:
-        i, datasets = T.lscalar(), [gpuslab.load(a.astype(a.dtype.newbyteorder())) for a in arrays]  # needs a slab
+        i, datasets = (
+            T.lscalar(),
+            [gpuslab.load(read_only(a.astype(a.dtype.newbyteorder()))) for a in arrays],
+        )  # needs a slab
         function = theano.function([i], [x[i : i + batch_size] for x in datasets])
         for start in range(0, n_rows, batch_size * 5):
             function(start)

@@ -10,11 +10,21 @@ import gpuslab
 from gpuslab.device.ledger import ledger
 from tests.graph.framework import DEVICE, IS_THEANO, T, at_once, theano
 from tests.graph.test_variable import one_pass, slicer
-from tests.support import FORMATS, Spent, assert_same, sample, slow, threads_left, wait_for_workers, write_npy
+from tests.support import (
+    FORMATS,
+    Spent,
+    assert_same,
+    read_only,
+    sample,
+    slow,
+    threads_left,
+    wait_for_workers,
+    write_npy,
+)
 
 N = 1000
-X = sample((N, 6))
-IDS = np.arange(N)
+X = read_only(sample((N, 6)))
+IDS = read_only(np.arange(N))
 SMALL = {"batch_size": 32, "block_rows": 7, "window_rows": 150}
 BUDGETS = pytest.mark.parametrize("memory", [1100, 20_000, 100_000], ids=["one batch", "streams", "fits"])
 
@@ -32,7 +42,7 @@ def assert_serves(feed, expected, read=None):
 
 
 @BUDGETS
-@pytest.mark.parametrize("name", [slow("ndarray"), "hdf5, gzip"])
+@pytest.mark.parametrize("name", ["ndarray", slow("read-only ndarray"), "hdf5, gzip"])
 @pytest.mark.parametrize(
     "options",
     [
@@ -96,7 +106,7 @@ def test_what_fits_is_uploaded_once_in_its_stored_dtype(tmp_path):
 def test_a_feed_shares_the_slab_of_its_variable(tmp_path, first):
     gpuslab.configure(memory=2 * X.nbytes)
     x = gpuslab.load(write_npy(tmp_path, X))
-    feed, rows = gpuslab.Feed(IDS.astype("int16"), x, **SMALL), slicer(x)
+    feed, rows = gpuslab.Feed(read_only(IDS.astype("int16")), x, **SMALL), slicer(x)
     passes = [
         lambda: assert_same(one_pass(rows, N), X),
         lambda: [assert_same(read(i)[1], X[feed.rows(i)]) for i in feed],
@@ -108,9 +118,10 @@ def test_a_feed_shares_the_slab_of_its_variable(tmp_path, first):
 
 
 def test_a_feed_sees_a_change_to_rows_that_slices_made_resident():
-    data = X.copy()
+    data = read_only(X)
     x = gpuslab.load(data, memory=2 * X.nbytes)
     one_pass(slicer(x), N)
+    data.flags.writeable = True
     data += 1
     feed = gpuslab.Feed(x, **SMALL)
     read = reader(feed)
@@ -137,9 +148,10 @@ def test_a_part_stays(tmp_path, shuffle):
 
 
 @BUDGETS
-def test_an_old_index_never_gives_other_rows(memory):
+@pytest.mark.parametrize("data", [X, X.copy()], ids=["read-only", "writable"])
+def test_an_old_index_never_gives_other_rows(memory, data):
     gpuslab.configure(memory=memory)
-    feed = gpuslab.Feed(IDS, X, **SMALL)
+    feed = gpuslab.Feed(IDS, data, **SMALL)
     read = reader(feed)
     with pytest.raises(AssertionError, match="not in the feed's slab"):
         read(0)
@@ -169,9 +181,10 @@ def test_break_and_resume(memory):
     assert_serves(feed, expected[5:], read)
 
 
-def test_slabs():
+@pytest.mark.parametrize("data", [X, X.copy()], ids=["read-only", "writable"])
+def test_slabs(data):
     gpuslab.configure(memory=30_000)
-    feed, expected = gpuslab.Feed(IDS, X, **SMALL), list(gpuslab.batches(IDS, X, **SMALL))
+    feed, expected = gpuslab.Feed(IDS, data, **SMALL), list(gpuslab.batches(IDS, X, **SMALL))
     read, whole = reader(feed), theano.function([], feed.slab[1])
     next(iter(feed))
     seen = []
@@ -185,9 +198,10 @@ def test_slabs():
     assert feed.epoch == 1
 
 
-def test_a_kept_batch_outlives_refills():
+@pytest.mark.parametrize("data", [X, X.copy()], ids=["read-only", "writable"])
+def test_a_kept_batch_outlives_refills(data):
     gpuslab.configure(memory=20_000)
-    feed = gpuslab.Feed(X, **SMALL)
+    feed = gpuslab.Feed(data, **SMALL)
     batch = feed.batch[0].transfer("cpu" if DEVICE == "cpu" else None)
     once = theano.function([feed.index], theano.Out(batch, borrow=True))
     i = next(iter(feed))
@@ -246,12 +260,13 @@ def test_an_array_changed_within_an_epoch(memory, every, transform):
             data[i::40, i % 6] += 1
 
 
-def test_after_a_change_an_array_that_fits_stays_again():
+def test_an_array_that_fits_stays_once_it_is_marked_read_only():
     gpuslab.configure(memory=2 * X.nbytes)
     data = X.copy()
     feed = gpuslab.Feed(data, **SMALL)
     for _ in feed:
         data += 1
+    data.flags.writeable = False
     list(feed)
     spent = Spent()
     list(feed)
@@ -298,9 +313,9 @@ def test_set_value_in_mid_epoch_mixes_no_rows():
             assert_same(read(i)[0], X[feed.rows(i)])
 
 
-def test_beside_a_dataset_that_takes_the_whole_budget():
+def test_beside_a_dataset_that_takes_the_whole_budget(tmp_path):
     gpuslab.configure(memory=X.nbytes)
-    feed, validate = gpuslab.Feed(X, **SMALL), theano.function([], at_once(gpuslab.load(X + 1)))
+    feed, validate = gpuslab.Feed(X, **SMALL), theano.function([], at_once(gpuslab.load(write_npy(tmp_path, X + 1))))
     read = reader(feed)
     for i in feed:
         assert_same(validate(), X + 1)
@@ -330,6 +345,16 @@ def test_nothing_is_left_behind(tmp_path, memory, how):
         gc.enable()
     with pytest.raises(AssertionError, match="not in the feed's slab"):
         read(last)
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="all is on the host")
+@pytest.mark.parametrize("transform", [None, lambda ids, x, rng: (ids, x)], ids=["plain", "transformed"])
+def test_a_dataset_on_the_host_stays_there(tmp_path, transform):
+    gpuslab.configure(memory=IDS[:32].nbytes)
+    feed = gpuslab.Feed(IDS, gpuslab.load(write_npy(tmp_path, X), target="cpu"), transform=transform, **SMALL)
+    assert_serves(feed, gpuslab.batches(IDS, X, **SMALL))
+    read = theano.function([feed.index], feed.batch[1])
+    assert not any("Gpu" in str(node.op) for node in read.maker.fgraph.apply_nodes)
 
 
 def test_a_batch_over_the_budget():

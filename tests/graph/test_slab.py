@@ -12,16 +12,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpuslab
-from gpuslab.device.choice import backend_for
+from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.ledger import ledger
 from gpuslab.device.resident import ResidentRows
-from tests.graph.framework import DEVICE, ON_NUMBA, T, at_once, scan, theano
+from tests.graph.framework import DEVICE, ON_NUMBA, T, at_once, on_device, scan, theano, theano_only
 from tests.graph.test_variable import one_pass, slicer
 from tests.support import (
     FORMATS,
     Spent,
     assert_same,
     examples,
+    read_only,
     run_python,
     sample,
     wait_for_workers,
@@ -29,7 +30,7 @@ from tests.support import (
     write_npy,
 )
 
-X = sample((4000, 64))
+X = read_only(sample((4000, 64)))
 B = 20
 
 
@@ -55,10 +56,10 @@ def checked_pass(x, order):
 
 
 @pytest.mark.parametrize("order", ["in order", "random batches", "random rows"])
-@pytest.mark.parametrize("name", ["ndarray", "npy", "hdf5, gzip"])
+@pytest.mark.parametrize("name", ["read-only ndarray", "npy", "hdf5, gzip"])
 @pytest.mark.parametrize("budget", [X.nbytes, X.nbytes // 2, X.nbytes // 8])
 def test_what_fits_stays(tmp_path, order, name, budget):
-    if DEVICE == "cpu" and name == "ndarray" and order != "random rows":
+    if DEVICE == "cpu" and name == "read-only ndarray" and order != "random rows":
         pytest.skip("its slices are computed on where they lie")
     gpuslab.configure(memory=budget)
     run = checked_pass(gpuslab.load(FORMATS[name](tmp_path, X)), order)
@@ -70,7 +71,51 @@ def test_what_fits_stays(tmp_path, order, name, budget):
     assert gpuslab.stats().slab_bytes_peak <= budget
 
 
-@pytest.mark.parametrize("name", ["ndarray", "npy"])
+@pytest.mark.parametrize("order", ["in order", "random batches", "random rows"])
+def test_nothing_is_kept_of_a_writable_array(order):
+    gpuslab.configure(memory=2 * X.nbytes)
+    run = checked_pass(gpuslab.load(X.copy()), order)
+    uploaded = 0 if DEVICE == "cpu" and order != "random rows" else X.nbytes
+    assert [run(), run()] == [(uploaded, 0)] * 2
+    assert gpuslab.stats().slab_bytes_peak == 0
+
+
+@theano_only
+@pytest.mark.parametrize("name", ["ndarray", "read-only ndarray", "npy"])
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_the_fetch_in_c_and_its_twin_in_python_agree(tmp_path, name, dtype):
+    values, random = X[:300].astype(dtype), np.random.RandomState(0)
+    a, b, c = T.lscalar(), T.iscalar(), T.scalar(dtype="uint64")
+    calls = [(start, start + 9, 3) for start in range(0, 310, 9)] * 2
+    calls += [(*random.randint(-320, 320, 2), random.choice([0, 7, 2**63])) for _ in range(100)]
+    spent = []
+    for linker in (theano.gof.vm.VM_Linker(use_cloop=True), theano.gof.vm.VM_Linker(c_thunks=False)):
+        x, before = gpuslab.load(FORMATS[name](tmp_path, values), dtype="float32", memory=values.size * 4), Spent()
+        outputs = [on_device(rows) for rows in (x[a:b], x[a:][:b][c:], x[:b] * 1)]
+        function = theano.function([a, b, c], outputs, mode=theano.Mode(linker, "fast_run"))
+        fetches = [k for k, node in enumerate(function.fn.nodes) if "Fetch" in str(node.op)]
+        assert {hasattr(function.fn.thunks[k], "cthunk") for k in fetches} == {bool(linker.c_thunks)}
+        for start, stop, skipped in calls:
+            expected = values[start:stop], values[start:][:stop][int(skipped) :], values[:stop]
+            for actual, wanted in zip(function(start, np.int32(stop), np.uint64(skipped)), expected):
+                assert_same(actual, wanted.astype("float32"))
+        spent.append(before.bytes_uploaded)
+    assert spent[0] == spent[1]
+
+
+@pytest.mark.parametrize("order", ["slices", "a permutation"])
+def test_a_bad_row_that_is_read_ahead_but_never_asked_for(tmp_path, order):
+    values = np.append(np.arange(3001.0), np.full(999, np.nan))
+    x, perm = gpuslab.load(write_npy(tmp_path, values), dtype="int32", memory=8000), np.arange(4000)
+    perm[:3000] = np.random.RandomState(0).permutation(3000) if order == "a permutation" else perm[:3000]
+    rows, take = slicer(x), taker(x)
+    for a in range(0, 3000, B):
+        assert_same(rows(a, a + B) if order == "slices" else take(perm[a : a + B]), perm[a : a + B].astype("int32"))
+    with pytest.raises(gpuslab.GpuslabError, match="can't hold"):
+        rows(3000, 3000 + B)
+
+
+@pytest.mark.parametrize("name", ["ndarray", "read-only ndarray", "npy"])
 @pytest.mark.parametrize("budget", [X.nbytes, X.nbytes // 4])
 def test_no_use_of_a_batch_writes_to_the_rows_that_it_is_a_view_of(tmp_path, name, budget):
     data = X.copy()
@@ -184,7 +229,7 @@ def test_overlapping_windows(tmp_path, stride):
 @pytest.mark.parametrize("compiled", ["together", "one by one"])
 def test_four_datasets_share_one_budget(compiled):
     gpuslab.configure(memory=X.nbytes)
-    functions = (slicer(gpuslab.load(X + k)) for k in range(4))
+    functions = (slicer(gpuslab.load(read_only(X + k))) for k in range(4))
     kept = []
     for k, rows in enumerate(list(functions) if compiled == "together" else functions):
         assert_same(one_pass(rows, len(X), B), X + k)

@@ -13,7 +13,6 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
-from unittest import mock
 
 import hypothesis
 import numpy as np
@@ -30,14 +29,20 @@ from hypothesis.stateful import (
 
 import gpuslab
 from gpuslab import runtime
-from gpuslab.columns import watched
 from gpuslab.device.ledger import ledger
 from tests.graph.framework import DEVICE, IS_THEANO, T, at_once, on_device, theano
 from tests.support import FORMATS, assert_same, examples, sample, wait_for_workers
 
 ROW_SHAPES = [(), (1,), (5,), (3, 11), (300,), (9000,)]  # the last makes batches that are uploaded one by one
 DTYPES = [("float32", "float32"), ("uint8", "float32"), ("float64", "float32"), ("int32", "int32")]
-BORROWED = ["ndarray", "strided ndarray", "strided memmap", "writable h5py dataset", "zarr array in memory"]
+BORROWED = [
+    "ndarray",
+    "read-only ndarray",
+    "strided ndarray",
+    "strided memmap",
+    "writable h5py dataset",
+    "zarr array in memory",
+]
 FILES = ["npy", "shards", "hdf5, gzip", "zarr 2", "zarr 3, transposed", "npz"]
 FEEDS = ["Feed", "Feed", "slabs", "batches"]
 MINUTES = float(os.environ.get("GPUSLAB_TEST_MINUTES", "0"))
@@ -47,7 +52,7 @@ MODE = theano.compile.Mode(optimizer="fast_compile") if IS_THEANO else "FAST_COM
 
 seeds = st.integers(0, 2**16)
 shares = st.sampled_from([0.05, 0.2, 0.5, 0.9, 1.02, 1.5, 3])
-kinds = st.sampled_from(["ndarray"] * 4 + BORROWED + FILES)
+kinds = st.sampled_from(["ndarray", "read-only ndarray"] * 2 + BORROWED + FILES)
 which = st.integers(0, 11)
 
 
@@ -57,7 +62,8 @@ class Data:
     def __init__(self, folder, kind, values, borrow):
         self.given, self.values, self.undo = FORMATS[kind](Path(tempfile.mkdtemp(dir=folder)), values), values, None
         self.is_editable, self.is_copied = kind in BORROWED, not borrow and kind.endswith("ndarray")
-        self.is_read_by_rows = kind not in BORROWED[3:]
+        self.was_marked = kind == "read-only ndarray"
+        self.is_read_by_rows = kind not in BORROWED[4:]
 
     def write(self, values):
         self.given[...] = values
@@ -215,12 +221,10 @@ class Machine(RuleBasedStateMachine):
         n_rows=st.integers(2, 400),
         row_shape=st.sampled_from(ROW_SHAPES),
         share=shares,
-        most_checksums=st.sampled_from([2**23, 2**23, 30]),
         kind=kinds,
         seed=seeds,
     )
-    def begin(self, n_rows, row_shape, share, most_checksums, kind, seed):
-        self.stack.enter_context(mock.patch.object(watched, "_MOST_CHECKSUMS", most_checksums))
+    def begin(self, n_rows, row_shape, share, kind, seed):
         self.row_shape, row_bytes = row_shape, 4 * int(np.prod(row_shape))
         self.n_rows = min(n_rows, LARGEST_ARRAY // row_bytes)
         self.usual_bytes = self.n_rows * row_bytes
@@ -349,7 +353,7 @@ class Machine(RuleBasedStateMachine):
     def mark_read_only(self, number):
         """Only once, since a change between two marks can't be seen."""
         data = self.dataset(number).data
-        if type(data.given) is np.ndarray and data.given.flags.writeable and not getattr(data, "was_marked", False):
+        if type(data.given) is np.ndarray and data.given.flags.writeable and not data.was_marked:
             data.given.flags.writeable, data.was_marked = False, True
 
     @rule(share=shares, host_memory=st.sampled_from([None, 16_000_000]), threads=st.sampled_from([None, 1, 2]))

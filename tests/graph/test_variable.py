@@ -235,9 +235,12 @@ class TestBorrowedArrayChanges:
             assert_same(rows(90, 100), data[90:100].astype("float32"))
             assert_same(whole(), data[:100].astype("float32"))
 
-    def test_a_private_copy_pays_nothing(self, monkeypatch):
-        monkeypatch.setattr("gpuslab.columns.watched.row_checksums", None)
-        assert_same(one_pass(slicer(gpuslab.load(X, borrow=False, memory=2000)), len(X), 10), X)
+    def test_a_private_copy_stays_on_the_device(self):
+        rows = slicer(gpuslab.load(X, borrow=False, memory=X.nbytes))
+        one_pass(rows, len(X), 10)
+        before = gpuslab.stats().bytes_uploaded
+        assert_same(one_pass(rows, len(X), 10), X)
+        assert gpuslab.stats().bytes_uploaded == before
 
     def test_a_writable_h5py_dataset(self, tmp_path):
         with h5py.File(tmp_path / "x.h5", "w") as file:

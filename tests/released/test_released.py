@@ -4,7 +4,6 @@ import json
 import pickle
 import re
 
-import numpy as np
 import pytest
 
 import gpuslab

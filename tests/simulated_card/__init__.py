@@ -6,6 +6,13 @@ from pathlib import Path
 WITH_CARD = Path(__file__).with_name("with-card")
 
 
+def has_real_card():
+    try:
+        return not hasattr(ctypes.CDLL("libcuda.so.1"), "card_set")
+    except OSError:
+        return False
+
+
 class Card:
     """`card["clock"]` reads a figure, and `card["taken"] = 0` sets one. README.md lists them."""
 

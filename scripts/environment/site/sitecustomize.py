@@ -4,6 +4,7 @@ scan compares `GpuArray.gpudata` to learn whether two arrays are the same memory
 CUDA alone. On OpenCL the buffer and the offset into it answer the same question.
 """
 
+import os
 import sys
 from importlib.machinery import PathFinder
 
@@ -37,4 +38,6 @@ class AfterPygpuImport:
         return spec
 
 
-sys.meta_path.insert(0, AfterPygpuImport)
+# Not on CUDA, where each step reads the attribute.
+if not os.environ.get("THEANO_FLAGS", "").rpartition("device=")[2].startswith("cuda"):
+    sys.meta_path.insert(0, AfterPygpuImport)

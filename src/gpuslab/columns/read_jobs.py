@@ -34,6 +34,7 @@ from gpuslab.sources.axes import is_rows_permuted
 from gpuslab.sources.composite import Composite, Leg
 from gpuslab.sources.derived import Derived
 from gpuslab.sources.fields import FieldSource
+from gpuslab.sources.flat import RowMajorFile
 from gpuslab.sources.parts import TILE_BYTES, PartReader, part_reader
 from gpuslab.sources.protocol import ChunkSource, RowSource
 from gpuslab.sources.sliceable import SliceableSource
@@ -43,6 +44,7 @@ ROW_JOB_BYTES = 4 * MiB
 # A large request has larger jobs, since each costs some work under the GIL.
 _CHUNK_JOB_BYTES = (512 * KiB, 4 * MiB)
 _SMALL_ROW_BYTES = KiB
+_ROWS_WORTH_A_JOB = 64
 _LARGEST_WHOLE_ROW_BYTES = 8 * KiB  # of one that is read whole for a part of it
 _REMOTE_GAP_BYTES = 32 * KiB  # cheaper to fetch than another request is to make
 
@@ -201,7 +203,10 @@ def _row_jobs(view: View, stored_rows: Rows, out: np.ndarray) -> Iterator[Job]:
     if not is_run(stored_rows) and getattr(view.source, "is_remote", False):
         yield from _remote_jobs(view, as_vector(stored_rows), out, stored_row_bytes)
         return
-    if not is_run(stored_rows) and view.in_memory is None and stored_row_bytes < _SMALL_ROW_BYTES < len(stored_rows):
+    is_many = not is_run(stored_rows) and stored_row_bytes < _SMALL_ROW_BYTES < len(stored_rows)
+    if is_many and isinstance(view.source, RowMajorFile):  # which reads rows that lie far apart in one call
+        is_many = len(stored_rows) * step >= _ROWS_WORTH_A_JOB * np.ptp(as_vector(stored_rows))
+    if is_many and view.in_memory is None:
         # Many small rows: those in one stretch of the file share a read.
         vector = as_vector(stored_rows)
         for _, positions in groups(vector // step):

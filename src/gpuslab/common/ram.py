@@ -27,6 +27,12 @@ def available_ram() -> int:
     return min([psutil.virtual_memory().available, *cgroup_allowances(Path("/"))])
 
 
+def total_ram() -> int:
+    """What this process could hold if it were alone on the machine, or in its cgroup."""
+    held = psutil.Process().memory_info().rss
+    return min([psutil.virtual_memory().total, *(held + left for left in cgroup_allowances(Path("/")))])
+
+
 def require_ram(nbytes: int, what: str, remedy: str) -> None:
     """Raise now, rather than let the kernel kill the process once the pages are touched."""
     if nbytes > _WORTH_ASKING and nbytes > (available := available_ram()):

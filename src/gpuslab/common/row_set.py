@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+_ROWS_LOOKED_AT = 2**18
+
 
 class RowSet:
     """Holds rows below `n_rows` only. It is empty at first."""
@@ -41,6 +43,10 @@ class RowSet:
 
     def holds_run(self, start: int, stop: int) -> bool:
         return start >= stop or self.is_full or bool(self.flags(start, stop).all())
+
+    def end_of_run(self, start: int, stop: int) -> int:
+        """The first absent row from `start` on, or a present one where looking further would take long."""
+        return start + int(np.append(self.flags(start, min(stop, start + _ROWS_LOOKED_AT)), False).argmin())
 
     def flags(self, start: int, stop: int) -> np.ndarray:
         bits = np.unpackbits(self._bits[start >> 3 : (stop >> 3) + 1], bitorder="little")

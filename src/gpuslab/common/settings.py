@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any, Callable
 
 from gpuslab.common.sizes import MiB, Size, parse_size
 from gpuslab.errors import ArgumentError
-from gpuslab.runtime import owned
+from gpuslab.runtime import owned, tell_parts
 
 DEFAULT_HOST_MEMORY = 512 * MiB
 MEMORY_LIMIT = "_GPUSLAB_MEMORY_LIMIT"  # from `gpuslab run`, whose smaller budget must win over `configure` too
@@ -74,6 +75,7 @@ def configure(
     }
     owned(_Configured).values.update(parsed)
     owned(_Configured).revision += 1
+    tell_parts("after_configure")
 
 
 def revision() -> int:
@@ -84,8 +86,14 @@ def revision() -> int:
 def _setting(name: str) -> Any:
     variable, configured = f"GPUSLAB_{name.upper()}", owned(_Configured).values.get(name)
     if configured is None and os.environ.get(variable):
-        return _PARSERS[name](os.environ[variable], variable)
+        text = os.environ[variable]
+        return _parse_folder(text, variable) if name == "cache" else _parsed_number(name, text, variable)
     return configured
+
+
+@functools.lru_cache(maxsize=None)  # parsing a size takes as long as a short step
+def _parsed_number(name: str, text: str, variable: str) -> int:
+    return _PARSERS[name](text, variable)
 
 
 def memory() -> int | None:

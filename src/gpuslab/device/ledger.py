@@ -21,13 +21,13 @@ import numpy as np
 from gpuslab.common import counters, settings
 from gpuslab.common.cached import cached_property
 from gpuslab.common.sizes import MiB, format_size
-from gpuslab.device.backend import Backend
-from gpuslab.device.choice import backend_for
+from gpuslab.device.backends.choice import backend_for
+from gpuslab.device.backends.cpu import Backend
 from gpuslab.device.sharing import own_share
 from gpuslab.errors import GpuslabWarning
 from gpuslab.pickles import stable_name
 from gpuslab.planning.budget import default_budget, divide, slab_shares
-from gpuslab.planning.slab_size import PIECE_BYTES, SlabPlan, plan_slab
+from gpuslab.planning.slab_size import NO_SLAB, PIECE_BYTES, plan_slab
 from gpuslab.runtime import owned
 
 _WORTH_GROWING = 1.25  # growing costs a new allocation and a second upload
@@ -64,41 +64,49 @@ class Entry:
     """
 
     def __init__(
-        self, backend: Backend, need: Need, allowance: Allowance, allocate: Callable[..., Any], era: int
+        self, ledger: Ledger, backend: Backend, need: Need, allowance: Allowance, allocate: Callable[..., Any]
     ) -> None:
+        self._ledger = ledger
         self.backend, self.need, self.allowance, self.allocate = backend, need, allowance, allocate
         self.contents: Any = None
-        self.plan = SlabPlan(0, 0, 1, 0)
+        self.plan = NO_SLAB
         self.last_needed_whole = 0
-        self.largest_request = 0
+        self.largest_request = self.n_uses = 0
         self.batch_bytes = 0  # of the latest; two more may be on the device beside it
         self.is_dead = False
         self.is_in_use = False  # a batch that was handed out: it gives up its share, but not its memory
         self.is_dormant = False  # it has no share until it is used again
-        self.made_in_era = self.used_in_era = era
+        self.made_in_era = self.used_in_era = ledger.era
         self.settled_at: tuple[int, int] | None = None
 
     def release(self) -> None:
+        if self.contents is not None:
+            self._ledger.invalidate()
         if self.is_in_use and not self.is_dead:
-            self.plan = SlabPlan(0, 0, 1, 0)
+            self.plan = NO_SLAB
         elif self.contents is not None:
-            contents, self.contents, self.plan = self.contents, None, SlabPlan(0, 0, 1, 0)
+            contents, self.contents, self.plan = self.contents, None, NO_SLAB
             contents.close()
             self.backend.free_unused()
 
 
 class Ledger:
-    """Divides the budget between all slabs. Hold `lock` while an entry's contents are in use."""
+    """Divides the budget between all slabs. Hold `lock` while an entry's contents are in use.
+
+    Attributes:
+        generation: While it stays the same, so do all answers of the ledger, and a step needn't ask for any.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
+        self.generation = 0
         self.era = 0  # a slab that was last used in an era before another's birth gives way to it
         self._entries: list[Entry] = []
         self._revision = 0
         self._clock = itertools.count(1)
         self._theanos_thread: int | None = None  # known from the first allocation on
         self._measured: tuple[int, int] | None = None  # the settings' revision, and the free bytes without slabs
-        self._last_seen_free = 0
+        self._least_seen_free = sys.maxsize  # since the last time that it grew
         self._reserved = 0
         self._function_rooms: Sequence[int] = ()
         self._ceiling = sys.maxsize  # lowered when the device has less than it said
@@ -109,11 +117,26 @@ class Ledger:
         """The one whose memory is divided."""
         return backend_for()
 
+    def invalidate(self) -> None:
+        """Make each slab and feed settle with the ledger before its next step."""
+        self.generation += 1
+
+    after_configure = after_fork = after_fork_in_parent = invalidate  # a fork ends threads and page locks
+
+    def begin_era(self) -> None:
+        self.era += 1
+        self.invalidate()
+
+    def _revise(self) -> None:
+        """The shares must be worked out anew."""
+        self._revision += 1
+        self.invalidate()
+
     def add(
         self, owner: object, backend: Backend, need: Need, allowance: Allowance, allocate: Callable[..., Any]
     ) -> Entry:
         """Ask for a share for as long as `owner` lives. Allocates nothing."""
-        entry = Entry(backend, need, allowance, allocate, self.era)
+        entry = Entry(self, backend, need, allowance, allocate)
         with self.lock:
             self._entries.append(entry)
         weakref.finalize(owner, self.remove, entry).atexit = False
@@ -124,7 +147,7 @@ class Ledger:
         entry.is_dead = True
         if entry.contents is not None:  # what was refused may be granted now
             self._ceiling = sys.maxsize
-        self._revision += 1
+        self._revise()
         self._free_dead()
 
     def _free_dead(self, phase: str = "stop", details: object = None) -> None:
@@ -134,6 +157,7 @@ class Ledger:
                     entry.release()
 
     def close(self) -> None:
+        self.invalidate()
         for entry in self._entries:
             entry.release()
         if self._free_dead in gc.callbacks:
@@ -143,13 +167,13 @@ class Ledger:
         with self.lock:
             entry.release()
             entry.need, entry.last_needed_whole = need, next(self._clock) if whole else 0
-            self._revision += 1
+            self._revise()
 
     def reserve(self, nbytes: int) -> None:
         """Keep this much free from now on. Slabs that are in the way go at once."""
         with self.lock:
             self._reserved = max(self._reserved, nbytes)
-            self._revision += 1
+            self._revise()
             if self.held_bytes():
                 self.device.free_unused()
                 if self.device.overlaps:  # what Theano has cached since first use is of no use to a larger request
@@ -160,7 +184,7 @@ class Ledger:
         """The bytes that each compiled function needs beside the slabs."""
         if rooms != self._function_rooms:
             self._function_rooms = rooms
-            self._revision += 1
+            self._revise()
 
     def budget(self) -> int:
         return settings.memory() or default_budget(self._free_at_first_use())
@@ -201,16 +225,18 @@ class Ledger:
             self._largest_allocation[backend] = backend.largest_allocation()
         return self._largest_allocation[backend]
 
-    def is_settled(self, entry: Entry) -> bool:
-        """Whether `provide` would change nothing."""
-        return entry.used_in_era == self.era and entry.settled_at == (self._revision, settings.revision())
+    def provide(self, entry: Entry, whole: bool = False, looks: bool = False) -> Any:
+        """The entry's contents, allocated now if need be.
 
-    def provide(self, entry: Entry, whole: bool = False) -> Any:
-        """The entry's contents, allocated now if need be. `whole` takes from other slabs what all its rows need."""
+        Args:
+            whole: Take from other slabs what all its rows need.
+            looks: See whether another process has given memory back, which otherwise only some uses do.
+        """
+        entry.n_uses += 1
         entry.used_in_era, is_short = self.era, entry.plan.resident_rows < entry.need.n_rows
         if whole:
             entry.last_needed_whole = next(self._clock)
-        elif is_short and entry.backend.overlaps and next(self._clock) % _USES_BETWEEN_LOOKS == 0:
+        elif is_short and entry.backend.overlaps and (looks or entry.n_uses % _USES_BETWEEN_LOOKS == 0):
             self._notice_more_memory(entry.backend)
         if entry.contents is None or entry.settled_at != (self._revision, settings.revision()) or (whole and is_short):
             self._settle(entry)
@@ -229,11 +255,14 @@ class Ledger:
         return self._measured[1]
 
     def _notice_more_memory(self, backend: Backend) -> None:
-        before, self._last_seen_free = self._last_seen_free, self.free_without_slabs()
-        if self._last_seen_free > before + before // 8:
+        free = self.free_without_slabs()
+        self._least_seen_free = least = min(free, self._least_seen_free)
+        if free > least + least // 8:
+            self._least_seen_free = free
             self._measured = settings.revision(), max(self._free_at_first_use(), self._measure())
             largest = max(self._largest_allocation.get(backend, 0), backend.largest_allocation())
-            self._largest_allocation[backend], self._ceiling, self._revision = largest, sys.maxsize, self._revision + 1
+            self._largest_allocation[backend], self._ceiling = largest, sys.maxsize
+            self._revise()
 
     def _room(self) -> int:
         """A function that can't run at all takes nothing from the others."""
@@ -262,9 +291,10 @@ class Ledger:
                 if not entry.backend.is_out_of_memory(error) or smaller < MiB or (entry.last_needed_whole and not held):
                     self._ceiling = before
                     raise
-            self._ceiling, self._revision = smaller, self._revision + 1
+            self._ceiling = smaller
+            self._revise()
         if entry.backend.overlaps:
-            self._last_seen_free = self.free_without_slabs()
+            self._least_seen_free = min(self._least_seen_free, self.free_without_slabs())
         if self._ceiling < before:
             message = f"The device refused a slab, so the slabs go on with {format_size(self._ceiling)} in all."
             warnings.warn(message, GpuslabWarning, stacklevel=2)
@@ -328,7 +358,7 @@ class Ledger:
         """Free the slabs that are furthest over their shares, until `nbytes` more fit the allowance and the budget."""
         limits = [(allowance, self.limit(allowance))] if allowance else []
         for payer, limit in [*limits, (None, max(self._beside_the_model(), sum(shares.values())))]:
-            rivals = [other for other in shares if payer in (None, other.allowance)]
+            rivals = [other for other in shares if payer in (None, other.allowance) and other.plan.slab_bytes]
             for other in sorted(rivals, key=lambda other: shares[other] - other.plan.slab_bytes):
                 if self.held_bytes(payer) + nbytes <= limit:
                     break

@@ -9,7 +9,7 @@ import re
 from typing import Any
 
 from gpuslab.common.ram import available_ram
-from gpuslab.device.backend import CPU
+from gpuslab.device.backends.cpu import CPU
 from gpuslab.device.cards import NvidiaCard, visible_cards
 from gpuslab.errors import ArgumentError
 from gpuslab.planning.plan import Card

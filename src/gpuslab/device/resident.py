@@ -2,32 +2,36 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Iterator
+from typing import Iterator
 
 import numpy as np
 
 from gpuslab.common import counters
 from gpuslab.common.row_set import RowSet
-from gpuslab.common.rows import groups
-from gpuslab.device.backend import Backend
+from gpuslab.common.rows import Rows, as_vector, groups, is_run
+from gpuslab.device.backends.cpu import Backend, DeviceArray, Gather
 from gpuslab.device.ledger import Need
 from gpuslab.planning.slab_size import SlabPlan
 
 
 class ResidentRows:
-    """Room for a dataset's first rows, allocated once. `present` are those that have arrived.
+    """Room for a dataset's first rows, allocated once.
 
     It is one `theano.shared` variable, or several where a single allocation would be too large.
+
+    Attributes:
+        present: The rows that have arrived. It is another object whenever they are lost.
+        cells: The variables' storage, each of which holds an allocation. `get_value` would download it.
     """
 
     def __init__(self, backend: Backend, need: Need, plan: SlabPlan) -> None:
-        self._backend, self._step = backend, plan.rows_per_allocation
+        self._backend, self.rows_per_allocation = backend, plan.rows_per_allocation
         self.present = RowSet(plan.resident_rows)
-        self._variables: list[Any] = []
+        self.cells: list[list[DeviceArray]] = []
         try:
-            for start in range(0, plan.resident_rows, self._step):
-                shape = (min(self._step, plan.resident_rows - start), *need.row_shape)
-                self._variables.append(backend.as_shared(backend.allocate(shape, need.dtype)))
+            for start in range(0, plan.resident_rows, self.rows_per_allocation):
+                shape = (min(self.rows_per_allocation, plan.resident_rows - start), *need.row_shape)
+                self.cells.append(backend.as_shared(backend.allocate(shape, need.dtype)).container.storage)
                 counters.totals().device_allocations += 1
         except BaseException:
             self.close()
@@ -35,55 +39,55 @@ class ResidentRows:
             raise
 
     def close(self) -> None:
-        while self._variables:  # a variable may be in a cycle, which would keep the memory until a collection
-            self._variables.pop().container.storage[0] = None
+        self.present = RowSet(0)
+        while self.cells:  # a variable may be in a cycle, which would keep the memory until a collection
+            self.cells.pop()[0] = None
 
-    def views(self, start: int, stop: int) -> Iterator[Any]:
+    def forget(self, n_rows: int) -> None:
+        """Make all rows absent, and use room for this many only."""
+        self.present = RowSet(n_rows)
+
+    def views(self, start: int, stop: int) -> Iterator[DeviceArray]:
         """These rows, as one view for each allocation that they lie in."""
         while start < stop:
-            number, offset = divmod(start, self._step)
-            count = min(stop - start, self._step - offset)
-            yield self._array(number)[offset : offset + count]
+            number, offset = divmod(start, self.rows_per_allocation)
+            count = min(stop - start, self.rows_per_allocation - offset)
+            yield self.cells[number][0][offset : offset + count]
             start += count
 
-    def write(self, start: int, values: Any, from_host: bool) -> None:
-        """Keep those of these consecutive rows that belong here."""
-        stop, done = min(start + len(values), self.present.n_rows), 0
-        for view in self.views(start, stop):
-            if from_host:
-                self._backend.wait(self._backend.upload(view, values[done : done + len(view)]))
-            else:
-                view[...] = values[done : done + len(view)]
-            done += len(view)
-        if done:
-            self.present.add_run(start, stop)
-
-    def scatter(self, rows: np.ndarray, source: Any) -> None:
-        """Keep those of these rows that belong here and are absent. `source` holds them all, on the device."""
+    def keep(self, rows: Rows, array: DeviceArray) -> None:
+        """Copy those of these rows that belong here and are absent. `array` holds them all, on the device."""
+        if is_run(rows):
+            start, stop, done = rows[0], min(rows[-1] + 1, self.present.n_rows), 0
+            if not self.present.holds_run(start, stop):
+                for view in self.views(start, stop):
+                    view[...] = array[done : done + len(view)]
+                    done += len(view)
+                self.present.add_run(start, stop)
+            return
+        rows = as_vector(rows)
         new = np.flatnonzero((rows < self.present.n_rows) & ~self.present.holds(rows))
         distinct, first = np.unique(rows[new], return_index=True)
-        for number, positions, offsets in self._by_allocation(distinct):
-            self._backend.copy_rows(self._array(number), offsets, source, new[first[positions]])
+        numbers, offsets = np.divmod(distinct, self.rows_per_allocation)
+        for number, some in groups(numbers):
+            gather = Gather(self._backend.indices(new[first[some]], offsets[some]), 0, len(some), has_places=True)
+            self._backend.copy_rows(self.cells[number][0], gather, array, array)
         self.present.add(distinct)
 
-    def gather(self, rows: np.ndarray, destination: Any, is_uploaded: np.ndarray, uploaded: Any) -> None:
-        """`destination[...] = self[rows]`, on the device, but with `uploaded` for the rows that it holds."""
-        own = np.flatnonzero(~is_uploaded)
-        for number, positions, offsets in self._by_allocation(rows[own]):
-            to = own[positions]
-            if uploaded is not None:  # in the same launch, which would take longer than a small copy
-                numbers = -np.cumsum(is_uploaded)
-                numbers[to] = offsets
-                to = np.union1d(to, np.flatnonzero(is_uploaded)) if len(to) < len(own) else np.arange(len(rows))
-                offsets = numbers[to]
-            self._backend.copy_rows(destination, to, self._array(number), offsets, uploaded)
-            uploaded = None
+    def gathers(self, rows: np.ndarray, is_absent: np.ndarray, in_other: np.ndarray) -> list[tuple[int, Gather]]:
+        """The kernels that put these rows together, each with its allocation. Any thread may ask.
 
-    def _array(self, number: int) -> Any:
-        return self._variables[number].container.storage[0]  # get_value would download it
-
-    def _by_allocation(self, rows: np.ndarray) -> Iterable[tuple[int, Any, np.ndarray]]:
-        if len(self._variables) == 1 and len(rows):
-            return [(0, slice(None), rows)]
-        numbers, offsets = np.divmod(rows, self._step)
-        return [(number, positions, offsets[positions]) for number, positions in groups(numbers)]
+        The first also takes the absent rows, from the rows `in_other` of another array. A launch of their own would
+        take longer than a small copy.
+        """
+        if len(self.cells) <= 1:
+            if len(in_other):
+                rows = rows.copy()
+                rows[is_absent] = -1 - in_other
+            return [(0, Gather(self._backend.indices(rows), 0, len(rows)))]
+        numbers, offsets = np.divmod(rows, self.rows_per_allocation)
+        numbers[is_absent], offsets[is_absent] = numbers[~is_absent].min(), -1 - in_other
+        return [
+            (number, Gather(self._backend.indices(offsets[places], places), 0, len(places), has_places=True))
+            for number, places in groups(numbers)
+        ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpuslab.common.ranks import cards_of_the_job, ranks_on_this_machine, ranks_with_the_same_cards
-from gpuslab.device.backend import Backend
+from gpuslab.device.backends.cpu import Backend
 
 
 def own_share(backend: Backend) -> int:

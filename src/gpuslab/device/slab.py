@@ -2,281 +2,358 @@
 
 from __future__ import annotations
 
+import contextlib
+import operator
+import weakref
 from functools import partial
-from typing import Any, Callable, NamedTuple, Sequence, cast
+from typing import Any, Callable, Sequence
 
 import numpy as np
 
+from gpuslab import framework
+from gpuslab.columns.borrowed import are_as_noted, is_slow_on_demand, may_change, write_flags
 from gpuslab.columns.dense import DenseColumn
-from gpuslab.columns.watched import is_slow_to_check, watch
-from gpuslab.common.row_set import RowSet
-from gpuslab.common.rows import Rows, as_vector, simplified
-from gpuslab.device.backend import Backend
+from gpuslab.common import counters
+from gpuslab.common.rows import Rows, as_vector, is_run, simplified
+from gpuslab.device.backends.cpu import Backend, DeviceArray, Slots
+from gpuslab.device.contents import SlabContents, joined
+from gpuslab.device.cursors import PermutationCursor, ScanCursor
 from gpuslab.device.ledger import Allowance, Need, ledger
 from gpuslab.device.limits import require_whole_fits, too_large
-from gpuslab.device.misses import Misses
-from gpuslab.device.permutation_uploader import LongerVector, PermutationUploader, unknown
+from gpuslab.device.published import Published, Run
 from gpuslab.device.resident import ResidentRows
-from gpuslab.device.scan_uploader import ScanUploader
-from gpuslab.errors import warn_once
-from gpuslab.planning.slab_size import PIECE_BYTES, SMALL_BATCH_BYTES, SlabPlan
+from gpuslab.device.route import Route, array_of
+from gpuslab.device.stream import DeviceStream
+from gpuslab.device.windows import Cutting, cutter_for
+from gpuslab.errors import ArgumentError, GpuslabError, warn_once
+from gpuslab.planning.slab_size import INLINE_BYTES, PIECE_BYTES, SlabPlan, foreseen_piece_rows
+from gpuslab.sampling.detectors import LongerVector, PermutationDetector, ScanDetector, unknown
 from gpuslab.sources.view import View
 
 
-class _Ready(NamedTuple):
-    """Rows on the device from which slices can be served with no more to do."""
-
-    start: int = 0
-    stop: int = 0
-    array: Any = None
-    most_rows: int = 0  # of a slice that is known to be within the limits
-    must_copy: bool = False
-
-
-class _Contents:
-    """All that a slab has on the device. The ledger owns it."""
-
-    def __init__(self, backend: Backend, need: Need, plan: SlabPlan) -> None:
-        self.resident = ResidentRows(backend, need, plan)
-        self.nbytes = plan.resident_rows * plan.row_bytes
-        self.view: View | None = None  # whose rows it has
-        self.ready = _Ready()
-
-    def show(self, column: DenseColumn, backend: Backend, n_resident: int) -> None:
-        self.resident.present = RowSet(n_resident)
-        self.scans, self.permutations = ScanUploader(column, backend), PermutationUploader(column, backend)
-        self.view = column.view
-
-    def stop_reading(self) -> None:
-        self.ready = _Ready()
-        if self.view:
-            self.scans.close()
-            self.permutations.close()
-
-    def close(self) -> None:
-        self.stop_reading()
-        self.resident.close()
-
-
 class Slab:
-    """The first rows stay resident. Others are uploaded when asked for, or before if the calls reveal an order."""
+    """The first rows stay resident. Others are uploaded when asked for, or before if the calls reveal an order.
 
-    def __init__(self, view: View, backend: Backend, allowance: Allowance) -> None:
-        self._backend, self._ledger = backend, ledger()
+    Of an array that the user may write to, nothing is kept and nothing is read ahead. Of windows, their source is kept
+    if it fits.
+    """
+
+    def __init__(self, view: View, backend: Backend, allowance: Allowance, published: Published | None = None) -> None:
+        self._backend, self._allowance, self._ledger = backend, allowance, ledger()
+        self._published = published or Published()
+        self._release_page_lock: Callable[[], Any] = lambda: None
         self._show(view)
-        self._entry = self._ledger.add(self, backend, self._need(), allowance, partial(_Contents, backend))
+        self._entry = self._ledger.add(self, backend, self._need(), allowance, self._allocator())
         self._is_lent = False
-
-    def _show(self, view: View) -> None:
-        self._requested, self._view = view, view.narrowest()
-        self.watch = watch(DenseColumn(self._view))  # through which all rows of a borrowed array must come
-        self._column = cast(DenseColumn, self.watch or DenseColumn(self._view))
-        self._misses = Misses(self._column, self._backend)
-
-    def _need(self) -> Need:
-        return Need(self._view.shape[0], self._view.shape[1:], self._view.dtype)
 
     def swap(self, view: View) -> None:
         """Serve other data from now on, in the same memory where that suits it."""
         with self._ledger.lock:
+            may_refill = self._keeps_rows and not self._is_lent
             self._show(view)
             entry, old, new = self._entry, self._entry.need, self._need()
-            suits = not self._is_lent and old[1:] == new[1:] and old.n_rows // 8 < new.n_rows <= old.n_rows
+            suits = may_refill and old[1:] == new[1:] and old.n_rows // 8 < new.n_rows <= old.n_rows
             may_fit_now = entry.plan.resident_rows < new.n_rows < old.n_rows
             if suits and entry.contents and not may_fit_now:
                 entry.contents.stop_reading()
+                entry.contents.resident.forget(min(entry.plan.resident_rows, new.n_rows))
                 entry.contents.view = None
+                self._ledger.invalidate()
             else:
-                self._ledger.change_need(entry, new)
-                self._is_lent = False
+                self._renew_need()
 
-    def drop_outdated_rows(self) -> None:
-        if self.watch and self.watch.is_outdated:
-            self.swap(self._requested)
+    def lend(self, start: int, stop: int, is_awaited_later: bool = False) -> DeviceArray:
+        """Consecutive rows that aren't published, for one call to read. Publishes those that are likely to follow.
 
-    def fits(self) -> bool:
-        return self._ledger.would_fit(self._entry)
-
-    def hit(self, rows: range) -> Any:
-        """What `fetch` would lend, if these consecutive rows are ready. Else None."""
+        With `is_awaited_later`, the caller calls the back end's `upload_waiter` before the user's code runs again.
+        """
         with self._ledger.lock:
-            if (contents := self._entry.contents) is None or not self._ledger.is_settled(self._entry):
-                return None
-            first, last, array, most_rows, must_copy = contents.ready
-            start, stop = rows.start, rows.stop
-            if not first <= start < stop <= min(last, start + most_rows):
-                return None
-            if self.watch and self.watch.has_changed(rows):
-                return None
-            contents.scans.detector.observe(start, stop)
-            batch = array[start - first : stop - first]
-            return self._backend.copy(batch, self._requested.dtype) if must_copy else batch
+            is_scan, contents = self._scans.observe(start, stop), self._entry.contents
+            is_settled = self._generation == self._ledger.generation and stop - start <= self._most_rows
+            if not is_settled or (self._flags and not are_as_noted(self._flags)):
+                contents = self._provide(stop - start)
+            self._published.run = None  # its piece's slot may be needed for the next
+            if self._may_change:
+                return self._lend_in_place(contents, start, stop, is_awaited_later)
+            scan = contents.scan
+            if not (scan and scan.first <= start <= scan.frontier):
+                contents = self._provide(stop - start, looks=is_scan)
+                scan = self._begin_scan(contents, start, stop) if is_scan else None
+            batch = self._lend_scanned(contents, scan, start, stop) if scan else None
+            return self._lend_alone(contents, start, stop, is_scan) if batch is None else batch
 
-    def fetch(self, rows: Rows, longer_vector: LongerVector = unknown, may_lend: bool = False) -> Any:
-        """These rows, for the caller to keep and to write to. With `may_lend`, perhaps a view for one call to read."""
-        view, dtype = self._view, self._requested.dtype
-        if len(rows) * view.row_bytes == 0:
-            return self._backend.empty((len(rows), *view.shape[1:]), dtype)
+    def foreseen(self, index: np.ndarray) -> DeviceArray | None:
+        """These rows, for the caller to keep and to write to, if they are next in a permutation that is under way."""
         with self._ledger.lock:
-            limit = self._ledger.largest_request(self._entry)
-            if len(rows) * self._requested.row_bytes > limit:
-                raise too_large(self._requested, len(rows), limit)
-            if not (isinstance(rows, range) and rows.step == 1):
-                rows = simplified(rows)
-            self._entry.batch_bytes = len(rows) * view.row_bytes
-            return self._checked(rows, partial(self._fetch, rows, longer_vector, may_lend))
+            contents = self._entry.contents
+            if not (contents and contents.permutation and contents.permutation.foresees(index)):
+                return None
+            if self._generation != self._ledger.generation or not are_as_noted(self._flags):
+                contents = self._provide(len(index))
+            try:
+                return self._widened(contents.permutation.take()) if contents.permutation else None
+            except BaseException as error:
+                _stop_after(error, contents)
+                return None
 
-    def _fetch(self, rows: Rows, longer_vector: LongerVector, may_lend: bool) -> Any:
-        contents, dtype = self._contents(), self._requested.dtype
-        try:
-            if isinstance(rows, range) and rows.step == 1:
-                return self._fetch_run(contents, rows.start, rows.stop, may_lend)
-            return self._fetch_vector(contents, as_vector(rows), longer_vector).astype(dtype, "C", copy=False)
-        except BaseException:
-            contents.stop_reading()
-            raise
+    def fetch(self, rows: Rows, longer_vector: LongerVector = unknown) -> DeviceArray:
+        """These rows, for the caller to keep and to write to."""
+        if len(rows) * self._view.row_bytes == 0:
+            return self._backend.empty((len(rows), *self._view.shape[1:]), self._requested.dtype)
+        with self._ledger.lock:
+            self._follow_flags()
+            if is_run(rows := simplified(rows)) and not self._may_change:
+                batch = self._published.hit(rows[0], rows[-1] + 1)
+                batch = self.lend(rows[0], rows[-1] + 1) if batch is None else batch
+                return batch if self._widen else joined(self._backend, [batch], len(rows))
+            contents = self._provide(len(rows))
+            batch = self._read(contents, rows)
+            self._observe_permutation(contents, as_vector(rows), longer_vector)
+            return batch
 
-    def _checked(self, rows: Rows, serve: Callable[[], Any]) -> Any:
-        """What `serve` gives, once that is what the borrowed array holds."""
-        if self.watch is None:
-            return serve()
-        if is_slow_to_check(self._column, len(rows), 1):
-            warn_once(
-                f"{self._view} may be written to, so each batch is read again to check it, which is slow in chunks. "
-                "If you don't change it, open it read-only or pass its path.",
-                about=f"checks of {self._view}",
-            )
-        try:
-            batch = serve()
-            if self.watch.has_changed(rows):
-                del batch
-                self.swap(self._requested)
-                batch = serve()
-                self.watch.has_changed(rows)  # notes the rows that were uploaded as they lie
-        except BaseException:
-            self.swap(self._requested)  # some rows may have arrived unnoted
-            raise
-        return batch
-
-    def whole(self, companions: Sequence[View] = (), needed_by: str = "") -> Any:
+    def whole(self, companions: Sequence[View] = (), needed_by: str = "") -> DeviceArray:
         """All rows, which must not be written to. `companions` are other datasets that are needed whole with it."""
         n_rows = self._view.shape[0]
         if self._view.nbytes == 0:
             return self.fetch(range(n_rows))
         with self._ledger.lock:
-            limit = self._ledger.largest_request(self._entry)
+            self._follow_flags()
+            limit, need = self._ledger.largest_request(self._entry), self._need(whole=not self._cutter)
             require_whole_fits(self._requested, limit, companions, needed_by)
-            if self._entry.need != self._need() and self._entry.need.nbytes > limit:
-                self._ledger.change_need(self._entry, self._need())
-            array = self._checked(range(n_rows), self._fill_whole)
-            if array.dtype != self._requested.dtype:
-                return array.astype(self._requested.dtype)
-            self._is_lent = True  # a copy would double the memory; instead this allocation is never refilled
-            return array
+            if self._entry.need.n_rows < need.n_rows or self._entry.need.nbytes > limit:
+                self._ledger.change_need(self._entry, need)
+            contents = self._provide(n_rows) if self._cutter else self._provide(0, whole=True)
+            if contents.resident.present.n_rows < n_rows:
+                return self._read(contents, range(n_rows))
+            contents.fill_run(0, n_rows)
+            (array,) = contents.resident.views(0, n_rows)
+            self._is_lent |= not self._widen  # a copy would double the memory; instead this is never refilled
+            return self._widened(array)
 
-    def _fill_whole(self) -> Any:
-        resident = self._contents(whole=True).resident
-        self._misses.fill_run(resident, 0, self._view.shape[0])
-        (array,) = resident.views(0, self._view.shape[0])
-        return array
+    def fits(self) -> bool:
+        """Whether all its rows, or the source of its windows, can stay on the device."""
+        with self._ledger.lock:
+            self._follow_flags()
+            if self._cutter and not self._cutter.fits():
+                self._stop_cutting()
+            return bool(self._cutter) or (self._keeps_rows and self._ledger.would_fit(self._entry))
 
-    def fill(self) -> None:
-        """Upload the absent rows now, if all rows can be resident. Hold the ledger's lock."""
-        n_rows, present = self._view.shape[0], self.resident_rows()
-        if present.n_rows == n_rows and not present.is_full:
-            self._checked(range(n_rows), lambda: self._misses.fill_run(self._contents().resident, 0, n_rows))
+    def resident_rows(self, filled: bool = False) -> ResidentRows:
+        """With `filled`, the absent rows are uploaded now if all can be resident. Hold the ledger's lock."""
+        contents, n_rows = self._provide(0, looks=not filled), self._view.shape[0]
+        if filled and contents.resident.present.n_rows == n_rows:
+            contents.fill_run(0, n_rows)
+        return contents.resident
 
-    def as_one_array(self) -> Any:
-        """All rows, for a kernel that is launched under the lock. None unless one allocation can hold them."""
-        n_rows = self._view.shape[0]
-        if min(self.resident_rows().n_rows, self._entry.plan.rows_per_allocation) < n_rows:
-            return None
-        self.fill()
-        return next(self._contents().resident.views(0, n_rows))
+    def settle(self) -> None:
+        """Take its present share, which may cost its routes their rows. Hold the ledger's lock."""
+        if not self._cutting():
+            self.resident_rows()
 
-    def resident_rows(self) -> RowSet:
-        """It is another object whenever the rows are lost. Hold the ledger's lock."""
-        return self._contents().resident.present
+    def route(self, slots: Slots, keeps_rows: bool, fills: bool = False) -> Route:
+        """A way for its rows into these slots. Hold the ledger's lock.
 
-    def assemble(self, rows: np.ndarray, is_uploaded: np.ndarray, uploaded: Any) -> Any:
-        """These rows in the stored dtype, from those that were uploaded and the resident ones. Hold the lock."""
-        resident, others = self._contents().resident, rows[~is_uploaded]
-        if others.max(initial=-1) >= resident.present.n_rows:  # they weren't foreseen, or the slab has shrunk since
-            is_uploaded = rows >= resident.present.n_rows
-            uploaded, others = self._misses.upload_rows(rows[is_uploaded], len(rows)), rows[~is_uploaded]
-        elif uploaded is not None and not resident.present.is_full:
-            resident.scatter(rows[is_uploaded], uploaded)
-        if len(others) == 0:
-            return uploaded
-        self._misses.fill_rows(resident, others)
-        batch = self._backend.empty((len(rows), *self._view.shape[1:]), self._view.dtype)
-        resident.gather(rows, batch, is_uploaded, uploaded)
-        return batch
+        Args:
+            keeps_rows: Use the resident part, or the source of its windows.
+            fills: Upload all rows now if they fit.
+        """
+        self._follow_flags()
+        cutting = self._cutting() if keeps_rows else None
+        if not (keeps_rows and self._keeps_rows):
+            return self._route(slots, None, cutting)
+        if fills:
+            with contextlib.suppress(ArgumentError):  # a value that the dtype can't hold may be in no wanted row
+                self.resident_rows(filled=True)
+        return self._route(slots, self.resident_rows(), None)
 
-    def _contents(self, whole: bool = False) -> _Contents:
-        contents = self._ledger.provide(self._entry, whole)
-        if contents.view is None:
-            contents.show(self._column, self._backend, min(self._entry.plan.resident_rows, self._view.shape[0]))
+    def _show(self, view: View) -> None:
+        self._requested, self._view = view, view.narrowest()
+        self._column = column = DenseColumn(self._view)
+        self._flags, self._may_change = write_flags(column), may_change(column)
+        self._cutter = cutter_for(view, partial(Slab, backend=self._backend, allowance=self._allowance))
+        self._widen = None if view.dtype == self._view.dtype else _copier(view.dtype)
+        self._scans, self._permutations = ScanDetector(), PermutationDetector()
+        self._generation, self._most_rows, self._published.run = -1, 0, None
+        self._host = None if (array := array_of(column)) is None else self._backend.borrow(array)
+        self._release_page_lock()
+        if self._host and self._host.page_lock:
+            self._release_page_lock = finalizer = weakref.finalize(self, self._host.page_lock.release)
+            finalizer.atexit = False
+
+    def _follow_flags(self) -> None:
+        if not are_as_noted(self._flags):
+            self.swap(self._requested)
+
+    @property
+    def _keeps_rows(self) -> bool:
+        return not (self._may_change or self._cutter)
+
+    def _need(self, whole: bool = False) -> Need:
+        return Need(self._view.shape[0] if self._keeps_rows or whole else 0, self._view.shape[1:], self._view.dtype)
+
+    def _allocator(self) -> Callable[[Need, SlabPlan], SlabContents]:
+        return partial(SlabContents, self._backend, self._published, self._keeps_rows)
+
+    def _renew_need(self) -> None:
+        self._entry.allocate, self._is_lent = self._allocator(), False
+        self._ledger.change_need(self._entry, self._need())
+
+    def _cutting(self) -> Cutting | None:
+        """The windows' last stage. If their source can't be on the device, they are plain rows from now on."""
+        cutting = self._cutter.upload_source() if self._cutter else None
+        if self._cutter and not cutting:
+            self._stop_cutting()
+        return cutting
+
+    def _stop_cutting(self) -> None:
+        self._cutter = None
+        self._renew_need()
+
+    def _provide(self, n_rows: int, whole: bool = False, looks: bool = False) -> SlabContents:
+        """Settle with the ledger for a batch of this many rows. Until its generation changes, nothing need be asked."""
+        self._follow_flags()
+        view, limit = self._view, self._ledger.largest_request(self._entry)
+        if n_rows * self._requested.row_bytes > limit:
+            raise too_large(self._requested, n_rows, limit)
+        self._entry.batch_bytes = n_rows * view.row_bytes or self._entry.batch_bytes
+        contents: SlabContents = self._ledger.provide(self._entry, whole, looks)
+        cutting = self._cutting() if self._cutter and self._cutter.is_due(n_rows * view.row_bytes) else None
+        if self._entry.contents is None:  # the windows' source doesn't fit after all
+            contents = self._ledger.provide(self._entry, whole)
+        if contents.resident.present.n_rows > view.shape[0]:  # its memory was planned for earlier data
+            contents.resident.forget(view.shape[0])
+        if contents.view is None or contents.cutting is not cutting:
+            misses = self._route(Slots(self._backend, view.shape[1:], view.dtype), contents.resident, cutting)
+            contents.show(view, misses, cutting)
+        for stream in contents.streams if self._generation != self._ledger.generation else ():
+            if stream.is_abandoned or stream.routes[0].is_outdated:
+                contents.stop_reading()
+            self._allow_sending_ahead(stream)
+        self._generation, self._most_rows = self._ledger.generation, limit // self._requested.row_bytes
         return contents
 
-    def _fetch_vector(self, contents: _Contents, rows: np.ndarray, longer_vector: LongerVector) -> Any:
-        if piece := contents.permutations.foreseen(rows):
-            return self.assemble(rows, piece.is_uploaded, piece.arrays[0] if piece.arrays else None)
-        batch = self.assemble(rows, np.zeros(len(rows), bool), None)
-        contents = self._contents()  # others, if the slab's share has changed meanwhile
-        contents.permutations.observe(rows, longer_vector, contents.resident.present)
-        return batch
+    def _route(self, slots: Slots, resident: ResidentRows | None, cutting: Cutting | None) -> Route:
+        if cutting:
+            return Route(None, slots, last_stage=cutting)
+        host = self._host
+        if host and resident and resident.present.n_rows == self._view.shape[0]:
+            host = host._replace(page_lock=None)  # it is uploaded once, and locking takes as long as that
+        return Route(self._column, slots, host, resident)
 
-    def _fetch_run(self, contents: _Contents, start: int, stop: int, may_lend: bool) -> Any:
-        resident, present, dtype = contents.resident, contents.resident.present, self._requested.dtype
-        split = min(max(start, present.n_rows), stop)  # the rows before it belong to the resident part
-        contents.ready = _Ready()  # its piece's memory may be needed for the next
-        pieces = self._scanned_pieces(contents, start, split, stop)
-        for rows, array in pieces:
-            if not present.holds_run(rows.start, min(rows.stop, present.n_rows)):
-                resident.write(rows.start, array, from_host=False)
-        must_copy = dtype != self._view.dtype
-        if pieces and pieces[0][0].start <= start and stop <= pieces[0][0].stop:
-            rows, array = pieces[0]
-            if not contents.scans.drop_if_done(stop):
-                contents.ready = _Ready(rows.start, rows.stop, array, stop - start, must_copy)
-            views = [array[start - rows.start : stop - rows.start]]
-        else:
-            self._misses.fill_run(resident, start, split)
-            views = list(resident.views(start, split))
-            # With allow_gc=False a function keeps its view, and so the allocation after the ledger has freed it.
-            must_copy = must_copy or (start < split and not self._ledger.has_room_for(contents.nbytes))
-            if split == stop and present.is_full:
-                contents.ready = self._ready_rows(resident, start, stop, must_copy)
-            for rows, array in pieces:
-                if split < (end := min(stop, rows.stop)):
-                    views.append(array[max(split - rows.start, 0) : end - rows.start])
-        if views and len(views[0]) == stop - start:
-            return views[0] if may_lend and not must_copy else self._backend.copy(views[0], dtype)
-        batch, done = self._backend.empty((stop - start, *self._view.shape[1:]), self._view.dtype), 0
-        for view in views:
-            batch[done : done + len(view)] = view
-            done += len(view)
-        if start + done < stop:
-            self._misses.upload_run(batch[done:], start + done)
-        return batch.astype(dtype, "C", copy=False)
+    def _may_stream(self, contents: SlabContents) -> bool:
+        """Windows that are to be cut are not read ahead while their source isn't there yet."""
+        return self._keeps_rows or contents.cutting is not None
 
-    def _ready_rows(self, resident: ResidentRows, start: int, stop: int, must_copy: bool) -> _Ready:
-        """Where others follow the resident rows, only half the way there: a scan must begin to read those in time."""
-        n_resident, first = resident.present.n_rows, start - start % self._entry.plan.rows_per_allocation
-        array = next(
-            resident.views(first, n_resident if n_resident == self._view.shape[0] else (stop + n_resident) // 2)
-        )
-        return _Ready(first, first + len(array), array, stop - start, must_copy)
+    def _streaming_route(self, contents: SlabContents, batch_rows: int) -> Route:
+        view, slots = self._view, self._backend.slots(self._view.shape[1:], self._view.dtype)
+        n_kept = view.shape[0] if contents.cutting else contents.resident.present.n_rows
+        plan = self._entry.plan._replace(resident_rows=n_kept, row_bytes=view.row_bytes)
+        slots.capacity = min(foreseen_piece_rows(plan, batch_rows, self._most_rows), view.shape[0])
+        return self._route(slots, contents.resident, contents.cutting)
 
-    def _scanned_pieces(self, contents: _Contents, start: int, split: int, stop: int) -> list[tuple[range, Any]]:
-        present, row_bytes = contents.resident.present, self._view.row_bytes
-        is_small = (stop - start) * row_bytes < SMALL_BATCH_BYTES
-        is_all_resident = present.holds_all_of(self._view.shape[0])
-        if is_all_resident or (self._misses.at_hand is not None and not (is_small and self._backend.is_gpu)):
-            return []
-        # The slab's window is room for two pieces. A batch that is larger is a piece of its own.
-        window_rows = self._entry.plan.window_rows or min(PIECE_BYTES // row_bytes, present.n_rows // 8)
-        most_rows = max(window_rows // 2, stop - start)
-        absent = split if present.holds_run(start, split) else start
-        return contents.scans.pieces(start, stop, absent, present, most_rows)
+    def _allow_sending_ahead(self, stream: DeviceStream) -> None:
+        piece_bytes = stream.routes[0].slots.capacity * self._view.row_bytes
+        stream.sends_ahead = self._backend.overlaps and self._ledger.may_upload_ahead(piece_bytes)
+
+    def _begin_scan(self, contents: SlabContents, start: int, stop: int) -> ScanCursor | None:
+        """A scan from these rows on. If they are resident, None, and one is begun at the last batch that isn't."""
+        present, size, n_rows = contents.resident.present, stop - start, self._view.shape[0]
+        is_resident = stop <= present.n_rows and present.holds_run(start, stop)
+        if not self._may_stream(contents) or (is_resident and (present.n_rows == n_rows or not present.is_full)):
+            return None
+        first = start + (present.n_rows - start) // size * size if is_resident else start
+        if not (contents.scan and contents.scan.first == contents.scan.frontier == first):
+            contents.stop_reading()
+            contents.scan = ScanCursor(self._streaming_route(contents, size), range(first, n_rows), size)
+            self._allow_sending_ahead(contents.scan.stream)
+            contents.scan.stream.prepare()
+        return None if is_resident else contents.scan
+
+    def _observe_permutation(self, contents: SlabContents, rows: np.ndarray, longer_vector: LongerVector) -> None:
+        # Until chunked rows are resident, filling them band by band beats reading them ahead one by one.
+        if not (self._may_stream(contents) and (contents.resident.present.is_full or self._view.band_rows == 1)):
+            return
+        coming = self._permutations.observe(rows, longer_vector)
+        if coming is not None and len(coming) and 0 <= coming.min() <= coming.max() < self._view.shape[0]:
+            contents.stop_reading()
+            self._permutations = PermutationDetector()
+            contents.permutation = PermutationCursor(self._streaming_route(contents, len(rows)), coming, len(rows))
+            self._allow_sending_ahead(contents.permutation.stream)
+            contents.permutation.stream.prepare()
+
+    def _lend_scanned(self, contents: SlabContents, scan: ScanCursor, start: int, stop: int) -> DeviceArray | None:
+        try:
+            pieces = scan.pieces_with(start, stop)
+        except BaseException as error:
+            _stop_after(error, contents)
+            return None
+        rows, array = pieces[0]
+        if stop <= rows.stop:
+            return self._publish(array, rows, start, stop, self._widen)
+        views = [array[max(0, start - rows.start) : stop - rows.start] for rows, array in pieces if rows.start < stop]
+        return self._widened(joined(self._backend, views, stop - start))
+
+    def _lend_alone(self, contents: SlabContents, start: int, stop: int, is_scan: bool) -> DeviceArray:
+        """Rows that no scan has."""
+        resident, present = contents.resident, contents.resident.present
+        contents.fill_run(start, stop)
+        first = start - start % resident.rows_per_allocation
+        last = min(first + resident.rows_per_allocation, present.n_rows)
+        if stop > last:
+            return self._widened(contents.read_run(start, stop))
+        if not present.is_full:
+            first, last = start, present.end_of_run(stop, last) if is_scan else stop
+        # With allow_gc=False a function keeps its view, and so the allocation after the ledger has freed it.
+        must_copy = not (framework.fw.core.config.allow_gc or self._ledger.has_room_for(contents.nbytes))
+        convert = _copier(self._requested.dtype) if must_copy else self._widen
+        return self._publish(next(resident.views(first, last)), range(first, last), start, stop, convert)
+
+    def _lend_in_place(self, contents: SlabContents, start: int, stop: int, is_awaited_later: bool) -> DeviceArray:
+        """Rows that may change. Where it can, this publishes a slot that each later call refills."""
+        host, size, row_bytes = self._host, stop - start, self._view.row_bytes
+        is_direct = size * row_bytes <= INLINE_BYTES or (host and host.page_lock and host.page_lock.request(0))
+        if host and is_direct and (refiller := self._backend.refiller(host, size)):
+            (slot, refill), n_rows = refiller, self._view.shape[0]
+            run = Run(slot, 0, n_rows, n_rows, size, self._ledger, self._generation, self._scans.latest, self._flags)
+            self._published.run = run._replace(
+                convert=self._widen,
+                totals=counters.totals(),
+                row_bytes=row_bytes,
+                refill=refill,
+                fewest_rows=1 if size * row_bytes <= PIECE_BYTES else max(1, size // 2),
+            )
+            if (batch := self._published.hit(start, stop, is_awaited_later)) is not None:
+                return batch
+        return self._read(contents, range(start, stop))
+
+    def _publish(self, array: DeviceArray, rows: range, start: int, stop: int, convert: Any) -> DeviceArray:
+        """Publish an array of these rows, and give those from `start` to `stop`."""
+        sizes = rows.start, rows.stop, self._view.shape[0], self._most_rows
+        terms = self._ledger, self._generation, self._scans.latest, self._flags
+        self._published.run = Run(array, *sizes, *terms, convert)
+        batch = array[start - rows.start : stop - rows.start]
+        return convert(batch) if convert else batch
+
+    def _read(self, contents: SlabContents, rows: Rows) -> DeviceArray:
+        if self._may_change and is_slow_on_demand(self._column, len(rows), 1):
+            warn_once(
+                f"{self._view} may be written to, so each batch is read when it is used, which is slow in chunks. "
+                "If you don't change it, open it read-only or pass its path.",
+                about=f"reads of {self._view}",
+            )
+        return self._widened(contents.read(rows))
+
+    def _widened(self, batch: DeviceArray) -> DeviceArray:
+        return self._widen(batch) if self._widen else batch
+
+
+def _copier(dtype: np.dtype) -> Callable[[DeviceArray], DeviceArray]:
+    """A function that C can call without entering Python."""
+    return operator.methodcaller("astype", dtype, "C")
+
+
+def _stop_after(error: BaseException, contents: SlabContents) -> None:
+    """A piece's error may be of rows that nobody asks for. So the batch is then read alone, and may meet it."""
+    contents.stop_reading()
+    if not isinstance(error, GpuslabError):
+        raise error

@@ -13,9 +13,9 @@ import numpy as np
 
 from gpuslab.common import settings
 from gpuslab.common.sizes import format_size
+from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.cards import visible_cards
-from gpuslab.device.choice import backend_for
-from gpuslab.device.window_slab import shapes_to_keep
+from gpuslab.device.windows import shapes_to_keep
 from gpuslab.display import html, text
 from gpuslab.loader.contents import layout_warnings
 from gpuslab.planning.budget import default_budget

@@ -119,6 +119,10 @@ def runs_in_python(op: Any) -> Any:
     return op
 
 
+def compiles_snippets(impl: str | None) -> bool:
+    return False
+
+
 def computes_test_values() -> bool:
     return False
 

@@ -31,6 +31,7 @@ from theano.tensor.subtensor import (
 )
 from theano.tensor.type_other import MakeSlice, NoneTypeT, SliceConstant, SliceType
 
+from gpuslab.framework.c_snippets import c_thunk
 from gpuslab.framework.scan_parts import ScanParts
 
 IS_THEANO = True
@@ -44,7 +45,9 @@ def gpu_has_started() -> bool:
 
 
 def shared_on_host(array: Any, name: str) -> Any:
-    return core.shared(array, name=name, borrow=True, target="cpu")
+    variable = core.shared(array, name=name, borrow=True, target="cpu")
+    variable.tag.target = "cpu"  # or the optimizer uploads all of it in each call
+    return variable
 
 
 def register_shared(kind: type, convert: Callable[..., Any]) -> None:
@@ -81,8 +84,8 @@ def wrap_update_checks(wrap: Callable[[Any], Any]) -> None:
     core.OrderedUpdates.__setitem__ = wrap(core.OrderedUpdates.__setitem__)
 
 
-def register_rewrite(name: str, rewrite: Callable[[Any], Sequence[Variable] | None]) -> None:
-    """`rewrite(graph)` gives new outputs. It runs before scan's first rewrites, at 0.05."""
+def register_rewrite(name: str, rewrite: Callable[[Any], Sequence[Variable] | None], is_last: bool = False) -> None:
+    """`rewrite(graph)` gives new outputs. It runs before scan's first rewrites, at 0.05, or after the last merge."""
 
     class Rewriter(core.gof.Optimizer):
         def add_requirements(self, graph: Any) -> None:
@@ -95,7 +98,7 @@ def register_rewrite(name: str, rewrite: Callable[[Any], Sequence[Variable] | No
                 graph.change_input("output", place, new, reason=name)
             graph.validate()
 
-    core.compile.optdb.register(name, Rewriter(), 0.01, "fast_run", "fast_compile")
+    core.compile.optdb.register(name, Rewriter(), 101 if is_last else 0.01, "fast_run", "fast_compile")
 
 
 def keep_with(graph: Any, kept: object) -> None:
@@ -106,6 +109,11 @@ def keep_with(graph: Any, kept: object) -> None:
 
 def runs_in_python(op: Any) -> Any:
     return op
+
+
+def compiles_snippets(impl: str | None) -> bool:
+    """Whether a thunk of this kind may come from `c_thunk`."""
+    return impl != "py" and bool(core.config.cxx)
 
 
 def computes_test_values() -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from gpuslab.common.sizes import MiB, parse_size
-from gpuslab.device.choice import backend_for
+from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.sharing import own_share
 from gpuslab.errors import WrongTypeError
 from gpuslab.framework import fw

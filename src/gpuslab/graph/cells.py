@@ -9,7 +9,7 @@ from gpuslab.device.ledger import ledger
 
 
 def _begin_era(*event: Any) -> None:
-    ledger().era += 1
+    ledger().begin_era()
 
 
 def count_cells() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import sys
 import weakref
 from typing import Any, Sequence
@@ -10,19 +11,19 @@ import numpy as np
 
 from gpuslab.common import counters, settings
 from gpuslab.common.rows import Rows
-from gpuslab.device.backend import CPU, Backend
-from gpuslab.device.choice import backend_for
+from gpuslab.device.backends.choice import backend_for
+from gpuslab.device.backends.cpu import CPU, Backend
 from gpuslab.device.ledger import Allowance, ledger
 from gpuslab.device.limits import require_whole_fits
-from gpuslab.device.permutation_uploader import LongerVector, unknown
+from gpuslab.device.published import Published, Run
 from gpuslab.device.slab import Slab
-from gpuslab.device.window_slab import WindowSlab, slab_for
 from gpuslab.graph.cells import count_cells
 from gpuslab.graph.failures import diagnosed
 from gpuslab.graph.manners import Manners
 from gpuslab.io.reads import read_rows
 from gpuslab.loader.indexing import read_to_ram
 from gpuslab.pickles import stable_name
+from gpuslab.sampling.detectors import LongerVector, unknown
 from gpuslab.sources.view import View
 from gpuslab.sources.windows import Windows
 
@@ -72,8 +73,8 @@ class Dataset:
             self.manners = Manners(allow_downcast=state[2] or None)
         self._view: View | None = self.own_view
         self.handle = Handle(self)
-        self._slabs: dict[Backend, Slab | WindowSlab] = {}
-        self._in_place = -1, 0  # a revision of the settings, and the largest batch that they allow
+        self._slabs: dict[Backend, Slab] = {}
+        self.published: dict[Backend, Published] = collections.defaultdict(Published)
         self._slices: weakref.WeakSet[Dataset] = weakref.WeakSet()
         if self.parent is not None:
             self.parent._slices.add(self)
@@ -94,51 +95,66 @@ class Dataset:
     def swap(self, view: View) -> None:
         self.own_view = view
         self._refresh()
+        ledger().invalidate()  # so that feeds look too
 
     def _refresh(self) -> None:
         self._view = self.own_view
+        for published in self.published.values():
+            published.run = None
         try:
-            for backend, slab in list(self._slabs.items()):
-                if isinstance(slab, Slab) and not isinstance(self.view.source, Windows):
-                    slab.swap(self.view)
-                else:
-                    self._slabs[backend] = slab_for(self.view, backend, self.allowance)
+            for slab in list(self._slabs.values()):
+                slab.swap(self.view)
         except IndexError:  # this slice's columns are gone; as in Theano, that is an error only if it is used
             self._slabs.clear()
         for dataset in list(self._slices):
             if dataset.own_view is None:
                 dataset._refresh()
 
-    def lend(self, backend: Backend, rows: range) -> Any:
-        """Consecutive rows, which must not be written to. A hit stays short, since it is part of every step."""
-        if not backend.is_gpu and (array := self.view.plain_array) is not None:
-            batch = array[rows.start : rows.stop]
-            if self._in_place[0] != settings.revision():
-                self._in_place = settings.revision(), self.configured_limit or sys.maxsize
-            if 0 < batch.nbytes <= self._in_place[1] and batch.flags.c_contiguous and batch.flags.aligned:
-                counters.count_read(batch.nbytes)
-                return batch
-        elif isinstance(slab := self._slabs.get(backend), Slab) and (batch := slab.hit(rows)) is not None:
+    @diagnosed
+    def lend(self, backend: Backend, rows: range, is_awaited_later: bool = False) -> Any:
+        """Consecutive rows that aren't published. They must not be written to."""
+        if not backend.is_gpu and (batch := self._lend_in_place(rows)) is not None:
             return batch
-        return self.fetch(backend, rows, may_lend=True)
+        slab = self._slabs[backend] if backend in self._slabs else self.slab(backend)
+        if slab and rows and self.view.row_bytes:
+            return slab.lend(rows.start, rows.stop, is_awaited_later)
+        return self.fetch(backend, rows)
+
+    def _lend_in_place(self, rows: range) -> np.ndarray | None:
+        """On the CPU the slices of an ndarray are computed on where they lie."""
+        array, row_bytes = self.view.plain_array, self.view.row_bytes
+        if array is None or not (array.size and array.flags.c_contiguous and array.flags.aligned):
+            return None
+        limit = self.configured_limit if self._needs_slab(CPU) else None
+        published, sizes = (
+            self.published[CPU],
+            (0, len(array), len(array), limit // row_bytes if limit else sys.maxsize),
+        )
+        terms = ledger(), ledger().generation, [0, 0]
+        published.run = Run(array, *sizes, *terms, totals=counters.totals(), row_bytes=row_bytes)
+        return published.hit(rows.start, rows.stop)
 
     @diagnosed
-    def fetch(self, backend: Backend, rows: Rows, longer_vector: LongerVector = unknown, may_lend: bool = False) -> Any:
-        slab = self._slabs.get(backend)
-        if not isinstance(slab, Slab):
-            slab = self.slab(backend)
+    def foreseen(self, backend: Backend, index: np.ndarray) -> Any:
+        """A copy of the rows with these numbers, if they have been read ahead. Else None."""
+        return self._slabs[backend].foreseen(index) if backend in self._slabs else None
+
+    @diagnosed
+    def fetch(self, backend: Backend, rows: Rows, longer_vector: LongerVector = unknown) -> Any:
+        """A copy of these rows."""
+        slab = self._slabs.get(backend) or self.slab(backend)
         if len(rows) == 0:  # as a slice, since BLAS refuses the strides of an array that was made empty
             return backend.empty((1, *self.view.shape[1:]), self.view.dtype)[:0]
-        return slab.fetch(rows, longer_vector, may_lend) if slab else read_rows(self.view, rows)
+        return slab.fetch(rows, longer_vector) if slab else read_rows(self.view, rows)
 
     @diagnosed
     def whole(self, backend: Backend, companions: Sequence[Dataset], needed_by: str) -> Any:
-        slab = self.slab(backend)
+        slab, array, others = self.slab(backend), self.view.plain_array, [other.view for other in companions]
+        if slab and (backend.is_gpu or array is None):
+            return slab.whole(others, needed_by)
         if slab:
-            return slab.whole([other.view for other in companions], needed_by)
-        if self.view.plain_array is None:
-            return read_to_ram(self.view, range(self.view.shape[0]))
-        return np.require(self.view.plain_array, requirements="A")
+            require_whole_fits(self.view, ledger().limit(self.allowance), others, needed_by)
+        return read_to_ram(self.view, range(self.view.shape[0])) if array is None else np.require(array, None, "A")
 
     def whole_on_host(self, view: View) -> np.ndarray:
         """For a graph that no rewrite has seen."""
@@ -146,15 +162,13 @@ class Dataset:
             require_whole_fits(view, ledger().limit(self.allowance))
         return read_rows(view, range(view.shape[0]))
 
-    def slab(self, backend: Backend) -> Slab | WindowSlab | None:
+    def slab(self, backend: Backend) -> Slab | None:
         """From the first call on, it counts when the budget is divided."""
         if not self._needs_slab(backend):
             self._slabs.pop(backend, None)
         elif backend not in self._slabs:
             count_cells()
-            self._slabs[backend] = slab_for(self.view, backend, self.allowance)
-        elif isinstance(slab := self._slabs[backend], WindowSlab) and slab.is_outgrown:
-            self._slabs[backend] = Slab(self.view, backend, self.allowance)
+            self._slabs[backend] = Slab(self.view, backend, self.allowance, self.published[backend])
         return self._slabs.get(backend)
 
     def _needs_slab(self, backend: Backend) -> bool:

@@ -6,7 +6,7 @@ import functools
 import traceback
 from typing import Any, Callable, TypeVar, cast
 
-from gpuslab.device.choice import backend_for
+from gpuslab.device.backends.choice import backend_for
 from gpuslab.errors import DeviceError, DeviceMemoryError
 
 Function = TypeVar("Function", bound=Callable[..., Any])

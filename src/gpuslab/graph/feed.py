@@ -9,36 +9,36 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator, Sequence
 
 import numpy as np
 
-from gpuslab.common.row_set import RowSet
+from gpuslab.columns.borrowed import are_as_noted
 from gpuslab.common.sizes import Size, format_size
-from gpuslab.device.feed_variable import FeedVariable
+from gpuslab.device.backends.cpu import DeviceArray, HostArray
 from gpuslab.device.ledger import Allowance, ledger
-from gpuslab.device.slab import Slab
-from gpuslab.device.uploader import Piece, Target, Uploader
-from gpuslab.device.window_slab import WindowSlab
-from gpuslab.errors import ArgumentError, RowIndexError, TooLargeError, WrongTypeError
+from gpuslab.device.route import Route, array_of
+from gpuslab.errors import RowIndexError, TooLargeError, WrongTypeError
 from gpuslab.framework import choose, fw
 from gpuslab.graph.cells import count_cells
 from gpuslab.graph.dataset import Dataset
 from gpuslab.graph.estimate import stand_ins
 from gpuslab.graph.estimate.forecast import forecast
 from gpuslab.graph.failures import diagnosed
+from gpuslab.graph.feed_input import FeedInput
+from gpuslab.graph.feed_stream import FeedStream
 from gpuslab.graph.index_variable import index_variable
 from gpuslab.graph.manners import Manners
 from gpuslab.graph.variable import DatasetVariable
 from gpuslab.io.prefetcher import Batch
 from gpuslab.io.reads import read_samples
 from gpuslab.io.workers import Task
-from gpuslab.loader.epoch_reads import epoch_reads
 from gpuslab.loader.epochs import Epochs
 from gpuslab.loader.sequences import Sequences
 from gpuslab.planning.slab_size import SMALL_BATCH_BYTES, batches_per_piece
-from gpuslab.sampling.epoch_sampler import Position, Sampler
+from gpuslab.sampling.epoch_sampler import Position
 
 if TYPE_CHECKING:
     from gpuslab.graph.estimate.report import Estimate
 
 STALE = "This batch index is not in the feed's slab. Use each index inside the loop that gave it; do not collect them."
+_NO_PIECE = (np.empty(0, np.int64), (), ())
 
 
 class Feed(Epochs[Any]):
@@ -72,20 +72,27 @@ class Feed(Epochs[Any]):
         self._inputs, dtypes = self._make_inputs()
         if any(each.need.row_bytes == 0 for each in self._inputs):
             raise WrongTypeError("An array of this feed has empty rows. Leave it out.")
-        self._slabs: list[Slab | WindowSlab | None] = []
-        self._resident: list[RowSet | None] = []  # of each slab, when the uploader began
-        self._uploaded: list[int] = []  # the numbers of the arrays that it reads
-        self._n_batches, self._piece_batches = len(self), 1
-        self._held, self._held_rows = range(0), np.empty(0, np.int64)
+        self._ledger = ledger()
+        self._generation = self._data_generation = -1  # the ledger's, when the stream and the data were last seen to
+        self._n_batches = self._n_epoch_batches = len(self)  # the second is less where an epoch is resumed
+        self._piece_batches = 1
+        self._held = range(0)  # the indices of the present piece
+        self._stream: FeedStream | None = None  # that it came from, which may have been closed
+        self._piece: Any = _NO_PIECE  # as `take` gave it
         self._build_graph(dtypes)
+        self._first_cell = self._first.container.storage
 
-    def _make_inputs(self) -> tuple[list[FeedVariable], list[np.dtype]]:
+    def _make_inputs(self) -> tuple[list[FeedInput], list[np.dtype]]:
         """With the dtypes that the graph is to see."""
         if self._transform:
             examples, allowance = self._transformed_example(), self._datasets[0].allowance
-            inputs = [FeedVariable(a.shape[1:], np.dtype(a.dtype.name), allowance) for a in examples]
+            on_host = [dataset.manners.on_host for dataset in self._datasets]
+            if len(examples) != len(on_host):
+                on_host = [all(on_host)] * len(examples)
+            inputs = [FeedInput(a.shape[1:], np.dtype(a.dtype.name), allowance, h) for a, h in zip(examples, on_host)]
             return inputs, [array.dtype for array in examples]
-        inputs = [FeedVariable(c.shape[1:], c.dtype, d.allowance) for c, d in zip(self._narrow_columns, self._datasets)]
+        pairs = zip(self._narrow_columns, self._datasets)
+        inputs = [FeedInput(c.shape[1:], c.dtype, d.allowance, d.manners.on_host) for c, d in pairs]
         return inputs, [column.dtype for column in self._columns]
 
     def _transformed_example(self) -> list[np.ndarray]:
@@ -129,7 +136,7 @@ class Feed(Epochs[Any]):
 
     def _take(self) -> tuple[int, int]:
         """Indices go on counting from epoch to epoch, so that an old one can never mean other rows."""
-        return self._upcoming(1).start, 1
+        return self._hand_out(1).start, 1
 
     def slabs(self) -> Iterator[range]:
         """An epoch as ranges of indices. All of a range are on the device until the next range is asked for."""
@@ -137,7 +144,7 @@ class Feed(Epochs[Any]):
         def take() -> tuple[range, int]:
             if self._next_index() in self._held[1:]:
                 self._forget()  # `slab` must begin with the first batch of the range
-            indices = self._upcoming(sys.maxsize)
+            indices = self._hand_out(sys.maxsize)
             return indices, len(indices)
 
         return self._pass(take)
@@ -147,7 +154,7 @@ class Feed(Epochs[Any]):
         if int(index) not in self._held:
             raise RowIndexError(STALE)
         start = (int(index) - self._held.start) * self._sampler.batch_size
-        return self._held_rows[start : start + self._sampler.batch_size].copy()
+        return self._piece[0][start : start + self._sampler.batch_size].copy()
 
     def check(self, fn: Any, *examples: Any, memory: Size | None = None) -> Estimate:
         """Estimate `fn` on the worst batch of any epoch, and raise a MemoryError now if that won't fit.
@@ -170,119 +177,131 @@ class Feed(Epochs[Any]):
         super().close()
         for each in self._inputs:
             each.close()
-        self._narrow_columns, self._datasets, self._slabs, self._inputs = [], [], [], []
+        self._narrow_columns, self._datasets, self._inputs = [], [], []
 
     def _next_index(self) -> int:
         return self._position.epoch * self._n_batches + self._position.batch
 
-    def _upcoming(self, most: int) -> range:
-        """Some indices on the device from the next one on, after a refill if there is none or they are outdated."""
-        index, size = self._next_index(), self._sampler.batch_size
+    def _hand_out(self, most: int) -> range:
+        """Show the function some batches from the next one on, as their arrays are now. Gives their indices."""
+        changes, epoch, number = self._changes, self._position.epoch, self._position.batch
+        index = epoch * self._n_batches + number
+        if changes.flags and not are_as_noted(changes.flags):
+            self._forget()
         while True:
             if index not in self._held:
-                # A transform may call a function on a dataset, and this thread waits for it. It uses no slab itself.
-                with contextlib.nullcontext() if self._transform else ledger().lock:
-                    self._refill(index)
-            indices, start = range(index, self._held.stop)[:most], (index - self._held.start) * size
-            if not self._changes.finds_change(self._held_rows[start : start + len(indices) * size]):
+                self._refill(index)
+            indices = range(index, self._held.stop)[:most]
+            if self._piece[2]:
+                self._read_on_demand(indices)
+            if not (changes.compared and any(changes.finds_change(epoch, number + k) for k in range(len(indices)))):
                 return indices
             self._forget()
 
     @diagnosed
     def _refill(self, index: int) -> None:
-        self._hide()
-        forecast().tell_ledger()
-        if self._readers and self._uploader_is_outdated():
-            self._forget()
-        uploader, position = self._reader(self._start), self._position
-        n_left = self._sampler.n_batches(position) - position.batch
-        piece_bytes = sum(each.need.nbytes for each in self._inputs)
-        # A plain loop's next epoch may never come, so its first piece is uploaded only where the wait would show.
-        is_wanted = self._is_stepping or n_left > self._piece_batches or piece_bytes >= SMALL_BATCH_BYTES
-        is_wanted = is_wanted and not self._changes.reads_on_demand
-        piece = uploader.take(self._last_epoch_to_read(), is_wanted and ledger().may_upload_ahead(piece_bytes))
-        for each, array in zip(self._inputs, self._arrays_of(piece)):
-            each.show(array)
-        self._first.container.storage[0] = np.array(index, np.int64)
-        self._held, self._held_rows = range(index, index + min(self._piece_batches, n_left)), piece.rows
-
-    def _arrays_of(self, piece: Piece) -> list[Any]:
-        """For each input."""
-        if not any(self._slabs):
-            return list(piece.arrays)
-        uploaded, none = dict(zip(self._uploaded, piece.arrays)), np.zeros(len(piece.rows), bool)
-        return [
-            slab.assemble(piece.rows, piece.is_uploaded if k in uploaded else none, uploaded.get(k))
-            if slab
-            else uploaded[k]
-            for k, slab in enumerate(self._slabs)
-        ]
-
-    def _hide(self) -> None:
-        self._held = range(0)
+        self._held, self._piece = range(0), _NO_PIECE
         for each in self._inputs:
-            each.hide()
+            each.cell[0] = each.nothing
+        # A transform may call a function on a dataset, and this thread waits for it. It uses no slab itself.
+        with contextlib.nullcontext() if self._transform else self._ledger.lock:
+            is_settled = self._readers and self._generation == self._ledger.generation
+            stream = self._stream if self._stream and is_settled else self._settle()
+            self._piece = _, arrays, on_demand = stream.take()
+        if not on_demand:
+            self._show(index, arrays)
+        n_left = self._n_epoch_batches - self._position.batch
+        self._held = range(index, index + (n_left if n_left < self._piece_batches else self._piece_batches))
+
+    @diagnosed
+    def _read_on_demand(self, indices: range) -> None:
+        """Read the writable arrays' rows of these batches, and show those batches alone."""
+        assert self._stream is not None
+        for each in self._inputs:
+            each.cell[0] = each.nothing
+        (rows, arrays, loads), first = self._piece, self._held.start
+        arrays = self._stream.batches_now(rows, arrays, loads, indices.start - first, indices.stop - first)
+        self._show(indices.start, arrays)
+
+    def _show(self, index: int, arrays: list[list[DeviceArray]]) -> None:
+        """Point the variables at each route's arrays, which begin with this batch."""
+        k = 0
+        for of_route in arrays:
+            for array in of_route:
+                self._inputs[k].cell[0], k = array, k + 1
+        self._first_cell[0] = np.array(index, np.int64)
+
+    def _settle(self) -> FeedStream:
+        """Make room, and see to the stream. Until the epoch ends or the ledger's generation does, no more is due."""
+        forecast().tell_ledger()
+        if self._readers and self._stream:
+            for each in self._inputs:
+                each.take_room()
+            for dataset, route in zip(self._datasets, () if self._transform else self._stream.all_routes):
+                if route.keeps_rows and (slab := dataset.slab(route.backend)):
+                    slab.settle()
+            if self._stream.is_outdated:
+                self._forget()
+        self._stream = stream = self._reader(self._start)
+        piece_bytes = sum(each.need.nbytes for each in self._inputs)
+        stream.sends_ahead = stream.works_ahead and self._ledger.may_upload_ahead(piece_bytes)
+        # A plain loop's next epoch may never come, so its first piece is uploaded only where the wait would show.
+        stream.horizon.crosses_epochs = stream.sends_ahead and piece_bytes >= SMALL_BATCH_BYTES
+        stream.horizon.epoch = self._last_epoch_to_read()
+        self._n_epoch_batches, self._generation = self._sampler.n_batches(self._position), self._ledger.generation
+        return stream
+
+    def _require_same_data(self) -> None:
+        if self._data_generation != self._ledger.generation:  # which `set_value` raises
+            super()._require_same_data()
+            self._data_generation = self._ledger.generation
+
+    def _begin_loop(self, is_stepping: bool) -> None:
+        super()._begin_loop(is_stepping)
+        self._generation = -1
 
     def _end_epoch(self) -> None:
         super()._end_epoch()
-        for each in self._inputs:
-            each.give_way()
+        self._give_way()
 
     def _forget(self) -> None:
         super()._forget()
-        self._hide()
+        self._held, self._piece, self._stream = range(0), _NO_PIECE, None
+        for each in self._inputs:
+            each.cell[0] = each.nothing
+        self._give_way()
 
-    def _uploader_is_outdated(self) -> bool:
-        """Whether a slab has lost its rows, or an array that the uploader reads has become resident."""
-        resident = self._resident_rows()
-        has_arrived = any(self._is_resident(resident[k]) for k in self._uploaded)
-        return has_arrived or any(now is not then for now, then in zip(resident, self._resident))
+    def _give_way(self) -> None:
+        self._generation = -1
+        for each in self._inputs:
+            each.give_way()
 
-    def _resident_rows(self) -> list[RowSet | None]:
-        return [slab.resident_rows() if slab else None for slab in self._slabs]
-
-    def _is_resident(self, rows: RowSet | None) -> bool:
-        return rows is not None and rows.holds_all_of(self._columns[0].shape[0])
-
-    def _start(self) -> Uploader:
+    def _start(self) -> FeedStream:
         self._size_pieces()
         for each in self._inputs:
-            each.make_room()
-        self._slabs = self._choose_slabs()
-        draws = self._sampler.order.draws
-        for slab in filter(None, self._slabs):
-            slab.drop_outdated_rows()
-            if draws and draws.edges is not None:  # by weight, some rows would stay absent for ever
-                with contextlib.suppress(ArgumentError):  # a value that the dtype can't hold may have no weight
-                    slab.fill()
-        self._resident = self._resident_rows()
-        self._uploaded = [k for k, rows in enumerate(self._resident) if not self._is_resident(rows)]
-        sampler, position, targets = self._sampler, self._position, self._targets()
-        sizes = _piece_sizes(sampler, position, self._piece_batches)
-        if transform := self._finisher():
-            watched, on_demand = self._changes.prepare(self._columns)
-            requests, plan = epoch_reads(self._columns, sampler, position, sampler.batch_size, has_transform=True)
-            finish = partial(
-                _conform, transform, [(each.need.row_shape, each.need.dtype.name) for each in self._inputs]
-            )
-            return Uploader(watched, targets, requests, plan.with_on_demand(on_demand), sizes, None, finish)
-        uploaded, watches = self._uploaded, {k: slab.watch for k, slab in enumerate(self._slabs) if slab}
-        watched, on_demand = self._changes.prepare(self._narrow_columns, watches)
-        columns = [self._narrow_columns[k] for k in uploaded] or self._narrow_columns
-        piece_rows = self._piece_batches * sampler.batch_size
-        requests, plan = epoch_reads(columns, sampler, position, piece_rows, has_transform=False)
-        plan = plan.with_on_demand([uploaded.index(k) for k in on_demand])
-        plan = plan if uploaded else plan._replace(methods=[], wanted_bytes=0, held_bytes=0)
-        resident = [self._resident[k] or RowSet(0) for k in uploaded]
-        return Uploader([watched[k] for k in uploaded], [targets[k] for k in uploaded], requests, plan, sizes, resident)
+            each.take_room()
+        transform = self._finisher()
+        on_demand = self._changes.prepare(has_transform=transform is not None)
+        if transform:
+            expected = [(each.need.row_shape, each.need.dtype.name) for each in self._inputs]
+            transform = self._changes.remembering(partial(_conform, transform, expected))
+        routes = [Route(None, each.slots) for each in self._inputs] if transform else self._make_routes()
+        columns = self._columns if transform else self._narrow_columns
+        return FeedStream(routes, columns, on_demand, transform, self._sampler, self._position, self._piece_batches)
 
-    def _choose_slabs(self) -> list[Slab | WindowSlab | None]:
-        """For each array that is uploaded. Only rows as they are stored can stay on the device."""
-        if self._transform:
-            return [None] * len(self._inputs)
-        pairs = enumerate(zip(self._datasets, self._inputs))
-        slabs = [dataset.slab(each.backend) if self._changes.may_stay(k) else None for k, (dataset, each) in pairs]
-        return [slab if slab and (self._keeps_a_part or slab.fits()) else None for slab in slabs]
+    def _make_routes(self) -> list[Route]:
+        """One for each array."""
+        draws, routes = self._sampler.order.draws, []
+        slabs = [dataset.slab(each.backend) for dataset, each in zip(self._datasets, self._inputs)]
+        for slab, column, each in zip(slabs, self._narrow_columns, self._inputs):
+            if slab is None:
+                array = array_of(column)
+                routes.append(Route(column, each.slots, None if array is None else HostArray(array)))
+                continue
+            # By weight, some rows would stay absent for ever.
+            fills = draws is not None and draws.edges is not None
+            routes.append(slab.route(each.slots, self._keeps_a_part or slab.fits(), fills))
+        return routes
 
     @property
     def _keeps_a_part(self) -> bool:
@@ -292,13 +311,11 @@ class Feed(Epochs[Any]):
             return order.subset is None and self._sampler.world == 1
         return ledger().device.is_gpu  # the CPU has no bus to spare
 
-    def _targets(self) -> list[Target]:
-        return [Target(each.backend, each.need.n_rows) for each in self._inputs]
-
     def _bytes_and_limits(self, n_rows: Sequence[int]) -> list[tuple[int, int]]:
         """What this many rows of each input take, and what they may: first together, then input by input."""
         sizes = [n * each.need.row_bytes for n, each in zip(n_rows, self._inputs)]
-        return [(sum(sizes), ledger().budget()), *zip(sizes, (each.largest_request for each in self._inputs))]
+        in_budget = sum(size for size, each in zip(sizes, self._inputs) if each.is_budgeted)
+        return [(max(1, in_budget), ledger().budget()), *zip(sizes, (each.largest_request for each in self._inputs))]
 
     def _size_pieces(self) -> None:
         batch_rows = self._largest_rows
@@ -310,17 +327,10 @@ class Feed(Epochs[Any]):
                     f"Use a batch_size of at most {batch_rows * limit // needed:,}, or raise the budget with "
                     "gpuslab.configure(memory=...)."
                 )
-        most_batches = 1 if self._changes.reads_on_demand else len(self)
+        most_batches = 1 if self._transform and self._changes.has_given_up_comparing else len(self)
         self._piece_batches = min(most_batches, *(batches_per_piece(needed, limit) for needed, limit in limits))
         for each in self._inputs:
             each.resize(self._piece_batches * batch_rows)
-
-
-def _piece_sizes(sampler: Sampler, position: Position, piece_batches: int) -> Iterator[int]:
-    for here in position.onwards():
-        rows_before, last = sampler.rows_before(here), sampler.n_batches(here)
-        for batch in range(here.batch, last, piece_batches):
-            yield rows_before(min(batch + piece_batches, last)) - rows_before(batch)
 
 
 def _conform(transform: Callable[[Batch], None], expected: Sequence[tuple[tuple[int, ...], str]], batch: Batch) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuslab.common import settings
 from gpuslab.common.sizes import MiB
-from gpuslab.device.choice import backend_for
+from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.ledger import ledger
 from gpuslab.errors import GpuslabError
 from gpuslab.framework import fw

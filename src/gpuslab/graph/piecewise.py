@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Sequence
 import numpy as np
 
 from gpuslab.common.ram import require_ram
-from gpuslab.device.choice import backend_for
+from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.limits import too_large_to_gather
 from gpuslab.framework import fw
 from gpuslab.graph.dataset import Dataset

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpuslab.common.rows import as_vector
+from gpuslab.device.stream import gather_rows
 from gpuslab.errors import ArgumentError
 from gpuslab.framework import fw
 from gpuslab.graph.slab_ops import OnDevice
@@ -82,12 +83,12 @@ class Cut(OnDevice):
         if size == 0:
             outputs[0][0] = self.backend.empty((max(1, shape[0]), *shape[1:]), block.dtype)[: shape[0]]
             return
-        elements = self.backend.contiguous(block).reshape((block.size,))
+        elements = (block if block.flags.c_contiguous else block.copy()).reshape((block.size,))
         if (np.diff(starts) == width).all():
             outputs[0][0] = elements[int(starts[0]) : int(starts[0]) + size].reshape(shape)
             return
         unit = int(np.gcd.reduce([width, block.size, *starts]))
         units = (starts[:, None] // unit + np.arange(width // unit)).ravel()
         batch = self.backend.empty((len(units), unit), block.dtype)
-        self.backend.copy_rows(batch, np.arange(len(units)), elements.reshape((block.size // unit, unit)), units)
+        gather_rows(self.backend, batch, elements.reshape((block.size // unit, unit)), units)
         outputs[0][0] = batch.reshape(shape)

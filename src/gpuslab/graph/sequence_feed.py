@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator, NoReturn
 
 import numpy as np
 
-from gpuslab.columns.ragged import RaggedColumn, padded_shape
+from gpuslab.columns.ragged import RaggedColumn
 from gpuslab.common.sizes import Size, format_size
-from gpuslab.device.feed_variable import FeedVariable
-from gpuslab.device.uploader import Piece, Target
+from gpuslab.device.padding import Padding
+from gpuslab.device.route import Route
 from gpuslab.errors import ArgumentError, TooLargeError
 from gpuslab.framework import fw
 from gpuslab.graph.estimate.stand_ins import Staged
 from gpuslab.graph.feed import STALE, Feed, estimates
+from gpuslab.graph.feed_input import FeedInput
 from gpuslab.sampling.bucket_sampler import BucketSampler
 from gpuslab.sampling.buckets import Buckets
 
@@ -27,10 +28,10 @@ _FULLEST_TRIED = 6
 class SequenceFeed(Feed):
     _sampler: BucketSampler
 
-    def _make_inputs(self) -> tuple[list[FeedVariable], list[np.dtype]]:
+    def _make_inputs(self) -> tuple[list[FeedInput], list[np.dtype]]:
         if self._transform:
             raise ArgumentError("A Feed pads sequences on the device, after any transform could run. Use batches.")
-        inputs: list[FeedVariable] = []
+        inputs: list[FeedInput] = []
         dtypes = []
         self._first_inputs = []  # of each column
         self._sequence_numbers: list[int | None] = []  # of each input
@@ -39,13 +40,13 @@ class SequenceFeed(Feed):
             if isinstance(column, RaggedColumn):
                 allowance = dataset.allowance
                 inputs += [
-                    FeedVariable(narrow.shape[2:], narrow.dtype, allowance, 2),
-                    FeedVariable((), _MASK, allowance, 2),
+                    FeedInput(narrow.shape[2:], narrow.dtype, allowance, False, 2),
+                    FeedInput((), _MASK, allowance, False, 2),
                 ]
                 dtypes += [column.dtype, _MASK]
                 self._sequence_numbers += [len(set(self._sequence_numbers) - {None})] * 2
             else:
-                inputs.append(FeedVariable(narrow.shape[1:], narrow.dtype, dataset.allowance))
+                inputs.append(FeedInput(narrow.shape[1:], narrow.dtype, dataset.allowance, dataset.manners.on_host))
                 dtypes.append(column.dtype)
                 self._sequence_numbers.append(None)
         return inputs, dtypes
@@ -83,24 +84,14 @@ class SequenceFeed(Feed):
         for n_rows, each in zip(needed, self._inputs):
             each.resize(n_rows)
 
-    def _choose_slabs(self) -> list[Any]:
-        return [None] * len(self._columns)
-
-    def _targets(self) -> list[Target]:
-        targets = super()._targets()
-        return [targets[k] for k in self._first_inputs]
-
-    def _arrays_of(self, piece: Piece) -> list[Any]:
-        arrays = []
-        for column, k, values in zip(self._columns, self._first_inputs, piece.arrays):
+    def _make_routes(self) -> list[Route]:
+        routes = []
+        for column, k in zip(self._narrow_columns, self._first_inputs):
+            padding = None
             if isinstance(column, RaggedColumn):
-                lengths = column.lengths[piece.rows]
-                padded, mask = (each.empty(padded_shape(lengths, self._time_major)) for each in self._inputs[k : k + 2])
-                self._inputs[k].backend.pad(padded, mask, values, lengths, self._time_major)
-                arrays += [padded, mask]
-            else:
-                arrays.append(values)
-        return arrays
+                padding = Padding(column.lengths, self._time_major, self._inputs[k + 1].slots)
+            routes.append(Route(column, self._inputs[k].slots, last_stage=padding))
+        return routes
 
     def check(self, fn: Any, *examples: Any, memory: Size | None = None) -> Estimate:
         fits_beside = estimates().fit_test(memory)

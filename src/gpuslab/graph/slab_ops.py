@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from functools import partial
 from typing import Any, Sequence
 
 import numpy as np
 
-from gpuslab.device.backend import CPU, Backend
-from gpuslab.device.choice import backend_for, gpu_backend
+from gpuslab.columns.borrowed import may_change
+from gpuslab.columns.dense import DenseColumn
+from gpuslab.device import published
+from gpuslab.device.backends.choice import backend_for, gpu_backend
+from gpuslab.device.backends.cpu import CPU, Backend
+from gpuslab.device.ledger import ledger
 from gpuslab.framework import fw
 from gpuslab.graph.dataset import Dataset
 from gpuslab.graph.estimate.forecast import forecast
 from gpuslab.graph.steps import Form, chosen_rows
+from gpuslab.graph.uploads import awaits_uploads
 from gpuslab.pickles import stable_name
-
-_ONE_SLICE = ((True, True, False),)
 
 
 @fw.runs_in_python
@@ -82,9 +86,12 @@ class Fetch(_FromSlab):
 
     def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
         forecast().tell_ledger()
-        dataset = self.handle.dataset
-        rows = chosen_rows(dataset.view.shape[0], self.forms, inputs[1:])
-        outputs[0][0] = dataset.fetch(self.backend, rows, partial(self._longer_vector, node, inputs[-1]))
+        dataset, backend = self.handle.dataset, self.backend
+        batch = dataset.foreseen(backend, inputs[1].ravel()) if self.forms == ((),) else None
+        if batch is None:
+            rows = chosen_rows(dataset.view.shape[0], self.forms, inputs[1:])
+            batch = dataset.fetch(backend, rows, partial(self._longer_vector, node, inputs[-1]))
+        outputs[0][0] = batch
 
     def _longer_vector(self, node: fw.Apply, index: Any) -> np.ndarray | None:
         """The vector that the index is cut from: a shared variable, a constant, or an ndarray of the caller's."""
@@ -105,16 +112,53 @@ class Fetch(_FromSlab):
 
 @stable_name
 class FetchRun(Fetch, _Lends):
-    """The same for slices without a step. It is a view where the rows lie together already, as on `theano.shared`."""
+    """The same for slices without a step. It is a view where the rows lie together already, as on `theano.shared`.
+
+    Rows that are published take a bounds check in C, and `perform` does the same in Python.
+    """
 
     def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
         forecast().tell_ledger()
-        dataset = self.handle.dataset
-        if self.forms == _ONE_SLICE:
-            rows: Any = range(dataset.view.shape[0])[inputs[1] : inputs[2]]
-        else:
-            rows = chosen_rows(dataset.view.shape[0], self.forms, inputs[1:])
-        outputs[0][0] = dataset.lend(gpu_backend() if self.on_gpu else CPU, rows)
+        dataset, backend = self.handle.dataset, self.backend
+        rows: Any = chosen_rows(dataset.view.shape[0], self.forms, inputs[1:])
+        batch = dataset.published[backend].hit(rows.start, rows.stop)
+        outputs[0][0] = dataset.lend(backend, rows) if batch is None else batch
+
+    def make_thunk(
+        self, node: fw.Apply, storage_map: Any, compute_map: Any, no_recycling: Any, impl: Any = None
+    ) -> Any:
+        if not fw.compiles_snippets(impl):
+            return super().make_thunk(node, storage_map, compute_map, no_recycling, impl)
+        self.prepare_node(node, storage_map, compute_map, "c")
+        cells = iter(storage_map[variable] for variable in node.inputs[1:])
+        slices = tuple(tuple(next(cells) if is_given else None for is_given in form[:2]) for form in self.forms)
+        handle, backend, is_awaited_later = self.handle, self.backend, awaits_uploads(node)
+        account, generation = ledger(), -1
+
+        def miss(state: list[Any]) -> Any:
+            nonlocal generation
+            dataset = handle.dataset
+            if generation != account.generation:
+                forecast().tell_ledger()
+                generation = account.generation
+                # Only now, so that the forecast sees a function's first call.
+                state[0] = weakref.ref(dataset.published[backend])
+            rows = range(dataset.view.shape[0])
+            for start, stop in slices:
+                rows = rows[start and start[0] : stop and stop[0]]
+            return dataset.lend(backend, rows, is_awaited_later)
+
+        # The garbage collector can't see into a thunk, so `miss` is given this and doesn't refer to it.
+        argument = [None, slices, is_awaited_later, miss]
+        output = storage_map[node.outputs[0]], compute_map[node.outputs[0]]
+        return fw.c_thunk(published.c_code(), "output = fetch_run(input);", argument, *output)
+
+    def reads_writable_array(self) -> bool:
+        """Whether, with today's data, the card copies its rows from an array that the user may write to."""
+        with contextlib.suppress(IndexError):  # a slice of columns that aren't there yet
+            view = self.handle.dataset.view
+            return self.backend.overlaps and view.in_memory is not None and may_change(DenseColumn(view))
+        return False
 
 
 @stable_name

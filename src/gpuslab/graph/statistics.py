@@ -5,11 +5,15 @@ from __future__ import annotations
 import itertools
 from typing import Any, Callable
 
+import numpy as np
+from isal.isal_zlib import crc32
+
+from gpuslab.columns.borrowed import are_as_noted, may_change, write_flags
 from gpuslab.columns.dense import DenseColumn
-from gpuslab.columns.watched import may_change, watch
 from gpuslab.common.sizes import MiB, format_size
 from gpuslab.errors import warn_once
 from gpuslab.graph.dataset import Dataset
+from gpuslab.io.scan import scan
 from gpuslab.pickles import stable_name
 from gpuslab.sources.view import View
 
@@ -18,27 +22,36 @@ _LARGEST_KEPT = 64 * MiB
 
 
 class _Witness:
-    """Tells whether a view still holds what it held when this was made."""
+    """Tells whether a view still holds what it held when this was made. Its rows are looked at in turns."""
 
     def __init__(self, view: View, in_a_step: bool) -> None:
-        self.view, self._rows = view, range(view.shape[0])
-        self._watch = watch(DenseColumn(view))
-        self._n_turns = min(view.shape[0], -(-view.nbytes // _CHECKED_IN_A_STEP)) if in_a_step else 1
-        self._turns = itertools.cycle(range(self._n_turns))
-        if self._watch:
-            self._watch.has_changed(self._rows)  # notes them
+        self.view, self._flags = view, write_flags(DenseColumn(view))
+        n_turns = max(1, min(view.shape[0], -(-view.nbytes // _CHECKED_IN_A_STEP))) if in_a_step else 1
+        is_watched = view.nbytes and may_change(DenseColumn(view))
+        self._turns = [view.as_stored().sliced([slice(k, None, n_turns)]) for k in range(n_turns) if is_watched]
+        self._checksums = itertools.cycle(list(zip(self._turns, map(_checksum, self._turns))))
 
     def is_unchanged(self) -> bool:
-        if self._watch is None:
+        if not are_as_noted(self._flags):
+            return False
+        if not self._turns:
             return True
-        if self._n_turns > 1 and may_change(DenseColumn(self.view)):
+        if len(self._turns) > 1:
             warn_once(
                 f"A statistic of {self.view} is used in each step, and that array may be written to. Each call checks "
                 f"{format_size(_CHECKED_IN_A_STEP)} of it, so a change to a few rows may go unseen for "
-                f"{self._n_turns} calls. Mark it read-only, or call set_value after such a change.",
+                f"{len(self._turns)} calls. Mark it read-only, or call set_value after such a change.",
                 about=f"statistics of {self.view}",
             )
-        return not self._watch.has_changed(self._rows[next(self._turns) :: self._n_turns])
+        rows, checksum = next(self._checksums)
+        return _checksum(rows) == checksum
+
+
+def _checksum(view: View) -> int:
+    checksum, array, step = 0, view.in_memory, max(1, MiB // view.row_bytes)
+    for _, values in scan(view) if array is None else ((k, array[k : k + step]) for k in range(0, len(array), step)):
+        checksum = crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8), checksum)
+    return checksum
 
 
 @stable_name

@@ -10,7 +10,7 @@ import numpy as np
 
 import gpuslab.graph.rewrite  # noqa: F401 (registers the rewrite, also when a variable is unpickled)
 from gpuslab.common.arguments import unnamed_in_errors
-from gpuslab.device.choice import backend_for
+from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.ledger import Allowance
 from gpuslab.errors import WrongTypeError, warn_once
 from gpuslab.framework import fw

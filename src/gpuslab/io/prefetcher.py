@@ -34,6 +34,9 @@ class Batch:
         self.epoch, self.number, self.rows, self.arrays = epoch, number, rows, arrays
 
 
+Finish = Callable[[Batch], None]
+
+
 class _Group(NamedTuple):
     """Batches that are complete when a task is."""
 
@@ -55,7 +58,7 @@ class Prefetcher:
         columns: Sequence[Column],
         requests: Iterator[Request],
         plan: ReadPlan,
-        finish: Callable[[Batch], None] | None = None,
+        finish: Finish | None = None,
         pinner: Pinner | None = None,
         recycles: bool = False,
     ) -> None:

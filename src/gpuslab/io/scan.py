@@ -44,7 +44,7 @@ class Scan:
 
     def __init__(self, column: DenseColumn, rows: range, pinner: Pinner | None = None, recycles: bool = False) -> None:
         self.position, self.horizon = rows.start, rows.stop
-        self._column, self._stop, self._pinner, self._recycles = column, rows.stop, pinner, recycles
+        self._column, self._stop, self._pinner, self.recycles = column, rows.stop, pinner, recycles
         self._prefetchers: list[Prefetcher] = []  # at most one; a list, so that the finalizer can see it
         self._sized_at: object = None
         self._sizes = 0, 0
@@ -94,7 +94,7 @@ class Scan:
                 )
                 first_rows = max(1, self.horizon - self.position)
                 requests = _pieces(view, range(self.position, self._stop), first_rows, piece_rows)
-                self._prefetchers.append(Prefetcher([self._column], requests, plan, None, self._pinner, self._recycles))
+                self._prefetchers.append(Prefetcher([self._column], requests, plan, None, self._pinner, self.recycles))
             self._sizes, self._sized_at = (piece_rows, depth), (settings.revision(), owned(BufferPool).revision)
         return self._prefetchers[0]
 

@@ -13,15 +13,35 @@ import concurrent.futures
 import contextlib
 import threading
 import time
-from typing import Iterable, Iterator
+import weakref
+from typing import Callable, Iterable, Iterator, Protocol
 
 from gpuslab.columns.column import Job
 from gpuslab.common import cancellation, counters, settings
 from gpuslab.runtime import owned
 from gpuslab.sources.foreign import is_inside_foreign_array
 
+SECONDS_BETWEEN_LOOKS = 0.2  # Python can miss a Ctrl-C that comes just as a wait begins
+_PLANNERS_SECONDS_BETWEEN_LOOKS = 0.01
 _SECONDS_IDLE = 0.5
 _SECONDS_TO_FINISH = 2
+
+
+class PlannerThread(threading.Thread):
+    """A thread that queues tasks and waits for them, on behalf of a consumer."""
+
+    def __init__(self, run: Callable[[], None]) -> None:
+        super().__init__(target=run, name="gpuslab-planner", daemon=True)
+        self.runs_jobs = False  # as its consumer would have to
+
+
+class Planner(Protocol):
+    is_abandoned: bool
+
+    @property
+    def is_busy(self) -> bool: ...
+
+    def close(self) -> None: ...
 
 
 class Task:
@@ -47,13 +67,17 @@ class Task:
 
     def wait(self) -> None:
         """Return once every job has run, or raise what one of them raised."""
-        if not self._finished.is_set():
+        if isinstance(thread := threading.current_thread(), PlannerThread):
+            while not self._finished.is_set():
+                cancellation.check()
+                if thread.runs_jobs:
+                    self._pool.work_on(self)
+                self._finished.wait(_PLANNERS_SECONDS_BETWEEN_LOOKS)
+        elif not self._finished.is_set():
             started = time.perf_counter()
-            # A job that reads, as a transform may, waits for workers that may all be waiting likewise. So may a thread
-            # that the job has started. The main thread leaves transforms to the workers, unless it holds them up.
-            if threading.current_thread() is not threading.main_thread() or is_inside_foreign_array():
+            if may_hold_up_workers():
                 self._pool.work_on(self)
-            while not self._finished.wait(0.2):  # Python can miss a Ctrl-C that comes just as a wait begins
+            while not self._finished.wait(SECONDS_BETWEEN_LOOKS):
                 pass
             counters.spent("waiting", started)
         if self._error is not None:
@@ -244,14 +268,19 @@ class _Pool:
 class _Workers:
     def __init__(self) -> None:
         self.pools = _Pool(remote=False), _Pool(remote=True)
+        self.planners: weakref.WeakSet[Planner] = weakref.WeakSet()
 
     def after_fork(self) -> None:
         for pool in self.pools:
             pool.is_abandoned = True
-        self.pools = _Pool(remote=False), _Pool(remote=True)
+        for planner in self.planners:
+            planner.is_abandoned = True
+        self.pools, self.planners = (_Pool(remote=False), _Pool(remote=True)), weakref.WeakSet()
 
     def close(self) -> None:
         """Let running jobs end before the libraries under them shut down."""
+        for planner in list(self.planners):
+            planner.close()
         for pool in self.pools:
             with pool.lock:
                 pool.is_closing = True
@@ -268,7 +297,32 @@ def dismiss() -> None:
 
 
 def is_busy() -> bool:
-    return any(pool.is_busy for pool in owned(_Workers).pools)
+    planners, pools = list(owned(_Workers).planners), owned(_Workers).pools
+    return any(planner.is_busy for planner in planners) or any(pool.is_busy for pool in pools)
+
+
+def may_hold_up_workers() -> bool:
+    """Whether the jobs that this thread waits for must run without them.
+
+    A job that reads, as a transform may, waits for workers that may all be waiting likewise. So may a thread that the
+    job has started. The main thread leaves transforms to the workers, unless it is inside a library that they wait for.
+    """
+    return threading.current_thread() is not threading.main_thread() or is_inside_foreign_array()
+
+
+def enlist(planner: Planner) -> None:
+    """Have it closed before the workers are, and told of a fork."""
+    owned(_Workers).planners.add(planner)
+
+
+def seconds_idle() -> float:
+    return _SECONDS_IDLE
+
+
+def join(thread: threading.Thread) -> None:
+    """Wait for a planner's end, but not long, and not on a thread that it may be waiting for."""
+    if thread.is_alive() and not threading.current_thread().name.startswith("gpuslab-"):
+        thread.join(_SECONDS_TO_FINISH)
 
 
 def _close() -> None:

@@ -8,6 +8,7 @@ from typing import Any, Callable, Sequence, Tuple, cast
 
 import numpy as np
 
+from gpuslab.columns.borrowed import are_as_noted
 from gpuslab.columns.column import Column
 from gpuslab.columns.dense import DenseColumn
 from gpuslab.io.prefetcher import Batch, Prefetcher
@@ -45,10 +46,12 @@ class batches(Epochs[Arrays]):
         self._own_readers()
 
     def _take(self) -> tuple[Arrays, int]:
-        epoch = self._last_epoch_to_read()
+        epoch, changes = self._last_epoch_to_read(), self._changes
+        if not are_as_noted(changes.flags):
+            self._forget()
         while True:
             batch = self._reader(self._start).take(lambda latest: latest.epoch <= epoch)
-            if not self._changes.finds_change(batch.rows):
+            if not (changes.compared and changes.finds_change(batch.epoch, batch.number)):
                 return tuple(batch.arrays), 1
             self._forget()
 
@@ -60,10 +63,10 @@ class batches(Epochs[Arrays]):
     def _start(self) -> Prefetcher:
         columns, finish = self._columns, self._finisher()
         requests, plan = epoch_reads(columns, self._sampler, self._position, self._sampler.batch_size, bool(finish))
-        watched, on_demand = self._changes.prepare(columns, copies_late=finish is None)
+        on_demand = self._changes.prepare(has_transform=finish is not None)
         if not all(isinstance(column, DenseColumn) for column in columns):
             finish = partial(_serve, columns, self._time_major, finish)
-        return Prefetcher(watched, requests, plan.with_on_demand(on_demand), finish)
+        return Prefetcher(columns, requests, plan.with_on_demand(on_demand), self._changes.remembering(finish))
 
 
 def _serve(columns: Sequence[Column], time_major: bool, then: Callable[[Batch], None] | None, batch: Batch) -> None:

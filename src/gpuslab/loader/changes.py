@@ -1,70 +1,77 @@
-"""Keeping the batches of a feed equal to what its borrowed arrays hold now."""
+"""Keeping the batches of a feed equal to what its borrowed arrays hold when they are handed out."""
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from functools import partial
+from typing import Callable, Dict, Sequence, Tuple
 
+from gpuslab.columns.borrowed import WriteFlags, is_slow_on_demand, may_change, write_flags
 from gpuslab.columns.column import Column
-from gpuslab.columns.watched import Watch, is_slow_to_check, may_change, watch
 from gpuslab.common.rows import Rows
 from gpuslab.errors import warn_once
+from gpuslab.io.prefetcher import Batch, Finish
+from gpuslab.io.reads import read_samples
 from gpuslab.sampling.epoch_sampler import Sampler
+
+# By a batch's epoch and number: its rows, and the bytes of each compared array before the transform.
+_Originals = Dict[Tuple[int, int], Tuple[Rows, Sequence[bytes]]]
 
 
 class ChangeGuard:
-    """Decides how each borrowed array is read, and checks each batch that was read ahead before it is served.
+    """The way in which a feed reads the arrays that the user may write to.
 
-    After a change, the feed drops what it has read and begins again. Where that happens too often in one loop, the
-    borrowed arrays are read on demand for the rest of it.
+    Such an array is read on demand, when its batch is handed out. Only for a transform is it read ahead, and then
+    compared. After a difference the feed begins again, and where that keeps happening it reads on demand after all.
+
+    Attributes:
+        flags: Once these differ, the feed must begin again too.
+        compared: The numbers of the arrays that `finds_change` looks at.
     """
 
     def __init__(self, columns: Sequence[Column], sampler: Sampler) -> None:
         self._columns, self._n_changes = columns, 0
-        self._watches: list[Watch] = []
         n_runs = sampler.batch_size if sampler.order.shuffle else 1
-        self._unchecked = {k for k, c in enumerate(columns) if is_slow_to_check(c, sampler.batch_size, n_runs)}
+        self._slow = {k for k, column in enumerate(columns) if is_slow_on_demand(column, sampler.batch_size, n_runs)}
+        self.flags: WriteFlags = ()
+        self.compared: list[int] = []
+        self._originals: _Originals = {}
 
     @property
-    def reads_on_demand(self) -> bool:
+    def has_given_up_comparing(self) -> bool:
         return self._n_changes > len(self._columns)  # each array's change may show in another batch
 
     def begin_loop(self) -> bool:
         """Gives whether the feed must drop what it has read."""
-        for k in self._unchecked:
+        for k in self._slow:
             warn_once(
-                f"{self._columns[k]} may be written to, but checking each batch of it would be slow. A change shows "
-                "from the next loop on. If you make none, open it read-only or pass its path.",
+                f"{self._columns[k]} may be written to, but reading each batch of it alone would be slow. A change "
+                "shows from the next loop on. If you make none, open it read-only or pass its path.",
                 about=f"changes to {self._columns[k]}",
             )
-        must_drop, self._n_changes = bool(self._unchecked) or self.reads_on_demand, 0
+        must_drop, self._n_changes = bool(self._slow) or self.has_given_up_comparing, 0
         return must_drop
 
-    def may_stay(self, k: int) -> bool:
-        """Whether rows of this array may stay on the device."""
-        return k not in self._unchecked and not (self.reads_on_demand and may_change(self._columns[k]))
+    def prepare(self, has_transform: bool) -> list[int]:
+        """Begin with a new reader. Gives the numbers of the arrays that it must read on demand."""
+        self.flags = tuple(flag for column in self._columns for flag in write_flags(column))
+        writable = [k for k, column in enumerate(self._columns) if k not in self._slow and may_change(column)]
+        self.compared, self._originals = writable if has_transform and not self.has_given_up_comparing else [], {}
+        return [] if self.compared else writable
 
-    def prepare(
-        self, columns: Sequence[Column], watches: Mapping[int, Any] = {}, copies_late: bool = False
-    ) -> tuple[list[Any], set[int]]:
-        """For a new reader: the columns to read in place of these, and the numbers of those to read on demand.
+    def remembering(self, finish: Finish | None) -> Finish | None:
+        """`finish`, after it has kept what `finds_change` needs."""
+        return partial(_remember, self._originals, self.compared, finish) if finish and self.compared else finish
 
-        Args:
-            watches: Those that slabs have already, by the column's number.
-            copies_late: Read arrays in RAM on demand in any case, since copying a batch costs no more than checking it.
-        """
-        checked = [k for k in range(len(columns)) if k not in self._unchecked]
-        on_demand = {
-            k
-            for k in checked
-            if may_change(columns[k]) and (self.reads_on_demand or (copies_late and columns[k].in_ram))
-        }
-        chosen = {k: watches.get(k) or watch(columns[k]) for k in checked if k not in on_demand}
-        self._watches = [each for each in chosen.values() if each]
-        return [chosen.get(k) or column for k, column in enumerate(columns)], on_demand
+    def finds_change(self, epoch: int, number: int) -> bool:
+        """Whether an array differs from what this batch was prepared from. Ask once for a batch."""
+        rows, originals = self._originals.pop((epoch, number))
+        for k, original in zip(self.compared, originals):
+            if read_samples(self._columns[k], rows).tobytes() != original:
+                self._n_changes += 1
+                return True
+        return False
 
-    def finds_change(self, rows: Rows) -> bool:
-        found = False
-        for each in self._watches:
-            found |= each.has_changed(rows)
-        self._n_changes += found
-        return found
+
+def _remember(originals: _Originals, numbers: list[int], finish: Callable[[Batch], None], batch: Batch) -> None:
+    originals[batch.epoch, batch.number] = batch.rows, [batch.arrays[k].tobytes() for k in numbers]
+    finish(batch)

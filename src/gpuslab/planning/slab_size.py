@@ -8,7 +8,9 @@ from gpuslab.common.sizes import GiB, KiB, MiB
 
 # libgpuarray's kernels may address an allocation with 32 bits, and give wrong rows past that in silence.
 LARGEST_ALLOCATION = 4 * GiB - 1
+_MOST_PIECE_ROWS = 2**16  # or the numbers of tiny rows would outweigh them
 PIECE_BYTES = 8 * MiB  # enough to reach the speed of the bus or the disk
+INLINE_BYTES = 64 * KiB  # CUDA's driver takes so much from any memory at once, without a wait
 SMALL_BATCH_BYTES = 128 * KiB  # below this, a transfer's latency counts as much as its bytes
 
 
@@ -23,6 +25,9 @@ class SlabPlan(NamedTuple):
         return (self.resident_rows + self.window_rows) * self.row_bytes
 
 
+NO_SLAB = SlabPlan(0, 0, 1, 0)
+
+
 def plan_slab(n_rows: int, row_bytes: int, budget: int, largest_allocation: int = LARGEST_ALLOCATION) -> SlabPlan:
     """Lay a dataset out in `budget` bytes.
 
@@ -34,8 +39,14 @@ def plan_slab(n_rows: int, row_bytes: int, budget: int, largest_allocation: int 
     capacity = budget // row_bytes
     if n_rows <= capacity:
         return SlabPlan(n_rows, 0, rows_per_allocation, row_bytes)
-    window_rows = min(capacity // 8, PIECE_BYTES // row_bytes, rows_per_allocation)
+    window_rows = min(capacity // 8, 2 * PIECE_BYTES // row_bytes, rows_per_allocation)
     return SlabPlan(capacity - window_rows, window_rows, rows_per_allocation, row_bytes)
+
+
+def foreseen_piece_rows(plan: SlabPlan, batch_rows: int, most_rows: int) -> int:
+    """The most rows in a piece of a scan or a permutation: whole batches, two pieces of which fit the window."""
+    window_rows = plan.window_rows or min(2 * PIECE_BYTES // plan.row_bytes, plan.resident_rows // 8, most_rows // 4)
+    return batch_rows * max(1, min(window_rows // 2, _MOST_PIECE_ROWS) // batch_rows)
 
 
 def batches_per_piece(batch_bytes: int, budget: int) -> int:

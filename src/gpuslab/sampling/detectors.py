@@ -1,37 +1,45 @@
-"""Telling from a graph's calls which rows it will ask for next."""
+"""The samplers of `load`, which tell from a graph's calls which rows it will ask for next."""
 
 from __future__ import annotations
 
-from typing import Callable
+from typing import Callable, Iterator, Optional
 
 import numpy as np
 
+from gpuslab.sampling.request import Request
+
+LongerVector = Callable[[], Optional[np.ndarray]]  # gives the vector that an index may be a slice of
+
+
+def unknown() -> None:
+    """A `LongerVector` where there is none."""
+
 
 class ScanDetector:
-    """Tells a scan by slices from random access."""
+    """Tells a scan by slices from random access.
+
+    Attributes:
+        latest: The start and stop of the latest slice. One that was served without a word to this is put there too.
+    """
 
     def __init__(self) -> None:
-        self._first_start = self._last_start = self._reached = -1
-        self._advances = self._rows_scanned = 0
-        self.n_adjacent = 0  # of the latest slices, those that began where the one before ended
+        self.latest = [-1, -1]
+        self._origin, self._advances = -1, 0
 
-    def observe(self, start: int, stop: int) -> int:
-        """Note a slice. Gives the rows that the current scan has covered, or 0 where there is none.
+    def observe(self, start: int, stop: int) -> bool:
+        """Note a slice. Gives whether it is part of a scan.
 
         Slices may overlap or repeat. It takes three in a row, since two follow each other by chance once in every
         shuffled pass. A scan that goes back to its beginning is one at once.
         """
-        self.n_adjacent = self.n_adjacent + 1 if start == self._reached else 0
-        if start > self._reached or stop <= self._last_start:
-            starts_over = start == self._first_start and self._advances > 2
-            self._advances, self._rows_scanned = (2, 3 * (stop - start)) if starts_over else (0, 0)
-            self._first_start, self._reached = start, stop
-        elif stop > self._reached:
+        latest_start, latest_stop = self.latest
+        if start > latest_stop or stop <= latest_start:
+            starts_over = start == self._origin and self._advances > 2
+            self._origin, self._advances = start, 2 if starts_over else 0
+        elif stop > latest_stop:
             self._advances += 1
-            self._rows_scanned += stop - self._reached
-            self._reached = stop
-        self._last_start = start
-        return self._rows_scanned if self._advances >= 2 else 0
+        self.latest[:] = start, stop
+        return self._advances >= 2
 
 
 class PermutationDetector:
@@ -41,7 +49,7 @@ class PermutationDetector:
         self._previous = np.empty(0, np.int64)
         self._misses = 0
 
-    def observe(self, rows: np.ndarray, longer_vector: Callable[[], np.ndarray | None]) -> np.ndarray | None:
+    def observe(self, rows: np.ndarray, longer_vector: LongerVector) -> np.ndarray | None:
         """Note a vector that wasn't foreseen. Gives what follows it and the one before in the longer vector."""
         seen, self._previous = np.append(self._previous, rows), rows.copy()
         self._misses += 1
@@ -54,3 +62,20 @@ class PermutationDetector:
         if len(starts) and np.array_equal(vector[starts[0] : starts[0] + len(seen)], seen):
             return vector[starts[0] + len(seen) :].astype(np.int64)
         return None
+
+
+def growing_sizes(batch_rows: int, most_rows: int) -> Iterator[int]:
+    """The rows of each piece of an order that is a guess: whole batches, and half as many as have come true."""
+    done = 0
+    while True:
+        size = batch_rows * max(1, min(done // 2, most_rows) // batch_rows)
+        yield size
+        done += size
+
+
+def requests_of(rows: np.ndarray, sizes: Iterator[int]) -> Iterator[Request]:
+    """A request for each piece of these rows."""
+    start = 0
+    while len(part := rows[start : start + next(sizes)]):
+        yield Request(part, (0, len(part)))
+        start += len(part)

@@ -63,7 +63,12 @@ def _feistel(values: np.ndarray, length: int, key: int) -> np.ndarray:
     left_bits, right_bits = bits // 2, bits - bits // 2
     left, right = values >> _U64(right_bits), values & _U64(2**right_bits - 1)
     for number in range(_FEISTEL_ROUNDS):
-        left, right = right, left ^ (_hashed(right, key_of(key, number)) & _U64(2**left_bits - 1))
+        if 2**right_bits <= len(values) // 8:  # each value of the half is hashed once
+            mixed = _hashed(np.arange(2**right_bits), key_of(key, number)) & _U64(2**left_bits - 1)
+            mixed = mixed.take(right.view(np.int64))
+        else:
+            mixed = _hashed(right, key_of(key, number)) & _U64(2**left_bits - 1)
+        left, right = right, left ^ mixed
         left_bits, right_bits = right_bits, left_bits
     return (left << _U64(right_bits)) | right
 

@@ -14,6 +14,7 @@ from gpuslab.sampling.permutations import key_of, permuted, spread
 _FEWEST_PORTIONS, _USUAL_PORTIONS, _MOST_PORTIONS = 16, 32, 256
 _MOST_PLACED_ROWS = 2**22  # more windows than this lie so close that those with close numbers overlap too
 
+_ROWS_AT_ONCE = 2**17  # each of NumPy's calls may have to wait for the GIL, so few and long ones are best
 _TURNS_AT_ONCE = 2048  # several windows' blocks, which take little longer to draw than one window's
 
 
@@ -68,9 +69,14 @@ class _Permuted:
         self.length = order.n_rows
         self._subset = order.subset
         self._key = key
+        self._drawn = 0, np.empty(0, np.int64)  # a position, and the rows from that one on
 
     def rows(self, start: int, stop: int) -> np.ndarray:
-        chosen = permuted(np.arange(start, stop), self.length, self._key)
+        first, drawn = self._drawn
+        if start < first or stop > first + len(drawn):
+            positions = np.arange(start, min(max(stop, start + _ROWS_AT_ONCE), self.length))
+            self._drawn = first, drawn = start, permuted(positions, self.length, self._key)
+        chosen = drawn[start - first : stop - first]
         return chosen if self._subset is None else self._subset[chosen]
 
 

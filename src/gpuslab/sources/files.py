@@ -125,8 +125,7 @@ class OpenFile(File):
         return True
 
     def scatter(self, runs: Sequence[Run], targets: Targets) -> None:
-        for run in runs:
-            targets.read(self.descriptor, *run)
+        targets.read_all(self.descriptor, runs)
 
     def announce(self, first_offset: int, extents: Iterable[tuple[int, int]]) -> None:
         """Have the disk fetch all these (offset, length) at once, unless the first is in the page cache."""

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import mmap
-from typing import TYPE_CHECKING, Any, Sequence
+from typing import TYPE_CHECKING, Any, Sequence, Union
 
 import numpy as np
 
 from gpuslab.common.rows import runs_of
 from gpuslab.common.sizes import KiB, MiB
-from gpuslab.sources import direct, mapped
+from gpuslab.sources import batched_reads, direct, mapped
 from gpuslab.sources.files import File, OpenFile
 from gpuslab.sources.protocol import Details, details_of
 from gpuslab.sources.targets import Run, Targets
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from gpuslab.sources.checksums import Checksum
 
 _PAGE = 4 * KiB
+
+Integers = Union[Sequence[int], np.ndarray]
 
 
 def flat_source(file: File, name: str, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> FlatRows:
@@ -45,10 +47,10 @@ class FlatRows:
         self._read_bytes(bytes_of(out), self.offset + start * self._row_bytes)
         self.end_read(out.nbytes)
 
-    def read_stretches(self, offsets: list[int], lengths: list[int], out: np.ndarray) -> None:
+    def read_stretches(self, offsets: Integers, lengths: Integers, out: np.ndarray) -> None:
         """Fill `out` with these stretches of the file, end to end. Call `end_read` after it."""
         buffer, done = bytes_of(out), 0
-        for offset, length in zip(offsets, lengths):
+        for offset, length in zip(map(int, offsets), map(int, lengths)):
             self._read_bytes(buffer[done : done + length], offset)
             done += length
 
@@ -98,21 +100,24 @@ class RowMajorFile(FlatRows):
         return TransposedFile(self, order)
 
     def gather(self, rows: np.ndarray, out: np.ndarray) -> None:
-        row_bytes, runs = self._row_bytes, runs_of(rows)
-        first, last = int(rows.min()), int(rows.max())
-        if (last + 1 - first) * row_bytes <= min(len(runs) * _PAGE, 4 * MiB):  # close together: one read is cheaper
+        row_bytes, first, last = self._row_bytes, int(rows.min()), int(rows.max())
+        edges = np.flatnonzero(np.concatenate([[True], rows[1:] - rows[:-1] != 1, [True]]))  # of the runs
+        if (last + 1 - first) * row_bytes <= min((len(edges) - 1) * _PAGE, 4 * MiB):  # one read is cheaper
             span = np.empty((last + 1 - first, *self.shape[1:]), self.dtype)
             self._read_bytes(bytes_of(span), self.offset + first * row_bytes)
             np.take(span, rows - first, axis=0, out=out, mode="clip")
         else:
-            buffer = bytes_of(out)
-            for start, stop, offset in self._locate(rows, runs):
-                self._read_bytes(buffer[start * row_bytes : stop * row_bytes], offset)
+            self.read_stretches(self.offset + rows[edges[:-1]] * row_bytes, np.diff(edges) * row_bytes, out)
         self.end_read(out.nbytes)
 
-    def read_stretches(self, offsets: list[int], lengths: list[int], out: np.ndarray) -> None:
-        if len(offsets) > 1 and (self._direct is None or out.nbytes < len(offsets) * direct.SMALLEST_READ):
-            self.file.announce(offsets[0], zip(offsets, lengths))
+    def read_stretches(self, offsets: Integers, lengths: Integers, out: np.ndarray) -> None:
+        is_buffered = self._direct is None or out.nbytes < len(offsets) * direct.SMALLEST_READ
+        if len(offsets) > 1 and is_buffered:
+            self.file.announce(int(offsets[0]), zip(offsets, lengths))
+        if len(offsets) >= batched_reads.FEWEST_READS and is_buffered and not self.checksum:
+            vectors = np.asarray(offsets, np.int64), np.asarray(lengths, np.int64)
+            if batched_reads.read_stretches(self.file.descriptor, *vectors, out):
+                return
         super().read_stretches(offsets, lengths, out)
 
     def _locate(self, rows: np.ndarray, runs: list[tuple[int, int]]) -> list[Run]:

@@ -77,6 +77,14 @@ def is_writable(source: Any) -> bool:
     return held is None or any(array.flags.writeable for array in held.aliases)
 
 
+def aliases_under(source: Any) -> list[np.ndarray]:
+    """The ndarrays whose flags decide `is_writable`."""
+    if isinstance(source, Derived):
+        return [array for each in source.borrowed_sources for array in aliases_under(each)]
+    held = array_under(source)
+    return [] if held is None else held.aliases
+
+
 def _aliases_of(array: Any) -> list[np.ndarray]:
     """The array, and those that it is a view of if the program may have them: a read-only view changes with them."""
     found, is_reachable = [array], False

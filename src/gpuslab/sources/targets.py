@@ -5,9 +5,11 @@ from __future__ import annotations
 import ctypes
 import errno
 import os
-from typing import Tuple
+from typing import Sequence, Tuple
 
 import numpy as np
+
+from gpuslab.sources import batched_reads
 
 MOST_TARGETS = 1024  # of one vectored read: the system's IOV_MAX
 
@@ -30,6 +32,17 @@ class Targets:
         self._table = np.empty((len(addresses), 2), np.uintp)
         self._table[:, 0], self._table[:, 1] = addresses, size
         self._table_address, self._entry_bytes = self._table.ctypes.data, self._table.strides[0]
+
+    def read_all(self, descriptor: int, runs: Sequence[Run]) -> None:
+        """Fill the targets of these runs from a file."""
+        if len(runs) >= batched_reads.FEWEST_READS:
+            starts, stops, offsets = np.array(runs, np.int64).T
+            tables, counts = self._table_address + starts * self._entry_bytes, stops - starts
+            fit, nbytes = counts.max() <= MOST_TARGETS, int(counts.sum()) * self.size
+            if fit and batched_reads.read_vectored(descriptor, offsets, tables, counts, nbytes):
+                return
+        for run in runs:
+            self.read(descriptor, *run)
 
     def read(self, descriptor: int, start: int, stop: int, offset: int) -> None:
         """Fill these targets from a file."""

@@ -139,7 +139,7 @@ def _opened(
     sources: tuple[Any, ...], dtype: Any, options: dict[str, Any]
 ) -> tuple[list[Array], list[int], list[str | None]]:
     """With the sizes of the sources of those that are windows, and the arguments that load those in files."""
-    from gpuslab.device.window_slab import shapes_to_keep
+    from gpuslab.device.windows import shapes_to_keep
     from gpuslab.loader.opening import open_view
     from gpuslab.sources.unpacking import is_unpacked
 

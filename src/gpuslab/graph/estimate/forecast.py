@@ -40,11 +40,13 @@ class Forecast:
             cells = [(storage or shared).get(variable, [None]) for variable in graph.inputs]
             reference = weakref.ref(graph, partial(self._forget, id(graph)))
             self._known[id(graph)] = self._pending[id(graph)] = _Known(reference, cells, storage is not None)
+            ledger().invalidate()
 
     def _forget(self, key: int, reference: object) -> None:
         self._known.pop(key, None)
         self._pending.pop(key, None)
         self._has_changed = True
+        ledger().invalidate()
 
     def tell_ledger(self) -> None:
         for key, known in self._pending.copy().items() if self._pending else ():

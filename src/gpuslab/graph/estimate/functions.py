@@ -11,7 +11,7 @@ import theano
 
 from gpuslab.common.arguments import kind_of
 from gpuslab.common.sizes import Size, format_size, parse_size
-from gpuslab.device.choice import backend_for
+from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.ledger import ledger
 from gpuslab.errors import ArgumentError, TooLargeError, WrongTypeError
 from gpuslab.graph.estimate.report import Estimate, report

@@ -10,7 +10,7 @@ import numpy as np
 import theano
 from theano.scan_module.scan_op import Scan
 
-from gpuslab.device.choice import backend_for
+from gpuslab.device.backends.choice import backend_for
 from gpuslab.graph.estimate.scratch import Layouts
 from gpuslab.graph.estimate.shapes import Lengths, Shapes
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpuslab import framework
-from gpuslab.device.backend import CPU, Backend
+from gpuslab.device.backends.cpu import CPU, Backend
 from gpuslab.errors import warn_once
 
 
@@ -28,8 +28,8 @@ def backend_for(dtype: Any = "float32") -> Backend:
 @functools.lru_cache(maxsize=None)
 def gpu_backend() -> Backend:
     """There is one for Theano's context, and it lives as long."""
-    from gpuslab.device.cuda import CudaBackend
-    from gpuslab.device.gpuarray import GpuArrayBackend
+    from gpuslab.device.backends.cuda.backend import CudaBackend
+    from gpuslab.device.backends.gpuarray import GpuArrayBackend
 
     context = framework.fw.core.gpuarray.get_context(None)
     return CudaBackend(context) if context.kind == b"cuda" else GpuArrayBackend(context)

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 import gpuslab
 from tests.graph.framework import T, theano
 from tests.graph.test_feed import assert_serves
-from tests.support import FORMATS, Spent, assert_same, examples, run_python, sample, slow, write_npy
+from tests.support import FORMATS, Spent, assert_same, examples, read_only, run_python, sample, slow, write_npy
 from tests.test_windows import by_numpy, slices_of, windowings
 
-SERIES = sample((400, 6))
+SERIES = read_only(sample((400, 6)))
 
 
 def picker(variable):
@@ -23,7 +23,7 @@ def picker(variable):
 
 def fetched(windows, rows):
     """What a compiled function would get, with none to compile."""
-    from gpuslab.device.choice import backend_for
+    from gpuslab.device.backends.choice import backend_for
 
     return np.asarray(gpuslab.load(windows)._dataset.fetch(backend_for(), rows, lambda: None))
 
@@ -38,7 +38,7 @@ def test_any_cut(dtype):
     def check(how, data):
         longer = [length + 2 * (axis in np.array(how["axis"]) % 6) for axis, length in enumerate(shapes[1])]
         others = [shapes[0], longer] if 0 in np.array(how["axis"]) % 6 else [shapes[1], longer]
-        arrays = [sample(shape, dtype, seed) for seed, shape in enumerate([shapes[1], *others])]
+        arrays = [read_only(sample(shape, dtype, seed)) for seed, shape in enumerate([shapes[1], *others])]
         expected = np.concatenate([by_numpy(array, **how) for array in arrays])
         index = slices_of(data.draw, expected.shape)
         if expected[index].size:
@@ -48,7 +48,7 @@ def test_any_cut(dtype):
     check()
 
 
-@pytest.mark.parametrize("name", ["ndarray", "hdf5, gzip"])
+@pytest.mark.parametrize("name", ["read-only ndarray", "hdf5, gzip"])
 def test_a_source_that_fits_is_uploaded_once(tmp_path, name):
     gpuslab.configure(memory=40_000)  # the windows take 217,000
     windows, expected = gpuslab.windows(FORMATS[name](tmp_path, SERIES), 24), by_numpy(SERIES, 24)
@@ -132,13 +132,14 @@ def test_the_plan_is_what_a_feed_holds():
 
 def test_a_feed_notices_a_change_that_a_function_has_met_first():
     gpuslab.configure(memory="10MB")
-    array = SERIES.copy()
+    array = read_only(SERIES)
     x = gpuslab.load(gpuslab.windows(array, 24))
     feed, pick = gpuslab.Feed(x, batch_size=16), picker(x)
     read = theano.function([feed.index], feed.batch[0])
     for step, i in enumerate(feed):
         assert_same(read(i), by_numpy(array, 24)[feed.rows(i)])
         if step == 2:
+            array.flags.writeable = True
             array += 1000
             pick(np.arange(4))
 
@@ -154,7 +155,7 @@ def test_a_large_source_that_changes_after_get_value_is_refused():
 def test_a_value_that_is_never_served_may_not_fit_the_dtype(tmp_path):
     gpuslab.configure(memory="1MB")
     series = np.append(np.arange(1002.0), np.nan)
-    windows = gpuslab.load(gpuslab.windows(series, 100, step=10), dtype="int32")
+    windows = gpuslab.load(gpuslab.windows(read_only(series), 100, step=10), dtype="int32")
     assert_same(picker(windows)([0, 90]), by_numpy(series, 100, 10)[[0, 90]].astype("i4"))
     feed = gpuslab.Feed(gpuslab.open(write_npy(tmp_path, series), dtype="i4"), batch_size=64, weights=series == series)
     read = theano.function([feed.index], feed.batch[0])

@@ -1,15 +1,15 @@
-"""Whether uploads hide behind kernels, on the simulated card. Its clock is a model, and so is every figure here."""
+"""Steps on the simulated card's modelled clock, which shows whether uploads hide behind kernels."""
 
 import numpy as np
 import theano
 import theano.tensor as T
 
 import gpuslab
-from benchmarks.measure import report
 from tests.simulated_card import Card
+from tests.support import read_only
 
 COLUMNS, HIDDEN, N_BATCHES = 1024, 8, 48
-WAYS = ["load", "load, x[perm[a:b]]", "Feed", "Feed, in order", "sequences"]
+WAYS = ["load", "Feed", "Feed, in order", "sequences"]
 
 
 def training_step(inputs, batch, targets):
@@ -30,7 +30,6 @@ def epoch_of(way, x, y, size):
         step = training_step([feed.index], *feed.batch)
     else:
         feed, load = range(N_BATCHES), theano.shared if way == "resident" else gpuslab.load
-        rows = theano.shared(np.random.RandomState(0).permutation(len(y)))[rows] if "perm" in way else rows
         step = training_step([i], load(x)[rows], load(y)[rows])
     return lambda: [step(index) for index in feed]
 
@@ -44,7 +43,7 @@ def modelled_step(card, epoch):
     return seconds / (2 * N_BATCHES), pageable / max(1, pageable + pinned)
 
 
-def ratios(folder, size, compute_over_upload, ways=WAYS):
+def ratios(folder, size, compute_over_upload):
     """For each way, its step over the longer of a resident step and the pinned upload, and the pageable share."""
     card, batch_bytes = Card(), size * COLUMNS * 4
     x = np.random.RandomState(0).rand(N_BATCHES * size, COLUMNS).astype("float32")
@@ -53,17 +52,6 @@ def ratios(folder, size, compute_over_upload, ways=WAYS):
     card["flops"] = 4 * size * COLUMNS * HIDDEN / (upload * compute_over_upload)
     resident, _ = modelled_step(card, epoch_of("resident", x, x[:, 0].copy(), size))
     gpuslab.configure(memory=x.nbytes // 12)
-    for way in ways:
-        step, pageable = modelled_step(card, epoch_of(way, folder / "x.npy", x[:, 0].copy(), size))
+    for way in WAYS:
+        step, pageable = modelled_step(card, epoch_of(way, folder / "x.npy", read_only(x[:, 0]), size))
         yield way, step / max(resident, upload), pageable
-
-
-def on_the_simulated_card(folder):
-    rows = []
-    for size in (16, 256, 1024):
-        for balance in (0.25, 1, 4):
-            measured = list(ratios(folder, size, balance))
-            cells = [f"{ratio:.2f}" for _, ratio, _ in measured]
-            rows.append((f"{size * COLUMNS // 256} KiB", balance, *cells, f"{max(each[2] for each in measured):.1%}"))
-    title = "MODELLED: a streamed step over the longer of a resident step and the pinned upload (target: 1.15)"
-    report(title, ["batch", "products over upload", *WAYS, "pageable (target: 5%)"], rows)

@@ -1,0 +1,1 @@
+"""The operations of each kind of device: the CPU, OpenCL and CUDA."""

@@ -1,0 +1,1 @@
+"""The CUDA back end, which calls the driver beside libgpuarray."""
