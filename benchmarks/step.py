@@ -3,6 +3,7 @@
 Without a card it runs on the simulated one in real time: the host's work is real, and the card's is modelled.
 """
 
+import concurrent.futures
 import multiprocessing
 import sys
 from typing import NamedTuple
@@ -195,9 +196,9 @@ def measure(model, folder, rounds=9):
 
     assert theano.gpuarray.pygpu_activated
     gpuslab.configure(host_memory="4GiB")
+    contest = Contest(model, folder)  # first, since the upload of its permutation must be carried out
     if not has_real_card():
         Card()["memory"], Card()["real_time"] = 32e9, 1
-    contest = Contest(model, folder)
     runs = {name: compile_way() for name, compile_way in contest.ways().items()}
     seconds = {name: each / model.n_steps for name, each in interleaved(runs, rounds).items()}
     return seconds, {name: functions_entered(run) for name, run in runs.items()}
@@ -206,8 +207,8 @@ def measure(model, folder, rounds=9):
 def against_hand_written(folder):
     seconds, calls = {}, {}
     for name, model in MODELS.items():
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            seconds[name], calls[name] = pool.apply(measure, (model, folder))
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            seconds[name], calls[name] = pool.submit(measure, model, folder).result()
     print_results(seconds, calls)
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import resource
 import shutil
 import signal
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import photographs
+import psutil
 import theano
 import theano.tensor as T
 from tqdm import tqdm
@@ -31,6 +33,15 @@ def with_theano_shared(path, rows):
 
 def with_gpuslab(path, rows):
     return gpuslab.load(path)[rows, :]
+
+
+def with_gpuslab_in_ram(path, rows):
+    return gpuslab.load(array_in_ram(path))[rows, :]
+
+
+@functools.lru_cache(maxsize=None)
+def array_in_ram(path):
+    return np.load(path)
 
 
 def load_dataset(load, folder, held_out):
@@ -95,6 +106,13 @@ def run(folder, n_rows, epochs):
     print(f"   peak memory: {stats.slab_bytes_peak / MiB:.0f} MiB of slab, {peak / MiB:.0f} MiB for the whole process")
     print(f"   uploaded {stats.bytes_uploaded / 1e9:.1f} GB, waited {stats.seconds_waiting:.1f} s for the disk")
 
+    print("4. gpuslab.load of the array from np.load")
+    if n_rows * ROW_BYTES < psutil.virtual_memory().available // 2:
+        gc.collect()  # the first datasets give their memory back
+        train(load_dataset(with_gpuslab_in_ram, folder, held_out), epochs)
+    else:
+        print("   left out: it would take over half of this machine's free RAM")
+
 
 def main():
     parser = argparse.ArgumentParser(prog="scripts/demo", description=__doc__)
@@ -111,7 +129,7 @@ def main():
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the files are removed then too
     with tempfile.TemporaryDirectory(prefix="gpuslab-demo-", dir=options.folder) as folder:
         run(Path(folder), options.rows, options.epochs)
-    print("4. Removed the files")
+    print("5. Removed the files")
 
 
 if __name__ == "__main__":

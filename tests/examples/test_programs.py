@@ -76,7 +76,9 @@ def test_the_demo_finds_a_cuda_card_and_trains_where_theano_shared_fails(tmp_pat
         WITH_CARD, *without_a_device, "scripts/demo", "--rows", 480, "--folder", tmp_path, CARD_MEMORY=str(2**28)
     )
     assert "device=cuda\n   fails: GpuArrayException: b'cuMemAlloc: CUDA_ERROR_OUT_OF_MEMORY" in output
-    assert float(re.findall(r"held-out accuracy ([\d.]+)%", output)[-1]) > 50
+    epochs = re.findall(r"epoch \d: (.*held-out accuracy ([\d.]+))%", output)
+    assert (len(epochs), epochs[:3]) == (6, epochs[3:])  # from the file, and from the ndarray
+    assert float(epochs[-1][1]) > 50
 
 
 def test_the_wheel_runs_the_main_job_outside_the_checkout(tmp_path):
@@ -86,7 +88,8 @@ def test_the_wheel_runs_the_main_job_outside_the_checkout(tmp_path):
     pip = [sys.executable, "-m", "pip"]
     run(*pip, "wheel", "--no-deps", "--no-build-isolation", "./project", cwd=tmp_path)
     (wheel,) = tmp_path.glob("*.whl")
-    assert "gpuslab/py.typed" in zipfile.ZipFile(wheel).namelist()
+    not_python = {"gpuslab/py.typed", "gpuslab/device/published.c", "gpuslab/device/backends/cuda/native.c"}
+    assert not_python <= set(zipfile.ZipFile(wheel).namelist())
     run(*pip, "install", "--no-deps", "--target", "site", wheel, cwd=tmp_path)
     for name in ("demo.py", "photographs.py"):
         shutil.copy(CHECKOUT / "examples" / name, tmp_path)

@@ -144,7 +144,7 @@ class Ledger:
 
     def remove(self, entry: Entry) -> None:
         """Any thread may call this. The memory goes back on Theano's, at once or at its next garbage collection."""
-        entry.is_dead = True
+        entry.is_dead, entry.allocate = True, lambda need, plan: None  # which may have referred to the data
         if entry.contents is not None:  # what was refused may be granted now
             self._ceiling = sys.maxsize
         self._revise()

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpuslab.common import counters, settings
 from gpuslab.common.rows import Rows
+from gpuslab.common.sizes import MiB
 from gpuslab.device.backends.cpu import CPU, Backend, DeviceArray, Fence, Gather
 from gpuslab.device.planner import Horizon, PiecePlan, Plans, Reading, plan_pieces, plan_run
 from gpuslab.device.route import Load, Route
@@ -16,7 +17,8 @@ from gpuslab.io.lookahead import Lookahead
 from gpuslab.runtime import owned
 from gpuslab.sampling.request import Request
 
-_MOST_PLANNED = 4  # pieces, or groups of them
+_MOST_PLANNED, _MOST_PLANNED_BYTES = 32, 96 * MiB  # of pieces that are read
+_MOST_PLANNED_GROUPS = 2  # of others
 
 
 class DeviceStream:
@@ -54,7 +56,10 @@ class DeviceStream:
         else:
             plans = plan_pieces(routes, requests, sizes, reading, self.horizon, backend, on_demand, batch_rows)
         piece_bytes = sum(route.slots.capacity * route.row_bytes for route in routes)
-        depth = min(_MOST_PLANNED, max(1, settings.host_memory() // 16 // max(1, piece_bytes)))
+        depth = _MOST_PLANNED_GROUPS
+        if reading or (isinstance(requests, range) and routes[0].needs_reading(of_runs=True)):
+            planned_bytes = min(_MOST_PLANNED_BYTES, settings.host_memory() // 16)
+            depth = min(_MOST_PLANNED, max(1, planned_bytes // max(1, piece_bytes)))
         self._plans = Lookahead(plans, depth if plans_ahead else 0)
         self._planned: list[PiecePlan] = []
         self._sent: tuple[PiecePlan, list[DeviceArray], Fence] | None = None

@@ -21,7 +21,8 @@ class _Failure(NamedTuple):
 class Lookahead(Generic[Item]):
     """The items of a generator. Its thread ends when it is idle, as the workers do, and a later `take` starts another.
 
-    It is no job for the workers, since it waits for their jobs. Taking an item costs two calls of a queue.
+    It is no job for the workers, since it waits for their jobs. It is woken only once half of its lead is used up,
+    since each of its turns at the GIL holds the consumer up.
 
     Args:
         depth: The most items that are ready. The lead grows by one with each item taken. With 0 there is no thread.
@@ -30,8 +31,8 @@ class Lookahead(Generic[Item]):
     def __init__(self, items: Generator[Item, None, None], depth: int) -> None:
         self._items, self._depth, self._lead = items, depth, 0
         self._ready: queue.SimpleQueue[Item | _Failure | None] = queue.SimpleQueue()
-        self._wishes: queue.SimpleQueue[None] = queue.SimpleQueue()  # one for each item that may be made
-        self._n_wished = self._n_made = 0
+        self._wishes: queue.SimpleQueue[int] = queue.SimpleQueue()  # numbers of items that may be made
+        self._n_wished = self._n_made = self._n_taken = 0
         self._lock = threading.RLock()  # the garbage collector may close this on a thread that holds it
         self._thread: workers.PlannerThread | None = None
         self._is_closed = False
@@ -46,10 +47,12 @@ class Lookahead(Generic[Item]):
         """The next item, or the generator's error. None after the last."""
         if not self._depth:
             return next(self._items, None)
-        self._n_wished += 1
-        self._wishes.put(None)
+        self._n_taken += 1
         if self._lead < self._depth or self._thread is None:
             self.lengthen_lead()
+        elif 2 * (self._n_wished - self._n_taken) <= self._lead:
+            self._wishes.put(self._n_taken + self._lead - self._n_wished)
+            self._n_wished = self._n_taken + self._lead
         try:
             item = self._ready.get_nowait()
         except queue.Empty:
@@ -60,11 +63,12 @@ class Lookahead(Generic[Item]):
 
     def lengthen_lead(self) -> None:
         """Have one more item made ahead, up to the depth."""
-        if self._lead < self._depth:
-            self._lead, self._n_wished = self._lead + 1, self._n_wished + 1
-            self._wishes.put(None)
-        if self._depth and self._thread is None:
-            self._start()
+        if self._depth:
+            self._lead = min(self._lead + 1, self._depth)
+            self._wishes.put(self._n_taken + self._lead - self._n_wished)
+            self._n_wished = self._n_taken + self._lead
+            if self._thread is None:
+                self._start()
 
     def close(self) -> None:
         """Any thread may call this."""
@@ -75,7 +79,7 @@ class Lookahead(Generic[Item]):
         if thread is None:
             self._end()
         else:
-            self._wishes.put(None)
+            self._wishes.put(0)
             workers.join(thread)
 
     def _start(self) -> None:
@@ -86,37 +90,36 @@ class Lookahead(Generic[Item]):
     def _wait(self) -> Item | _Failure | None:
         started = time.perf_counter()
         while True:
-            if self._thread is None:  # it ended just as the wish came
-                self._start()
-            if (thread := self._thread) and workers.may_hold_up_workers():
-                thread.runs_jobs = True
             try:
-                item = self._ready.get(timeout=workers.SECONDS_BETWEEN_LOOKS)
+                item = self._ready.get(timeout=workers.SHORT_WAIT_SECONDS)
             except queue.Empty:
                 cancellation.check()
-                continue
-            counters.spent("waiting", started)
-            return item
+                if self._thread is None:  # it ended just as the wish came
+                    self._start()
+                if (thread := self._thread) and workers.may_hold_up_workers():
+                    thread.runs_jobs = True
+            else:
+                counters.spent("waiting", started)
+                return item
 
     def _run(self) -> None:
         cancellation.job.is_cancelled = lambda: self._is_closed
-        while self._is_wished_for():
-            try:
-                self._ready.put(next(self._items, None))
-            except BaseException as error:
-                self._ready.put(_Failure(error))
-            self._n_made += 1
+        with contextlib.suppress(queue.Empty):
+            while not self._is_closed:
+                for _ in range(self._wishes.get(timeout=workers.seconds_idle())):
+                    if not self._is_closed:
+                        self._make_one()
         with self._lock:
             if self._is_closed:
                 self._end()
             self._thread = None
 
-    def _is_wished_for(self) -> bool:
+    def _make_one(self) -> None:
         try:
-            self._wishes.get(timeout=workers.seconds_idle())
-        except queue.Empty:
-            return False
-        return not self._is_closed
+            self._ready.put(next(self._items, None))
+        except BaseException as error:
+            self._ready.put(_Failure(error))
+        self._n_made += 1
 
     def _end(self) -> None:
         self._items.close()

@@ -21,8 +21,7 @@ from gpuslab.common import cancellation, counters, settings
 from gpuslab.runtime import owned
 from gpuslab.sources.foreign import is_inside_foreign_array
 
-SECONDS_BETWEEN_LOOKS = 0.2  # Python can miss a Ctrl-C that comes just as a wait begins
-_PLANNERS_SECONDS_BETWEEN_LOOKS = 0.01
+SHORT_WAIT_SECONDS = 0.01  # of a planner or its consumer, between looks at whether waiting still makes sense
 _SECONDS_IDLE = 0.5
 _SECONDS_TO_FINISH = 2
 
@@ -72,12 +71,12 @@ class Task:
                 cancellation.check()
                 if thread.runs_jobs:
                     self._pool.work_on(self)
-                self._finished.wait(_PLANNERS_SECONDS_BETWEEN_LOOKS)
+                self._finished.wait(SHORT_WAIT_SECONDS)
         elif not self._finished.is_set():
             started = time.perf_counter()
             if may_hold_up_workers():
                 self._pool.work_on(self)
-            while not self._finished.wait(SECONDS_BETWEEN_LOOKS):
+            while not self._finished.wait(0.2):  # Python can miss a Ctrl-C that comes just as a wait begins
                 pass
             counters.spent("waiting", started)
         if self._error is not None:
