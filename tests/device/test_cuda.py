@@ -14,7 +14,7 @@ from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.ledger import ledger
 from tests.device import modelled_steps
 from tests.simulated_card import Card
-from tests.support import assert_same, command_line, run_python, slow
+from tests.support import assert_same, command_line, run_python, sample, slow, write_npy
 
 MiB = 2**20
 LARGE = np.broadcast_to(np.arange(2**20, dtype="float32")[:, None], (2**20, 256))  # 1 GiB that takes no RAM
@@ -87,6 +87,16 @@ def test_where_memory_cannot_be_pinned(pinnable):
 def test_doctor_tells_whether_memory_can_be_pinned(pinnable, words):
     done = command_line("doctor", input="", CARD_PINNABLE=pinnable)
     assert (done.returncode, words in done.stdout) == (0, True), done.stdout
+
+
+def test_a_feeds_array_on_the_host_never_lies_in_a_buffer_that_is_refilled(tmp_path):
+    gpuslab.configure(memory="2MiB", host_memory="16MiB")
+    path, total = write_npy(tmp_path, sample((20_000, 256))), theano.shared(np.zeros(256, "float32"))
+    feed = gpuslab.Feed(path, gpuslab.load(path, target="cpu"), batch_size=100, window_rows=1000)
+    step = theano.function([feed.index], updates={total: total + abs(feed.batch[0] - feed.batch[1]).sum(0)})
+    for index in feed.steps(400):
+        step(index)
+    assert not total.get_value().any()
 
 
 def test_reserve_frees_memory_at_once(card):

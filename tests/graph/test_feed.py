@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import signal
 
 import numpy as np
 import pytest
@@ -355,6 +356,28 @@ def test_a_dataset_on_the_host_stays_there(tmp_path, transform):
     assert_serves(feed, gpuslab.batches(IDS, X, **SMALL))
     read = theano.function([feed.index], feed.batch[1])
     assert not any("Gpu" in str(node.op) for node in read.maker.fgraph.apply_nodes)
+
+
+def test_an_array_whose_slab_takes_its_share_back_from_the_other(tmp_path):
+    gpuslab.configure(memory=X.nbytes * 3 // 2)
+    x, y = map(gpuslab.load, [write_npy(tmp_path, X)] * 2)
+    feed = gpuslab.Feed(x, y, batch_size=10, shuffle=False)
+    read = reader(feed)
+    next(iter(feed))
+    ledger().begin_era()  # a notebook's next cell, whose new dataset makes both give way
+    newcomer, rows = slicer(gpuslab.load(X[:8], dtype="float64")), slicer(x)
+    newcomer(0, 4), one_pass(rows, N)
+    ledger().begin_era()
+    for i in itertools.chain(feed, feed):
+        assert_same(read(i), [X[feed.rows(i)]] * 2)
+
+
+def test_an_interrupt_while_a_transformed_batch_is_compared(monkeypatch):
+    feed = gpuslab.Feed(IDS, X.copy(), transform=lambda ids, x, rng: (ids, x), **SMALL)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("gpuslab.loader.changes.read_samples", lambda *arguments: signal.raise_signal(signal.SIGINT))
+        list(feed)
+    assert_serves(feed, gpuslab.batches(IDS, X, **SMALL))
 
 
 def test_a_batch_over_the_budget():

@@ -104,7 +104,21 @@ def plan_pieces(
 ) -> Plans:
     """The pieces of any rows. The prefetcher is asked only for those that aren't resident."""
     read = list(reading.routes) if reading else []
+    # Not on the planner's thread, since Theano's may add resident rows while they are noted.
     cutter = _Cutter(requests, sizes, [route.present for route in routes], read, bool(reading and reading.finish))
+    return _plans(routes, cutter, reading, horizon, backend, on_demand, batch_rows)
+
+
+def _plans(
+    routes: Sequence[Route],
+    cutter: _Cutter,
+    reading: Reading | None,
+    horizon: Horizon,
+    backend: Backend,
+    on_demand: Sequence[Route],
+    batch_rows: int,
+) -> Plans:
+    read = list(reading.routes) if reading else []
     most_listed = max(4, min(256, _MOST_LISTED_ROWS // max(1, reading.plan.window_rows))) if reading else 0
     n_planned = 0
 
@@ -124,10 +138,15 @@ def plan_pieces(
                 prefetcher.read_ahead(go_on)
                 is_read = group.masks[read[0]]
                 parts = prefetcher.read(len(group.rows) if is_read is None else np.count_nonzero(is_read), go_on)
-                by_route = zip(*([routes[k].backend.staged(a) for k, a in zip(read, arrays)] for arrays in parts))
+                by_route = zip(*([_staged(a, routes[k], backend) for k, a in zip(read, arrays)] for arrays in parts))
                 staged = dict(zip(read, by_route))
             n_planned += len(group.edges) - 1
             yield _plans_of(group, routes, staged, on_demand, batch_rows)
+
+
+def _staged(values: np.ndarray, route: Route, device: Backend) -> HostArray:
+    """Theano must not get a page-locked buffer: its own upload would return before it has read it."""
+    return route.backend.staged(values.copy() if device.pinner and not route.backend.is_gpu else values)
 
 
 class _Group(NamedTuple):

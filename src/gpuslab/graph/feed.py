@@ -290,18 +290,22 @@ class Feed(Epochs[Any]):
         return FeedStream(routes, columns, on_demand, transform, self._sampler, self._position, self._piece_batches)
 
     def _make_routes(self) -> list[Route]:
-        """One for each array."""
-        draws, routes = self._sampler.order.draws, []
-        slabs = [dataset.slab(each.backend) for dataset, each in zip(self._datasets, self._inputs)]
-        for slab, column, each in zip(slabs, self._narrow_columns, self._inputs):
-            if slab is None:
-                array = array_of(column)
-                routes.append(Route(column, each.slots, None if array is None else HostArray(array)))
-                continue
-            # By weight, some rows would stay absent for ever.
-            fills = draws is not None and draws.edges is not None
-            routes.append(slab.route(each.slots, self._keeps_a_part or slab.fits(), fills))
+        """One for each array. A slab that takes its share may take it from an earlier one, whose route is then void."""
+        for dataset, each in zip(self._datasets, self._inputs):
+            dataset.slab(each.backend)  # so that all count when the budget is divided
+        for may_keep_rows in (True, True, False):
+            routes = [self._route(k, may_keep_rows) for k in range(len(self._inputs))]
+            if not any(route.is_outdated for route in routes):
+                break
         return routes
+
+    def _route(self, k: int, may_keep_rows: bool) -> Route:
+        slots, column, draws = self._inputs[k].slots, self._narrow_columns[k], self._sampler.order.draws
+        if (slab := self._datasets[k].slab(slots.backend)) is None:
+            array = array_of(column)
+            return Route(column, slots, None if array is None else HostArray(array))
+        fills = draws is not None and draws.edges is not None  # by weight, some rows would stay absent for ever
+        return slab.route(slots, may_keep_rows and (self._keeps_a_part or slab.fits()), fills)
 
     @property
     def _keeps_a_part(self) -> bool:

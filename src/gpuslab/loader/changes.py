@@ -63,7 +63,9 @@ class ChangeGuard:
         return partial(_remember, self._originals, self.compared, finish) if finish and self.compared else finish
 
     def finds_change(self, epoch: int, number: int) -> bool:
-        """Whether an array differs from what this batch was prepared from. Ask once for a batch."""
+        """Whether an array differs from what this batch was prepared from. Then, or if asked twice, begin again."""
+        if (epoch, number) not in self._originals:  # the first time was interrupted
+            return True
         rows, originals = self._originals.pop((epoch, number))
         for k, original in zip(self.compared, originals):
             if read_samples(self._columns[k], rows).tobytes() != original:
