@@ -64,7 +64,7 @@ def test_pickle_stores_the_place_of_a_file(tmp_path, name):
     array = gpuslab.open(FORMATS[name](tmp_path, expected), dtype="float64")[300:20:-2, 5:]
     stored = pickle.dumps(array)
     assert_same(pickle.loads(stored), expected[300:20:-2, 5:].astype("float64"))
-    assert len(stored) < 2000 or name in ("ndarray", "strided ndarray", "zarr array in memory")
+    assert len(stored) < 2000 or name.endswith(("ndarray", "in memory"))
 
 
 def test_pickle_of_a_sliced_memmap(tmp_path):
