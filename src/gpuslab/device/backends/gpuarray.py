@@ -18,6 +18,7 @@ from gpuslab.planning.slab_size import LARGEST_ALLOCATION
 
 _MOST_BLOCKS = 65535  # along an axis of a launch
 _BLOCKS_ON_THE_BUS = 128  # enough reads to fill it; more would take the card from the model's kernels
+_WARP, _WORDS_PER_THREAD = 32, 32  # each warp reads its row's number across the bus, so it should copy much
 _OUT_OF_MEMORY = re.compile(r"out.of.(host.)?memory|allocat|buffer.size|out.of.resources|cache size", re.IGNORECASE)
 
 
@@ -103,14 +104,18 @@ class GpuArrayBackend(Backend):
         """The words that a thread copies at once, a block's threads, and the blocks: along a line, and across lines."""
         # A card wants neighbouring threads on neighbouring words; a CPU wants each on a long stretch.
         if self._is_card:
+            n_threads = line_words
+            if not reads_host and line_words > _WARP:
+                n_threads = max(_WARP, line_words // _WORDS_PER_THREAD)
             span, along = 1, 256
-            while along >= 2 * line_words:
+            while along >= 2 * n_threads:
                 along //= 2
             across = 256 // along
         else:
             span, along, across = 4096, 1, 16
+            n_threads = -(-line_words // span)
         most_across = _BLOCKS_ON_THE_BUS if reads_host else _MOST_BLOCKS
-        n_along, n_across = -(-line_words // (span * along)), -(-n_lines // across)
+        n_along, n_across = -(-n_threads // along), -(-n_lines // across)
         if n_across > most_across:
             n_across = most_across
         most_along = _BLOCKS_ON_THE_BUS // n_across if reads_host else 1024
