@@ -214,3 +214,20 @@ def test_a_fork_copies_no_locked_memory(card, kind, is_writable, forked_by):
     assert is_kept_from_children(data)
     subprocess.run(["true"], check=True)
     training.epoch()
+
+
+def test_a_download_between_two_locked_arrays_does_not_wait_for_the_card(card):
+    """Such a wait would end the overlap of uploads, whenever a step's cost came to lie there."""
+    low, between, high = sorted((X.copy() for _ in range(3)), key=lambda array: array.ctypes.data)
+    on_card = theano.shared(X).container.data
+
+    def driver_calls():
+        before = card["calls"]
+        on_card.read(between)
+        return card["calls"] - before
+
+    usual, trainings = driver_calls(), [Training("load", array) for array in (low, high)]
+    for training in trainings:
+        training.epoch()
+    assert is_kept_from_children(low) and is_kept_from_children(high)
+    assert driver_calls() == usual

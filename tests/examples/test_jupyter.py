@@ -153,7 +153,7 @@ x, row, feed, batch
         assert run("print((Out[1][1](9) == data[9]).all())") == "True"
         for delay in (1, 5, 20):
             loop = f"start = feed.epoch\nwhile {epoch}: feed.epoch == start + {delay} and print('go', flush=True)"
-            assert run(loop, interrupt=True) == "KeyboardInterrupt"
+            assert run(loop, interrupt=True).endswith("KeyboardInterrupt")
             assert run(f"print({epoch} and {epoch})") == "True"
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import gpuslab
 from tests.graph.framework import ON_NUMBA, T, on_device, scan, softmax, theano, theano_only
-from tests.support import FORMATS, Spent, assert_same, run_python, sample, slow, write_npy
+from tests.support import FORMATS, Spent, assert_same, read_only, run_python, sample, slow, write_npy
 from tests.test_sources import DTYPES
 
 X = sample((200, 6))
@@ -108,7 +108,7 @@ class TestSetValue:
         assert_same(rows(0, 5), np.asarray(value, "f4"))
 
     def test_reuses_the_slab(self):
-        x = gpuslab.load(X, memory=X.nbytes)
+        x = gpuslab.load(read_only(X), memory=X.nbytes)
         rows = slicer(x)
         one_pass(rows)
         spent = Spent()

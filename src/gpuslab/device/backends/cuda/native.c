@@ -10,8 +10,8 @@ static struct {
   void (*enter)(void *), (*leave)(void *);
   Copy copy;
   int (*record)(void *, void *), (*query)(void *), (*wait)(void *), (*wait_for_all)(void);
-  char *lowest, *highest; /* around the users' arrays that are page-locked */
-  void *is_paused;        /* while another thread unlocks them */
+  char **edges;    /* the start and the end of each user's array that is page-locked, and then NULL */
+  void *is_paused; /* while another thread unlocks them */
 } card;
 
 static int is_copying = 0;
@@ -47,7 +47,8 @@ enum { N_OPERATIONS = 21, READ = 9, WRITE = 10 };
 static void *plain[N_OPERATIONS], *guarded[N_OPERATIONS];
 
 static int after_copy(int status, char *host) {
-  if (card.lowest <= host && host < card.highest) {
+  for (char **edge = card.edges; edge && *edge; edge += 2) {
+    if (host < edge[0] || edge[1] <= host) continue;
     card.enter(card.context);
     card.wait_for_all();
     card.leave(card.context);

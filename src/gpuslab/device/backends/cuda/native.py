@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import ctypes
 from ctypes import c_int, c_size_t, c_uint, c_void_p
 from functools import partial
@@ -17,7 +18,7 @@ _ADDRESSES = 'output = Py_BuildValue("KKKK", &card, await_copies, refill, instal
 
 
 class _Card(ctypes.Structure):
-    _fields_ = (("handles", c_void_p * 10), ("lowest", c_void_p), ("highest", c_void_p), ("is_paused", c_void_p))
+    _fields_ = (("handles", c_void_p * 10), ("edges", c_void_p), ("is_paused", c_void_p))
 
 
 class _Compiled(NamedTuple):
@@ -31,6 +32,7 @@ class Native:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._compiled: _Compiled | None = None
+        self._tables: collections.deque[Any] = collections.deque(maxlen=2)  # a copy may still be reading the older
 
     @property
     def await_copies(self) -> Callable[[], None]:
@@ -43,12 +45,13 @@ class Native:
         return partial(self._functions().refill, slot.array.gpudata, references, UNUSED_SLOT, address, row_bytes)
 
     def guard(self, ranges: Sequence[range]) -> None:
-        """Make Theano's own copies wait for their end if they lie among these addresses."""
+        """Make Theano's own copies wait for their end if they begin in one of these ranges of addresses."""
         if ranges or self._compiled:
             card, _, _, install_guard = self._functions()
             install_guard()
-            card.lowest = min((each.start for each in ranges), default=0)
-            card.highest = max((each.stop for each in ranges), default=0)
+            edges = [edge for each in ranges for edge in (each.start, each.stop)]
+            self._tables.append(table := (c_void_p * (len(edges) + 1))(*edges))
+            card.edges = ctypes.addressof(table)
 
     def pause(self, is_paused: bool) -> None:
         if self._compiled:
