@@ -60,7 +60,8 @@ class DeviceStream:
         if reading or (isinstance(requests, range) and routes[0].needs_reading(of_runs=True)):
             planned_bytes = min(_MOST_PLANNED_BYTES, settings.host_memory() // 16)
             depth = min(_MOST_PLANNED, max(1, planned_bytes // max(1, piece_bytes)))
-        self._plans = Lookahead(plans, depth if plans_ahead else 0)
+        # On the CPU a planning thread would take its time from the model.
+        self._plans = Lookahead(plans, depth if plans_ahead and backend.is_gpu else 0)
         self._planned: list[PiecePlan] = []
         self._sent: tuple[PiecePlan, list[DeviceArray], Fence] | None = None
         self._error: Exception | None = None  # of the piece that was to be sent ahead
