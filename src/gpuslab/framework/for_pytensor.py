@@ -28,7 +28,7 @@ from pytensor.scan.rewriting.io import scan_remove_unused
 from pytensor.tensor import TensorType, TensorVariable
 from pytensor.tensor.basic import Join, MakeVector, ScalarFromTensor
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
-from pytensor.tensor.math import Argmax, Dot
+from pytensor.tensor.math import Argmax, Dot, Min
 from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, advanced_subtensor, get_idx_list
@@ -149,6 +149,10 @@ def on_fewer_rows(node: Apply, inputs: Sequence[Variable]) -> Sequence[Variable]
 
 def is_dot(node: Apply) -> bool:
     return isinstance(getattr(node.op, "core_op", node.op), Dot)
+
+
+def minimum_along(values: Variable, axes: Sequence[int]) -> Variable:
+    return Min(tuple(axes))(values)
 
 
 def constant_of(variable: Variable) -> Any:

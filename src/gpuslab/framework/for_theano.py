@@ -147,6 +147,11 @@ def is_dot(node: Apply) -> bool:
     return isinstance(node.op, T.basic.Dot)
 
 
+def minimum_along(values: Variable, axes: Sequence[int]) -> Variable:
+    """One Op, which negates nothing."""
+    return CAReduce(core.scalar.minimum, tuple(axes))(values)
+
+
 def constant_of(variable: Variable) -> Any:
     """The value of a constant scalar, or of an array that is full of one. Else None."""
     try:

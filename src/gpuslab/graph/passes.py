@@ -13,6 +13,7 @@ from gpuslab.graph.needs import Needs, is_end_of_a_sum
 from gpuslab.graph.piecewise import Pass, Piecewise, Result, placed
 from gpuslab.graph.pushdown import Pushdown
 from gpuslab.graph.refusals import named, require_inputs_fit, require_known_to_fit
+from gpuslab.graph.rowwise import is_softmax
 from gpuslab.graph.selections import varies
 from gpuslab.graph.slab_ops import FetchWhole
 from gpuslab.graph.steps import Piece
@@ -43,8 +44,10 @@ def served_from_slabs(outputs: Variables, kept: list[Any]) -> list[fw.Variable]:
                 fetch = FetchWhole(op.dataset, op.type, tuple(each for each in whole if each is not op.dataset), reason)
                 pushdown.build(node.outputs[0], fetch.tensor(*map(pushdown.full, node.inputs)), by_rows=True)
             else:
+                # Theano stabilises `log(sigmoid(z))` and its kin only where it sees them together.
+                is_repeated = node in lazy.splits and (isinstance(node.op, fw.Elemwise) or is_softmax(node))
                 for old, new in zip(node.outputs, pushdown.in_full(node)):
-                    pushdown.build(old, new)
+                    pushdown.build(old, new, by_rows=is_repeated and lazy.is_whole(old))
     return [pushdown.full(variable) for variable in outputs]
 
 
@@ -77,7 +80,7 @@ def _add_pass(targets: Variables, needs: Needs, pushdown: Pushdown) -> Pass:
             given.append(pushdown.laps(target))
             results.append(Result(target.type, lazy[target].axis, len(given), named(needs.needed_by[target])))
         else:
-            given[0] = placed(fw.with_pattern(given[0], target.broadcastable))
+            given[0] = placed(fw.with_pattern(_not_narrowed(given[0]), target.broadcastable))
             results.append(Result(target.type, lazy.total_of(source) or ADD, len(given)))
         parts += given
     lengths = [fw.T.cast(length, "int64") for length in piece.steps]
@@ -97,6 +100,15 @@ def _add_pass(targets: Variables, needs: Needs, pushdown: Pushdown) -> Pass:
         if result.needed_by:
             require_known_to_fit(lazy.known.nbytes(target), work.datasets, result.needed_by)
     return work
+
+
+def _not_narrowed(part: fw.Variable) -> fw.Variable:
+    """A piece's product, or its sum in float16, may overflow where the whole doesn't. So it stays in float64."""
+    op = part.owner.op if part.owner else None
+    is_at_risk = (type(op).__name__, part.dtype) in (("Prod", "float32"), ("Prod", "float16"), ("Sum", "float16"))
+    if op is None or not (is_at_risk and is_stock(op)):
+        return part
+    return type(op)(axis=op.axis)(part.owner.inputs[0].astype("float64"))
 
 
 def _ops_under(variables: Variables) -> list[fw.Op]:

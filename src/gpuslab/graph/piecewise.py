@@ -112,10 +112,13 @@ class Pass:
                 joiner.add(parts[: result.n_parts])
                 del parts[: result.n_parts]
         values = [joiner.parts[0] for joiner in joiners]
-        return [
-            kind.filter(np.asarray(value, kind.dtype)) if isinstance(value, (np.ndarray, np.generic)) else value
-            for value, kind in zip(values, types)
-        ]
+        with np.errstate(over="ignore"):
+            return list(map(_as_type, values, types))
+
+
+def _as_type(value: Any, kind: Any) -> Any:
+    is_on_device = not isinstance(value, (np.ndarray, np.generic)) and value.dtype == kind.dtype
+    return value if is_on_device else kind.filter(np.asarray(value).astype(kind.dtype, copy=False))
 
 
 def _scalar(number: Any) -> np.ndarray:

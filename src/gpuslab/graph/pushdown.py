@@ -10,7 +10,7 @@ from gpuslab.graph.analysis import LazyVariables, Variables, in_order, with_inpu
 from gpuslab.graph.inference import inferred_shapes
 from gpuslab.graph.lazy_ops import Data
 from gpuslab.graph.reshapes import Cover, Cut
-from gpuslab.graph.rowwise import Part, Split, splits
+from gpuslab.graph.rowwise import Part, Split, is_softmax, splits
 from gpuslab.graph.scan_pushdown import scan_on_rows
 from gpuslab.graph.scan_splits import ScanSplit
 from gpuslab.graph.slab_ops import DataShape, Fetch, FetchRun
@@ -34,6 +34,7 @@ class Pushdown:
         self._shapes: dict[fw.Variable, Variables] = {}
         self._laps: dict[fw.Variable, fw.Variable] = {}
         self._parts: dict[tuple[Choice, fw.Variable], Part] = {}
+        self._checks: list[tuple[str, fw.Variable]] | None = None  # of the batch that is being built
 
     def full(self, variable: fw.Variable) -> fw.Variable:
         """The variable in the new graph. One that is never computed in full stands for itself, to tell its type."""
@@ -65,9 +66,18 @@ class Pushdown:
             if isinstance(op, fw.Shape):
                 return [fw.MakeVector("int64")(*self.shape(first))]
             if (selection := self.lazy.selection(node, inputs)) and (selection.steps or first not in self.built):
-                batch = selection.finish(self.rows(first, self.lazy[first].axis, selection.steps))
+                batch = selection.finish(self._checked_rows(first, selection.steps))
                 return [fw.copy_stack_trace(node.outputs[0], batch)]
         return with_inputs(node, inputs)
+
+    def _checked_rows(self, variable: fw.Variable, steps: tuple[Step, ...]) -> fw.Variable:
+        """A batch's checks come last. Between its Ops they would part what Theano's stabilising rewrites join."""
+        outer, self._checks = self._checks, []
+        rows, checks = self.rows(variable, self.lazy[variable].axis, steps), self._checks
+        self._checks = outer
+        for message, condition in checks:
+            rows = fw.Assert(message)(rows, condition)
+        return rows
 
     def rows(self, variable: fw.Variable, axis: int, choice: Choice) -> fw.Variable:
         """`variable` with `choice` applied along `axis`, and its broadcast pattern unchanged."""
@@ -78,9 +88,9 @@ class Pushdown:
         if self.is_pending(variable) and self.lazy[variable].axis == axis:
             return fw.with_pattern(self.outputs(variable.owner, choice)[variable.index], variable.broadcastable)
         node = variable.owner
-        # Such as `zeros((n, k))`, which would grow with the data.
+        # Such as `zeros((n, k))`, which would grow with the data, and a softmax, which must stay beside its logarithm.
         if node and not any(each in self.lazy for each in (variable, *node.inputs)):
-            for split in splits(node, with_layers=False):
+            for split in splits(node, with_layers=is_softmax(node)):
                 if split.outputs[variable.index] == axis and split.counter is None:
                     if (key := (node, axis, choice)) not in self._chosen:
                         self._chosen[key] = self._split(node, split, choice)
@@ -134,8 +144,9 @@ class Pushdown:
     def _checked(self, rows: fw.Variable, choice: Choice, message: str, pairs: Sequence[Any]) -> fw.Variable:
         """A pass makes its checks once, and so keeps them out of the way of Theano's rewrites."""
         conditions = [fw.T.eq(one, other) for one, other in pairs if one is not other]
-        if isinstance(choice, Piece) and choice.checks is not None:
-            choice.checks += [(message, condition) for condition in conditions]
+        checks = choice.checks if isinstance(choice, Piece) else self._checks
+        if checks is not None:
+            checks += [(message, condition) for condition in conditions]
             return rows
         return fw.Assert(message)(rows, *conditions) if conditions else rows
 

@@ -8,6 +8,7 @@ from typing import Any
 from gpuslab.framework import fw
 from gpuslab.graph.analysis import Variables, rebuilt
 from gpuslab.graph.estimate.forecast import forecast
+from gpuslab.graph.extremes import with_maxima_by_position, with_true_minima
 from gpuslab.graph.lazy_ops import ConstantSlice, Data, Indexes
 from gpuslab.graph.passes import served_from_slabs
 from gpuslab.graph.preparation import with_composites_expanded, with_fewer_passes, with_stable_logarithms
@@ -20,6 +21,7 @@ def rewrite(outputs: Variables, kept: list[Any]) -> Variables:
     outputs = with_composites_expanded(with_batches_on_any_axis(with_long_rows_turned(rebuilt(outputs, _as_stock))))
     outputs = with_scans_rewritten(with_time_major_sets(outputs), partial(rewrite, kept=kept))
     kept += datasets_in(fw.nodes_of(outputs))
+    outputs = with_maxima_by_position(with_true_minima(outputs))
     return served_from_slabs(with_fewer_passes(with_stable_logarithms(outputs)), kept)
 
 

@@ -74,6 +74,10 @@ def splits(node: fw.Apply, with_layers: bool) -> Iterator[Split]:
             yield split._replace(inputs=axes)
 
 
+def is_softmax(node: fw.Apply) -> bool:
+    return is_stock(node.op) and type(node.op).__name__ in ("Softmax", "SoftmaxWithBias")
+
+
 def _ways(node: fw.Apply, with_layers: bool) -> Iterable[Split]:
     op = node.op
     if not all(isinstance(output.type, fw.TensorType) for output in node.outputs):
@@ -265,7 +269,8 @@ def _counting_anew(node: fw.Apply, split: Split, inputs: list[Any], part: Part) 
     """Theano's stable cross-entropy is found only where the count is the labels' own length."""
     assert split.counter is not None
     old = node.inputs[split.counter]
-    place = max(k for k, axis in enumerate(split.inputs) if axis is not None and k != split.counter)
+    cut = [k for k, axis in enumerate(split.inputs) if axis is not None and not node.inputs[k].broadcastable[axis]]
+    place = max(k for k in cut if k != split.counter)
     numbers = fw.T.arange(inputs[place].shape[split.inputs[place]], dtype=old.dtype)
     order = [0 if axis == split.inputs[split.counter] else "x" for axis in range(old.ndim)]
     inputs[split.counter] = numbers.dimshuffle(order) if old.ndim > 1 else numbers
