@@ -219,3 +219,25 @@ def test_memory_and_descriptors_are_bounded(tmp_path, monkeypatch):
     for number in range(10):
         seen.remember("store", str(number), number)
     assert (len(seen), seen.recall("store", "1")) == (3, 1)
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("read", [np.asarray, lambda a: a[[3, 9], [1, 2]], lambda a: gpuslab.windows(a, 4)[[0, 7]]])
+def test_a_read_only_memmap_whose_file_is_written_again(tmp_path, order, read):
+    np.save(tmp_path / "x.npy", np.asarray(X, order=order))
+    array = gpuslab.open(np.load(tmp_path / "x.npy", mmap_mode="r"))
+    read(array)
+    tick()
+    np.save(tmp_path / "x.npy", np.asarray(OTHER, order=order))
+    with pytest.raises(GpuslabError, match="written to"):
+        read(array)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda a, b: os.replace(b, a), lambda a, b: a.unlink(), lambda a, b: a.chmod(0o400)]
+)
+def test_a_memmap_keeps_the_file_that_it_has_mapped(tmp_path, change):
+    np.save(tmp_path / "x.npy", X), tick(), np.save(tmp_path / "other.npy", OTHER)
+    array = gpuslab.open(np.load(tmp_path / "x.npy", mmap_mode="r"))
+    change(tmp_path / "x.npy", tmp_path / "other.npy")
+    assert_same(np.asarray(array), X)

@@ -42,6 +42,7 @@ _HOMES = [
     ("loader.contents", None, "Contents Entry"),
     ("loader.fingerprints", None, "Fingerprint _Reopener _reopen_windows"),
     ("loader.lazy", "arrays.lazy", "LazyArray"),
+    ("loader.lazy", None, "BorrowedValue"),
     ("loader.private_copy", None, "PrivateCopy"),
     ("loader.reductions", "arrays.reductions", "Description"),
     ("loader.sequences", "arrays.sequences", "Sequences"),

@@ -295,3 +295,13 @@ def test_warns_once_if_the_gpu_did_not_start():
     output = run_python(program, THEANO_FLAGS=os.environ.get("THEANO_FLAGS", "") + ",device=opencl9:9")
     assert output.startswith("3 4\n")
     assert output.count("the GPU did not start") == 1
+
+
+def test_no_write_through_a_borrowed_value_is_lost():
+    value = gpuslab.load(X.copy()).get_value(borrow=True)
+    for lazy in (value, value[10:], pickle.loads(pickle.dumps(value))):
+        views = [next(iter(lazy)), lazy[0], lazy.T, lazy.reshape(-1, 2, 3), lazy.ravel(), np.asarray(lazy)]
+        assert not any(view.flags.writeable for view in views)
+        copies = [lazy.copy(), np.array(lazy), lazy[[0, 1]], lazy + 1, lazy.astype("f4"), np.asarray(lazy, "f8")]
+        assert all(copy.flags.writeable for copy in copies)
+    assert_same(np.asarray(value), X)

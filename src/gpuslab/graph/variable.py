@@ -20,7 +20,7 @@ from gpuslab.graph.debug_values import DatasetTag, set_test_value
 from gpuslab.graph.lazy_ops import ConstantSlice, Data
 from gpuslab.graph.manners import Manners
 from gpuslab.loader.indexing import is_integer
-from gpuslab.loader.lazy import LazyArray
+from gpuslab.loader.lazy import BorrowedValue, LazyArray
 from gpuslab.loader.looking import Looks
 from gpuslab.loader.opening import open_view
 from gpuslab.loader.private_copy import PrivateCopy
@@ -89,7 +89,7 @@ class DatasetVariable(fw.TensorVariable, Looks):
                 return PrivateCopy(view)
             if view.plain_array is not None and view.source.borrowed:
                 return view.plain_array
-        return LazyArray(view)
+        return BorrowedValue(view)
 
     def eval(self, inputs_to_values: Any = None, **options: Any) -> Any:
         return super().eval(inputs_to_values, **options) if inputs_to_values else self.get_value()

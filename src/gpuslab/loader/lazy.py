@@ -72,7 +72,7 @@ class LazyArray(Looks):
     def __getitem__(self, index: Any) -> Any:
         entries = indexing.normalised(index, self.shape)
         view = indexing.as_view(self._view, entries)
-        return indexing.read_indexed(self._view, entries) if view is None else LazyArray(view)
+        return indexing.read_indexed(self._view, entries) if view is None else type(self)(view)
 
     def __iter__(self) -> Iterator[Any]:
         for _, piece in scan(self._view):
@@ -169,6 +169,24 @@ class LazyArray(Looks):
 
     def all(self, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
         return reduce(self._view, "all", axis, out, keepdims)
+
+
+@stable_name
+class BorrowedValue(LazyArray):
+    """What `get_value(borrow=True)` gives. Programs expect a write to its views to reach the variable, so it raises."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(_read_only, super().__iter__())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        values = super().__array__(dtype, copy)
+        return values if copy or values.dtype != self.dtype else _read_only(values)
+
+
+def _read_only(values: Any) -> Any:
+    if isinstance(values, np.ndarray):
+        values.flags.writeable = False
+    return values
 
 
 def _for_writing(array: Any) -> Any:

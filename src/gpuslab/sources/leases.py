@@ -17,7 +17,6 @@ import numpy as np
 
 from gpuslab.common.ram import available_ram
 from gpuslab.runtime import owned
-from gpuslab.sources import mapped
 from gpuslab.sources.files import OpenFile
 from gpuslab.sources.flat import RowMajorFile, TransposedFile
 from gpuslab.sources.memory import MemorySource
@@ -37,7 +36,7 @@ def leased_array(source: Any) -> Iterator[np.ndarray | None]:
     if isinstance(source, MemorySource):
         mapping: Any = source.mapping
         with _lease(mapping.filename) as is_held:
-            mapped.require_mapped(mapping.base, mapping.offset + mapping.nbytes)
+            source.require_file_unchanged()
             yield source.array if is_held else None
         return
     flat = source.inner if isinstance(source, TransposedFile) else source

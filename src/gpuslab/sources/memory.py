@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 import sys
@@ -15,6 +16,7 @@ from gpuslab.sources.absent import AbsentSource
 from gpuslab.sources.derived import Derived
 from gpuslab.sources.files import OpenFile
 from gpuslab.sources.protocol import Details
+from gpuslab.sources.versions import FileVersion, changed
 
 
 @stable_name
@@ -29,6 +31,10 @@ class MemorySource:
         self.aliases = _aliases_of(array)
         self.mapping = _mapping_under(array)
         self.name = "an ndarray" if self.mapping is None else f"a memmap of {self.mapping.filename}"
+        self._version = None
+        if self.mapping is not None and self.mapping.mode == "r" and self.mapping.filename:
+            with contextlib.suppress(OSError):  # it was deleted or renamed since it was mapped
+                self._version = FileVersion.of(os.stat(self.mapping.filename))
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
         self.gather(slice(start, stop), out)
@@ -43,12 +49,26 @@ class MemorySource:
 
     def copy_mapped(self, part: np.ndarray, rows: slice | np.ndarray, out: np.ndarray) -> None:
         """`part` is any view of this memmap."""
-        assert self.mapping is not None
         mapped.copy_rows(part, rows, out)
+        self.require_file_unchanged()
+
+    def require_file_unchanged(self) -> None:
+        """Of a memmap. One that can be written to changes its own file, and any keeps a file that is replaced."""
+        assert self.mapping is not None
         mapped.require_mapped(cast(mmap.mmap, self.mapping.base), self.mapping.offset + self.mapping.nbytes)
+        if self._version:
+            path = str(self.mapping.filename)
+            try:
+                now = FileVersion.of(os.stat(path))
+            except OSError:
+                return
+            if now.inode == self._version.inode and now.modified != self._version.modified:
+                raise changed(path, "written to")
 
     def permuted(self, order: Sequence[int]) -> MemorySource:
-        return MemorySource(self.array.transpose(order), self.borrowed)
+        permuted = MemorySource(self.array.transpose(order), self.borrowed)
+        permuted._version = self._version
+        return permuted
 
     def details(self) -> Details:
         return Details(other_files=[] if self.mapping is None else [str(self.mapping.filename)])

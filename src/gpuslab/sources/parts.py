@@ -101,7 +101,7 @@ def part_reader(source: Any, field: str | None = None) -> PartReader | None:
         strides = [max(1, abs(each)) for each in array.strides]
         if source.mapping is None:
             return PartReader(partial(_read_array, array), strides, array.itemsize, _IN_RAM)
-        return PartReader(partial(_read_memmap, array, source.mapping), strides, array.itemsize, _MAPPED)
+        return PartReader(partial(_read_memmap, array, source), strides, array.itemsize, _MAPPED)
     if isinstance(source, SliceableSource) and source.chunks is None and source.takes_regions():
         strides = list(c_strides(source.shape, source.dtype.itemsize))
         if field is None:
@@ -153,9 +153,9 @@ def _read_array(array: np.ndarray, tile: Tile, out: np.ndarray) -> int:
     return out.nbytes
 
 
-def _read_memmap(array: np.ndarray, mapping: Any, tile: Tile, out: np.ndarray) -> int:
+def _read_memmap(array: np.ndarray, source: MemorySource, tile: Tile, out: np.ndarray) -> int:
     nbytes = _copy_mapped(array, tile, out)
-    mapped.require_mapped(mapping.base, mapping.offset + mapping.nbytes)
+    source.require_file_unchanged()
     return nbytes
 
 
