@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import gpuslab
+from tests.graph.framework import DEVICE
 from tests.released import cases
 from tests.released.cases import DATA, RELEASES, STORED
 from tests.released.test_released import TODAY, VALUES, pickle_of
@@ -54,6 +55,8 @@ def test_a_releases_pickle_opens_without_its_data(tmp_path, release):
 
 @pytest.mark.parametrize("made_by", [*RELEASES[1:], TODAY])
 def test_pickles_of_passes_a_feeds_function_and_a_private_copy(tmp_path, made_by):
+    if made_by == TODAY and DEVICE.startswith("opencl"):
+        pytest.skip("on OpenCL, Theano can't pickle any function with a sum")
     things = pickle.loads(pickle_of(cases.whole_set_things, tmp_path, made_by))
     expected = [(DATA - DATA.mean(0))[3:5], DATA.max(0), DATA.T[3], DATA.reshape(2, -1)[:, 3:6], DATA.sum(1)]
     for actual, wanted in zip(things["function"](3), expected):
