@@ -16,7 +16,7 @@ from gpuslab.loader.opening import may_lack_chunks, open_view
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
-    from gpuslab.graph.variable import DatasetVariable
+    from gpuslab.graph.variable import SharedDataset
 
 
 def open(
@@ -78,8 +78,8 @@ def load(
     memory: Size | None = None,
     backend: str | None = None,
     **options: Any,
-) -> DatasetVariable:
-    """A Theano variable to use in place of `theano.shared(data)`. Reads metadata only and allocates nothing.
+) -> SharedDataset:
+    """A shared variable to use in place of `theano.shared(data)`. Reads metadata only and allocates nothing.
 
     Args:
         source, key, field, dtype, options: As for `open`.

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from typing import Any
 
 from gpuslab import framework
 
@@ -13,8 +14,14 @@ if __name__ == "__main__":
 else:
     from gpuslab.framework.arrival import when_imported
 
+    def _map_large_files(numpy: Any) -> None:
+        from gpuslab.sources.large_npy import mapping_large_files
+
+        numpy.load = mapping_large_files(numpy.load)
+
     def _take_over(name: str) -> None:
         framework.choose("gpuslab.auto", name)
         importlib.import_module("gpuslab.graph.automatic")
 
-    when_imported(_take_over)
+    when_imported(["numpy"], lambda name: _map_large_files(sys.modules[name]))
+    when_imported(framework.NAMES, _take_over)

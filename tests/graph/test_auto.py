@@ -121,6 +121,8 @@ def test_what_is_taken_and_how_it_behaves(run):
 
 def test_the_error_of_an_update_says_how_to_exempt(run):
     program = """
+        import gpuslab.graph.rewrite
+        gpuslab.graph.rewrite.may_become_resident = lambda container: False
         x, w = shared(X[:900]), shared(X, "w")
         theano.function([], updates=[(w, w + 1)])()
         print(is_paged(x), w.get_value()[0, 0])
@@ -129,6 +131,95 @@ def test_the_error_of_an_update_says_how_to_exempt(run):
     (setting,) = (word for word in error.split() if "=" in word)
     for variables in ([setting.split("=")], [("GPUSLAB_AUTO_SKIP", "w")]):
         assert run(program, **dict(variables)).stdout == "True 1.0\n"
+
+
+def same_as_plain(run, program, **options):
+    """Gives the run under gpuslab.auto, which printed what the plain one did."""
+    plain, ours = run(program, "code/train.py", **options), run(program, GPUSLAB_MEMORY="8kB", **options)
+    assert ours.stdout == plain.stdout != ""
+    return ours
+
+
+def test_what_is_needed_whole_becomes_an_ordinary_variable(run):
+    program = """
+        import pickle
+        show = lambda *values: print([np.round(np.asarray(each, "f8").sum(), 1) for each in values])
+        i, v = T.lscalar(), T.lvector()
+        E, data = shared(X / 6000, "E"), shared(X)
+        head, before = E[:10], E.get_value()
+        look = theano.function([i], E[i : i + 2].sum() + data[i].sum())
+        copied = look.copy()
+        show(look(0), copied(0))
+        cost = (E[v] ** 2).sum()
+        params = [each for each in (E,) if isinstance(each, theano.compile.SharedVariable)]
+        train = theano.function([v], cost, updates=[(p, p - theano.grad(cost, p) * 4) for p in params])
+        show(train([0, 1, 999]), train([1, 1]), look(0), copied(0), E.get_value(), head.eval(), before)
+        E.set_value(X / 3000)
+        show(look(0), train([5]), isinstance(E.get_value(), np.ndarray), b"gpuslab.pickles" in pickle.dumps(E))
+
+        ordered, volume, zeroed = shared(-X), shared(X.reshape(2, 500, 6)), shared(X)
+        show(T.extra_ops.cpu_contiguous(ordered).eval(), volume[v, v, v].eval({v: [1] * 5000}))
+        zeroed.zero()
+        show(zeroed[i].eval({i: 3}), data[i : i * 300].eval({i: 3}))
+        show(T.sort(data.sum(1).astype("float64")).eval())
+        assert not any(map(is_paged, [E, ordered, volume])) and is_paged(data) == is_paged(zeroed)
+    """
+    assert len(said(same_as_plain(run, program))) == 5
+
+
+def test_a_variable_that_gets_its_data_later_is_paged(run):
+    program = """
+        import sys
+        i, x, w = T.lscalar(), shared(X[:1], "x"), shared(X[:1])
+        count = shared(0)
+        in_scan = theano.scan(lambda k: x[k].sum(), T.arange(i, i + 2))[0]
+        rows = theano.function([i], [x[i : i + 2], in_scan, count], updates=[(count, count + 1)])
+        total, grow = theano.function([], x[1:].max(0)), theano.function([], updates=[(w, w + 1)])
+        x.set_value(X[:3]), rows(0)
+        copied, clone = total.copy(), x.clone()
+        for data in (X, X[:5] + 1, X[::-1]):
+            x.set_value(data), w.set_value(data), grow()
+            print(rows(1), total(), copied(), clone.get_value().shape, w.get_value()[0])
+        assert is_paged(x) == ("gpuslab.auto" in sys.modules) and not is_paged(w)
+    """
+    assert said(same_as_plain(run, program)) == [
+        "gpuslab.auto: paging 'x', an ndarray (shape (1000, 6), float32, 23.44 KiB), from train.py:16"
+    ]
+
+
+def test_a_file_that_is_too_large_for_the_ram_is_mapped(run):
+    program = """
+        import psutil
+        n_rows = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total) // 4096
+        np.lib.format.open_memmap("large.npy", "w+", "float32", (n_rows, 1024))[-1] = 2  # a sparse file
+        np.save("small.npy", X)
+        data = np.load("large.npy")
+        data[0] = 1
+        x, i = shared(data), T.lscalar()
+        print(x[i].eval({i: 0})[0], x[i].eval({i: -1})[0], np.load("large.npy", "r")[0, 0], type(np.load("small.npy")))
+    """
+    done = run(program)
+    assert done.stdout == "1.0 2.0 0.0 <class 'numpy.ndarray'>\n"
+    assert "large.npy" in said(done)[0]
+    assert "copy-on-write" in said(done)[0]
+
+
+@theano_only
+@pytest.mark.skipif(DEVICE != "cuda", reason="it needs a small card")
+def test_arrays_of_more_than_half_the_card(run):
+    program = """
+        make = lambda: np.arange(39 * 2**18, dtype="float32").reshape(39, 512, 512) % 7
+        i, v, data = T.lscalar(), T.lvector(), shared(np.zeros((1, 1, 1), "float32"))
+        rows = theano.function([i], data[i : i + 2].sum())
+        data.set_value(np.concatenate([make()] * 2))
+        print(rows(70))
+        volume = shared(make())
+        print(volume[v, v, v].sum().eval({v: [1] * 1000}), rows(3))
+        theano.function([], updates=[(volume, volume + 1)])()
+        print(is_paged(data), is_paged(volume), volume.get_value()[0, 0, 0])
+    """
+    done = run(program, CARD_MEMORY=str(2**26), GPUSLAB_AUTO_MIN="")
+    assert done.stdout.splitlines()[-1] == "True False 1.0"
 
 
 @pytest.mark.parametrize("first", ["", f"import {theano.__name__}", "import gpuslab; later = lambda: gpuslab.Feed"])

@@ -5,7 +5,7 @@ import pytest
 
 import gpuslab
 from gpuslab.graph.totals import Total
-from tests.graph.framework import DEVICE, IS_THEANO, T, softmax, theano
+from tests.graph.framework import DEVICE, IS_THEANO, T, scan, softmax, theano
 from tests.graph.test_whole_sets import assert_close
 from tests.support import assert_same, read_only
 
@@ -67,6 +67,55 @@ def test_a_product_whose_pieces_overflow_float32():
     values = read_only(np.repeat(np.float32([[100, 1], [0.01, 1]]), 60, 0))
     x = gpuslab.load(values, memory=values.nbytes // 4)
     assert_close(theano.function([], [x.prod(0), x.prod()])(), [np.ones(2, "float32"), np.float32(1)])
+
+
+def gradient_of(choose):
+    return lambda x, w, i: theano.grad((choose(T.tanh(x.dot(w)), i) ** 2).sum(), w)
+
+
+def flattening_scan(x):
+    return scan(lambda frame, h: h + frame.flatten(), x, T.zeros_like(x[0].flatten()))
+
+
+SPLIT = {
+    "gradient of a slice": gradient_of(lambda y, i: y[i * 5 : (i + 1) * 5]),
+    "gradient of a slice with a step": gradient_of(lambda y, i: y[i * 30 : i : -7, 1:, 2]),
+    "gradient of a row": gradient_of(lambda y, i: y[-i]),
+    "gradient of chosen rows": gradient_of(lambda y, i: y[T.stack([i, 100, i, -1])]),
+    "gradient of a slice of a later axis": gradient_of(lambda y, i: y.dimshuffle(1, 0, 2)[1, i : i + 5]),
+    "rows that are set": lambda x, w, i: T.set_subtensor(x[i : i + 50], w[0, :3])[40:60],
+    **{
+        f"tensordot over {axes}": lambda x, w, i, axes=axes: T.tensordot(x, x + 1, [axes, axes])
+        for axes in ([0, 1], [1, 0], [0, 2], [2, 0], [1, 0, 2])
+    },
+    "a step that flattens": lambda x, w, i: flattening_scan(x)[-1],
+    "columns of a step that flattens": lambda x, w, i: scan(T.flatten, x[:5].dimshuffle(1, 0, 2))[:, i : i + 2],
+}
+
+
+@pytest.mark.parametrize("name", SPLIT)
+def test_what_is_split(name):
+    gpuslab.configure(memory=X.nbytes // 4)
+    weights, i = theano.shared(np.random.RandomState(1).randn(3, 8).astype("float32")), T.lscalar()
+    ours, plain = (
+        theano.function([i], [SPLIT[name](shared(X.reshape(-1, 2, 3)), weights, i)], on_unused_input="ignore")(3)
+        for shared in (gpuslab.load, theano.shared)
+    )
+    assert_close(ours, plain)
+
+
+def test_reductions_of_confident_values_stay_stable():
+    x, z = gpuslab.load(X, memory=X.nbytes // 4) * 400, X.astype("float64") * 400
+    total = np.logaddexp.reduce(z)
+    exact = {
+        T.log(T.exp(x).mean(0)): total - np.log(len(z)),
+        T.exp(x) / T.exp(x).sum(0): np.exp(z - total),
+        T.log(abs(x.prod(0))): np.log(abs(z)).sum(0),
+        T.log(x.prod(0)): np.where(np.sign(z).prod(0) < 0, np.nan, np.log(abs(z)).sum(0)),
+        sigmoid(x).argmax(0): (z if IS_THEANO else np.float32(1 / (1 + np.exp(-z.clip(-99, 99))))).argmax(0),
+    }
+    for actual, wanted in zip(theano.function([], list(exact))(), exact.values()):
+        np.testing.assert_allclose(actual, wanted, rtol=1e-3, atol=1e-30)
 
 
 def cross_entropy(p, y):

@@ -10,7 +10,7 @@ import pytest
 
 import gpuslab
 from gpuslab import GpuslabError
-from tests.graph.framework import DEVICE, IS_THEANO, T, theano
+from tests.graph.framework import DEVICE, IS_THEANO, theano
 from tests.graph.test_variable import X, one_pass, slicer
 from tests.support import FORMATS, Spent, assert_same, write_hdf5, write_npy, write_zarr2
 
@@ -151,17 +151,11 @@ class TestGetValue:
 UPDATES = {
     "dict": lambda x: theano.function([], updates={x: x + 1}),
     "pairs": lambda x: theano.function([], updates=[(x, x + 1)]),
-    "slice": lambda x: theano.function([], updates=[(x[:5], x[:5] + 1)]),
-    "scan": lambda x: theano.scan(lambda: {x: x + 1}, n_steps=3),
-    "scan's result": lambda x: theano.function([], updates=_with(theano.scan(T.exp, T.vector())[1], x)),
-    "default_update": lambda x: setattr(x, "default_update", x + 1),
+    "no optimizer": lambda x: theano.function([], updates=[(x, x + 1)], mode=theano.compile.Mode(optimizer=None)),
+    "scan": lambda x: theano.function([], updates=theano.scan(lambda: {x: x + 1}, n_steps=3)[1]),
+    "default_update": lambda x: (setattr(x, "default_update", x + 1), theano.function([], x)),
     "zero": lambda x: x.zero(),
 }
-
-
-def _with(updates, x):
-    updates[x] = x + 1
-    return updates
 
 
 @pytest.mark.parametrize("way", UPDATES)

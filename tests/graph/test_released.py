@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gpuslab
-from tests.graph.framework import DEVICE
+from tests.graph.framework import DEVICE, theano
 from tests.released import cases
 from tests.released.cases import DATA, RELEASES, STORED
 from tests.released.test_released import TODAY, VALUES, pickle_of
@@ -40,6 +40,14 @@ def test_pickles_of_a_variable_and_a_function(tmp_path, made_by):
     assert_same(things["expression"].eval({things["expression"].owner.inputs[1]: [4]}), rows[[4]])
     things["variable"].set_value(DATA + 1)
     assert_same(things["function"](3, [0])[0], DATA[3:5] + 1)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_releases_variable_opens_as_a_shared_variable(tmp_path, release):
+    whole = pickle.loads(pickle_of(cases.things_with_theano, tmp_path, release))["variable"].owner.inputs[0]
+    assert isinstance(whole, theano.compile.SharedVariable)
+    assert whole.name == "x"
+    assert_same(whole[3:].max(0).eval(), DATA[3:].max(0))
 
 
 @pytest.mark.parametrize("release", RELEASES)

@@ -13,7 +13,7 @@ Class = TypeVar("Class", bound=type)
 
 _MADE_BY = {
     "Contents": "info",
-    "DatasetVariable": "load",
+    "DatasetMethods": "load",
     "LazyArray": "open",
     "Plan": "plan",
     "Sequences": "sequences",

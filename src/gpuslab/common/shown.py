@@ -19,6 +19,8 @@ def as_text(value: Any) -> str:
 
 
 class ShownInJupyter:
+    __slots__ = ()
+
     _repr_html_ = as_html
 
 

@@ -180,6 +180,14 @@ class Ledger:
                     self._measured = settings.revision(), min(self._free_at_first_use(), self._measure())
                 self._make_room(None, 0, self._shares())
 
+    def release_slabs(self) -> None:
+        """Free all slabs for an array of the model's. They come back in what is free then."""
+        with self.lock:
+            for entry in self._entries:
+                entry.release()
+            self._measured = None
+            self._revise()
+
     def expect_functions(self, rooms: Sequence[int]) -> None:
         """The bytes that each compiled function needs beside the slabs."""
         if rooms != self._function_rooms:

@@ -1,4 +1,4 @@
-"""Learning when the program imports its framework, whose settings it may change until then."""
+"""Learning when the program imports NumPy or its framework, whose settings it may change until then."""
 
 from __future__ import annotations
 
@@ -6,27 +6,25 @@ import importlib.util
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, Callable
-
-from gpuslab.framework import NAMES
+from typing import Any, Callable, Sequence
 
 
-def when_imported(react: Callable[[str], None]) -> None:
-    """Call `react` with the name of the first framework that is imported: now, if one is."""
-    if imported := [name for name in NAMES if name in sys.modules]:
+def when_imported(names: Sequence[str], react: Callable[[str], None]) -> None:
+    """Call `react` with the name of the first of these modules that is imported: now, if one is."""
+    if imported := [name for name in names if name in sys.modules]:
         react(imported[0])
     else:
-        sys.meta_path.insert(0, _Finder(react))
+        sys.meta_path.insert(0, _Finder(names, react))
 
 
 class _Finder:
-    """Finds a framework as the other finders do, and adds a step to its loader."""
+    """Finds a module as the other finders do, and adds a step to its loader."""
 
-    def __init__(self, react: Callable[[str], None]) -> None:
-        self._react, self._is_asking_others = react, False
+    def __init__(self, names: Sequence[str], react: Callable[[str], None]) -> None:
+        self._names, self._react, self._is_asking_others = names, react, False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in NAMES or self._is_asking_others:
+        if name not in self._names or self._is_asking_others:
             return None
         self._is_asking_others = True
         try:

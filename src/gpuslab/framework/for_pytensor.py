@@ -5,22 +5,26 @@ from __future__ import annotations
 import dataclasses
 import functools
 import warnings
+import weakref
 from contextlib import nullcontext as without_test_values
 from functools import partial
+from types import FrameType
 from typing import Any, Callable, Sequence
 
 import pytensor as core
 import pytensor.tensor as T
+from pytensor.compile import Function
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import ViewOp
 from pytensor.compile.rewriting import inline_ofg_node
-from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.basic import Apply, Constant, Variable, clone
 from pytensor.graph.features import Feature
 from pytensor.graph.op import Op
 from pytensor.graph.rewriting.basic import GraphRewriter, copy_stack_trace, dfs_rewriter
 from pytensor.graph.traversal import graph_inputs as roots_of
 from pytensor.graph.traversal import toposort
 from pytensor.graph.utils import MethodNotDefined, Scratchpad, add_tag_trace
+from pytensor.link.basic import Container
 from pytensor.link.numba.dispatch.basic import generate_fallback_impl, numba_funcify
 from pytensor.raise_op import Assert, CheckAndRaise
 from pytensor.scan.op import Scan
@@ -31,13 +35,16 @@ from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.math import Argmax, Dot, Min
 from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
+from pytensor.tensor.sharedvar import TensorSharedVariable
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, advanced_subtensor, get_idx_list
 
 from gpuslab.framework.scan_parts import ScanParts
+from gpuslab.framework.source_graph import SourceGraph
 
 IS_THEANO = False
 PASSING_ON = (CheckAndRaise, SpecifyShape, ViewOp)
 REDUCTIONS = (CAReduce, Argmax)
+_source_graphs: weakref.WeakKeyDictionary[Any, SourceGraph] = weakref.WeakKeyDictionary()
 
 
 def gpu_has_started() -> bool:
@@ -66,20 +73,35 @@ def precede_shared(take: Callable[..., Any]) -> None:
     core.compile.sharedvalue.shared_constructor = constructor
 
 
-def wrap_update_checks(wrap: Callable[[Any], Any]) -> None:
-    core.compile.rebuild.rebuild_collect_shared = wrap(core.compile.rebuild.rebuild_collect_shared)
+def shared_array_classes() -> list[Any]:
+    return [core.compile.SharedVariable]
 
 
-def register_rewrite(name: str, rewrite: Callable[[Any], Sequence[Variable] | None]) -> None:
+def takes_any_rows(kind: Any) -> bool:
+    return isinstance(kind, TensorType) and set(kind.shape) <= {None, 1}
+
+
+def source_graph(maker: Any) -> SourceGraph | None:
+    return _source_graphs.get(maker.fgraph)
+
+
+def rewrite_first(name: str, applies: Callable[[Any], bool], rewrite: Callable[[Any], Sequence[Variable]]) -> None:
     class Rewriter(GraphRewriter):
         def apply(self, graph: Any) -> None:
-            if any(variable.name == "gpuslab token" for variable in graph.inputs):
+            _source_graphs[graph] = _copy_of(graph)  # rewrites work in place
+            if applies(graph):
                 _drop_unused_scan_outputs(graph)
-            for place, new in enumerate(rewrite(graph) or ()):
-                graph.change_node_input(*graph.get_output_client(place), new, reason=name)
+                for place, new in enumerate(rewrite(graph)):
+                    graph.change_node_input(*graph.get_output_client(place), new, reason=name)
 
     # Every linker includes the last tag, whatever the optimizer.
     core.compile.optdb.register(name, Rewriter(), "fast_run", "fast_compile", "minimum_compile", position=0.01)
+
+
+def _copy_of(graph: Any) -> SourceGraph:
+    inputs, results = clone(graph.inputs, graph.outputs, copy_inputs=False)
+    updates = {place: results[at] for at, place in (graph.update_mapping or {}).items()}
+    return SourceGraph(inputs, results[: len(results) - len(updates)], updates)
 
 
 def _drop_unused_scan_outputs(graph: Any) -> None:
@@ -124,6 +146,10 @@ def compiles_snippets(impl: str | None) -> bool:
 
 
 def computes_test_values() -> bool:
+    return False
+
+
+def asks_for_a_test_value(frame: FrameType) -> bool:
     return False
 
 

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import copy
 import sys
+import traceback
+from types import FrameType
 from typing import Any, Callable, Sequence
 
 import theano as core
 import theano.tensor as T
-from theano import Apply, Constant, Op, Variable
+from theano import Apply, Constant, Op, OpFromGraph, Variable
+from theano.compile import Function
 from theano.compile.ops import Rebroadcast, Shape, Shape_i, SpecifyShape, ViewOp
+from theano.gof import Container
 from theano.gof.graph import inputs as roots_of
 from theano.gof.graph import io_toposort
 from theano.gof.opt import copy_stack_trace
@@ -22,6 +26,7 @@ from theano.tensor import patternbroadcast as with_pattern
 from theano.tensor.elemwise import CAReduce
 from theano.tensor.nnet import bn
 from theano.tensor.opt import Assert, MakeVector
+from theano.tensor.sharedvar import TensorSharedVariable
 from theano.tensor.subtensor import (
     AdvancedBooleanSubtensor,
     AdvancedSubtensor,
@@ -33,10 +38,13 @@ from theano.tensor.type_other import MakeSlice, NoneTypeT, SliceConstant, SliceT
 
 from gpuslab.framework.c_snippets import c_thunk
 from gpuslab.framework.scan_parts import ScanParts
+from gpuslab.framework.source_graph import SourceGraph
 
 IS_THEANO = True
 PASSING_ON = (Assert, Rebroadcast, SpecifyShape, ViewOp)
 REDUCTIONS = (CAReduce, T.MaxAndArgmax)
+_FUNCTION = sys.modules["theano.compile.function"].function.__code__
+_SCAN = sys.modules["theano.scan_module.scan"].scan.__code__
 
 
 def gpu_has_started() -> bool:
@@ -48,6 +56,11 @@ def shared_on_host(array: Any, name: str) -> Any:
     variable = core.shared(array, name=name, borrow=True, target="cpu")
     variable.tag.target = "cpu"  # or the optimizer uploads all of it in each call
     return variable
+
+
+def uploaded(array: Any) -> Any:
+    """A copy on the default card, made as Theano makes it."""
+    return core.gpuarray.pygpu.array(array, context=core.gpuarray.get_context(None))
 
 
 def register_shared(kind: type, convert: Callable[..., Any]) -> None:
@@ -77,28 +90,67 @@ def precede_shared(take: Callable[..., Any]) -> None:
     core.compile.shared_constructor(constructor)
 
 
-def wrap_update_checks(wrap: Callable[[Any], Any]) -> None:
-    """The functions that refuse to update what is no shared variable. There is no hook for that."""
-    module = sys.modules["theano.compile.pfunc"]
-    vars(module)["rebuild_collect_shared"] = wrap(module.rebuild_collect_shared)
-    core.OrderedUpdates.__setitem__ = wrap(core.OrderedUpdates.__setitem__)
+def shared_array_classes() -> list[Any]:
+    """The classes of shared variables that define `set_value` for arrays."""
+    gpuarray = sys.modules.get("theano.gpuarray.type")
+    return [core.compile.SharedVariable, *([gpuarray.GpuArraySharedVariable] if gpuarray else [])]
 
 
-def register_rewrite(name: str, rewrite: Callable[[Any], Sequence[Variable] | None], is_last: bool = False) -> None:
-    """`rewrite(graph)` gives new outputs. It runs before scan's first rewrites, at 0.05, or after the last merge."""
+def takes_any_rows(kind: Any) -> bool:
+    """Whether this is the type of an array on the host or the default card, with no fixed length other than 1."""
+    return isinstance(kind, TensorType) or getattr(kind, "context_name", "") is None
 
-    class Rewriter(core.gof.Optimizer):
-        def add_requirements(self, graph: Any) -> None:
-            graph.attach_feature(core.gof.toolbox.ReplaceValidate())
 
-        def apply(self, graph: Any) -> None:
-            with core.configparser.change_flags(warn_float64="ignore", compute_test_value="off"):
-                outputs = rewrite(graph)
-            for place, new in enumerate(outputs or ()):
-                graph.change_input("output", place, new, reason=name)
-            graph.validate()
+def source_graph(maker: Any) -> SourceGraph | None:
+    """None for a function's copy, whose maker has the rewritten graph only."""
+    if maker.accept_inplace:
+        return None
+    updates = {place: spec.update for place, spec in enumerate(maker.inputs) if spec.update is not None}
+    return SourceGraph([spec.variable for spec in maker.inputs], [spec.variable for spec in maker.outputs], updates)
 
-    core.compile.optdb.register(name, Rewriter(), 101 if is_last else 0.01, "fast_run", "fast_compile")
+
+class _Rewriter(core.gof.Optimizer):
+    """Gives a graph the outputs that `rewrite(graph)` gives, unless that is None."""
+
+    def __init__(self, name: str, rewrite: Callable[[Any], Sequence[Variable] | None]) -> None:
+        self._reason, self._rewrite = name, rewrite
+
+    def add_requirements(self, graph: Any) -> None:
+        graph.attach_feature(core.gof.toolbox.ReplaceValidate())
+
+    def apply(self, graph: Any) -> None:
+        flags = {"warn_float64": "ignore", "compute_test_value": "off", "traceback.limit": 0}
+        with core.configparser.change_flags(**flags):
+            outputs = self._rewrite(graph)
+        for place, new in enumerate(outputs or ()):
+            graph.change_input("output", place, new, reason=self._reason)
+        graph.validate()
+
+
+def rewrite_first(name: str, applies: Callable[[Any], bool], rewrite: Callable[[Any], Sequence[Variable]]) -> None:
+    """`rewrite(graph)` gives new outputs. It runs for each function that it applies to, whatever the optimizer."""
+
+    class Feature(core.gof.toolbox.Feature):
+        def on_attach(self, graph: Any) -> None:
+            if not _is_scans_probe() and applies(graph):
+                graph.attach_feature(core.gof.toolbox.ReplaceValidate())
+                core.gof.MergeOptimizer().optimize(graph)
+                _Rewriter(name, rewrite).optimize(graph)
+            raise core.gof.toolbox.AlreadyThere  # so that the graph and its pickles don't keep the feature
+
+    core.compile.function_module.std_fgraph.features.append(Feature)
+
+
+def _is_scans_probe() -> bool:
+    """Whether this function is the one that `scan` compiles only to find its step's shared variables."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    caller = next((frame.f_back for frame in frames if frame.f_code is _FUNCTION), None)
+    return caller is not None and caller.f_code is _SCAN
+
+
+def rewrite_last(name: str, rewrite: Callable[[Any], Sequence[Variable] | None]) -> None:
+    """`rewrite(graph)` gives new outputs or None. It runs after the optimizer's last merge."""
+    core.compile.optdb.register(name, _Rewriter(name, rewrite), 101, "fast_run", "fast_compile")
 
 
 def keep_with(graph: Any, kept: object) -> None:
@@ -118,6 +170,11 @@ def compiles_snippets(impl: str | None) -> bool:
 
 def computes_test_values() -> bool:
     return core.config.compute_test_value != "off"
+
+
+def asks_for_a_test_value(frame: FrameType) -> bool:
+    """Whether this caller of `get_value` wants a value to build the graph with. Its arguments don't tell."""
+    return frame.f_code is core.gof.op.PureOp._get_test_value.__code__
 
 
 def without_test_values() -> Any:
@@ -209,7 +266,7 @@ def perform(node: Apply, inputs: Sequence[Any]) -> list[Any]:
 
 def expanded(node: Apply) -> Sequence[Variable] | None:
     """An Op that stands for a graph, as that graph."""
-    if isinstance(node.op, core.OpFromGraph):
+    if isinstance(node.op, OpFromGraph):
         return core.clone(node.op.local_outputs, dict(zip(node.op.local_inputs, node.inputs)))
     rewrites = (bn.local_abstract_batch_norm_train, bn.local_abstract_batch_norm_train_grad)
     return next(filter(None, (r.transform(node) for r in (*rewrites, bn.local_abstract_batch_norm_inference))), None)

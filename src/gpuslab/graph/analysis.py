@@ -122,7 +122,9 @@ class LazyVariables(dict):
             ways: list[Split | ScanSplit] = list(scan_splits(node, self, LazyVariables)) if is_whole else []
         else:
             ways = [way for way in splits(node, is_whole) if self._suits(node, way)]
-        best = max(ways, key=lambda way: (len(self._lined_up(node, way)), way.counter is not None), default=None)
+        best = max(
+            ways, key=lambda way: (way.scatters, len(self._lined_up(node, way)), way.counter is not None), default=None
+        )
         if first and (selection := self.selection(node)) and not (best and 0 in self._lined_up(node, best)):
             return [self._selected(node, first, selection)]
         if best is None or not (cut := [self[node.inputs[place]] for place in self._lined_up(node, best)]):
@@ -141,6 +143,10 @@ class LazyVariables(dict):
         if type(node.op).__name__ == "IfElse":  # its branches may be sets of different sizes
             one, other = map(self.known.shape, node.inputs[1:])
             return one is not None and one == other
+        if split.scatters:
+            array, values = node.inputs[:2]
+            is_on_rows = self.is_whole(array) and (self[array].axis, self[array].laps) == (split.inputs[0], 1)
+            return is_on_rows and not self.is_whole(values)
         if split.counter is None:
             return True
         places = (0, split.counter)

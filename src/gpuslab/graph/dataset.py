@@ -17,6 +17,8 @@ from gpuslab.device.ledger import Allowance, ledger
 from gpuslab.device.limits import require_whole_fits
 from gpuslab.device.published import Published, Run
 from gpuslab.device.slab import Slab
+from gpuslab.errors import TooLargeError
+from gpuslab.framework import fw
 from gpuslab.graph.cells import count_cells
 from gpuslab.graph.failures import diagnosed
 from gpuslab.graph.manners import Manners
@@ -83,6 +85,11 @@ class Dataset:
         return Dataset(None, self.allowance, self.manners, self, index)
 
     @property
+    def root(self) -> Dataset:
+        """The dataset whose `set_value` this one follows: itself, or an ancestor."""
+        return self if self.own_view else self.parent.root
+
+    @property
     def view(self) -> View:
         if self._view is None:
             self._view = self.parent.view.sliced(self.index)
@@ -117,7 +124,10 @@ class Dataset:
             return batch
         slab = self._slabs[backend] if backend in self._slabs else self.slab(backend)
         if slab and rows and self.view.row_bytes:
-            return slab.lend(rows.start, rows.stop, is_awaited_later)
+            try:
+                return slab.lend(rows.start, rows.stop, is_awaited_later)
+            except TooLargeError as refusal:
+                return self._beyond_the_budget(backend, rows, refusal)
         return self.fetch(backend, rows)
 
     def _lend_in_place(self, rows: range) -> np.ndarray | None:
@@ -145,7 +155,19 @@ class Dataset:
         slab = self._slabs.get(backend) or self.slab(backend)
         if len(rows) == 0:  # as a slice, since BLAS refuses the strides of an array that was made empty
             return backend.empty((1, *self.view.shape[1:]), self.view.dtype)[:0]
-        return slab.fetch(rows, longer_vector) if slab else read_rows(self.view, rows)
+        try:
+            return slab.fetch(rows, longer_vector) if slab else read_rows(self.view, rows)
+        except TooLargeError as refusal:
+            return self._beyond_the_budget(backend, rows, refusal)
+
+    def _beyond_the_budget(self, backend: Backend, rows: Rows, refusal: TooLargeError) -> Any:
+        """A batch that the slab refuses. Under gpuslab.auto it need only fit the device, as on plain Theano."""
+        nbytes = len(rows) * self.view.row_bytes
+        if not self.manners.exemption or nbytes > ledger().free_without_slabs():
+            raise refusal
+        ledger().reserve(nbytes)
+        values = read_to_ram(self.view, rows)
+        return fw.uploaded(values) if backend.is_gpu else values
 
     @diagnosed
     def whole(self, backend: Backend, companions: Sequence[Dataset], needed_by: str) -> Any:

@@ -25,7 +25,7 @@ from gpuslab.graph.feed_input import FeedInput
 from gpuslab.graph.feed_stream import FeedStream
 from gpuslab.graph.index_variable import index_variable
 from gpuslab.graph.manners import Manners
-from gpuslab.graph.variable import DatasetVariable
+from gpuslab.graph.variable import DatasetMethods
 from gpuslab.io.prefetcher import Batch
 from gpuslab.io.reads import read_samples
 from gpuslab.io.workers import Task
@@ -66,7 +66,7 @@ class Feed(Epochs[Any]):
         self._narrow_columns = [column.narrowest() for column in self._columns]
         # A loaded array's dataset has the slab that its slices use too.
         self._datasets = [
-            x._dataset if isinstance(x, DatasetVariable) else Dataset(column.view, Allowance(), Manners())
+            (isinstance(x, DatasetMethods) and x._dataset) or Dataset(column.view, Allowance(), Manners())
             for x, column in zip(arrays, self._columns)
         ]
         self._inputs, dtypes = self._make_inputs()

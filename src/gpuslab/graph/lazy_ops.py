@@ -1,8 +1,7 @@
-"""The Ops in the graph that the user builds. The rewrites replace them all.
+"""The Ops that stand for a dataset and for its constant slice. The rewrite replaces them all.
 
-They form an ordinary graph, so `givens`, `clone`, `grad` and `set_subtensor` treat a dataset like any tensor. Where
-no optimizer runs they work as they are: if every client of a dataset is one of these Ops, what flows between them
-is the lazy array and not its values.
+They run only in a function that an earlier release compiled with no optimizer, and pickled. There, if every client of
+a dataset is an `Indexes`, what flows between them is the lazy array and not its values.
 """
 
 from __future__ import annotations
@@ -46,8 +45,7 @@ class LazySubtensor(Indexes, fw.Subtensor):
 class Data(fw.Op):
     """A dataset's values.
 
-    The input is a shared integer that nothing reads. It keeps the node from being a constant, and is of a kind that
-    `scan` and its gradient know how to carry.
+    The input is a token, whose value nothing reads. It makes the dataset's readers wait for a `Fold`.
     """
 
     __props__ = ("dataset", "type")
@@ -76,6 +74,12 @@ class Data(fw.Op):
 
     def __str__(self) -> str:
         return f"Data{{{self.dataset}}}"
+
+
+def data_of(dataset: Dataset, kind: Any) -> fw.Variable:
+    """A dataset's values, as a tensor with the dtype and the broadcast pattern of the type `kind`."""
+    tensor_type = kind if isinstance(kind, fw.TensorType) else fw.TensorType(kind.dtype, kind.broadcastable)
+    return Data(dataset, tensor_type)(fw.T.constant(0, dtype="int64"))
 
 
 @stable_name

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuslab.errors import ArgumentError, ReadOnlyError, WrongTypeError
+from gpuslab.errors import ArgumentError, WrongTypeError
 from gpuslab.pickles import stable_name
 from gpuslab.sources.view import View
 
@@ -36,16 +36,16 @@ class Manners:
                 f"allow_downcast=True, or convert: set_value(gpuslab.open(data, dtype={dtype!r}))."
             )
 
-    def refusal_to_update(self, name: str | None, view: View) -> ReadOnlyError:
+    def refusal_to_update(self, name: str | None, view: View) -> str:
         what = f"{name!r}, {view}," if name else view
         if self.exemption:
             remedy = (
-                f"gpuslab.auto took it for data because of its size. To keep it an ordinary shared variable, set "
-                f"{self.exemption} in the environment."
+                "gpuslab.auto took it for data, and it is too large to be an ordinary shared variable. To try that all "
+                f"the same, set {self.exemption} in the environment."
             )
         else:
             remedy = "Use theano.shared for what the model changes, or swap the data between calls with set_value."
-        return ReadOnlyError(
+        return (
             f"{what} can't be updated: it is a read-only dataset, of which only some rows are on the device. {remedy}"
         )
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import collections
-from typing import Any
+from typing import Any, Collection
 
 from gpuslab.framework import fw
 from gpuslab.graph.analysis import LazyVariables, Variables, in_order, with_inputs
+from gpuslab.graph.dataset import Dataset
 from gpuslab.graph.known import Known
 from gpuslab.graph.lazy_ops import Data
 from gpuslab.graph.needs import Needs, is_end_of_a_sum
 from gpuslab.graph.piecewise import Pass, Piecewise, Result, placed
 from gpuslab.graph.pushdown import Pushdown
 from gpuslab.graph.refusals import named, require_inputs_fit, require_known_to_fit
+from gpuslab.graph.residence import require_paging_suffices
 from gpuslab.graph.rowwise import is_softmax
 from gpuslab.graph.selections import varies
 from gpuslab.graph.slab_ops import FetchWhole
@@ -21,13 +23,14 @@ from gpuslab.graph.stock import is_stock
 from gpuslab.graph.totals import ADD
 
 
-def served_from_slabs(outputs: Variables, kept: list[Any]) -> list[fw.Variable]:
+def served_from_slabs(outputs: Variables, kept: list[Any], movable: Collection[Dataset]) -> list[fw.Variable]:
     """The same values, from a graph of stock Ops and `Data` to one without `Data`. `kept` is given the passes."""
     lazy = LazyVariables(outputs)
     needs, pushdown = Needs(lazy, outputs), Pushdown(lazy)
     whole = list(
         dict.fromkeys(node.op.dataset for node in lazy.nodes if isinstance(node.op, Data) and node in needs.in_full)
     )
+    require_paging_suffices(lazy, whole, movable)
     nodes: dict[int, list[fw.Apply]] = collections.defaultdict(list)  # by their depth
     targets: dict[int, list[fw.Variable]] = collections.defaultdict(list)
     for node in lazy.nodes:

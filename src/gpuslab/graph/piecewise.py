@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 import weakref
 from typing import Any, NamedTuple, Sequence
 
@@ -102,6 +103,8 @@ class Pass:
     def _compute(self, inputs: Sequence[Any], types: Sequence[Any]) -> list[Any]:
         _, size, n_units, *fixed = self.first_piece(inputs)
         share, limit = size / n_units if n_units else 1, limit_of(self.datasets)
+        if all(dataset.manners.exemption for dataset in self.datasets):  # plain Theano knows no budget
+            limit = sys.maxsize
         joiners = [
             Total(result.joined_by) if isinstance(result.joined_by, str) else _Rows(result, share, limit)
             for result in self.results

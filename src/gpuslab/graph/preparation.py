@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -13,7 +12,7 @@ from gpuslab.graph.rowwise import OnePassReduction, reduced_axes
 from gpuslab.graph.scan_splits import is_fill
 from gpuslab.graph.steps import at_least_one
 from gpuslab.graph.stock import scalar_op_of
-from gpuslab.graph.totals import ADD, DEVIATIONS, LOG_SUM_EXP
+from gpuslab.graph.totals import ADD, DEVIATIONS
 
 
 def with_composites_expanded(outputs: Variables) -> Variables:
@@ -25,10 +24,28 @@ def with_composites_expanded(outputs: Variables) -> Variables:
         lazy.extend(same)
         if same[0].owner in lazy.splits or not any(map(lazy.is_whole, inputs)):
             return same
+        if isinstance(node.op, fw.Reshape) and same[0] not in lazy and lazy.is_whole(inputs[0]):
+            return _reshaped_in_two_steps(node, inputs, lazy) or same
         graph = fw.expanded(same[0].owner)
         return same if graph is None else rebuilt(graph, expand, {variable: variable for variable in inputs})
 
     return rebuilt(outputs, expand)
+
+
+def _reshaped_in_two_steps(node: fw.Apply, inputs: Variables, lazy: LazyVariables) -> Variables | None:
+    """Rows that aren't outermost are merged with later axes while they are put first, where a reshape can be split."""
+    array, axis = inputs[0], lazy[inputs[0]].axis
+    for stop in range(axis + 2, array.ndim + 1):
+        rows_first = array.dimshuffle([*range(axis, array.ndim), *range(axis)])
+        lengths = [rows_first.shape[k] for k in range(array.ndim)]
+        merged = rows_first.reshape([math.prod(lengths[: stop - axis]), *lengths[stop - axis :]])
+        n_inner = merged.ndim - axis
+        merged = merged.dimshuffle([*range(n_inner, merged.ndim), *range(n_inner)])
+        outputs = [like(node.outputs[0], merged.reshape(inputs[1], ndim=node.outputs[0].ndim))]
+        lazy.extend(outputs)
+        if outputs[0] in lazy:
+            return outputs
+    return None
 
 
 def with_fewer_passes(outputs: Variables) -> Variables:
@@ -42,7 +59,7 @@ def with_fewer_passes(outputs: Variables) -> Variables:
 
     def restate(node: fw.Apply, inputs: Variables) -> Variables:
         if inputs and inputs[0] in shapes.later and (new := _from_the_shape(node, inputs, shapes.of(inputs[0]))):
-            return [_like(node.outputs[0], new[0])]
+            return [like(node.outputs[0], new[0])]
         outputs = with_inputs(node, inputs)
         found = _squared_difference(node) if lazy.total_of(node.outputs[0]) == ADD else None
         if found and lazy.is_whole(found[0]) and found[1] in later and (now := _squared_difference(outputs[0].owner)):
@@ -103,30 +120,9 @@ def _in_one_pass(node: fw.Apply, values: fw.Variable, centre: fw.Variable) -> fw
     mean = values.astype("float64").sum(axes) / at_least_one(count)  # Theano's rewrites mishandle sum's `dtype`
     offset = mean - centre.dimshuffle([axis for axis in range(centre.ndim) if axis not in axes])
     total = OnePassReduction(DEVIATIONS, axes)(values) + fw.T.switch(count, count * fw.T.sqr(offset), 0)
-    return _like(output, fw.T.switch(fw.T.isinf(offset), abs(offset), total))
+    return like(output, fw.T.switch(fw.T.isinf(offset), abs(offset), total))
 
 
-def with_stable_logarithms(outputs: Variables) -> Variables:
-    """Theano keeps `log(exp(x).sum())` from overflowing, but can't see it once the sum is in a pass."""
-    lazy = LazyVariables(outputs)
-
-    def restate(node: fw.Apply, inputs: Variables) -> Variables | None:
-        if scalar_op_of(node) != "Log":
-            return None
-        old, new = node.inputs[0], inputs[0]
-        orders: list[Any] = []
-        while old.owner and isinstance(old.owner.op, fw.DimShuffle):
-            old, new, orders = old.owner.inputs[0], new.owner.inputs[0], [old.owner.op.new_order, *orders]
-        if lazy.total_of(old) != ADD or type(old.owner.op).__name__ != "Sum":
-            return None
-        power = new.owner.inputs[0].owner
-        if scalar_op_of(power) != "Exp" or not old.dtype.startswith("float"):
-            return None
-        result = _like(old, OnePassReduction(LOG_SUM_EXP, reduced_axes(old.owner))(power.inputs[0]))
-        return [functools.reduce(lambda variable, order: variable.dimshuffle(order), orders, result)]
-
-    return rebuilt(outputs, restate)
-
-
-def _like(old: fw.Variable, new: fw.Variable) -> fw.Variable:
+def like(old: fw.Variable, new: fw.Variable) -> fw.Variable:
+    """`new`, with the type of `old`."""
     return old.type.filter_variable(fw.with_pattern(new.astype(old.dtype), old.broadcastable))

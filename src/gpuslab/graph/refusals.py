@@ -31,7 +31,7 @@ def named(node: fw.Apply | None) -> str:
 
 def require_known_to_fit(needed: Dataset | int | None, datasets: Sequence[Dataset], needed_by: str) -> None:
     """`needed` is one of the datasets, or the bytes of a result. A budget that nobody has set may still change."""
-    limit = min(filter(None, (each.configured_limit for each in datasets)), default=None)
+    limit = min(filter(None, (each.configured_limit for each in datasets if not each.manners.exemption)), default=None)
     try:
         if isinstance(needed, Dataset) and needed.configured_limit:
             require_whole_fits(

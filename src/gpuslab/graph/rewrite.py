@@ -1,52 +1,87 @@
-"""gpuslab's one entry in Theano's optimizer. Importing this module registers it."""
+"""gpuslab's one rewrite, which every function goes through. Importing this module registers it."""
 
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import Any, Collection
 
+from gpuslab.errors import ReadOnlyError
 from gpuslab.framework import fw
 from gpuslab.graph.analysis import Variables, rebuilt
+from gpuslab.graph.containers import dataset_of
+from gpuslab.graph.dataset import Dataset
 from gpuslab.graph.estimate.forecast import forecast
 from gpuslab.graph.extremes import with_maxima_by_position, with_true_minima
-from gpuslab.graph.lazy_ops import ConstantSlice, Data, Indexes
+from gpuslab.graph.lazy_ops import ConstantSlice, Data, Indexes, data_of
 from gpuslab.graph.passes import served_from_slabs
-from gpuslab.graph.preparation import with_composites_expanded, with_fewer_passes, with_stable_logarithms
+from gpuslab.graph.preparation import with_composites_expanded, with_fewer_passes
+from gpuslab.graph.residence import NeededWhole, make_resident, may_become_resident
 from gpuslab.graph.scans import datasets_in, with_scans_rewritten
+from gpuslab.graph.stabilising import with_stable_reductions
 from gpuslab.graph.turning import with_batches_on_any_axis, with_long_rows_turned, with_time_major_sets
 
 
-def rewrite(outputs: Variables, kept: list[Any]) -> Variables:
-    """`kept` is given what the new Ops refer to weakly."""
+class RefusedUpdateError(ReadOnlyError, AssertionError):
+    """PyTensor's rewriter only logs any other kind of error."""
+
+
+def rewrite(outputs: Variables, kept: list[Any], movable: Collection[Dataset]) -> Variables:
+    """`kept` is given what the new Ops refer to weakly. The `movable` datasets may raise `NeededWhole`."""
     outputs = with_composites_expanded(with_batches_on_any_axis(with_long_rows_turned(rebuilt(outputs, _as_stock))))
-    outputs = with_scans_rewritten(with_time_major_sets(outputs), partial(rewrite, kept=kept))
+    outputs = with_scans_rewritten(with_time_major_sets(outputs), partial(rewrite, kept=kept, movable=movable))
     kept += datasets_in(fw.nodes_of(outputs))
-    outputs = with_maxima_by_position(with_true_minima(outputs))
-    return served_from_slabs(with_fewer_passes(with_stable_logarithms(outputs)), kept)
+    outputs = with_maxima_by_position(with_true_minima(with_stable_reductions(outputs)))
+    return served_from_slabs(with_fewer_passes(outputs), kept, movable)
 
 
 def _as_stock(node: fw.Apply, inputs: Variables) -> Variables | None:
-    """Leaves stock Ops and `Data` only."""
-    op = node.op
+    """Leaves stock Ops and `Data` only, with no transfer and no `OpFromGraph` between a dataset and its uses."""
+    op, parent = node.op, inputs[0].owner if inputs else None
+    if parent and (type(op).__name__, type(parent.op).__name__) == ("HostFromGpu", "GpuFromHost"):
+        return parent.inputs
+    if type(op) is fw.OpFromGraph and any(each.owner and isinstance(each.owner.op, Data) for each in inputs):
+        inlined = fw.expanded(node.clone_with_new_inputs(inputs))
+        return inlined and rebuilt(inlined, _as_stock, {each: each for each in inputs})
     if not isinstance(op, Indexes):
         return None
-    parent = inputs[0].owner
     # `givens` may have put something else in the parent's place. Then this is an ordinary slice of that.
-    if isinstance(op, ConstantSlice) and parent and getattr(parent.op, "dataset", None) is op.dataset.parent:
-        return [Data(op.dataset, node.outputs[0].type)(*parent.inputs)]
-    if isinstance(op, ConstantSlice) and op.dataset.own_view:
-        return [Data(op.dataset, node.outputs[0].type)(fw.T.constant(0, dtype="int64"))]
+    if isinstance(op, ConstantSlice) and (
+        op.dataset.own_view or (parent and getattr(parent.op, "dataset", None) is op.dataset.parent)
+    ):
+        return [data_of(op.dataset, node.outputs[0].type)]
     return fw.Apply(op.stock(), inputs, [node.outputs[0].type()]).outputs
 
 
-def _serve_datasets(graph: Any) -> Variables | None:
+def _uses_datasets(graph: Any) -> bool:
     if any(hasattr(variable.tag, "gpuslab_stand_in") for variable in graph.inputs):  # a feed's
         forecast().watch(graph)
-    datasets = datasets_in(list(graph.apply_nodes))
-    if not datasets and not any(isinstance(node.op, Indexes) for node in graph.apply_nodes):
-        return None
-    fw.keep_with(graph, kept := list(datasets))
-    return rewrite(list(graph.outputs), kept)
+    nodes = list(graph.apply_nodes)
+    return any([*map(dataset_of, graph.inputs), *datasets_in(nodes), *(isinstance(n.op, Indexes) for n in nodes)])
 
 
-fw.register_rewrite("gpuslab_serve_datasets", _serve_datasets)
+def _serve_datasets(graph: Any) -> Variables:
+    for place in (graph.update_mapping or {}).values():
+        _prepare_update(graph.inputs[place])
+    while True:
+        paged = {variable: dataset for variable in graph.inputs if (dataset := dataset_of(variable))}
+        movable = {paged[each]: each.container for each in paged if may_become_resident(each.container)}
+        data = {each: each.type.filter_variable(data_of(paged[each], each.type)) for each in paged}
+        kept: list[Any] = []
+        try:
+            outputs = rewrite(rebuilt(graph.outputs, replacing=data), kept, movable)
+        except NeededWhole as needed:
+            make_resident(movable[needed.dataset])
+        else:
+            fw.keep_with(graph, kept)
+            return outputs
+
+
+def _prepare_update(variable: fw.Variable) -> None:
+    if (dataset := dataset_of(variable)) is None:
+        return
+    if not may_become_resident(variable.container):
+        raise RefusedUpdateError(dataset.manners.refusal_to_update(variable.name, dataset.view))
+    make_resident(variable.container)
+
+
+fw.rewrite_first("gpuslab_serve_datasets", _uses_datasets, _serve_datasets)

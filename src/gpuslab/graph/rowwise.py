@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 
 from gpuslab.framework import fw
+from gpuslab.graph.steps import Matches, Step, row_numbers
 from gpuslab.graph.stock import is_stock
 from gpuslab.graph.totals import ADD, ARGMAX, DEVIATIONS
 
@@ -48,6 +49,7 @@ class Split(NamedTuple):
     build: Callable[[list[Any], Part], Sequence[Any]] | None = None  # where the same Op on the cut inputs won't do
     stated: Sequence[int] = ()  # inputs that state the axis's length, and are given the piece's
     counter: int | None = None  # the input that numbers the rows, as in `p[arange(n), y]`
+    scatters: bool = False  # its second input is used whole, and has values for some of the rows only
 
 
 class OnePassReduction(fw.Op):
@@ -90,7 +92,7 @@ def _ways(node: fw.Apply, with_layers: bool) -> Iterable[Split]:
         return _dot(node)
     if not is_stock(op):
         return ()
-    rule = _OF_DATA.get(type(op).__name__) or (with_layers and _OF_LAYERS.get(type(op).__name__))
+    rule = (with_layers and _OF_LAYERS.get(type(op).__name__)) or _OF_DATA.get(type(op).__name__)
     return rule(node) if rule else ()
 
 
@@ -215,6 +217,42 @@ def _inc_subtensor(node: fw.Apply) -> Iterator[Split]:
             yield Split([axis, _from_the_end(node.inputs[1], place, len(kept))], [axis])
 
 
+def _scattering(node: fw.Apply) -> Iterator[Split]:
+    """Writing to a slice or to one position of an axis, as the gradient of a batch of a whole set's values does."""
+    yield from _inc_subtensor(node)
+    entries = list(fw.get_idx_list(node.inputs[1:], node.op.idx_list))
+    for axis, entry in enumerate(entries):
+        if not _is_all(entry):
+            yield Split([axis], [axis], partial(_scattered_by_slice, node, axis), scatters=True)
+
+
+def _scattered_by_slice(node: fw.Apply, axis: int, inputs: list[Any], part: Part) -> Variables:
+    array, entries = inputs[0], list(fw.get_idx_list(inputs[1:], node.op.idx_list))
+    step = Step.of(entries[axis])
+    values = fw.T.shape_padleft(inputs[1], array[tuple(entries)].ndim - inputs[1].ndim)
+    if not step.form:
+        values = fw.T.shape_padaxis(values, sum(isinstance(entry, slice) for entry in entries[:axis]))
+    entries[axis] = slice(None)
+    region, place = array[tuple(entries)], sum(isinstance(entry, slice) for entry in entries[:axis])
+    order = [place, *(other for other in range(region.ndim) if other != place)]
+    written = _scattered(node, region.dimshuffle(order), values.dimshuffle(order), step, part)
+    written = written.dimshuffle([order.index(other) for other in range(region.ndim)])
+    return [written if region is array else fw.T.set_subtensor(region, written)]
+
+
+def _scattered_by_numbers(node: fw.Apply, inputs: list[Any], part: Part) -> Variables:
+    array, values, index = inputs[:3]
+    return [_scattered(node, array, fw.T.shape_padleft(values, array.ndim - values.ndim), Step.of(index), part)]
+
+
+def _scattered(node: fw.Apply, rows: fw.Variable, values: fw.Variable, step: Step, part: Part) -> fw.Variable:
+    """A part's rows, after those of `values` that `step` sends to them are written. Both have their rows first."""
+    places, sources = Matches()(part.numbers, row_numbers(part.length, [step]))
+    write = fw.T.set_subtensor if node.op.set_instead_of_inc else fw.T.inc_subtensor
+    values = values if values.broadcastable[0] else values[sources]
+    return write(rows[places], (fw.T.zeros_like(rows[places]) + values).astype(rows.dtype))
+
+
 def _advanced_index(node: fw.Apply) -> Iterator[Split]:
     """Reading or writing by arrays of integers."""
     writes = "Inc" in type(node.op).__name__
@@ -254,6 +292,9 @@ def _advanced_index(node: fw.Apply) -> Iterator[Split]:
             yield split(None, first + index_axis, index_axis)
         elif not node.op.set_instead_of_inc and not getattr(node.op, "ignore_duplicates", False):
             yield split(None, first + index_axis, index_axis, build=partial(_adding_to_the_first, node))
+    by_one_vector = (indexed, depth) == ([0], 1) and all(map(_is_all, entries[1:]))
+    if writes and by_one_vector and not getattr(node.op, "ignore_duplicates", False):
+        yield Split([0], [0], partial(_scattered_by_numbers, node), scatters=True)
 
 
 def _counts_along(index: fw.Variable) -> int | None:
@@ -320,6 +361,7 @@ _OF_DATA: dict[str, Callable[[fw.Apply], Iterable[Split]]] = {
 }
 _OF_LAYERS: dict[str, Callable[[fw.Apply], Iterable[Split]]] = {
     "Blockwise": _blockwise,
+    "IncSubtensor": _scattering,
     "BatchedDot": _first_axis(0, 1),
     "IfElse": lambda node: _along(node, range(node.outputs[0].ndim), (1, 2)) if len(node.outputs) == 1 else [],
     **dict.fromkeys(["AdvancedIncSubtensor", "AdvancedIncSubtensor1"], _advanced_index),

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any, Sequence
 from gpuslab.framework import fw
 from gpuslab.graph.analysis import Variables
 from gpuslab.graph.rowwise import Part
-from gpuslab.graph.scan_splits import ScanSplit, addends
+from gpuslab.graph.scan_splits import ScanSplit, addends, is_reshaped
 from gpuslab.graph.steps import PieceByNumbers
 
 if TYPE_CHECKING:
     from gpuslab.graph.pushdown import Pushdown
+
+_SAME_ROWS = "A scan's step reshapes its rows otherwise than when this function was compiled. Compile it anew"
 
 
 def scan_on_rows(node: fw.Apply, split: ScanSplit, inputs: list[Any], part: Part, step: Pushdown) -> Variables:
@@ -28,6 +30,9 @@ def scan_on_rows(node: fw.Apply, split: ScanSplit, inputs: list[Any], part: Part
             outputs = () if each.outputs[0] in lazy else step.in_full(each)
         step.built.update({old: new for old, new in zip(each.outputs, outputs) if old not in lazy})
     results = [step.rows(y, lazy[y].axis, piece) if y in lazy else step.full(y) for y in split.inner_outputs]
+    for place, y in enumerate(split.inner_outputs):
+        if y in lazy and is_reshaped(y, lazy):
+            results[place] = fw.Assert(_SAME_ROWS)(results[place], fw.T.eq(step.length(y), piece.n_units))
     scan = fw.scan_like(node.op, [*given, piece.numbers, piece.n_units], results)
     return scan(*inputs, part.numbers, part.length, return_list=True)
 

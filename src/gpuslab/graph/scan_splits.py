@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple, Sequence
 
 from gpuslab.framework import fw
-from gpuslab.graph.known import datasets_under
+from gpuslab.graph.known import Known, datasets_under
 from gpuslab.graph.rowwise import Split
 from gpuslab.graph.stock import is_stock, scalar_op_of
 from gpuslab.graph.totals import ADD
@@ -27,6 +27,7 @@ class ScanSplit(NamedTuple):
     sums: set[fw.Variable]  # inner variables that are sums over the rows, such as the gradient of a weight
     counter: None = None
     stated: Sequence[int] = ()
+    scatters: bool = False
 
 
 def scan_splits(node: fw.Apply, lazy: LazyVariables, analyse: Callable[..., LazyVariables]) -> Iterator[Any]:
@@ -71,14 +72,33 @@ def _over_time(node: fw.Apply, lazy: LazyVariables, analyse: Callable[..., LazyV
     if not cut or sums is None or any(inner.get(y) != cut[k] for y, k in zip(outputs, state_of) if k in cut):
         return None
     ways: dict[int, int | str] = {}
+    sizes = _sizes_in_a_step(node, lazy, dict(zip(inputs, source)), lead)
     for k, y in enumerate(outputs):
-        if y in inner and (inner[y].laps > 1 or not inner[y].is_whole):
+        if y in inner and (inner[y].laps > 1 or not inner[y].is_whole or _changes_rows(y, inner, sizes)):
             return None
         ways[places["outer_out_from_inner_out"][k]] = inner[y].axis + 1 if y in inner else ADD if y in sums else SAME
     axes = [cut[place].axis + lead[place] if place in cut else None for place in range(len(node.inputs))]
     if any(axis is not None and each.broadcastable[axis] for each, axis in zip(node.inputs, axes)):
         return None
     return ScanSplit(axes, [ways[k] for k in range(len(node.outputs))], inner, inputs, outputs, sums)
+
+
+def _sizes_in_a_step(node: fw.Apply, lazy: LazyVariables, source: dict[Any, int], lead: dict[int, int]) -> Known:
+    shapes = {x: lazy.known.shape(node.inputs[place]) for x, place in source.items() if getattr(x, "ndim", 0)}
+    return Known({x: shape[lead[source[x]] :] for x, shape in shapes.items() if shape})
+
+
+def is_reshaped(output: fw.Variable, inner: LazyVariables) -> bool:
+    return any(isinstance(node.op, fw.Reshape) and node.outputs[0] in inner for node in fw.nodes_of([output]))
+
+
+def _changes_rows(output: fw.Variable, inner: LazyVariables, sizes: Known) -> bool:
+    """Whether a step's output may have more or fewer rows than its inputs, as it has where it flattens one."""
+    if not is_reshaped(output, inner):
+        return False
+    with_rows = [output, *(root for root in fw.roots_of([output]) if root in inner)]
+    lengths = {shape[inner[each].axis] if (shape := sizes.shape(each)) else None for each in with_rows}
+    return None in lengths or len(lengths) > 1
 
 
 def _sums_in(inner: LazyVariables, inputs: list[Any], outputs: list[Any]) -> set[fw.Variable] | None:

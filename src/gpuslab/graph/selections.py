@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable, NamedTuple, Sequence
 
 from gpuslab.framework import fw
+from gpuslab.graph.known import datasets_under
 from gpuslab.graph.steps import Step
 
 _ALL = slice(None)
@@ -29,7 +30,7 @@ class Selection(NamedTuple):
     def chooses_few(self) -> bool:
         """Whether it is a batch, or rows by numbers that don't follow from datasets."""
         numbers = [inputs[0] for form, inputs in self.steps if not form and not _is_mask(inputs[0])]
-        return self.is_batch or (bool(numbers) and (varies(numbers) or not any(map(is_token, fw.roots_of(numbers)))))
+        return self.is_batch or (bool(numbers) and (varies(numbers) or not datasets_under(numbers)))
 
     def then(self, steps: tuple[Step, ...]) -> tuple[Step, ...]:
         """Its steps and these. A slice of a long index is taken first, or each batch would check all of the index."""
@@ -40,13 +41,9 @@ class Selection(NamedTuple):
         return self.steps + steps
 
 
-def is_token(root: fw.Variable) -> bool:
-    return root.name == "gpuslab token"
-
-
 def varies(variables: Sequence[fw.Variable]) -> bool:
     """Whether they depend on anything but constants and datasets."""
-    return not all(isinstance(root, fw.Constant) or is_token(root) for root in fw.roots_of(variables))
+    return not all(isinstance(root, fw.Constant) for root in fw.roots_of(variables))
 
 
 def selection_of(op: fw.Op, inputs: Sequence[fw.Variable], axis: int) -> Selection | None:

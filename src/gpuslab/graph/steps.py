@@ -91,6 +91,25 @@ class RowNumbers(fw.Op):
         outputs[0][0] = np.array(as_vector(chosen_rows(int(inputs[0]), self.forms, inputs[1:])), np.int64)
 
 
+@stable_name
+@fw.runs_in_python
+class Matches(fw.Op):
+    """From two vectors, to all pairs of positions at which they are equal, in the order of the second."""
+
+    __props__ = ()
+
+    def make_node(self, *vectors: fw.Variable) -> fw.Apply:
+        return fw.Apply(self, list(vectors), [fw.T.lvector(), fw.T.lvector()])
+
+    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
+        first, second = inputs
+        order = np.argsort(first, kind="stable")
+        starts, stops = (np.searchsorted(first[order], second, side) for side in ("left", "right"))
+        in_second = np.repeat(np.arange(len(second)), stops - starts)
+        among_equals = np.arange(len(in_second)) - np.searchsorted(in_second, in_second)
+        outputs[0][0], outputs[1][0] = order[starts[in_second] + among_equals], in_second
+
+
 def forms_of(steps: Sequence[Step]) -> tuple[Form, ...]:
     return tuple(step.form for step in steps)
 

@@ -1,9 +1,9 @@
-"""Twins of Theano's indexing Ops, which let a graph run with no optimizer. PyTensor always runs gpuslab's rewrite."""
+"""Twins of Theano's indexing Ops, which the pickled graphs of earlier releases have."""
 
 from __future__ import annotations
 
 from gpuslab.framework import fw
-from gpuslab.graph.lazy_ops import Indexes, LazySubtensor
+from gpuslab.graph.lazy_ops import Indexes
 from gpuslab.pickles import stable_name
 
 
@@ -31,10 +31,3 @@ class LazyAdvancedSubtensor(Indexes, fw.AdvancedSubtensor):
 class LazyBooleanSubtensor(Indexes, fw.AdvancedBooleanSubtensor):
     def stock(self) -> fw.Op:
         return fw.AdvancedBooleanSubtensor()
-
-
-def lazy_twin(op: fw.Op) -> Indexes | None:
-    if type(op) is fw.Subtensor:
-        return LazySubtensor(op.idx_list)
-    twins = (LazyShape(), LazyTake(), LazyAdvancedSubtensor(), LazyBooleanSubtensor())
-    return next((twin for twin in twins if type(twin.stock()) is type(op)), None)

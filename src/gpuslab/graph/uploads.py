@@ -68,4 +68,4 @@ def _await_in_outputs(graph: Any) -> list[fw.Variable] | None:
 
 
 if fw.IS_THEANO:
-    fw.register_rewrite("gpuslab_await_uploads", _await_in_outputs, is_last=True)
+    fw.rewrite_last("gpuslab_await_uploads", _await_in_outputs)

@@ -1,10 +1,11 @@
-"""The variable that `gpuslab.load` gives."""
+"""The shared variable that `gpuslab.load` gives, and its constant slices."""
 
 from __future__ import annotations
 
 import copy
 import functools
-from typing import Any, Callable, Iterator, NoReturn, Sequence
+import sys
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 
@@ -12,111 +13,183 @@ import gpuslab.graph.rewrite  # noqa: F401 (registers the rewrite, also when a v
 from gpuslab.common.arguments import unnamed_in_errors
 from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.ledger import Allowance
-from gpuslab.errors import WrongTypeError, warn_once
+from gpuslab.errors import ReadOnlyError, WrongTypeError
 from gpuslab.framework import fw
-from gpuslab.graph.analysis import Variables, rebuilt
+from gpuslab.graph.containers import dataset_of, hold_dataset
 from gpuslab.graph.dataset import Dataset
-from gpuslab.graph.debug_values import DatasetTag, set_test_value
-from gpuslab.graph.lazy_ops import ConstantSlice, Data
+from gpuslab.graph.debug_values import DatasetTag, first_rows, with_true_test_values
+from gpuslab.graph.lazy_ops import ConstantSlice
 from gpuslab.graph.manners import Manners
+from gpuslab.graph.values import assign, empty_array, require_shape, value_of
 from gpuslab.loader.indexing import is_integer
-from gpuslab.loader.lazy import BorrowedValue, LazyArray
+from gpuslab.loader.lazy import LazyArray
 from gpuslab.loader.looking import Looks
-from gpuslab.loader.opening import open_view
-from gpuslab.loader.private_copy import PrivateCopy
-from gpuslab.loader.snapshot import can_change, copied, is_affordable
 from gpuslab.pickles import stable_name
 from gpuslab.sources.view import View
-
-if fw.IS_THEANO:
-    from gpuslab.graph.twins import LazyShape, lazy_twin
 
 
 def dataset_variable(
     view: View, name: str | None, broadcastable: Sequence[bool] | None, limit: int | None, manners: Manners
-) -> DatasetVariable:
+) -> SharedDataset:
     pattern = (False,) * len(view.shape) if broadcastable is None else tuple(broadcastable)
     try:
         tensor_type = fw.TensorType(view.dtype.name, pattern)
     except TypeError as error:
         raise WrongTypeError(f"Theano has no dtype {view.dtype}. Convert with dtype='float32', for example.") from error
-    _require_shape(view, tensor_type)
+    require_shape(view, tensor_type)
     backend_for(view.dtype)  # warns now if the GPU didn't start
-    token = fw.core.shared(np.int64(0), name="gpuslab token")
-    return _output_of(Data(Dataset(view, Allowance(limit), manners), tensor_type), [token], tensor_type, name)
-
-
-def _output_of(op: Data | ConstantSlice, inputs: Variables, tensor_type: fw.TensorType, name: str | None) -> Any:
-    variable = DatasetVariable(tensor_type, None, name=name)
-    variable.tag = DatasetTag(op.dataset)
+    variable = fw.TensorSharedVariable(name=name, type=tensor_type, value=empty_array(tensor_type), strict=False)
     fw.add_tag_trace(variable)
-    fw.Apply(op, inputs, [variable])
+    return page(variable, Dataset(view, Allowance(limit), manners))
+
+
+def page(variable: Any, dataset: Dataset) -> SharedDataset:
+    """Makes an ordinary shared variable this dataset's, in place."""
+    hold_dataset(variable.container, dataset)
+    if not isinstance(variable, SharedDataset):
+        variable.__class__ = _paged_class(variable.__class__)
     return variable
 
 
-def _require_shape(view: View, tensor_type: fw.TensorType) -> None:
-    pattern = tensor_type.broadcastable
-    if len(pattern) != len(view.shape) or any(flag and length != 1 for flag, length in zip(pattern, view.shape)):
-        raise WrongTypeError(
-            f"{view} doesn't suit a variable of {len(pattern)} dimensions with broadcastable={pattern}. "
-            "The rank must match, and a broadcastable axis must have length 1."
-        )
+@unnamed_in_errors
+class DatasetMethods(Looks):
+    """The methods that a paged variable and its slices have. Once it is resident, they are the framework's own."""
+
+    __slots__ = ()
+    name: str | None
+    type: Any
+    ndim: int
+
+    @property
+    def _dataset(self) -> Dataset | None:
+        raise NotImplementedError
+
+    @property
+    def _view(self) -> View:  # type: ignore[override]
+        if self._dataset is None:
+            raise AttributeError(f"{self} is an ordinary variable now, since a function needs it whole.")
+        return self._dataset.view
+
+    @property
+    def _ordinary(self) -> Any:
+        return super()
+
+    def __repr__(self, *options: Any, **more: Any) -> str:
+        return f"<gpuslab dataset: {self._view}>" if self._dataset else self._ordinary.__repr__(*options, **more)
+
+    def get_value(self, borrow: bool = False, return_internal_type: bool = False) -> Any:
+        """The data as a lazy array: a private copy that can be changed, or with `borrow` a read-only view."""
+        if self._dataset is None:
+            return self._ordinary.get_value(borrow, return_internal_type)
+        if fw.asks_for_a_test_value(sys._getframe(1)):
+            return self.type.filter(first_rows(self._dataset))
+        return value_of(self._dataset, borrow)
+
+    def set_value(self, new_value: Any = None, borrow: bool = False, *, value: Any = None) -> None:
+        """Swap the data, also under compiled functions, for anything that `load` takes.
+
+        As in Theano, an ndarray in RAM is copied unless `borrow` is true. The rank and dtype stay: data that would
+        lose precision is refused, unless `load` was given `allow_downcast=True` or a `dtype`. `value` is the name
+        that `new_value` has on Theano's GPU.
+        """
+        given = value if new_value is None else new_value
+        if self._dataset is None:
+            self._ordinary.set_value(given, borrow)
+        else:
+            assign(self._dataset, self.type, given, borrow)
+
+    def eval(self, inputs_to_values: Any = None, **options: Any) -> Any:
+        if inputs_to_values or self._dataset is None:
+            return self._ordinary.eval(inputs_to_values, **options)
+        return self.get_value()
+
+    def __getitem__(self, index: Any) -> fw.TensorVariable:
+        if self._dataset is None:
+            return self._ordinary.__getitem__(index)
+        entries = index if isinstance(index, tuple) else (index,)
+        if (constant := _constant_slice(entries, self.ndim)) is not None:
+            with fw.without_test_values():
+                node = self._ordinary.__getitem__(constant).owner
+            return DatasetVariable.in_place_of(node, self._dataset.sliced(constant))
+        first, rest = (entries or (None,))[0], entries[1:]
+        if isinstance(first, slice) and any(bound is not None for bound in _leaves(first)) and _has_new_axis(rest):
+            within_batch = (slice(None), *rest)
+            return self[first][within_batch]  # Theano would add the axis first, to the whole array
+        return with_true_test_values(lambda: self._ordinary.__getitem__(index), self, list(_leaves(index)))
+
+    def take(self, indices: Any, axis: int | None = None, mode: str = "raise") -> fw.TensorVariable:
+        take = functools.partial(self._ordinary.take, indices, axis, mode)
+        return with_true_test_values(take, self, list(_leaves(indices))) if self._dataset else take()
+
+
+@unnamed_in_errors
+class SharedDataset(DatasetMethods):
+    """A shared variable of which a function reads only the rows that it uses."""
+
+    __slots__ = ()
+
+    @property
+    def _dataset(self) -> Dataset | None:
+        return dataset_of(self)
+
+    def zero(self, borrow: bool = False) -> None:
+        if self._dataset is None:
+            self._ordinary.zero(borrow)
+        elif not self._dataset.manners.exemption:
+            raise ReadOnlyError(self._dataset.manners.refusal_to_update(self.name, self._view))
+        elif borrow and isinstance(own := self.get_value(borrow=True), np.ndarray):
+            own[...] = 0
+        else:
+            self.set_value(np.zeros(self._view.shape, self._view.dtype), borrow=True)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A variable that became resident is pickled as the framework's own."""
+        ordinary_class, state = type(self).__bases__[-1], self._ordinary.__reduce_ex__(2)[2]
+        return new_shared_dataset if self._dataset else object.__new__, (ordinary_class,), state
+
+
+def _mixed(methods: Any, ordinary_class: Any) -> Any:
+    """A subclass in which `methods` come first. Its layout stays the same, so that a variable can take it on."""
+    same_layout = type(ordinary_class.__name__, (ordinary_class,), {"__slots__": ()})
+    return type(methods.__name__, (same_layout, *methods.__mro__[:-1], ordinary_class), {"__slots__": ()})
+
+
+@functools.lru_cache(maxsize=None)
+def _paged_class(ordinary_class: Any) -> Any:
+    return _mixed(SharedDataset, ordinary_class)
+
+
+@stable_name
+def new_shared_dataset(ordinary_class: type) -> SharedDataset:
+    return object.__new__(_paged_class(ordinary_class))
 
 
 @stable_name
 @unnamed_in_errors
-class DatasetVariable(fw.TensorVariable, Looks):
-    """A read-only tensor with the methods of a shared variable. Only the rows that a function uses are read."""
+class DatasetVariable(_mixed(DatasetMethods, fw.TensorVariable)):  # type: ignore[misc]
+    """A constant slice of a dataset. It is an expression of its parent, with a shared variable's methods."""
+
+    __slots__ = ()
+    owner: Any
+    tag: Any
+
+    @classmethod
+    def in_place_of(cls, subtensor: fw.Apply, dataset: Dataset) -> DatasetVariable:
+        variable = cls(subtensor.outputs[0].type, None)
+        variable.tag = DatasetTag(dataset)
+        fw.add_tag_trace(variable)
+        fw.Apply(ConstantSlice(subtensor.op.idx_list, dataset), subtensor.inputs, [variable])
+        return variable
 
     @property
-    def _dataset(self) -> Dataset:
-        return self.owner.op.dataset
-
-    @property
-    def _view(self) -> View:  # type: ignore[override]
-        return self._dataset.view
-
-    def __repr__(self, *options: Any, **more: Any) -> str:
-        return f"<gpuslab dataset: {self._view}>"
+    def _dataset(self) -> Dataset | None:
+        dataset, parent = self.owner.op.dataset, self.owner.inputs[0]
+        if not isinstance(parent, DatasetMethods):  # the transfer from a variable of the GPU's type
+            parent = parent.owner.inputs[0]
+        return dataset if dataset.own_view or parent._dataset else None
 
     def get_value(self, borrow: bool = False, return_internal_type: bool = False) -> Any:
-        """The data as a lazy array: a private copy that can be changed, or with `borrow` a read-only view."""
-        view, manners = self._dataset.view, self._dataset.manners
-        if not borrow:
-            return PrivateCopy(view)
-        if manners.exemption:  # a program written for Theano may write to it: a download, or the variable's own array
-            if not _is_on_host(view, manners):
-                return PrivateCopy(view)
-            if view.plain_array is not None and view.source.borrowed:
-                return view.plain_array
-        return BorrowedValue(view)
-
-    def eval(self, inputs_to_values: Any = None, **options: Any) -> Any:
-        return super().eval(inputs_to_values, **options) if inputs_to_values else self.get_value()
-
-    def set_value(self, new_value: Any, borrow: bool = False) -> None:
-        """Swap the data, also under compiled functions, for anything that `load` takes.
-
-        As in Theano, an ndarray in RAM is copied unless `borrow` is true. The rank and dtype stay: data that would
-        lose precision is refused, unless `load` was given `allow_downcast=True` or a `dtype`.
-        """
-        manners = self._dataset.manners
-        view = open_view(new_value, borrow=borrow or bool(manners.exemption))
-        manners.require_castable(new_value, view, self.dtype)
-        if view.nbytes == 0 and len(view.shape) != self.ndim:  # [] or [[]], to free the memory
-            view = open_view(np.empty([int(flag) for flag in self.broadcastable], self.dtype))
-        _require_shape(view, self.type)
-        if manners.exemption and not borrow:
-            view = as_theano_keeps(view, manners)
-        self._dataset.swap(view.astype(self.dtype))
-
-    def zero(self, borrow: bool = False) -> NoReturn:
-        _refuse_update(self)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "default_update" and value is not None:  # Theano would ignore it
-            _refuse_update(self)
-        super().__setattr__(name, value)
+        return super().get_value(borrow) if self._dataset else self.eval()
 
     def clone(self, **options: Any) -> fw.TensorVariable:
         """A clone may end up without this one's owner, so it is a plain variable."""
@@ -124,82 +197,16 @@ class DatasetVariable(fw.TensorVariable, Looks):
         clone.tag = copy.copy(self.tag)
         return clone
 
-    @property
-    def shape(self) -> fw.TensorVariable:
-        return LazyShape()(self) if fw.IS_THEANO else super().shape
-
-    def __getitem__(self, index: Any) -> fw.TensorVariable:
-        entries = index if isinstance(index, tuple) else (index,)
-        if (constant := _constant_slice(entries, self.ndim)) is not None:
-            with fw.without_test_values():
-                node = super().__getitem__(constant).owner
-            op = ConstantSlice(node.op.idx_list, self._dataset.sliced(constant))
-            return _output_of(op, node.inputs, node.outputs[0].type, None)
-        first, rest = (entries or (None,))[0], entries[1:]
-        if isinstance(first, slice) and any(bound is not None for bound in _leaves(first)) and _has_new_axis(rest):
-            within_batch = (slice(None), *rest)
-            return self[first][within_batch]  # Theano would add the axis first, to the whole array
-        return self._lazily(lambda tensor: fw.TensorVariable.__getitem__(tensor, index), index)
-
-    def take(self, indices: Any, axis: int | None = None, mode: str = "raise") -> fw.TensorVariable:
-        return self._lazily(lambda tensor: fw.TensorVariable.take(tensor, indices, axis, mode), indices)
-
-    def _lazily(self, build: Callable[[fw.TensorVariable], fw.TensorVariable], index: Any) -> fw.TensorVariable:
-        """Let Theano build its usual graph, then make the Ops that touch the dataset their lazy twins."""
-        if not fw.IS_THEANO:
-            return build(self)
-        stand_in = self.type()
-        with fw.without_test_values():
-            result = build(stand_in)
-        given = {leaf: leaf for leaf in _leaves(index) if isinstance(leaf, fw.Variable)}
-
-        def with_twin(node: fw.Apply, inputs: Variables) -> Variables:
-            twin = lazy_twin(node.op) if inputs and inputs[0] is self else None
-            if twin is None:
-                return node.op(*inputs, return_list=True)
-            node = fw.Apply(twin, inputs, [node.outputs[0].type()])
-            set_test_value(node, LazyArray(self._view))
-            return node.outputs
-
-        return rebuilt([result], with_twin, {**given, stand_in: self})[0]
-
-
-def _is_on_host(view: View, manners: Manners) -> bool:
-    return manners.on_host or not backend_for(view.dtype).is_gpu
-
-
-def as_theano_keeps(view: View, manners: Manners) -> View:
-    """For `borrow=False` under gpuslab.auto: a copy of all that the program could change, where RAM allows."""
-    if not (can_change(view) or (view.source.borrowed and view.in_memory is not None)):
-        return view
-    if is_affordable(view):
-        return copied(view, borrowed=_is_on_host(view, manners))  # there, get_value(borrow=True) lends it
-    if can_change(view):
-        warn_once(
-            f"{view} is too large to be copied, so the variable will follow any change that you make to it. "
-            "Pass borrow=True if you make none.",
-            about=f"a copy of {view}",
-        )
-    return view
-
-
-def _refuse_update(variable: DatasetVariable) -> NoReturn:
-    raise variable._dataset.manners.refusal_to_update(variable.name, variable._view) from None
-
-
-def _explaining_updates(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Theano's error for an update of what is no shared variable has that variable as its last argument."""
-
-    @functools.wraps(method)
-    def explained(*arguments: Any, **options: Any) -> Any:
-        try:
-            return method(*arguments, **options)
-        except TypeError as error:
-            if error.args and isinstance(error.args[-1], DatasetVariable) and "SharedVariable" in str(error.args[0]):
-                _refuse_update(error.args[-1])
-            raise
-
-    return explained
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Earlier releases pickled a whole dataset as one of these too, and it becomes a shared variable."""
+        for name, value in state.items():
+            setattr(self, name, value)
+        if (dataset := self.tag._dataset).parent is None:
+            shared = fw.TensorSharedVariable(name=self.name, type=self.type, value=empty_array(self.type), strict=False)
+            self.__class__ = fw.TensorSharedVariable
+            for name, value in {"owner": None, "index": None, "tag": shared.tag, **vars(shared)}.items():
+                setattr(self, name, value)
+            page(self, dataset)
 
 
 def _leaves(index: Any) -> Iterator[Any]:
@@ -234,4 +241,3 @@ def _shared_from_lazy_array(value: Any, **options: Any) -> Any:
 
 
 fw.register_shared(LazyArray, _shared_from_lazy_array)
-fw.wrap_update_checks(_explaining_updates)

@@ -32,6 +32,7 @@ def sampled_rows(view: View, n: int, seed: int) -> np.ndarray:
 
 @unnamed_in_errors
 class Looks(ShownInJupyter):
+    __slots__ = ()
     _view: View
 
     def head(self, n: int = 5) -> np.ndarray:

@@ -1,0 +1,75 @@
+"""Turning an array that gpuslab.auto took back into an ordinary shared variable, where a graph needs it whole."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, Collection, Sequence
+
+import numpy as np
+
+from gpuslab.common.ram import available_ram
+from gpuslab.device.ledger import ledger
+from gpuslab.framework import fw
+from gpuslab.graph.analysis import LazyVariables
+from gpuslab.graph.containers import hold_array, hold_dataset
+from gpuslab.graph.dataset import Dataset
+from gpuslab.graph.known import datasets_under, fit_whole
+from gpuslab.graph.recompiling import compile_in_place, functions_on
+from gpuslab.graph.turned import Turned
+from gpuslab.graph.values import empty_array
+from gpuslab.loader.indexing import read_to_ram
+from gpuslab.loader.opening import open_view
+from gpuslab.sources.view import View
+
+stay_resident: weakref.WeakSet[Any] = weakref.WeakSet()  # containers, which a `set_value` doesn't page again
+
+
+class NeededWhole(Exception):
+    """Ends a rewrite, which begins again once this dataset is resident."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
+
+
+def may_become_resident(container: Any) -> bool:
+    """Whether gpuslab.auto took its data, and that fits where an ordinary variable has it."""
+    view = container.dataset.view
+    if not container.dataset.manners.exemption:
+        return False
+    if isinstance(container.type, fw.TensorType):
+        return _own_array(view) is not None or view.nbytes <= available_ram()
+    return view.nbytes <= ledger().free_without_slabs()
+
+
+def require_paging_suffices(lazy: LazyVariables, whole: Sequence[Dataset], movable: Collection[Dataset]) -> None:
+    """Raises `NeededWhole` for one of `movable`. The graph needs all rows of the datasets in `whole` at once."""
+    # A small slice can be whole in its slab. Scattered points would cost a row each.
+    needed = [each for each in whole if each.parent is None or isinstance(each, Turned) or not fit_whole(list(whole))]
+    for node in lazy.nodes if movable else ():
+        selection = lazy.selection(node)
+        if selection and selection.steps and sum(getattr(index, "ndim", 0) > 0 for index in node.inputs[1:]) > 1:
+            needed += datasets_under(node.inputs[:1]) if lazy.is_whole(node.inputs[0]) else []
+    for dataset in needed:
+        if dataset.root in movable:
+            raise NeededWhole(dataset.root)
+
+
+def make_resident(container: Any) -> None:
+    dataset = container.dataset
+    view = dataset.view
+    array = _own_array(view)
+    ledger().release_slabs()
+    hold_array(container, container.type.filter(read_to_ram(view, range(view.shape[0])) if array is None else array))
+    try:
+        compile_in_place(functions_on(container))
+    except BaseException:
+        hold_dataset(container, dataset)
+        raise
+    dataset.swap(open_view(empty_array(container.type)))
+    stay_resident.add(container)
+
+
+def _own_array(view: View) -> np.ndarray | None:
+    """The array under the view, if an update in place may write to it."""
+    array = view.held_array if view.casts == (view.source.dtype,) else None
+    return array if array is not None and array.flags.writeable and array.flags.aligned else None

@@ -1,0 +1,76 @@
+"""`get_value` and `set_value` of a dataset."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from gpuslab.device.backends.choice import backend_for
+from gpuslab.errors import WrongTypeError, warn_once
+from gpuslab.graph.dataset import Dataset
+from gpuslab.graph.manners import Manners
+from gpuslab.loader.lazy import BorrowedValue
+from gpuslab.loader.opening import open_view
+from gpuslab.loader.private_copy import PrivateCopy
+from gpuslab.loader.snapshot import can_change, copied, is_affordable
+from gpuslab.sources.view import View
+
+
+def value_of(dataset: Dataset, borrow: bool) -> Any:
+    """A private copy, or with `borrow` a read-only view."""
+    view, manners = dataset.view, dataset.manners
+    if not borrow:
+        return PrivateCopy(view)
+    if manners.exemption:  # a program written for Theano may write to it: a download, or the variable's own array
+        if not is_on_host(view, manners):
+            return PrivateCopy(view)
+        if view.plain_array is not None and view.source.borrowed:
+            return view.plain_array
+    return BorrowedValue(view)
+
+
+def assign(dataset: Dataset, kind: Any, value: Any, borrow: bool) -> None:
+    """Gives the dataset of a variable of the type `kind` other data."""
+    manners = dataset.manners
+    view = open_view(value, borrow=borrow or bool(manners.exemption))
+    manners.require_castable(value, view, kind.dtype)
+    if view.nbytes == 0 and len(view.shape) != kind.ndim:  # [] or [[]], to free the memory
+        view = open_view(empty_array(kind))
+    require_shape(view, kind)
+    if manners.exemption and not borrow:
+        view = as_theano_keeps(view, manners)
+    dataset.swap(view.astype(kind.dtype))
+
+
+def empty_array(kind: Any) -> np.ndarray:
+    """The smallest array of a tensor type."""
+    return np.zeros([int(flag) for flag in kind.broadcastable], kind.dtype)
+
+
+def require_shape(view: View, kind: Any) -> None:
+    pattern = kind.broadcastable
+    if len(pattern) != len(view.shape) or any(flag and length != 1 for flag, length in zip(pattern, view.shape)):
+        raise WrongTypeError(
+            f"{view} doesn't suit a variable of {len(pattern)} dimensions with broadcastable={pattern}. "
+            "The rank must match, and a broadcastable axis must have length 1."
+        )
+
+
+def is_on_host(view: View, manners: Manners) -> bool:
+    return manners.on_host or not backend_for(view.dtype).is_gpu
+
+
+def as_theano_keeps(view: View, manners: Manners) -> View:
+    """For `borrow=False` under gpuslab.auto: a copy of all that the program could change, where RAM allows."""
+    if not (can_change(view) or (view.source.borrowed and view.in_memory is not None)):
+        return view
+    if is_affordable(view):
+        return copied(view, borrowed=is_on_host(view, manners))  # there, get_value(borrow=True) lends it
+    if can_change(view):
+        warn_once(
+            f"{view} is too large to be copied, so the variable will follow any change that you make to it. "
+            "Pass borrow=True if you make none.",
+            about=f"a copy of {view}",
+        )
+    return view
