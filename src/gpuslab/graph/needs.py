@@ -18,6 +18,7 @@ class Needs:
         in_full: The nodes that run as they are.
         by_pass: The variables that a pass gives.
         needed_by: For each variable that is wanted in full, the node that can't do with less; None for a result.
+        of_labels: The nodes that take the shape of an integer vector that an Op needs in full, and take it from that.
         depth: For each variable in full, the number of passes that must run one after another to give it.
     """
 
@@ -31,6 +32,9 @@ class Needs:
         self._choosers: dict[fw.Variable, set[fw.Apply]] = collections.defaultdict(set)
         for node in reversed(lazy.nodes):
             self._decide(node)
+        # Theano's stable cross-entropy is found only where the rows are counted by the labels' own shape.
+        self.of_labels = {node for node in self.in_full if isinstance(node.op, fw.Shape) and self._are_labels(node)}
+        self._spared.update({node: [] for node in self.of_labels})
         of_rows: dict[fw.Variable, int] = collections.defaultdict(int)
         for node in lazy.nodes:
             depths = [(of_rows if k in self._spared[node] else self.depth)[x] for k, x in enumerate(node.inputs)]
@@ -61,6 +65,10 @@ class Needs:
                 self._choosers[variable] |= chosen_by
             elif self.needed_by.get(variable) is None:
                 self.needed_by[variable] = (place in passes_rows_on and self.needed_by[wanted[0]]) or node
+
+    def _are_labels(self, shape: fw.Apply) -> bool:
+        (array,) = shape.inputs
+        return self.needed_by.get(array) is not None and array.ndim == 1 and "int" in array.dtype
 
     def _is_gathered(self, variable: fw.Variable) -> bool:
         """Whether its rows are put together on the host. For an Op that is worth it only if they are the smaller."""

@@ -49,7 +49,9 @@ def served_from_slabs(outputs: Variables, kept: list[Any], movable: Collection[D
             else:
                 # Theano stabilises `log(sigmoid(z))` and its kin only where it sees them together.
                 is_repeated = node in lazy.splits and (isinstance(node.op, fw.Elemwise) or is_softmax(node))
-                for old, new in zip(node.outputs, pushdown.in_full(node)):
+                is_as_it_is = node in needs.of_labels
+                built = with_inputs(node, [pushdown.full(node.inputs[0])]) if is_as_it_is else pushdown.in_full(node)
+                for old, new in zip(node.outputs, built):
                     pushdown.build(old, new, by_rows=is_repeated and lazy.is_whole(old))
     return [pushdown.full(variable) for variable in outputs]
 
