@@ -9,22 +9,11 @@ import pytest
 import zarr
 
 import gpuslab
-from gpuslab.columns.checksums import row_checksums
 from tests.support import FORMATS, Spent, assert_same, padded, ragged, sample, wait_for_workers, write_npy
 
 N = 600
 X, IDS = sample((N, 10)), np.arange(N)
 TRANSFORMS = pytest.mark.parametrize("transform", [None, lambda *arrays: arrays[:-1]], ids=["plain", "transformed"])
-
-
-@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", "float64"])
-@pytest.mark.parametrize("width", [1, 6, 2000])
-def test_checksums_tell_apart_what_sums_would_not(dtype, width):
-    row = (np.arange(width) % 100).astype(dtype)
-    one_bit = np.repeat(row[None], row.nbytes, 0)
-    one_bit.view("uint8")[np.diag_indices(row.nbytes)] ^= 128
-    rows = np.concatenate([[row, -row, row[::-1], np.roll(row, 2)], one_bit[:2000]]).astype(dtype)
-    assert len(set(row_checksums(rows, len(rows)))) == len({each.tobytes() for each in rows})
 
 
 def test_a_change_that_a_transform_saw_and_that_was_undone():

@@ -189,14 +189,18 @@ def test_a_variable_that_gets_its_data_later_is_paged(run):
 
 def test_a_file_that_is_too_large_for_the_ram_is_mapped(run):
     program = """
-        import psutil
+        import psutil, pytest
         n_rows = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total) // 4096
         np.lib.format.open_memmap("large.npy", "w+", "float32", (n_rows, 1024))[-1] = 2  # a sparse file
         np.save("small.npy", X)
         data = np.load("large.npy")
         data[0] = 1
         x, i = shared(data), T.lscalar()
+        with pytest.raises(ValueError, match="read-only"):
+            data[0] = 3
         print(x[i].eval({i: 0})[0], x[i].eval({i: -1})[0], np.load("large.npy", "r")[0, 0], type(np.load("small.npy")))
+        x.set_value(X)
+        data[0] = 3
     """
     done = run(program)
     assert done.stdout == "1.0 2.0 0.0 <class 'numpy.ndarray'>\n"

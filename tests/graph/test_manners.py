@@ -141,6 +141,28 @@ class TestGetValue:
         assert_same(*results)
         assert_same(gpuslab.open(source), X)
 
+    def test_a_borrowed_copy_is_followed_from_its_first_write_on(self, tmp_path):
+        x = gpuslab.load(write_npy(tmp_path, X), memory=2000)
+        rows, v, spent = slicer(x), x.get_value(), Spent()
+        x.set_value(v[:100], borrow=True)
+        loaded = gpuslab.load(v)
+        assert spent.bytes_read == 0
+        assert_same(one_pass(rows), X[:100])
+        for _ in range(2):
+            np.random.RandomState(0).shuffle(v)
+            assert_same(one_pass(rows), v[:100].copy())
+            assert_same(one_pass(slicer(loaded)), v.copy())
+
+    def test_a_held_array_is_not_kept_on_the_device(self, monkeypatch):
+        monkeypatch.setattr("gpuslab.loader.snapshot._COPIED_UP_TO", 0)
+        x = gpuslab.load(data := X.copy(), memory=X.nbytes)
+        rows = slicer(x)
+        for _ in range(3):
+            v = x.get_value()
+            assert_same(one_pass(rows), data)
+            del v
+            data += 1
+
     def test_a_shared_variable_made_from_it_is_a_copy(self):
         v = gpuslab.load(X).get_value()
         w = theano.shared(v)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import gpuslab
-from gpuslab.graph import statistics
 from gpuslab.graph.totals import ARGMAX, Total
+from gpuslab.loader import snapshot
 from tests.graph.framework import DEVICE, IS_THEANO, T, change_flags, ifelse, scan, softmax, theano, theano_only
 from tests.support import Spent, assert_same, sample, slow
 
@@ -312,16 +312,21 @@ class TestStatistics:
         assert_close(batch(0), self.expected(data, 0))
 
     @pytest.mark.parametrize("parts", ["borrowed"], indirect=True)
-    def test_of_a_large_writable_array_are_checked_in_turns(self, parts, monkeypatch):
-        monkeypatch.setattr(statistics, "_CHECKED_IN_A_STEP", X.nbytes // 4)
-        data, _, batch = parts
+    def test_hold_a_large_writable_array_while_they_are_kept(self, parts, monkeypatch):
+        monkeypatch.setattr(snapshot, "_COPIED_UP_TO", 0)
+        data, x, batch = parts
+        assert_close([x.mean(0).eval()], [data.mean(0)])  # which keeps nothing
+        data[399, 3] = 50
         batch(0)
-        data *= 2
-        data += 1
-        with pytest.warns(gpuslab.GpuslabWarning, match="unseen for 4 calls"):
-            assert_close(batch(0), self.expected(data, 0))
+        with pytest.raises(ValueError, match="read-only"):
+            data[400, 3] = 100
+        data.flags.writeable = True
+        data[400, 3] = 100
+        assert_close(batch(0), self.expected(data, 0))
+        assert not data.flags.writeable
+        x.set_value(data, borrow=True)
         data[401, 3] = 100
-        assert_close([batch(0) for _ in range(4)][-1], self.expected(data, 0))
+        assert_close(batch(0), self.expected(data, 0))
 
     def test_follow_the_data_of_an_earlier_pass_and_not_a_parameter(self, load):
         x, other, w = load(X), load(X + 1), theano.shared(np.float32(1))

@@ -31,7 +31,7 @@ class DenseColumn:
 
     @property
     def is_borrowed(self) -> bool:
-        return self.view.source.borrowed
+        return self.view.is_borrowed
 
     @property
     def in_ram(self) -> bool:

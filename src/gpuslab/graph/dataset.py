@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import sys
 import weakref
 from typing import Any, Sequence
@@ -65,6 +66,7 @@ class Dataset:
         index: Sequence[slice | int] = (),
     ) -> None:
         self.__setstate__((view, allowance, manners, parent, index))
+        self._follow_private_copy()
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self.own_view, self.allowance, self.manners, self.parent, self.index
@@ -78,6 +80,7 @@ class Dataset:
         self._slabs: dict[Backend, Slab] = {}
         self.published: dict[Backend, Published] = collections.defaultdict(Published)
         self._slices: weakref.WeakSet[Dataset] = weakref.WeakSet()
+        self.statistics: weakref.WeakSet[Any] = weakref.WeakSet()  # that are kept of today's data
         if self.parent is not None:
             self.parent._slices.add(self)
 
@@ -102,10 +105,19 @@ class Dataset:
     def swap(self, view: View) -> None:
         self.own_view = view
         self._refresh()
+        self._follow_private_copy()
         ledger().invalidate()  # so that feeds look too
+
+    def _follow_private_copy(self) -> None:
+        """A borrowed private copy is read where it is stored until its first write, and in RAM from then on."""
+        view, reference = self.own_view, weakref.ref(self)
+        if view and view.borrower and not view.borrower.follow and view.axes == view.borrower.axes:
+            view.borrower.follow = functools.partial(_follow, reference, weakref.ref(view))
 
     def _refresh(self) -> None:
         self._view = self.own_view
+        for statistic in list(self.statistics):
+            statistic.forget()
         for published in self.published.values():
             published.run = None
         try:
@@ -202,3 +214,8 @@ class Dataset:
 
     def __str__(self) -> str:
         return (self.own_view.source.name if self.own_view else str(self.parent))[-60:]
+
+
+def _follow(reference: weakref.ref[Dataset], lazy: weakref.ref[View], real: View) -> None:
+    if (dataset := reference()) is not None and dataset.own_view is lazy():
+        dataset.swap(real.astype(dataset.view.dtype))

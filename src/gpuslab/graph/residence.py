@@ -19,6 +19,7 @@ from gpuslab.graph.turned import Turned
 from gpuslab.graph.values import empty_array
 from gpuslab.loader.indexing import read_to_ram
 from gpuslab.loader.opening import open_view
+from gpuslab.sources.memory import aliases_under
 from gpuslab.sources.view import View
 
 stay_resident: weakref.WeakSet[Any] = weakref.WeakSet()  # containers, which a `set_value` doesn't page again
@@ -37,7 +38,7 @@ def may_become_resident(container: Any) -> bool:
     if not container.dataset.manners.exemption:
         return False
     if isinstance(container.type, fw.TensorType):
-        return _own_array(view) is not None or view.nbytes <= available_ram()
+        return _own_array(view, on_host=True) is not None or view.nbytes <= available_ram()
     return view.nbytes <= ledger().free_without_slabs()
 
 
@@ -57,7 +58,7 @@ def require_paging_suffices(lazy: LazyVariables, whole: Sequence[Dataset], movab
 def make_resident(container: Any) -> None:
     dataset = container.dataset
     view = dataset.view
-    array = _own_array(view)
+    array = _own_array(view, isinstance(container.type, fw.TensorType))
     ledger().release_slabs()
     hold_array(container, container.type.filter(read_to_ram(view, range(view.shape[0])) if array is None else array))
     try:
@@ -69,7 +70,10 @@ def make_resident(container: Any) -> None:
     stay_resident.add(container)
 
 
-def _own_array(view: View) -> np.ndarray | None:
-    """The array under the view, if an update in place may write to it."""
+def _own_array(view: View, on_host: bool) -> np.ndarray | None:
+    """The array under the view, if it needs no copy: a card takes its own, and Theano writes to one on the host."""
     array = view.held_array if view.casts == (view.source.dtype,) else None
-    return array if array is not None and array.flags.writeable and array.flags.aligned else None
+    if array is None or not on_host:
+        return array
+    is_free = view.hold is None and all(each.flags.writeable for each in (array, *aliases_under(view.source)))
+    return array if is_free and array.flags.aligned else None

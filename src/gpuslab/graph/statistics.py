@@ -2,78 +2,81 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any, Callable
 
 import numpy as np
-from isal.isal_zlib import crc32
 
-from gpuslab.columns.borrowed import are_as_noted, may_change, write_flags
+from gpuslab.columns.borrowed import are_as_noted, write_flags
 from gpuslab.columns.dense import DenseColumn
-from gpuslab.common.sizes import MiB, format_size
+from gpuslab.common.sizes import MiB
 from gpuslab.errors import warn_once
 from gpuslab.graph.dataset import Dataset
-from gpuslab.io.scan import scan
+from gpuslab.io.reads import read_rows
+from gpuslab.loader.snapshot import can_be_held, can_change, held, is_small
 from gpuslab.pickles import stable_name
 from gpuslab.sources.view import View
 
-_CHECKED_IN_A_STEP = 16 * MiB
 _LARGEST_KEPT = 64 * MiB
 
 
 class _Witness:
-    """Tells whether a view still holds what it held when this was made. Its rows are looked at in turns."""
+    """Tells whether a view is as it was. A small writable array is compared with a copy, and a large one is held."""
 
-    def __init__(self, view: View, in_a_step: bool) -> None:
-        self.view, self._flags = view, write_flags(DenseColumn(view))
-        n_turns = max(1, min(view.shape[0], -(-view.nbytes // _CHECKED_IN_A_STEP))) if in_a_step else 1
-        is_watched = view.nbytes and may_change(DenseColumn(view))
-        self._turns = [view.as_stored().sliced([slice(k, None, n_turns)]) for k in range(n_turns) if is_watched]
-        self._checksums = itertools.cycle(list(zip(self._turns, map(_checksum, self._turns))))
+    def __init__(self, view: View) -> None:
+        self._view, is_exposed = view, can_change(view)
+        self._bytes = _stored_bytes(view).copy() if is_exposed and is_small(view) else None
+        self._held = held(view) if is_exposed and not is_small(view) else None
+        self._flags = write_flags(DenseColumn(view))
 
     def is_unchanged(self) -> bool:
-        if not are_as_noted(self._flags):
-            return False
-        if not self._turns:
-            return True
-        if len(self._turns) > 1:
-            warn_once(
-                f"A statistic of {self.view} is used in each step, and that array may be written to. Each call checks "
-                f"{format_size(_CHECKED_IN_A_STEP)} of it, so a change to a few rows may go unseen for "
-                f"{len(self._turns)} calls. Mark it read-only, or call set_value after such a change.",
-                about=f"statistics of {self.view}",
-            )
-        rows, checksum = next(self._checksums)
-        return _checksum(rows) == checksum
+        if self._held:
+            return not any(array.flags.writeable for array, _ in self._flags)
+        if self._bytes is not None:
+            return np.array_equal(self._bytes, _stored_bytes(self._view))
+        return are_as_noted(self._flags)
 
 
-def _checksum(view: View) -> int:
-    checksum, array, step = 0, view.in_memory, max(1, MiB // view.row_bytes)
-    for _, values in scan(view) if array is None else ((k, array[k : k + step]) for k in range(0, len(array), step)):
-        checksum = crc32(np.ascontiguousarray(values).reshape(-1).view(np.uint8), checksum)
-    return checksum
+def _stored_bytes(view: View) -> np.ndarray:
+    values = read_rows(view.as_stored(), range(view.shape[0])) if view.in_memory is None else view.in_memory
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8)
 
 
 @stable_name
 class Remembered:
-    """The results of one pass. `in_a_step`: the function is called for each batch, so it can't check all the rows."""
+    """The results of one pass. `in_a_step`: the function is called for each batch, so it can't afford a pass each."""
 
     def __init__(self, datasets: list[Dataset], in_a_step: bool) -> None:
         self.datasets, self._in_a_step = datasets, in_a_step
-        self._witnesses: list[_Witness] = []
-        self._values: list[Any] | None = None
+        self.forget()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Remembered, (self.datasets, self._in_a_step)
 
+    def forget(self) -> None:
+        self._witnesses: list[_Witness] = []
+        self._values: list[Any] | None = None
+
     def values(self, compute: Callable[[], list[Any]]) -> list[Any]:
-        pairs = zip(self.datasets, self._witnesses)
-        if self._values is None or not all(each.view is seen.view and seen.is_unchanged() for each, seen in pairs):
-            self._values, self._witnesses = None, []
+        if self._values is None or not all(witness.is_unchanged() for witness in self._witnesses):
+            self.forget()
             values = compute()
             limit = min(filter(None, [_LARGEST_KEPT, *(each.configured_limit for each in self.datasets)]))
-            if sum(value.size * value.itemsize for value in values) > limit:
+            is_worth_keeping = sum(value.size * value.itemsize for value in values) <= limit
+            if not (is_worth_keeping and all(self._may_rely_on(dataset.view) for dataset in self.datasets)):
                 return values
-            self._witnesses = [_Witness(dataset.view, self._in_a_step) for dataset in self.datasets]
-            self._values = values
+            self._witnesses, self._values = [_Witness(dataset.view) for dataset in self.datasets], values
+            for dataset in self.datasets:
+                dataset.statistics.add(self)
         return [value.copy() for value in self._values]  # the graph may write to them
+
+    def _may_rely_on(self, view: View) -> bool:
+        """A function on whole sets makes its pass again, rather than hold the user's array."""
+        if not can_change(view) or is_small(view):
+            return True
+        if self._in_a_step and not can_be_held(view):
+            warn_once(
+                f"A statistic of {view} is used in each step, and that array may be written to. So each step reads all "
+                "of it. Open it read-only, or pass its path.",
+                about=f"statistics of {view}",
+            )
+        return self._in_a_step and can_be_held(view)

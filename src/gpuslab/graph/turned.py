@@ -62,7 +62,8 @@ class Turned(Dataset):
 def _along(view: View, shape: tuple[int, ...], axis: int) -> View:
     source, array = view.source, view.in_memory
     if array is not None and (shape == view.shape or array.flags.c_contiguous):
-        return viewing(np.moveaxis(array.reshape(shape), axis, 0), source.borrowed, view.casts)
+        turned = viewing(np.moveaxis(array.reshape(shape), axis, 0), source.borrowed, view.casts)
+        return dataclasses.replace(turned, hold=view.hold)
     if (
         shape == view.shape
         and (hasattr(source, "permuted") or source.chunks)

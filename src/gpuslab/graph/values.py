@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 
 from gpuslab.device.backends.choice import backend_for
-from gpuslab.errors import WrongTypeError, warn_once
+from gpuslab.errors import TooLargeError, WrongTypeError
 from gpuslab.graph.dataset import Dataset
 from gpuslab.graph.manners import Manners
 from gpuslab.loader.lazy import BorrowedValue
 from gpuslab.loader.opening import open_view
 from gpuslab.loader.private_copy import PrivateCopy
-from gpuslab.loader.snapshot import can_change, copied, is_affordable
+from gpuslab.loader.snapshot import can_be_held, can_change, copied, held, is_affordable, is_small
 from gpuslab.sources.view import View
 
 
@@ -23,9 +24,9 @@ def value_of(dataset: Dataset, borrow: bool) -> Any:
     if not borrow:
         return PrivateCopy(view)
     if manners.exemption:  # a program written for Theano may write to it: a download, or the variable's own array
-        if not is_on_host(view, manners):
+        if not is_on_host(view, manners) and (not can_change(view) or is_small(view) or can_be_held(view)):
             return PrivateCopy(view)
-        if view.plain_array is not None and view.source.borrowed:
+        if view.plain_array is not None and view.is_borrowed and is_on_host(view, manners):
             return view.plain_array
     return BorrowedValue(view)
 
@@ -62,15 +63,12 @@ def is_on_host(view: View, manners: Manners) -> bool:
 
 
 def as_theano_keeps(view: View, manners: Manners) -> View:
-    """For `borrow=False` under gpuslab.auto: a copy of all that the program could change, where RAM allows."""
+    """For `borrow=False` under gpuslab.auto: a copy of all that the program could change, or else a hold on it."""
+    view = dataclasses.replace(view, borrower=None)
     if not (can_change(view) or (view.source.borrowed and view.in_memory is not None)):
         return view
     if is_affordable(view):
         return copied(view, borrowed=is_on_host(view, manners))  # there, get_value(borrow=True) lends it
-    if can_change(view):
-        warn_once(
-            f"{view} is too large to be copied, so the variable will follow any change that you make to it. "
-            "Pass borrow=True if you make none.",
-            about=f"a copy of {view}",
-        )
-    return view
+    if can_change(view) and not can_be_held(view):
+        raise TooLargeError(f"{view} is writable, and too large to be copied. Open it read-only, or pass borrow=True.")
+    return held(view) if can_change(view) else view

@@ -1,122 +1,150 @@
-"""The memory of a private copy, which holds only the rows that were asked for."""
+"""The memory of a private copy: address space for all of it, which is filled at its first write."""
 
 from __future__ import annotations
 
+import gc
 import mmap
 import threading
 import weakref
+from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
-from gpuslab.columns.checksums import row_checksums
 from gpuslab.columns.dense import DenseColumn
 from gpuslab.common.cached import cached_property
 from gpuslab.common.ram import require_ram
-from gpuslab.common.rows import as_slice, true_runs
+from gpuslab.common.rows import as_slice
 from gpuslab.common.sizes import MiB
-from gpuslab.errors import TooLargeError
+from gpuslab.errors import ReadOnlyError, TooLargeError
 from gpuslab.io.reads import read_samples
+from gpuslab.loader.lent_rows import LentRows
 from gpuslab.loader.snapshot import Snapshot
+from gpuslab.sources.large_npy import MAP_NORESERVE
+from gpuslab.sources.view import View
 
 _TRIM_BYTES = 64 * MiB
-_MAP_NORESERVE = 0x4000  # which `mmap` names only from Python 3.13
 _REMEDY = "To change data that is larger than RAM, write a new file with gpuslab.create."
 
 
-class CopiedRows:
-    """Address space for a whole array, which is lent as real ndarrays, so that any write to them is kept.
+class Borrower:
+    """Whoever borrowed a part of the copy while it was lazy. It lives as long as the view that it was given."""
 
-    Nothing tells of such a write, so each row has the checksum that it was read with. Rows that are unchanged and
-    no longer lent are given up again, and a loop over a large array takes bounded memory.
+    def __init__(self, part: Any, axes: tuple[range, ...]) -> None:
+        self.part, self.axes = part, axes
+        self.follow: Callable[[View], None] | None = None  # takes the real copy, once there is one
+
+
+class _Loan(NamedTuple):
+    rows: range
+    memory: weakref.ref[np.ndarray]  # lives as long as any view of the rows
+    given: weakref.ref[LentRows]
+
+
+class CopiedRows:
+    """What a private copy and its slices share.
+
+    Attributes:
+        snapshot: Where the values are until the first write. None from then on.
+        parts: The private copy and its slices, as far as they live. No other rows can be reached.
     """
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.snapshot, self._stored = snapshot, snapshot.view
-        self.whole: np.ndarray | None = None  # once every row was asked for together
-        self._loans: list[tuple[weakref.ref[np.ndarray], range]] = []
-        self._held_bytes, self._trim_at = 0, _TRIM_BYTES
-        self._lock = threading.Lock()
+    def __init__(self, view: View) -> None:
+        self._loans: list[_Loan] = []
+        self.snapshot: Snapshot | None = Snapshot(view)
+        self.parts: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.borrowers: weakref.WeakSet[Borrower] = weakref.WeakSet()
+        self.name, self.row_bytes, self._shape, self._dtype = str(view), view.row_bytes, view.shape, view.dtype
+        self._real: np.ndarray | None = None
+        self._lent_bytes = 0
+        self._lock = threading.RLock()
+
+    def __del__(self) -> None:
+        self._unlock_loans()
 
     @cached_property
     def _memory(self) -> mmap.mmap:
         try:
-            return mmap.mmap(-1, max(1, self._stored.nbytes), mmap.MAP_PRIVATE | _MAP_NORESERVE)
+            return mmap.mmap(-1, max(1, self._shape[0] * self.row_bytes), mmap.MAP_PRIVATE | MAP_NORESERVE)
         except OSError as error:
-            raise TooLargeError(f"There is no address space for a copy of {self._stored}. {_REMEDY}") from error
+            raise TooLargeError(f"There is no address space for a copy of {self.name}. {_REMEDY}") from error
 
-    @cached_property
-    def _checksums(self) -> np.ndarray:
-        """0 for a row that is absent. It takes memory only where it is written to."""
-        n_rows = self._stored.shape[0]
-        return np.frombuffer(mmap.mmap(-1, 8 * max(1, n_rows), mmap.MAP_PRIVATE | _MAP_NORESERVE), np.uint64)[:n_rows]
+    def array(self) -> np.ndarray:
+        """All of it. Until it is real, each call gives a new object, which every view of it keeps alive."""
+        return self._real if self._real is not None else np.ndarray(self._shape, self._dtype, self._memory)
 
-    def _array(self) -> np.ndarray:
-        """A new object, which every view of it keeps alive."""
-        return np.ndarray(self._stored.shape, self._stored.dtype, self._memory)
-
-    def lend(self, rows: range) -> np.ndarray:
-        """An array of the whole shape, of which only these rows may be used."""
+    def lend(self, rows: range, choose: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """The view that `choose` takes of the array. It lies within these consecutive rows, and is read now."""
         with self._lock:
-            return self._new_loan(rows) if self.whole is None else self.whole
+            array = self.array()
+            if self.snapshot is None:
+                return choose(array)
+            if self._lent_bytes > _TRIM_BYTES + len(self._loans) * mmap.PAGESIZE // 2:
+                self._trim()
+            require_ram(len(rows) * self.row_bytes, f"A copy of this much of {self.name}", _REMEDY)
+            self._fill(array, rows)
+            given = LentRows.of(choose(array), self)
+            self._loans.append(_Loan(rows, weakref.ref(array), weakref.ref(given)))
+            self._lent_bytes += max(mmap.PAGESIZE, len(rows) * self.row_bytes)
+            return given
 
-    def _new_loan(self, rows: range) -> np.ndarray:
-        if self._held_bytes + 1024 * len(self._loans) > self._trim_at:
-            self._trim()
-            require_ram(self._held_bytes, f"Changing more of {self._stored}", _REMEDY)
-        array, is_whole = self._array(), len(rows) == self._stored.shape[0]
-        if array.size and rows:
-            self._fill(array, rows if rows.step > 0 else rows[::-1], is_whole)
-        if is_whole or not array.size:
-            self.whole = array
-        else:
-            self._loans.append((weakref.ref(array), rows))
-        return array
+    def rows_in_reach(self) -> list[range]:
+        """Ascending runs of rows, the longest first, without those that lie within it."""
+        ascending = {rows if rows.step > 0 else rows[::-1] for rows in (part._rows for part in self.parts.values())}
+        longest = max(ascending, key=len, default=range(0))
+        is_run = longest.step == 1
+        return [
+            longest,
+            *(r for r in ascending - {longest} if r and not (is_run and r[0] in longest and r[-1] in longest)),
+        ]
 
-    def _fill(self, array: np.ndarray, rows: range, is_whole: bool) -> None:
-        runs = [rows]
-        if self._held_bytes:
-            runs = [rows[start:stop] for start, stop in true_runs(self._checksums[as_slice(rows)] == 0)]
-        require_ram(sum(map(len, runs)) * self._stored.row_bytes, f"A copy of this much of {self._stored}", _REMEDY)
-        for run in runs:
-            column, place = DenseColumn(self.snapshot.checked()), as_slice(run)
-            if run.step == 1:
-                read_samples(column, run, array[place])
-            else:
-                array[place] = read_samples(column, run)
-            if not is_whole:
-                self._checksums[place] = row_checksums(array[place], len(run))
-            self._held_bytes += len(run) * self._stored.row_bytes
-
-    def is_as_stored(self, rows: range) -> bool:
-        """Whether these rows may be read from the snapshot instead."""
+    def make_real(self) -> None:
+        """Reads all rows that can still be reached. From now on they may be written to."""
         with self._lock:
-            if self.whole is not None or not self._held_bytes:
-                return self.whole is None
-            self._trim()
-            held = np.flatnonzero(self._checksums[as_slice(rows)]) * rows.step + rows.start
-            return not self._are_changed(held).any()
+            if self.snapshot is None:
+                return
+            if not self.may_change():
+                gc.collect()  # a feed that has been dropped
+                self._require_no_borrower()
+            runs, array = self.rows_in_reach(), self.array()
+            require_ram(min(sum(map(len, runs)), len(array)) * self.row_bytes, f"Changing {self.name}", _REMEDY)
+            for rows in runs:
+                self._fill(array, rows)
+            self._real, self.snapshot = array, None
+            self._unlock_loans()
+            for borrower in list(self.borrowers):
+                if borrower.follow:
+                    borrower.follow(borrower.part._view)
 
-    def _are_changed(self, rows: np.ndarray) -> np.ndarray:
-        array, changed = self._array(), np.zeros(len(rows), bool)
-        step = max(1, MiB // self._stored.row_bytes)
-        for start in range(0, len(rows), step):
-            some = rows[start : start + step]
-            changed[start : start + step] = row_checksums(array[some], len(some)) != self._checksums[some]
-        return changed
+    def may_change(self) -> bool:
+        return all(borrower.follow for borrower in self.borrowers)
+
+    def _require_no_borrower(self) -> None:
+        if not self.may_change():
+            raise ReadOnlyError(
+                f"This copy of {self.name} was passed to a feed or to open before its first write, and they would miss "
+                "the change. Pass them numpy.asarray(copy) instead."
+            )
+
+    def _fill(self, array: np.ndarray, rows: range) -> None:
+        assert self.snapshot is not None
+        column = DenseColumn(self.snapshot.checked())
+        if rows and self.row_bytes and rows.step == 1:
+            read_samples(column, rows, array[as_slice(rows)])
+        elif rows and self.row_bytes:
+            array[as_slice(rows)] = read_samples(column, rows)
+
+    def _unlock_loans(self) -> None:
+        for loan in self._loans:
+            if (given := loan.given()) is not None:
+                given.flags.writeable = True
+        self._loans = []
 
     def _trim(self) -> None:
-        self._loans = [(array, rows) for array, rows in self._loans if array() is not None]
-        is_kept, row_bytes = np.zeros(self._stored.shape[0], bool), self._stored.row_bytes
-        for _, rows in self._loans:
-            is_kept[as_slice(rows)] = True
-        held = np.flatnonzero(self._checksums)
-        returned = held[~is_kept[held]]
-        is_changed = self._are_changed(returned)
-        is_kept[returned[is_changed]] = True
-        self._checksums[returned[~is_changed]] = 0
-        for start, stop in true_runs(~is_kept):
-            first, end = -(-start * row_bytes // mmap.PAGESIZE), stop * row_bytes // mmap.PAGESIZE
+        """Frees the rows that are no longer lent, so that a loop over a large array takes bounded memory."""
+        self._loans = [loan for loan in self._loans if loan.memory() is not None]
+        self._lent_bytes, start = 0, 0
+        for rows in sorted([*(loan.rows for loan in self._loans), range(self._shape[0], 0)], key=lambda run: run.start):
+            first, end = -(-start * self.row_bytes // mmap.PAGESIZE), rows.start * self.row_bytes // mmap.PAGESIZE
             if first < end:
                 self._memory.madvise(mmap.MADV_DONTNEED, first * mmap.PAGESIZE, (end - first) * mmap.PAGESIZE)
-        self._held_bytes = int(is_kept.sum()) * row_bytes
-        self._trim_at = max(_TRIM_BYTES, 2 * (self._held_bytes + 1024 * len(self._loans)))
+            start = max(start, rows.stop)

@@ -111,6 +111,10 @@ class LazyArray(Looks):
             return getattr(np.asarray(self), name)
         return lambda *arguments, **options: getattr(np.asarray(self), name)(*arguments, **options)
 
+    def _borrowed_view(self) -> View:
+        """The view for whoever is to follow this array."""
+        return self._view
+
     def _writable(self) -> np.ndarray:
         raise ReadOnlyError(
             f"{self._view} is read-only. Change a copy (numpy.array(rows)), or swap a variable's data with set_value."

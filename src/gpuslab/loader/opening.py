@@ -22,7 +22,7 @@ def open_view(data: Any, key: str | None = None, *, dtype: Any = None, borrow: b
         data = data.get_value(borrow=True)
     if isinstance(data, LazyArray):
         chosen.refuse("key field axis split stored_dtype shape offset", "This array is already open")
-        view = data._view
+        view = data._borrowed_view() if borrow else data._view
         if view.location and may_lack_chunks(view) and not view.location.options.strict:
             chosen.refuse("strict", "This array is already open")
         if chosen.unpack and chosen.unpack != WHERE_PACKED and not _was_opened_unpacked(view):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
 from typing import Any, cast
@@ -13,18 +14,18 @@ from gpuslab.common.sizes import MiB
 from gpuslab.errors import UnreadableError
 from gpuslab.io.reads import read_rows
 from gpuslab.sources.derived import Derived
-from gpuslab.sources.memory import MemorySource, is_writable
+from gpuslab.sources.holds import Hold
+from gpuslab.sources.memory import MemorySource, aliases_under, is_of_ndarrays, is_writable
 from gpuslab.sources.open_in_turn import OpenInTurn
 from gpuslab.sources.sparse import ScipyMatrix
 from gpuslab.sources.view import View
 from gpuslab.sources.windows import Windows
 
 _COPIED_UP_TO = 16 * MiB
-_PLACES = np.random.PCG64(0).random_raw(4096)
 
 
 def can_change(view: View) -> bool:
-    return view.source.borrowed and is_writable(view.source)
+    return view.is_borrowed and is_writable(view.source)
 
 
 def is_affordable(view: View) -> bool:
@@ -34,13 +35,13 @@ def is_affordable(view: View) -> bool:
 
 def copied(view: View, borrowed: bool = False) -> View:
     """The same values, from a new ndarray."""
-    stored, held = view.as_stored(), view.held_array
+    stored, given = view.as_stored(), view.held_array
     require_ram(stored.nbytes, f"A private copy of {view}", "Pass borrow=True to use the array where it is.")
-    if held is None:
+    if given is None:
         array = read_rows(stored, range(view.shape[0]))
     else:
-        array = np.empty(held.shape, held.dtype)
-        MemorySource(held).read(0, len(held), array)
+        array = np.empty(given.shape, given.dtype)
+        MemorySource(given).read(0, len(given), array)
     return viewing(array, borrowed, view.casts)
 
 
@@ -61,32 +62,49 @@ def viewing(array: np.ndarray, borrowed: bool, casts: tuple[np.dtype, ...]) -> V
     return View(MemorySource(array, borrowed), None, tuple(map(range, array.shape)), frozenset(), casts)
 
 
-def _arrays_in_ram(view: View) -> list[np.ndarray]:
-    if isinstance(view.source, Derived):
-        return [array for each in view.source.views if each.source.borrowed for array in _arrays_in_ram(each)]
-    return [] if view.in_memory is None else [view.in_memory]
+def is_small(view: View) -> bool:
+    """Whether a copy of it is made rather than owed."""
+    return view.as_stored().nbytes <= _COPIED_UP_TO
+
+
+def can_be_held(view: View) -> bool:
+    return is_of_ndarrays(view.source)
+
+
+def held(view: View) -> View:
+    """The same view, which holds the ndarrays under it read-only for as long as it or a slice of it lives."""
+    source: Any = view.source
+    arrays = [*aliases_under(source), *([] if view.in_memory is None else [view.in_memory])]
+    if isinstance(source, MemorySource):
+        source = source.as_of_now()
+    elif isinstance(source, ScipyMatrix):  # whose methods replace its arrays
+        source = ScipyMatrix(copy.copy(source.matrix), is_transposed=source.is_transposed)
+    return dataclasses.replace(view, source=source, hold=Hold(arrays))
 
 
 class Snapshot:
-    """A small ndarray or memmap is copied. Of a large ndarray some values are, so that a change can be refused."""
+    """A view's values as they are now. Of what can change, a small array is copied and a large one is held."""
 
     def __init__(self, view: View) -> None:
         under = view.source.borrowed_sources if isinstance(view.source, Derived) else ()
         if under and sum(math.prod(each.shape) * each.dtype.itemsize for each in under) <= _COPIED_UP_TO:
             view = detached(view)
-        is_exposed = view.held_array is not None and view.nbytes > 0 and can_change(view)
-        self.view = copied(view) if is_exposed and view.as_stored().nbytes <= _COPIED_UP_TO else view
-        self._sample = self._sampled() if can_change(self.view) else None
-
-    def _sampled(self) -> list[bytes]:
-        arrays = [array for array in _arrays_in_ram(self.view) if array.size]
-        places = _PLACES[: max(16, len(_PLACES) // max(1, len(arrays)))]
-        return [a[np.unravel_index((places % np.uint64(a.size)).astype(np.intp), a.shape)].tobytes() for a in arrays]
+        if is_small(view) and (can_change(view) or (view.source.borrowed and view.in_memory is not None)):
+            view = copied(view)
+        elif can_change(view) and can_be_held(view):
+            view = held(view)
+        self.view = dataclasses.replace(view, borrower=None)
 
     def checked(self) -> View:
-        if self._sample is not None and self._sample != self._sampled():
+        view = self.view
+        if view.source.borrowed and not can_be_held(view):
             raise UnreadableError(
-                f"{self.view} has changed since get_value(), and was too large to be copied then. "
+                f"{view} may have changed since get_value(): it is writable, and too large to have been copied then. "
+                "Write get_value(borrow=True) to read it as it is now, or open it read-only."
+            )
+        if view.source.borrowed and any(array.flags.writeable for array in aliases_under(view.source)):
+            raise UnreadableError(
+                f"{view} has been made writable since get_value(), and was not copied then. "
                 "Write get_value().copy() to keep the old values, or get_value(borrow=True) to follow the array."
             )
-        return self.view
+        return view

@@ -15,8 +15,9 @@ from gpuslab.sources import mapped
 from gpuslab.sources.absent import AbsentSource
 from gpuslab.sources.derived import Derived
 from gpuslab.sources.files import OpenFile
+from gpuslab.sources.holds import is_writable_unless_held
 from gpuslab.sources.protocol import Details
-from gpuslab.sources.versions import FileVersion, changed
+from gpuslab.sources.versions import FileVersion, Versions
 
 
 @stable_name
@@ -31,10 +32,22 @@ class MemorySource:
         self.aliases = _aliases_of(array)
         self.mapping = _mapping_under(array)
         self.name = "an ndarray" if self.mapping is None else f"a memmap of {self.mapping.filename}"
-        self._version = None
-        if self.mapping is not None and self.mapping.mode == "r" and self.mapping.filename:
-            with contextlib.suppress(OSError):  # it was deleted or renamed since it was mapped
-                self._version = FileVersion.of(os.stat(self.mapping.filename))
+        self._version: FileVersion | None = None
+        if self.mapping is not None and self.mapping.mode in ("r", "c"):
+            self._note_version()
+
+    def _note_version(self) -> None:
+        if self._version is None and self.mapping is not None and self.mapping.filename:
+            # It may have been deleted or renamed since it was mapped.
+            with contextlib.suppress(OSError), open(self.mapping.filename, "rb") as file:
+                self._version = FileVersion.with_checksum(file.fileno(), Versions(checksum_bytes=1))
+
+    def as_of_now(self) -> MemorySource:
+        """The same array, for which any later change of its file is an error, whatever the memmap's mode."""
+        source = object.__new__(MemorySource)
+        vars(source).update(vars(self))
+        source._note_version()
+        return source
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
         self.gather(slice(start, stop), out)
@@ -59,11 +72,12 @@ class MemorySource:
         if self._version:
             path = str(self.mapping.filename)
             try:
-                now = FileVersion.of(os.stat(path))
+                status = os.stat(path)
             except OSError:
                 return
-            if now.inode == self._version.inode and now.modified != self._version.modified:
-                raise changed(path, "written to")
+            if status.st_ino == self._version.inode and not self._version.describes(status):
+                with open(path, "rb") as file:
+                    self._version = self._version.confirmed(file.fileno(), path)
 
     def permuted(self, order: Sequence[int]) -> MemorySource:
         permuted = MemorySource(self.array.transpose(order), self.borrowed)
@@ -94,7 +108,14 @@ def is_writable(source: Any) -> bool:
     if isinstance(source, Derived):
         return any(map(is_writable, source.borrowed_sources))
     held = array_under(source)
-    return held is None or any(array.flags.writeable for array in held.aliases)
+    return held is None or any(map(is_writable_unless_held, held.aliases))
+
+
+def is_of_ndarrays(source: Any) -> bool:
+    """Whether all that the user holds of a borrowed source is ndarrays."""
+    if isinstance(source, Derived):
+        return all(map(is_of_ndarrays, source.borrowed_sources))
+    return array_under(source) is not None
 
 
 def aliases_under(source: Any) -> list[np.ndarray]:

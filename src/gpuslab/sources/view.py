@@ -18,6 +18,7 @@ from gpuslab.sources.absent import AbsentSource
 from gpuslab.sources.composite import Picked
 from gpuslab.sources.derived import Derived
 from gpuslab.sources.detect import open_source
+from gpuslab.sources.holds import Hold
 from gpuslab.sources.memory import MemorySource
 from gpuslab.sources.names import is_url, without_secrets
 from gpuslab.sources.options import Location, Options
@@ -32,6 +33,8 @@ class View:
     axes: tuple[range, ...]  # the stored positions taken, for each stored axis
     dropped: frozenset[int]  # stored axes that an integer index removed
     casts: tuple[np.dtype, ...]  # applied in turn; all but the last lose precision, or they would be left out
+    hold: Hold | None = None  # keeps the borrowed arrays under it read-only, so that it can't change
+    borrower: Any = None  # where it is a private copy's, which was borrowed before its first write
 
     @classmethod
     def of(cls, data: Any, options: Options) -> View:
@@ -53,6 +56,11 @@ class View:
     @classmethod
     def whole(cls, source: Any, location: Location | None = None) -> View:
         return cls(source, location, tuple(map(range, source.shape)), frozenset(), (_plain(source.dtype),))
+
+    @property
+    def is_borrowed(self) -> bool:
+        """Whether the user has it too, and may write to it."""
+        return self.source.borrowed and self.hold is None
 
     @property
     def kept_axes(self) -> list[int]:

@@ -1,0 +1,44 @@
+"""Holding the user's ndarrays read-only, for as long as gpuslab relies on their values."""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import threading
+import weakref
+from typing import Sequence
+
+import numpy as np
+
+_FLAGS_OFFSET = object.__basicsize__ + 6 * ctypes.sizeof(ctypes.c_void_p)  # in NumPy's PyArrayObject
+_WRITEABLE = 0x400
+
+_lock = threading.RLock()
+_n_holds: collections.Counter[int] = collections.Counter()  # by the id of an array that is otherwise writable
+
+
+class Hold:
+    """While it lives, a write to these arrays raises."""
+
+    def __init__(self, arrays: Sequence[np.ndarray]) -> None:
+        with _lock:
+            held = [array for array in arrays if is_writable_unless_held(array)]
+            weakref.finalize(self, _release, held).atexit = False
+            for array in held:
+                _n_holds[id(array)] += 1
+                array.flags.writeable = False
+
+
+def is_writable_unless_held(array: np.ndarray) -> bool:
+    with _lock:
+        return array.flags.writeable or id(array) in _n_holds
+
+
+def _release(arrays: Sequence[np.ndarray]) -> None:
+    with _lock:
+        for array in arrays:
+            _n_holds[id(array)] -= 1
+            if _n_holds[id(array)] <= 0:
+                del _n_holds[id(array)]
+                # NumPy refuses to set the flag again on an array that it doesn't own, such as one from a pickle.
+                ctypes.c_int.from_address(id(array) + _FLAGS_OFFSET).value |= _WRITEABLE
