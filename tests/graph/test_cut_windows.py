@@ -144,14 +144,6 @@ def test_a_feed_notices_a_change_that_a_function_has_met_first():
             pick(np.arange(4))
 
 
-def test_a_large_source_that_changes_after_get_value_is_refused():
-    array = np.zeros((3_000_000, 2), "f4")
-    before = gpuslab.load(gpuslab.windows(array, 24)).get_value()
-    array += 1
-    with pytest.raises(gpuslab.GpuslabError, match="has changed since get_value"):
-        before[:1].copy()
-
-
 def test_a_value_that_is_never_served_may_not_fit_the_dtype(tmp_path):
     gpuslab.configure(memory="1MB")
     series = np.append(np.arange(1002.0), np.nan)

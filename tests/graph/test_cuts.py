@@ -45,6 +45,20 @@ def test_the_gradient_of_an_extreme_needs_no_equal_roundings(monkeypatch, reduce
     assert_close(gradient(gpuslab.load(X, memory=X.nbytes // 4)), gradient(theano.shared(X)))
 
 
+def test_a_total_that_a_scan_uses_by_closure_takes_one_pass():
+    weights = theano.shared(np.ones(6, "float32"))
+
+    def results(x):
+        rows = x[1:]
+        covariance = rows.T.dot(rows)
+        cost = scan(lambda k: (covariance[k] * weights).max(), T.arange(6)).sum()
+        return theano.function([], [cost, covariance, theano.grad(cost, weights)])
+
+    ours = results(gpuslab.load(X, memory=X.nbytes // 4))
+    assert_close(ours(), results(theano.shared(X))())
+    assert sum(hasattr(node.op, "work") for node in ours.maker.fgraph.apply_nodes) == 1
+
+
 def test_rows_that_share_the_maximum_all_get_its_gradient():
     weights = theano.shared(np.ones(6, "float32"))
     data = read_only(np.minimum(X, 1))

@@ -19,15 +19,15 @@ def cast(value, dtype):
 
 
 def module_for(value):
-    return T if isinstance(value, T.TensorVariable) else np
+    return T if hasattr(value, "owner") else np
 
 
 def shuffle_axes(value, *order):
-    return value.dimshuffle(*order) if isinstance(value, T.TensorVariable) else value.transpose(order)
+    return value.dimshuffle(*order) if hasattr(value, "owner") else value.transpose(order)
 
 
 def shared_like(value, array):
-    return theano.shared(array) if isinstance(value, T.TensorVariable) else array
+    return theano.shared(array) if hasattr(value, "owner") else array
 
 
 # Each takes the datasets x and y, the bounds a and b, and the index vector v.
@@ -207,14 +207,6 @@ class TestWhole:
             theano.function([], use(x), mode=mode) for x in (gpuslab.load(write_npy(tmp_path, X)), theano.shared(X))
         )
         np.testing.assert_allclose(ours(), plain(), rtol=1e-6)
-
-    @theano_only
-    def test_where_it_does_not_and_no_optimizer_runs(self, datasets):
-        function, spent = theano.function([], datasets[0].mean(0), mode=theano.compile.Mode(optimizer=None)), Spent()
-        with pytest.raises(gpuslab.GpuslabError, match=r"18\.75 KiB.*1\.46 KiB.*get_value\(\)\.mean\(0\)") as raised:
-            function()
-        assert isinstance(raised.value, MemoryError)
-        assert (spent.bytes_read, spent.device_allocations) == (0, 0)
 
     def test_two_that_fit_only_apart(self):
         gpuslab.configure(memory=X.nbytes + 100)

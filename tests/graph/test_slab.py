@@ -385,8 +385,5 @@ def test_any_dataset_format_budget_and_accesses(data):
                 with pytest.raises(gpuslab.GpuslabError, match="budget"):
                     call()
             else:
-                held_before = ledger().held_bytes()
                 assert_same(call(), wanted_rows)
-                # A result that was kept uses no slab, and a slab meets a lower budget only at its next use.
-                most = max(budget, held_before) if access == "whole" else budget
-                assert wanted_rows.size == 0 or ledger().held_bytes() <= most
+                assert wanted_rows.size == 0 or ledger().held_bytes() <= budget

@@ -180,6 +180,12 @@ class Ledger:
                     self._measured = settings.revision(), min(self._free_at_first_use(), self._measure())
                 self._make_room(None, 0, self._shares())
 
+    def keep_to_the_budget(self) -> None:
+        """Free the slabs that a lower budget has no room for. Otherwise each goes at the next use of any."""
+        with self.lock:
+            if (held := self.held_bytes()) and held > self.budget():
+                self._make_room(None, 0, self._shares())
+
     def release_slabs(self) -> None:
         """Free all slabs for an array of the model's. They come back in what is free then."""
         with self.lock:

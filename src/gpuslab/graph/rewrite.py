@@ -12,12 +12,14 @@ from gpuslab.graph.containers import dataset_of
 from gpuslab.graph.dataset import Dataset
 from gpuslab.graph.estimate.forecast import forecast
 from gpuslab.graph.extremes import with_maxima_by_position, with_true_minima
-from gpuslab.graph.lazy_ops import ConstantSlice, Data, Indexes, data_of
+from gpuslab.graph.lazy_ops import Indexes, data_of
 from gpuslab.graph.passes import served_from_slabs
 from gpuslab.graph.preparation import with_composites_expanded, with_fewer_passes
 from gpuslab.graph.residence import NeededWhole, make_resident, may_become_resident
-from gpuslab.graph.scans import datasets_in, with_scans_rewritten
+from gpuslab.graph.scan_totals import with_totals_outside_scans
+from gpuslab.graph.scans import datasets_in, with_scans_rewritten, without_unused_scan_outputs
 from gpuslab.graph.stabilising import with_stable_reductions
+from gpuslab.graph.stock_graph import with_stock_ops
 from gpuslab.graph.turning import with_batches_on_any_axis, with_long_rows_turned, with_time_major_sets
 
 
@@ -27,29 +29,12 @@ class RefusedUpdateError(ReadOnlyError, AssertionError):
 
 def rewrite(outputs: Variables, kept: list[Any], movable: Collection[Dataset]) -> Variables:
     """`kept` is given what the new Ops refer to weakly. The `movable` datasets may raise `NeededWhole`."""
-    outputs = with_composites_expanded(with_batches_on_any_axis(with_long_rows_turned(rebuilt(outputs, _as_stock))))
-    outputs = with_scans_rewritten(with_time_major_sets(outputs), partial(rewrite, kept=kept, movable=movable))
+    outputs = with_composites_expanded(with_batches_on_any_axis(with_long_rows_turned(with_stock_ops(outputs))))
+    outputs = with_time_major_sets(with_totals_outside_scans(without_unused_scan_outputs(outputs)))
+    outputs = with_scans_rewritten(outputs, partial(rewrite, kept=kept, movable=movable))
     kept += datasets_in(fw.nodes_of(outputs))
     outputs = with_maxima_by_position(with_true_minima(with_stable_reductions(outputs)))
     return served_from_slabs(with_fewer_passes(outputs), kept, movable)
-
-
-def _as_stock(node: fw.Apply, inputs: Variables) -> Variables | None:
-    """Leaves stock Ops and `Data` only, with no transfer and no `OpFromGraph` between a dataset and its uses."""
-    op, parent = node.op, inputs[0].owner if inputs else None
-    if parent and (type(op).__name__, type(parent.op).__name__) == ("HostFromGpu", "GpuFromHost"):
-        return parent.inputs
-    if type(op) is fw.OpFromGraph and any(each.owner and isinstance(each.owner.op, Data) for each in inputs):
-        inlined = fw.expanded(node.clone_with_new_inputs(inputs))
-        return inlined and rebuilt(inlined, _as_stock, {each: each for each in inputs})
-    if not isinstance(op, Indexes):
-        return None
-    # `givens` may have put something else in the parent's place. Then this is an ordinary slice of that.
-    if isinstance(op, ConstantSlice) and (
-        op.dataset.own_view or (parent and getattr(parent.op, "dataset", None) is op.dataset.parent)
-    ):
-        return [data_of(op.dataset, node.outputs[0].type)]
-    return fw.Apply(op.stock(), inputs, [node.outputs[0].type()]).outputs
 
 
 def _uses_datasets(graph: Any) -> bool:

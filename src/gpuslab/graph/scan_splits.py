@@ -77,6 +77,8 @@ def _over_time(node: fw.Apply, lazy: LazyVariables, analyse: Callable[..., LazyV
         if y in inner and (inner[y].laps > 1 or not inner[y].is_whole or _changes_rows(y, inner, sizes)):
             return None
         ways[places["outer_out_from_inner_out"][k]] = inner[y].axis + 1 if y in inner else ADD if y in sums else SAME
+    if set(ways.values()) == {SAME}:  # the step uses no values of the rows
+        return None
     axes = [cut[place].axis + lead[place] if place in cut else None for place in range(len(node.inputs))]
     if any(axis is not None and each.broadcastable[axis] for each, axis in zip(node.inputs, axes)):
         return None

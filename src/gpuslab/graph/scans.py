@@ -21,10 +21,25 @@ def datasets_in(nodes: list[fw.Apply]) -> set[Dataset]:
     return found
 
 
+def without_unused_scan_outputs(outputs: Variables) -> Variables:
+    """A gradient's scan has an output, as large as the dataset, for a gradient that nobody asked for."""
+    lazy = LazyVariables(outputs)
+    used = {*outputs, *(variable for node in lazy.nodes for variable in node.inputs)}
+
+    def prune(node: fw.Apply, inputs: Variables) -> Variables | None:
+        unused = [place for place, output in enumerate(node.outputs) if output not in used]
+        if not (isinstance(node.op, fw.Scan) and unused and any(map(lazy.is_whole, node.inputs))):
+            return None
+        inner_inputs, inner_outputs, inputs, places, op_for = fw.scan_parts(node.op, inputs, unused)
+        new = op_for(inner_inputs, inner_outputs)(*inputs, return_list=True)
+        return [new[places[place]] if place in places else output for place, output in enumerate(node.outputs)]
+
+    return rebuilt(outputs, prune)
+
+
 def with_scans_rewritten(outputs: Variables, rewrite: Callable[[Variables], Variables]) -> Variables:
     """Apply `rewrite` inside each scan, before Theano's own rewrites lift whole datasets out of the loop."""
     lazy = LazyVariables(outputs)
-    used = {*outputs, *(variable for node in lazy.nodes for variable in node.inputs)}
 
     def rewrite_scan(node: fw.Apply, inputs: Variables) -> Variables | None:
         op = node.op
@@ -34,9 +49,7 @@ def with_scans_rewritten(outputs: Variables, rewrite: Callable[[Variables], Vari
         streams = any(_is_streamed(each, lazy) for each in op.outer_seqs(node.inputs))
         if not datasets and not streams and not datasets_in(fw.nodes_of(fw.inner_outputs(op))):
             return None
-        # A gradient's scan has an output, as large as the dataset, for a gradient that nobody asked for.
-        unused = [place for place, output in enumerate(node.outputs) if output not in used]
-        inner_inputs, inner_outputs, inputs, places, op_for = fw.scan_parts(op, inputs, unused)
+        inner_inputs, inner_outputs, inputs, places, op_for = fw.scan_parts(op, inputs, [])
         n_fixed = len(op.outer_non_seqs(node.inputs))
         fixed = dict(zip(inner_inputs[len(inner_inputs) - n_fixed :], inputs[len(inputs) - n_fixed :]))
         inner_inputs, inputs = inner_inputs[: len(inner_inputs) - n_fixed], inputs[: len(inputs) - n_fixed]

@@ -9,6 +9,7 @@ import numpy as np
 from gpuslab.columns.borrowed import are_as_noted, write_flags
 from gpuslab.columns.dense import DenseColumn
 from gpuslab.common.sizes import MiB
+from gpuslab.device.ledger import ledger
 from gpuslab.errors import warn_once
 from gpuslab.graph.dataset import Dataset
 from gpuslab.io.reads import read_rows
@@ -67,6 +68,7 @@ class Remembered:
             self._witnesses, self._values = [_Witness(dataset.view) for dataset in self.datasets], values
             for dataset in self.datasets:
                 dataset.statistics.add(self)
+        ledger().keep_to_the_budget()  # which may have been lowered, and no slab is asked for anything
         return [value.copy() for value in self._values]  # the graph may write to them
 
     def _may_rely_on(self, view: View) -> bool:
