@@ -159,7 +159,7 @@ def test_what_is_needed_whole_becomes_an_ordinary_variable(run):
 
         ordered, volume, zeroed = shared(-X), shared(X.reshape(2, 500, 6)), shared(X)
         show(T.extra_ops.cpu_contiguous(ordered).eval(), volume[v, v, v].eval({v: [1] * 5000}))
-        zeroed.zero()
+        zeroed.zero() if getattr(theano.config, "device", "cpu") == "cpu" else zeroed.set_value(X * 0)
         show(zeroed[i].eval({i: 3}), data[i : i * 300].eval({i: 3}))
         show(T.sort(data.sum(1).astype("float64")).eval())
         assert not any(map(is_paged, [E, ordered, volume])) and is_paged(data) == is_paged(zeroed)
