@@ -24,7 +24,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpuslab
-from gpuslab import GpuslabError, GpuslabWarning
+from gpuslab import GpuslabError
 from tests import support
 from tests.support import FORMATS, PEAK_RSS, assert_same, examples, python_command, run_python, sample
 
@@ -112,8 +112,9 @@ class TestShards:
         (folder / "README.md").write_text("not a shard")
         for name in (folder, f"{folder}/part*.h5:/group/x", [folder / f"part{n}.h5" for n in (1, 2, 3, 10)]):
             assert_reads(pickle.loads(pickle.dumps(gpuslab.open(name))), X)
-        with pytest.warns(GpuslabWarning, match="10 before 2"):
-            assert_same(gpuslab.open(sorted(folder.glob("*.h5"))), np.concatenate([X[:20], X[30:], X[20:30]]))
+        assert_same(gpuslab.open(sorted(folder.glob("*.h5"))), np.concatenate([X[:20], X[30:], X[20:30]]))
+        with pytest.raises(GpuslabError, match="different orders"):
+            gpuslab.batches(folder, sorted(folder.glob("*.h5")), batch_size=2)
 
     def test_a_damaged_or_different_shard_is_not_skipped(self, tmp_path):
         folder = support.write_shards(tmp_path, X)
@@ -129,8 +130,8 @@ class TestShards:
             with h5py.File(tmp_path / f"{number}.h5", "w") as file:
                 file.create_dataset(key, data=X).attrs["scale_factor"] = scale
         for pattern in ("[01].h5", "[02].h5"):
-            with pytest.raises(GpuslabError, match="another name or packing"):
-                gpuslab.open(tmp_path / pattern)
+            with pytest.raises(GpuslabError, match=r"another (name|packing)"):
+                gpuslab.open(tmp_path / pattern, unpack=False)
 
     def test_ten_thousand(self, tmp_path):
         for number in range(10_000):
@@ -208,11 +209,11 @@ class TestHdf5:
         with tables.open_file(tmp_path / "x.h5") as file:
             assert_reads(gpuslab.open(file.root.x), X)
 
-    def test_netcdf_is_as_stored_and_says_so_once(self, tmp_path):
+    def test_netcdf(self, tmp_path):
         encoding = {"x": {"dtype": "int16", "scale_factor": 0.5, "add_offset": 1.0, "_FillValue": -7}}
         xarray.Dataset({"x": (("t", "a", "b"), X)}).to_netcdf(tmp_path / "x.nc", encoding=encoding)
-        with pytest.warns(GpuslabWarning, match=r"x == -7 as missing, and then compute x \* 0.5 \+ 1.0"):
-            assert_reads(gpuslab.open(tmp_path / "x.nc"), ((X - 1) * 2).astype("int16"))
+        assert_reads(gpuslab.open(tmp_path / "x.nc", unpack=False), ((X - 1) * 2).astype("int16"))
+        assert_reads(gpuslab.open(tmp_path / "x.nc"), X.astype("float64"))
         with pytest.raises(GpuslabError, match="dimension"):
             gpuslab.open(tmp_path / "x.nc", "t")
         with netCDF4.Dataset(tmp_path / "x.nc") as file:

@@ -1,10 +1,10 @@
 """What netCDF's dimensions and attributes mean, in HDF5 and in Zarr. The oracles are netCDF4 and xarray."""
 
 import base64
+import functools
 import pickle
 import re
 import struct
-import warnings
 
 import h5py
 import netCDF4
@@ -14,7 +14,7 @@ import xarray
 import zarr
 
 import gpuslab
-from gpuslab import GpuslabError, GpuslabWarning
+from gpuslab import GpuslabError
 from tests import servers
 from tests.support import LITTLE, assert_same, command_line, sample, write_zarr3
 
@@ -42,7 +42,9 @@ def uneven(tmp_path):
     return tmp_path / "x.nc"
 
 
-@pytest.mark.filterwarnings("ignore::gpuslab.GpuslabWarning")
+as_stored = functools.partial(gpuslab.open, unpack=False)
+
+
 def test_a_variable_is_as_long_as_its_dimensions(uneven):
     with netCDF4.Dataset(uneven) as file, servers.WebServer(uneven.parent) as web:
         file.set_auto_mask(False)
@@ -50,12 +52,12 @@ def test_a_variable_is_as_long_as_its_dimensions(uneven):
             # One by one: netCDF-C 4.9 misplaces the values of a block that is short along a later axis.
             shape = file[key].shape
             expected = np.array([file[key][index] for index in np.ndindex(shape)]).reshape(shape)
-            array = gpuslab.open(uneven, key)
+            array = as_stored(uneven, key)
             assert_same(array, expected)
             assert_same(pickle.loads(pickle.dumps(array))[[-1, 0]], expected[[-1, 0]])
-            assert_same(gpuslab.open(uneven, key, axis=-1), expected.T)
-            assert_same(gpuslab.open([uneven, uneven], key), np.concatenate([expected] * 2))
-            assert_same(gpuslab.open(f"{web.url}/x.nc", key), expected)
+            assert_same(as_stored(uneven, key, axis=-1), expected.T)
+            assert_same(as_stored([uneven, uneven], key), np.concatenate([expected] * 2))
+            assert_same(as_stored(f"{web.url}/x.nc", key), expected)
     with pytest.raises(GpuslabError, match="strict=True"):
         gpuslab.open(uneven, "first", strict=True)
 
@@ -76,20 +78,19 @@ def write_netcdf(path, values, **attributes):
     return path
 
 
-def as_advised(data, *names):
-    """Reads the array, and runs the code in the warning that names all these."""
-    with pytest.warns(GpuslabWarning) as caught:
-        x = np.asarray(gpuslab.open(data))
-    [message] = [str(each.message) for each in caught if each.category is GpuslabWarning]
-    assert all(name in message for name in names), message
-    is_missing = False
-    for step in message.partition("open it with unpack=True, or ")[2][:-1].split(", and then "):
-        verb, code = re.fullmatch(r"(take x =|treat|compute) (.*?)(?: as missing)?", step).groups()
-        if verb == "treat":
-            is_missing = eval(code, {"x": x})
-        else:
-            x = eval(code, {"x": x})
-    return np.where(is_missing, np.nan, x)
+def as_meant(data):
+    """By default, with NaN in each row that is refused as a missing integer."""
+    array, rows = gpuslab.open(data), []
+    for row in range(len(array)):
+        try:
+            rows.append(array[row])
+        except GpuslabError as error:
+            rows.append(np.nan)
+            refusal = str(error)
+            assert array.dtype.kind in "iu"
+            assert re.search(f"Row {row} of .* missing.*unpack=True.*unpack=False", refusal)
+    np.testing.assert_array_equal(gpuslab.open(data, unpack=True), rows)
+    return np.array(rows, "f8")
 
 
 CASES = [
@@ -106,7 +107,7 @@ CASES = [
 
 @pytest.mark.parametrize("format", ["netCDF", "zarr", "zarr in memory"])
 @pytest.mark.parametrize(("dtype", "attributes"), CASES, ids=[" ".join(attributes) for _, attributes in CASES])
-def test_the_advice_gives_what_netcdf4_gives(tmp_path, format, dtype, attributes):
+def test_the_default_is_what_netcdf4_gives(tmp_path, format, dtype, attributes):
     special = [1e20, -np.inf] if dtype == "f4" else [-32767] if dtype == "i2" and format == "netCDF" else []
     values = np.array([-100, -30, -1, 0, 1, 100, 127, *special], dtype)
     data = write_netcdf(tmp_path / "x.nc", values, **attributes)
@@ -116,32 +117,31 @@ def test_the_advice_gives_what_netcdf4_gives(tmp_path, format, dtype, attributes
         array = zarr.array(values, store=str(tmp_path / "x.zarr") if format == "zarr" else None)
         array.attrs.update({name: np.asarray(value).tolist() for name, value in attributes.items()})
         data = tmp_path / "x.zarr" if format == "zarr" else array
-    np.testing.assert_allclose(as_advised(data, *attributes), expected, rtol=1e-6)
+    np.testing.assert_allclose(as_meant(data), expected, rtol=1e-6)
 
 
 def test_whole_factors_dont_overflow_and_float_bounds_are_of_the_unpacked_values(tmp_path):
     path = write_netcdf(tmp_path / "x.nc", np.int16([1, 300, 900]), scale_factor=200, valid_range=[300.5, 70_000.5])
-    assert_same(as_advised(path), [np.nan, 60_000, np.nan])
+    assert_same(as_meant(path), [np.nan, 60_000, np.nan])
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8", "i2", "u4", "i8"])
 @pytest.mark.parametrize("options", [{}, {"chunksizes": (4,)}])
 @pytest.mark.parametrize("gap", [None, "masked", "unwritten"])
-def test_the_default_fill_value_is_named_only_where_it_occurs(tmp_path, dtype, options, gap):
+def test_the_default_fill_value_is_missing_where_it_occurs(tmp_path, dtype, options, gap):
     with netCDF4.Dataset(tmp_path / "x.nc", "w") as file:
         file.createDimension("t", 6)
         length = 5 if gap == "unwritten" else 6
         values = np.ma.masked_equal(np.arange(length), 5 if gap else -1)
         file.createVariable("v", dtype, ("t",), **options)[:length] = values
     if gap:
-        assert_same(as_advised(tmp_path / "x.nc", "default fill value").astype("f8"), [0, 1, 2, 3, 4, np.nan])
+        assert_same(as_meant(tmp_path / "x.nc").astype("f8"), [0, 1, 2, 3, 4, np.nan])
     else:
         assert_same(gpuslab.open(tmp_path / "x.nc"), np.arange(6, dtype=dtype))
 
 
-def test_a_short_variable_warns_when_it_is_opened(uneven):
-    with pytest.warns(GpuslabWarning, match=r"default fill value.*x == -32767"):
-        gpuslab.open(uneven, "no_fill")
+def test_the_end_of_a_short_variable_is_missing(uneven):
+    assert np.isnan(as_meant(f"{uneven}:/no_fill")).tolist() == [False] * 2 + [True] * 5
 
 
 def test_white_pixels_and_plain_fill_values_are_not_missing(tmp_path):
@@ -153,29 +153,25 @@ def test_white_pixels_and_plain_fill_values_are_not_missing(tmp_path):
 def test_the_default_fill_value_in_a_copy(tmp_path):
     fill = netCDF4.default_fillvals["f4"]
     zarr.save_array(str(tmp_path / "x.zarr"), np.float32([1, fill]), fill_value=fill)
-    assert_same(as_advised(tmp_path / "x.zarr", "default fill value"), np.float32([1, np.nan]))
+    assert_same(as_meant(tmp_path / "x.zarr"), [1, np.nan])
 
 
 @pytest.mark.parametrize("fill", [-9999, 0])
 def test_xarrays_fill_value_in_zarr_2(tmp_path, fill):
     encoding = {"v": {"dtype": "i2", "scale_factor": 0.5, "_FillValue": fill}}
     xarray.Dataset({"v": ("t", [1.5, np.nan])}).to_zarr(tmp_path / "x.zarr", encoding=encoding)
-    assert_same(as_advised(tmp_path / "x.zarr", "fill value"), [1.5, np.nan])
+    assert_same(as_meant(tmp_path / "x.zarr"), [1.5, np.nan if fill else 0])  # 0 is every Zarr array's default
 
 
 def test_xarrays_fill_value_in_zarr_3(tmp_path):
     attributes = {"scale_factor": 0.5, "_FillValue": base64.b64encode(struct.pack("<d", -9999.9)).decode()}
     path = write_zarr3(tmp_path, np.float32([3, -9999.9, 0]), (3,), [LITTLE], attributes=attributes)
-    assert_same(as_advised(path, "_FillValue"), np.float32([1.5, np.nan, 0]))
+    assert_same(as_meant(path), [1.5, np.nan, 0])
 
 
 def joined(folder, first, second):
-    """The warnings of how two shards differ."""
     paths = [write_netcdf(folder / f"{n}.nc", np.int16([1, 2]), **each) for n, each in enumerate([first, second])]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert_same(gpuslab.open(paths), np.int16([1, 2, 1, 2]))
-    return " ".join(str(each.message) for each in caught if "differs from" in str(each.message))
+    return as_stored(paths)
 
 
 @pytest.mark.parametrize(
@@ -190,13 +186,16 @@ def joined(folder, first, second):
         ("units", "days since 2000-01-01", "days since 2000-01-02"),
         ("units", "days since 2000-01-01 00:00 +01", "days since 2000-01-01 00:00 -01"),
         ("calendar", "noleap", "standard"),
+        ("flag_meanings", "land sea", "sea land"),
+        ("flag_values", [0, 1], [1, 2]),
         ("_Unsigned", "true", "false"),
         ("missing_value", -1, -2),
         ("valid_range", [0, 5], [0, 6]),
     ],
 )
 def test_shards_that_mean_different_things(tmp_path, name, first, second):
-    assert name in joined(tmp_path, {name: first}, {name: second})
+    with pytest.raises(GpuslabError, match=name):
+        joined(tmp_path, {name: first}, {name: second})
 
 
 @pytest.mark.parametrize(
@@ -214,20 +213,18 @@ def test_shards_that_mean_different_things(tmp_path, name, first, second):
     ],
 )
 def test_shards_that_say_the_same_in_other_ways(tmp_path, first, second):
-    assert not joined(tmp_path, first, second)
+    assert_same(joined(tmp_path, first, second), np.int16([1, 2, 1, 2]))
 
 
-def test_a_part_of_a_large_row_is_read_alone_and_searched(tmp_path):
+def test_a_part_of_a_large_row_is_read_alone(tmp_path):
     with netCDF4.Dataset(tmp_path / "x.nc", "w") as file:
         file.createDimension("t", 2)
         file.createDimension("k", 10**6)
         file.createVariable("v", "f4", ("t", "k"))[0, :3] = 1
-    with pytest.warns(GpuslabWarning, match="default fill value"):
-        np.asarray(gpuslab.open(tmp_path / "x.nc")[0, :4])
+    assert_same(gpuslab.open(tmp_path / "x.nc")[0, :4], np.float32([1, 1, 1, np.nan]))
     assert gpuslab.stats().bytes_read < 10**5
 
 
-@pytest.mark.filterwarnings("ignore:.*default fill value")
 @pytest.mark.parametrize("axis", [0, 1])
 def test_parts_of_a_short_variable_with_large_rows(tmp_path, axis):
     width = 1_100_000  # HDF5 reads parts of plain chunks of over 4 MiB
@@ -236,7 +233,7 @@ def test_parts_of_a_short_variable_with_large_rows(tmp_path, axis):
         file.createVariable("long", "f4", ("t",))[:3] = 1
         short = file.createVariable("short", "f4", ("t", "k"), chunksizes=(1, width))
         short[:2] = sample((2, width))
-    expected = np.concatenate([sample((2, width)), np.full((1, width), netCDF4.default_fillvals["f4"], "f4")])
+    expected = np.concatenate([sample((2, width)), np.full((1, width), np.nan, "f4")])
     index = (np.s_[[2, 0, 1], 5:9], np.s_[5:9])[axis]
     assert_same(gpuslab.open(tmp_path / "x.nc", "short", axis=axis)[index], np.moveaxis(expected, axis, 0)[index])
     assert gpuslab.stats().bytes_read < 10**5
@@ -250,7 +247,7 @@ def test_parts_of_a_short_variable_with_large_rows(tmp_path, axis):
         ("i4", {"_ARRAY_DIMENSIONS": ["n"]}),
     ],
 )
-def test_attributes_that_mean_nothing_get_no_warning(tmp_path, dtype, attributes):
+def test_attributes_that_mean_nothing_change_nothing(tmp_path, dtype, attributes):
     zarr.open_array(str(tmp_path / "x.zarr"), "w", shape=3, dtype=dtype).attrs.update(attributes)
     assert_same(gpuslab.open(tmp_path / "x.zarr"), np.zeros(3, dtype))
 
@@ -264,5 +261,4 @@ def test_a_copy_hides_neither_other_units_nor_gaps(tmp_path):
         for name, length in (("long", 4), ("short", 2)):
             file.createVariable(name, "u2", ("t",))[:length] = 1
     assert command_line("convert", tmp_path / "x.nc", tmp_path / "x.zarr").returncode == 0
-    with pytest.warns(GpuslabWarning, match="x == 65535"):
-        gpuslab.open(tmp_path / "x.zarr", "short")
+    assert_same(as_meant(f"{tmp_path}/x.zarr:/short"), [1, 1, np.nan, np.nan])

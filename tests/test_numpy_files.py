@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gpuslab
-from gpuslab import GpuslabError, GpuslabWarning
+from gpuslab import GpuslabError
 from gpuslab.sources.files import OpenFile
 from tests.support import assert_same, sample, write_npz
 
@@ -28,11 +28,10 @@ def written(path, data):
     return path
 
 
-def warning_of(source, expected):
-    with pytest.warns(GpuslabWarning) as caught:
-        assert_same(gpuslab.open(source), expected)
-    (warning,) = caught
-    return str(warning.message)
+def refusal_of(path):
+    with pytest.raises(GpuslabError, match="bytes after its array") as raised:
+        gpuslab.open(path)
+    return str(raised.value)
 
 
 def names_in(message):
@@ -42,7 +41,7 @@ def names_in(message):
 class TestSavedSeveralTimes:
     def test_parts_that_agree(self, tmp_path):
         path = written(tmp_path / "x.npy", saved(X[:200], X[:0], np.asfortranarray(X[200:500]), X[500:].astype(">f4")))
-        whole, first = names_in(warning_of(path, X[:200]))
+        whole, first = names_in(refusal_of(path))
         assert_same(gpuslab.open(first), X[:200])
         assert_same(pickle.loads(pickle.dumps(gpuslab.open(whole)))[::-7], X[::-7])
         assert_same(gpuslab.open(path, key="2-3"), X[200:])
@@ -51,7 +50,7 @@ class TestSavedSeveralTimes:
 
     def test_parts_that_differ(self, tmp_path):
         path = written(tmp_path / "x.npy", saved(X, np.arange(600)))
-        assert_same(gpuslab.open(names_in(warning_of(path, X))[0]), np.arange(600))
+        assert_same(gpuslab.open(names_in(refusal_of(path))[0]), np.arange(600))
         with pytest.raises(GpuslabError, match="must agree"):
             gpuslab.open(path, key="all")
 
@@ -69,20 +68,23 @@ class TestSavedSeveralTimes:
 
     def test_rows_appended_without_the_header(self, tmp_path):
         path = written(tmp_path / "x.npy", saved(X[:100]) + X[100:].tobytes())
-        arguments = re.search(r"open it with (.*?offset=\d+)", warning_of(path, X[:100]))[1]
+        arguments = re.search(r"open it with (.*?offset=\d+)", refusal_of(path))[1]
         assert_same(eval(f"gpuslab.open(path, {arguments})"), X)
+
+    def test_padding_is_no_data(self, tmp_path):
+        assert_same(gpuslab.open(written(tmp_path / "x.npy", saved(X) + b"\r\n")), X)
 
     def test_among_shards(self, tmp_path):
         for number, parts in enumerate([[X[:100]], [X[100:200], X[200:300]], [X[300:400], X[400:]]]):
             written(tmp_path / f"{number}.npy", saved(*parts))
-        assert "Of these 3 shards, 2 hold" in warning_of(tmp_path, np.concatenate([X[:200], X[300:400]]))
+        assert "1.npy holds" in refusal_of(tmp_path)
         assert_same(gpuslab.open(f"{tmp_path}/*.npy:/all"), X)
 
     @pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
     def test_inside_npz(self, tmp_path, compression):
         with zipfile.ZipFile(tmp_path / "x.npz", "w", compression) as archive:
             archive.writestr("x.npy", saved(X, X))
-        assert "Unpack x.npy" in warning_of(tmp_path / "x.npz", X)
+        assert "Unpack x.npy" in refusal_of(tmp_path / "x.npz")
 
 
 def damaged(path):

@@ -1,4 +1,4 @@
-"""`unpack=True`. The oracles are netCDF4 and xarray."""
+"""Packed and missing values. The oracles are netCDF4 and xarray."""
 
 import json
 import pickle
@@ -10,7 +10,7 @@ import zarr
 from click.testing import CliRunner
 
 import gpuslab
-from gpuslab import GpuslabError, GpuslabWarning
+from gpuslab import GpuslabError
 from gpuslab.cli import data as commands
 from tests.support import Spent, assert_same
 
@@ -145,6 +145,8 @@ def test_zarr_as_xarray_writes_it(tmp_path, format, encoding):
     dataset.to_zarr(path, **({"zarr_format": format} if zarr.__version__ >= "3" else {}))
     expected = xarray.open_zarr(path, chunks=None)["v"].values
     assert np.isnan(expected).sum() == 12
+    if format == 2 and encoding.get("_FillValue") == 0:  # which can't be told from Zarr's default
+        expected = np.nan_to_num(expected)
     assert_same(unpacked(path), expected)
     assert_same(unpacked(zarr.open_group(str(path), mode="r")["v"]), expected)
 
@@ -185,8 +187,9 @@ def test_bounds_that_are_floats(tmp_path):
     path = write_hdf5(tmp_path / "x.h5", values, {**packing, "valid_range": [185.16, 331.16]})
     assert_same(unpacked(path), [np.nan, 250, np.nan])
     path = write_hdf5(tmp_path / "y.h5", values, {**packing, "valid_range": [150.0, 350.0]})
-    with pytest.warns(GpuslabWarning, match="valid_range as floats"):
-        assert_same(unpacked(path), [np.nan, np.nan, 350])
+    assert_same(unpacked(path), [-1300.0, 250, 350])  # they could bound either, and xarray applies none
+    path = write_hdf5(tmp_path / "z.h5", values, {**packing, "valid_min": "0", "valid_max": "260"})
+    assert_same(unpacked(path), [-1300.0, 250, 350])
 
 
 @pytest.mark.parametrize("options", [{}, {"chunks": (4, 5, 4)}, {"chunks": (4, 2, 3), "compression": "gzip"}], ids=str)
@@ -237,8 +240,9 @@ def test_each_shard_has_its_own_packing(shards):
     assert_same(pickle.loads(pickle.dumps(unpacked(paths))), expected)
     assert_same(unpacked(paths[:2]), expected[:600].astype(F4))
     assert_same(unpacked(paths, dtype=F4)[::-7, 3:], expected.astype(F4)[::-7, 3:])
-    with pytest.raises(GpuslabError, match="unpack=True"):
-        gpuslab.open(paths)
+    assert_same(gpuslab.open(paths), expected)
+    with pytest.raises(GpuslabError, match="another packing"):
+        gpuslab.open(paths, unpack=False)
 
 
 def test_batches_of_ranks_resume(shards):
@@ -263,11 +267,11 @@ def test_batches_unpack_what_is_packed(shards):
         assert_same(values, expected[rows])
 
 
-def test_shards_in_other_units_are_still_warned_of(tmp_path):
+def test_shards_in_other_units_are_refused(tmp_path):
     paths = [
         write_hdf5(tmp_path / f"{n}.h5", stored("i2"), {**PACKED, "units": u}) for n, u in enumerate(["K", "degC"])
     ]
-    with pytest.warns(GpuslabWarning, match="units.*apart"):
+    with pytest.raises(GpuslabError, match=r"units.*apart"):
         unpacked(paths)
 
 
@@ -298,10 +302,14 @@ def test_refusals(tmp_path):
     for source in (stored("i2"), tmp_path / "x.npy"):
         with pytest.raises(GpuslabError, match="no attributes"):
             unpacked(source)
-    with pytest.warns(GpuslabWarning, match="unpack=True"):
-        array = gpuslab.open(write_hdf5(tmp_path / "x.h5", stored("i2"), PACKED))
-    with pytest.raises(GpuslabError, match="already open"):
-        unpacked(array)
+    array = gpuslab.open(path := write_hdf5(tmp_path / "x.h5", stored("i2"), PACKED), unpack=False)
+    for ignoring in (
+        lambda: unpacked(array),
+        lambda: gpuslab.batches(array[:2], batch_size=2, unpack=True),
+        lambda: gpuslab.open(gpuslab.open(path), unpack=False),
+    ):
+        with pytest.raises(GpuslabError, match="already open"):
+            ignoring()
     for number, scale in enumerate(["high", np.nan, np.inf, [0.1, 0.2], h5py.Empty("f4")]):
         with pytest.raises(GpuslabError, match="not one finite number"):
             unpacked(write_hdf5(tmp_path / f"{number}.h5", stored("i2"), {"scale_factor": scale}))

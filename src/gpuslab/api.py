@@ -28,7 +28,7 @@ def open(
     axis: int = 0,
     split: str | None = None,
     strict: bool = False,
-    unpack: bool = False,
+    unpack: bool | None = None,
     stored_dtype: DTypeLike | None = None,
     shape: Sequence[int] | None = None,
     offset: int = 0,
@@ -40,15 +40,15 @@ def open(
     Args:
         source: The path or URL of an npy, npz or HDF5 file or a Zarr store ("data.h5:/images" includes the key); a
             list, pattern or folder of such files; an ndarray or memmap, which is not copied; any object with `shape`,
-            `dtype` and slicing; or the result of `open` or `load`.
+            `dtype` and slicing; or results of `open` or `load`.
         key: Which array of a file that holds several.
         field: Which field of a structured array.
         dtype: The type to convert to, piece by piece as rows are read.
         axis: The axis of the samples. It becomes the first, as with `numpy.moveaxis`.
         split: Which split of one of Fuel's files.
         strict: Make a chunk that is absent an error, and not its fill value.
-        unpack: Give floats, with NaN where values are missing, as `scale_factor`, `_FillValue` and the other
-            attributes of the CF conventions prescribe. Each shard may have its own.
+        unpack: By default, values are what `scale_factor`, `_FillValue` and the other attributes of the CF conventions
+            say, and an integer that is missing is an error. True gives floats with NaN, and False what is stored.
         stored_dtype, shape, offset: Of a file without a header. The first length may be -1.
         storage_options: For fsspec, with a URL.
 

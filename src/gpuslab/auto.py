@@ -15,9 +15,9 @@ else:
     from gpuslab.framework.arrival import when_imported
 
     def _map_large_files(numpy: Any) -> None:
-        from gpuslab.sources.large_npy import mapping_large_files
+        from gpuslab.sources.large_npy import mapping_large_files, sparing_mapped_files
 
-        numpy.load = mapping_large_files(numpy.load)
+        numpy.load, numpy.save = mapping_large_files(numpy.load), sparing_mapped_files(numpy.save)
 
     def _take_over(name: str) -> None:
         framework.choose("gpuslab.auto", name)

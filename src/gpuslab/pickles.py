@@ -56,6 +56,7 @@ _HOMES = [
     ("sources.composite", None, "Picked"),
     ("sources.fields", None, "FieldSource"),
     ("sources.foreign", None, "ForeignSource"),
+    ("sources.joined", None, "Joined"),
     ("sources.memory", None, "MemorySource _map_again"),
     ("sources.open_in_turn", None, "OpenInTurn _from_recipes"),
     ("sources.options", None, "Location Options"),

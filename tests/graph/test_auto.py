@@ -167,6 +167,55 @@ def test_what_is_needed_whole_becomes_an_ordinary_variable(run):
     assert len(said(same_as_plain(run, program))) == 5
 
 
+def test_a_function_that_is_compiled_anew_keeps_its_ways(run):
+    program = """
+        import pickle
+        x, i = shared(X), T.lscalar()
+        x, one = pickle.loads(pickle.dumps((x, theano.function([i], x[i].sum()))))
+        theano.function([], updates=[(x, x * 2)])()
+        print(one(1), pickle.loads(pickle.dumps(one))(1), type(shared(X).get_value()))
+        if theano.__name__ == "theano":
+            y, rate, count, default = shared(X[:2]), T.dscalar("rate"), T.lscalar(), shared(X)
+            inputs = [theano.In(rate, value=2.0), theano.In(count, value=0, update=count + 1)]
+            named = theano.function(inputs, {"row": y[1] * rate, "count": count})
+            named()
+            named["rate"] = 5
+            y.set_value(X)
+            print(named(), named.copy()(), named())
+            given = default.type()
+            print(theano.function([theano.In(given, value=default.container)], given[3].sum())())
+    """
+    same_as_plain(run, program)
+
+
+def test_a_large_value_is_there_for_tests_and_for_writing(run):
+    program = """
+        x = shared(np.ones((3000, 3000), "float32"))
+        best, own = x.get_value(), x.get_value(borrow=True)
+        own *= 2
+        print(best[5, 5], own[5, 5])
+        if theano.__name__ == "theano":
+            with theano.configparser.change_flags(compute_test_value="raise"):
+                print(T.dot(x[0], x).tag.test_value.shape)
+    """
+    same_as_plain(run, program)
+
+
+def test_a_mapped_file_can_be_saved_over(run):
+    program = """
+        import gpuslab.common.ram
+        np.save("x.npy", X)
+        gpuslab.common.ram.available_ram = lambda: 1000
+        data = np.load("x.npy")
+        data[0] = 5
+        np.save("x", data)
+        print(type(data).__name__, np.load("x.npy")[[0, 999], 0])
+        np.save("x.npy", X + 1)
+        print(data[[0, 999], 0])
+    """
+    assert run(program).stdout.split() == ["memmap", "[5.000e+00", "5.994e+03]", "[5.000e+00", "5.994e+03]"]
+
+
 def test_a_variable_that_gets_its_data_later_is_paged(run):
     program = """
         import sys

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gpuslab
-from tests.graph.framework import DEVICE, IS_THEANO, T, scan, theano, theano_only
+from tests.graph.framework import DEVICE, IS_THEANO, T, change_flags, scan, theano, theano_only
 from tests.graph.test_whole_sets import assert_close
 from tests.support import read_only
 
@@ -95,6 +95,12 @@ def test_a_swap_between_a_dataset_and_an_ordinary_variable():
         assert_close(function.copy(swap={old: new})(), [values.sum(0)])
     with pytest.raises(ValueError, match="swap takes"):
         function.copy(swap={dataset: plain})
+
+
+def test_a_rewrite_that_fails_leaves_no_function_on_the_stand_in(monkeypatch):
+    monkeypatch.setattr("gpuslab.graph.rewrite.with_stock_ops", lambda outputs: 1 / 0)
+    with change_flags(on_opt_error="ignore"), pytest.raises(ZeroDivisionError):
+        gpuslab.load(X).sum().eval()
 
 
 def test_the_stand_in_is_no_default_value():

@@ -328,6 +328,15 @@ class TestStatistics:
         data[401, 3] = 100
         assert_close(batch(0), self.expected(data, 0))
 
+    def test_follow_the_file_of_a_held_memmap(self, tmp_path, monkeypatch):
+        monkeypatch.setattr(snapshot, "_COPIED_UP_TO", 0)
+        np.save(path := tmp_path / "x.npy", X)
+        x, i = gpuslab.load(np.load(path, mmap_mode="r+")), T.lscalar()
+        batch = theano.function([i], [((x - x.mean(0)) / x.std(0))[i : i + 10]])
+        batch(0)
+        np.save(path, X[::-1] * 3)
+        assert_close(batch(0), self.expected(X[::-1] * 3, 0))
+
     def test_follow_the_data_of_an_earlier_pass_and_not_a_parameter(self, load):
         x, other, w = load(X), load(X + 1), theano.shared(np.float32(1))
         function = theano.function([], [abs(x - other.mean(0)).max(0), (other * w).sum(0)])

@@ -16,6 +16,7 @@ def with_flags(message: str) -> str:
     typed = "".join(f"{re.escape(word)}|" for word in sys.argv[1:] if re.search(r"\w=.*[/.]", word))
     message = re.sub(r"gpuslab\.configure\((\w+)=\.\.\.\)", lambda call: f"GPUSLAB_{call[1].upper()}", message)
     message = re.sub(r"(--\w+) or \w+=(True)?", r"\1", message).replace("={'anon': True}", """='{"anon": true}'""")
+    message = message.replace("unpack=False", "--no-unpack")
     message = re.sub(r"gpuslab\.info\(path\)", "gpuslab info PATH", message)
     return re.sub(rf"{typed}(?<![^\s])({_ARGUMENTS})=(True\b|(?=([\w'\"(\[-])))?", _as_flag, message)
 

@@ -23,10 +23,10 @@ def _raw_shape(context: click.Context, parameter: click.Parameter, text: str | N
     return (-1, *parse_shape(text.replace("-", "", 1))[1:])
 
 
-def _where_packed(context: click.Context, parameter: click.Parameter, is_given: bool) -> bool | str:
-    from gpuslab.sources.options import WHERE_PACKED  # which imports NumPy
+def _for_several_arrays(context: click.Context, parameter: click.Parameter, unpack: bool | None) -> bool | str | None:
+    from gpuslab.sources.options import for_several_arrays  # which imports NumPy
 
-    return is_given and WHERE_PACKED
+    return for_several_arrays(unpack)
 
 
 def source_options(command: Any) -> Any:
@@ -37,10 +37,10 @@ def source_options(command: Any) -> Any:
         click.option("--split", help="One split of a Fuel file."),
         click.option("--strict", is_flag=True, help="Make an absent chunk an error."),
         click.option(
-            "--unpack",
-            is_flag=True,
-            callback=_where_packed,
-            help="Apply scale_factor, _FillValue and the like, in the arrays that have them.",
+            "--unpack/--no-unpack",
+            default=None,
+            callback=_for_several_arrays,
+            help="Give floats also for integers that may be missing, or give what is stored.",
         ),
         click.option("--stored-dtype", help="Of a file without a header."),
         click.option(

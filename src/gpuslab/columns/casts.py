@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 import numpy as np
 
 from gpuslab.common.rows import Rows
 from gpuslab.errors import ArgumentError
+from gpuslab.sources.missing import MissingCheck
 from gpuslab.sources.view import View
 
 
 def converted(view: View, values: np.ndarray, stored_rows: Rows) -> np.ndarray:
     """`values` after each of the view's casts that could change one. Assigning the result does any other."""
+    if view.must_check:
+        values = cast(MissingCheck, view.source).checked(values, stored_rows)
     for dtype in view.casts:
         if not np.can_cast(values.dtype, dtype):
             values = checked_cast(values, dtype, view.source.name, stored_rows)

@@ -101,7 +101,7 @@ def room_for(source: ChunkSource) -> contextlib.AbstractContextManager[None]:
 
 
 def is_foreign(source: object) -> bool:
-    return isinstance(getattr(source, "inner", source), ForeignSource)
+    return isinstance(source, ForeignSource) or (hasattr(source, "inner") and is_foreign(source.inner))
 
 
 def one_at_a_time(source: object, index: tuple[int, ...]) -> contextlib.AbstractContextManager[Any]:

@@ -10,14 +10,18 @@ import numpy as np
 from gpuslab.columns.column import Job
 from gpuslab.columns.derived import Reader
 from gpuslab.columns.read_jobs import read_jobs, read_now
-from gpuslab.common.rows import Rows, as_vector, groups, is_run
+from gpuslab.common.rows import Rows, as_slice, as_vector, groups, is_run
 from gpuslab.sources.joined import Joined
 
 
 class JoinedReader(Reader):
     def jobs(self, stored_rows: Rows, out: np.ndarray, keep_chunks: bool) -> Iterator[Job]:
         source = cast(Joined, self.view.source)
-        edges, views = source.edges, source.views
+        columns = [slice(None), *map(as_slice, self.view.axes[1:])]
+        edges, views = (
+            source.edges,
+            source.views if self.view.has_whole_rows else [v.sliced(columns) for v in source.views],
+        )
         if is_run(stored_rows):
             first, last = stored_rows[0], stored_rows[-1] + 1
             for number in range(np.searchsorted(edges, first, "right") - 1, np.searchsorted(edges, last)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Any, Iterable, Union
+from typing import Any, Callable, Iterable, Union
 
 import numpy as np
 
@@ -45,9 +45,13 @@ class OneByOne:
     """Elements in a list of arrays, or in an HDF5 dataset of variable length. A sequence's place is its index."""
 
     view = None
+    _check: Any = None
 
-    def __init__(self, items: Any, name: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        self._items = items
+    def __init__(
+        self, items: Any, name: str, shape: tuple[int, ...], dtype: np.dtype, check: Callable[[], None] | None = None
+    ) -> None:
+        """`check` raises if their file has changed."""
+        self._items, self._check = items, check
         self.name, self.shape, self.dtype = name, shape, dtype
 
     @property
@@ -58,11 +62,18 @@ class OneByOne:
     def in_ram(self) -> bool:
         return isinstance(self._items, list)
 
+    def _item(self, place: int) -> np.ndarray:
+        try:
+            return np.asarray(self._items[place])
+        finally:
+            if self._check:
+                self._check()
+
     def read(self, places: np.ndarray, lengths: np.ndarray, out: np.ndarray) -> None:
         done = 0
         for place, length in zip(places.tolist(), lengths.tolist()):
             try:
-                item = np.asarray(self._items[place])
+                item = self._item(place)
             except OSError as error:
                 raise UnreadableError(f"Can't read sequence {place} of {self.name}: {error}") from error
             if len(item) != length or (length and item.shape[1:] != self.shape):

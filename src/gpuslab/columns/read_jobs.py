@@ -189,7 +189,7 @@ def _part_jobs(view: View, reader: PartReader, stored_rows: Rows, out: np.ndarra
 
 
 def _read_tile(view: View, reader: PartReader, tile: list[Rows], out: np.ndarray, place: tuple[Any, ...]) -> None:
-    in_place = isinstance(place[0], slice) and view.casts == (view.source.dtype,)
+    in_place = isinstance(place[0], slice) and view.casts == (view.source.dtype,) and not view.must_check
     block = out[place] if in_place else np.empty(tuple(map(len, tile)), view.source.dtype)
     with naming_failures(view, tile[0]):
         counters.count_read(reader.read(tile, block))

@@ -66,7 +66,7 @@ def _opened(labels: Any) -> Any:
     if isinstance(labels, (list, tuple)) or (kind and kind in "OUST"):
         return np.asarray(labels) if hasattr(labels, "iloc") else labels
     try:
-        return open_view(labels)
+        return open_view(labels).unchecked()
     except (UnreadableError, WrongTypeError):
         if not is_path(labels):
             raise

@@ -30,6 +30,7 @@ class Gallery:
     """The scales come from the same few rows for every figure, so that a row looks the same beside any others."""
 
     def __init__(self, view: View, n: int | None, shape: Sequence[int] | None, labels: Any, kind: str | None) -> None:
+        view = view.unchecked()
         if not view.nbytes:
             raise ArgumentError(f"{view} has nothing to show.")
         try:

@@ -82,17 +82,24 @@ def takes_any_rows(kind: Any) -> bool:
 
 
 def source_graph(maker: Any) -> SourceGraph | None:
-    return _source_graphs.get(maker.fgraph)
+    pickled = getattr(maker.fgraph, "gpuslab_source", None)
+    return SourceGraph(*pickled) if pickled else _source_graphs.get(maker.fgraph)
 
 
 def rewrite_first(name: str, applies: Callable[[Any], bool], rewrite: Callable[[Any], Sequence[Variable]]) -> None:
     class Rewriter(GraphRewriter):
         def apply(self, graph: Any) -> None:
-            _source_graphs[graph] = _copy_of(graph)  # rewrites work in place
-            if applies(graph):
-                _drop_unused_scan_outputs(graph)
-                for place, new in enumerate(rewrite(graph)):
-                    graph.change_node_input(*graph.get_output_client(place), new, reason=name)
+            _source_graphs[graph] = source = _copy_of(graph)  # rewrites work in place
+            try:
+                if applies(graph):
+                    graph.gpuslab_source = tuple(source)  # for its pickles
+                    _drop_unused_scan_outputs(graph)
+                    for place, new in enumerate(rewrite(graph)):
+                        graph.change_node_input(*graph.get_output_client(place), new, reason=name)
+            except AssertionError:
+                raise
+            except Exception as error:  # PyTensor would only log it, and compile a graph that computes on the stand-in
+                raise type(type(error).__name__, (type(error), AssertionError), {})(*error.args) from error
 
     # Every linker includes the last tag, whatever the optimizer.
     core.compile.optdb.register(name, Rewriter(), "fast_run", "fast_compile", "minimum_compile", position=0.01)

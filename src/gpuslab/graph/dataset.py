@@ -81,6 +81,7 @@ class Dataset:
         self.published: dict[Backend, Published] = collections.defaultdict(Published)
         self._slices: weakref.WeakSet[Dataset] = weakref.WeakSet()
         self.statistics: weakref.WeakSet[Any] = weakref.WeakSet()  # that are kept of today's data
+        self.copies: weakref.WeakSet[Any] = weakref.WeakSet()  # the private ones that were given under gpuslab.auto
         if self.parent is not None:
             self.parent._slices.add(self)
 
@@ -116,6 +117,7 @@ class Dataset:
 
     def _refresh(self) -> None:
         self._view = self.own_view
+        self.copies.clear()
         for statistic in list(self.statistics):
             statistic.forget()
         for published in self.published.values():

@@ -52,7 +52,7 @@ def served_from_slabs(outputs: Variables, kept: list[Any], movable: Collection[D
                 is_as_it_is = node in needs.of_labels
                 built = with_inputs(node, [pushdown.full(node.inputs[0])]) if is_as_it_is else pushdown.in_full(node)
                 for old, new in zip(node.outputs, built):
-                    pushdown.build(old, new, by_rows=is_repeated and lazy.is_whole(old))
+                    pushdown.build(old, new, by_rows=is_repeated and old in lazy and not lazy[old].is_batch)
     return [pushdown.full(variable) for variable in outputs]
 
 

@@ -1,7 +1,7 @@
 """Compiling a function anew, where one of its shared variables is swapped for a dataset or becomes one.
 
 A compiled function reads a dataset through Ops that belong to that dataset, and an ordinary variable through none.
-Importing this module makes `Function.copy` and `In` heed that.
+Importing this module makes `Function.copy` heed that.
 """
 
 from __future__ import annotations
@@ -16,8 +16,9 @@ from gpuslab.errors import ArgumentError
 from gpuslab.framework import fw
 from gpuslab.framework.source_graph import SourceGraph
 from gpuslab.graph.analysis import rebuilt
-from gpuslab.graph.containers import DatasetContainer, dataset_of
+from gpuslab.graph.containers import dataset_of
 
+_OF_THE_RESULT = ("unpack_single", "return_none", "output_keys")
 _sources_of_copies: weakref.WeakKeyDictionary[Any, SourceGraph | None] = weakref.WeakKeyDictionary()
 
 
@@ -37,17 +38,22 @@ def functions_on(container: Any) -> list[Any]:
 
 def compile_in_place(functions: Sequence[Any]) -> None:
     """If one of them fails, none is changed."""
-    for old, new in zip(functions, [_compiled_anew(each, {}) for each in functions]):
+    for old, new in zip(functions, [_compiled_anew(each, {}, keeps_state=True) for each in functions]):
+        for name in _OF_THE_RESULT:
+            for owner in (new, new.maker) if hasattr(old, name) else ():
+                setattr(owner, name, getattr(old, name))
         for name in getattr(new, "__dict__", None) or new.__slots__:
-            if name not in ("name", "trust_input", "unpack_single", "return_none", "output_keys"):
+            if name not in ("name", "trust_input"):
                 setattr(old, name, getattr(new, name))
 
 
-def _compiled_anew(function: Any, swap: Mapping[Any, fw.Variable], delete_updates: bool = False) -> Any:
-    """`swap` has the variables to use in place of some containers."""
+def _compiled_anew(
+    function: Any, swap: Mapping[Any, fw.Variable], delete_updates: bool = False, keeps_state: bool = False
+) -> Any:
+    """`swap` has the variables to use in place of some containers. `keeps_state` shares the inputs that it updates."""
     if (source := source_of(function)) is None:
         raise ArgumentError(
-            f"The graph that {function.name or 'a function'} was compiled from is unknown, as it is after unpickling, "
+            f"The graph that {function.name or 'a function'} was compiled from is unknown, as in a pickled copy, "
             "so it can't be given another dataset. Compile it again with the function's givens, or use set_value."
         )
     maker = function.maker
@@ -68,12 +74,16 @@ def _compiled_anew(function: Any, swap: Mapping[Any, fw.Variable], delete_update
         elif inputs[place].update is not None:
             inputs[place].update = inputs[place].variable.type.filter_variable(result)
     storage = [
-        cell if spec.update is not None and not spec.shared else spec.value
+        cell if keeps_state and spec.update is not None and not spec.shared else spec.value
         for spec, cell in zip(inputs, function.input_storage)
     ]
     new_maker = type(maker)(inputs, outputs, maker.mode, profile=function.profile, on_unused_input="ignore")
     with fw.without_test_values():
-        return new_maker.create(storage)
+        compiled = new_maker.create(storage)
+    for spec, old, cell in zip(inputs, function.input_storage, compiled.input_storage):
+        if not spec.shared and spec.update is None and spec.value is not None:  # as after `f["rate"] = 0.1`
+            cell.storage[0] = old.storage[0]
+    return compiled
 
 
 def _swapping_datasets(ordinary_copy: Callable[..., Any]) -> Callable[..., Any]:
@@ -106,16 +116,4 @@ def _swapping_datasets(ordinary_copy: Callable[..., Any]) -> Callable[..., Any]:
     return copy
 
 
-def _refusing_datasets(ordinary_init: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(ordinary_init)
-    def init(spec: Any, *arguments: Any, **options: Any) -> None:
-        ordinary_init(spec, *arguments, **options)
-        container = getattr(spec.value, "container", spec.value)
-        if isinstance(container, DatasetContainer) and getattr(spec.variable, "container", None) is not container:
-            raise ArgumentError(f"A dataset can't be the default value of {spec.variable}. Pass it in givens instead.")
-
-    return init
-
-
 fw.Function.copy = _swapping_datasets(fw.Function.copy)
-fw.core.In.__init__ = _refusing_datasets(fw.core.In.__init__)

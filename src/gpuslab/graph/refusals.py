@@ -15,10 +15,6 @@ from gpuslab.graph.lines import nearest_line
 from gpuslab.graph.rowwise import splits
 
 
-class UnsplittableError(TooLargeError, AssertionError):
-    """Theano's optimizer only logs any other kind of error."""
-
-
 def named(node: fw.Apply | None) -> str:
     """The Op and the user's line."""
     if node is None:
@@ -39,8 +35,6 @@ def require_known_to_fit(needed: Dataset | int | None, datasets: Sequence[Datase
             )
         elif isinstance(needed, int) and limit and needed > limit:
             raise too_large_to_gather(needed, limit, needed_by)
-    except TooLargeError as error:
-        raise UnsplittableError(str(error)) from None
     except IndexError:  # a slice of columns that aren't there yet
         pass
 
@@ -52,7 +46,7 @@ def require_inputs_fit(inputs: Sequence[fw.Variable], known: Known) -> None:
         if is_computed and getattr(variable, "ndim", 0):
             nbytes = known.nbytes(variable) or 0
             if nbytes > ledger().budget() and nbytes > (free := ledger().free_without_slabs()):
-                raise UnsplittableError(
+                raise TooLargeError(
                     f"{named(_origin(variable.owner))} can't be computed piece by piece. Its result takes "
                     f"{format_size(nbytes)}, and the device has {format_size(free)} free. Loop over batches instead."
                 )

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
-from typing import Any, Collection, Sequence
+from typing import Any, Callable, Collection, Sequence
 
 import numpy as np
 
 from gpuslab.common.ram import available_ram
 from gpuslab.device.ledger import ledger
+from gpuslab.errors import ArgumentError
 from gpuslab.framework import fw
 from gpuslab.graph.analysis import LazyVariables
-from gpuslab.graph.containers import hold_array, hold_dataset
+from gpuslab.graph.containers import DatasetContainer, hold_array, hold_dataset
 from gpuslab.graph.dataset import Dataset
 from gpuslab.graph.known import datasets_under, fit_whole
 from gpuslab.graph.recompiling import compile_in_place, functions_on
@@ -77,3 +79,21 @@ def _own_array(view: View, on_host: bool) -> np.ndarray | None:
         return array
     is_free = view.hold is None and all(each.flags.writeable for each in (array, *aliases_under(view.source)))
     return array if is_free and array.flags.aligned else None
+
+
+def _without_datasets_as_defaults(ordinary_init: Callable[..., None]) -> Callable[..., None]:
+    """`In(v, value=x)` would give the function the stand-in, where no rewrite sees it."""
+
+    @functools.wraps(ordinary_init)
+    def init(spec: Any, *arguments: Any, **options: Any) -> None:
+        ordinary_init(spec, *arguments, **options)
+        container = getattr(spec.value, "container", spec.value)
+        if isinstance(container, DatasetContainer) and getattr(spec.variable, "container", None) is not container:
+            if not may_become_resident(container):
+                raise ArgumentError(f"A dataset can't be the default value of {spec.variable}. Pass it in givens.")
+            make_resident(container)
+
+    return init
+
+
+fw.core.In.__init__ = _without_datasets_as_defaults(fw.core.In.__init__)

@@ -21,10 +21,7 @@ from gpuslab.graph.scans import datasets_in, with_scans_rewritten, without_unuse
 from gpuslab.graph.stabilising import with_stable_reductions
 from gpuslab.graph.stock_graph import with_stock_ops
 from gpuslab.graph.turning import with_batches_on_any_axis, with_long_rows_turned, with_time_major_sets
-
-
-class RefusedUpdateError(ReadOnlyError, AssertionError):
-    """PyTensor's rewriter only logs any other kind of error."""
+from gpuslab.sources.shard_order import require_same_shard_order
 
 
 def rewrite(outputs: Variables, kept: list[Any], movable: Collection[Dataset]) -> Variables:
@@ -47,6 +44,7 @@ def _uses_datasets(graph: Any) -> bool:
 def _serve_datasets(graph: Any) -> Variables:
     for place in (graph.update_mapping or {}).values():
         _prepare_update(graph.inputs[place])
+    require_same_shard_order(each.root.view for each in map(dataset_of, graph.inputs) if each)
     while True:
         paged = {variable: dataset for variable in graph.inputs if (dataset := dataset_of(variable))}
         movable = {paged[each]: each.container for each in paged if may_become_resident(each.container)}
@@ -65,7 +63,7 @@ def _prepare_update(variable: fw.Variable) -> None:
     if (dataset := dataset_of(variable)) is None:
         return
     if not may_become_resident(variable.container):
-        raise RefusedUpdateError(dataset.manners.refusal_to_update(variable.name, dataset.view))
+        raise ReadOnlyError(dataset.manners.refusal_to_update(variable.name, dataset.view))
     make_resident(variable.container)
 
 

@@ -15,6 +15,7 @@ from gpuslab.graph.dataset import Dataset
 from gpuslab.io.reads import read_rows
 from gpuslab.loader.snapshot import can_be_held, can_change, held, is_small
 from gpuslab.pickles import stable_name
+from gpuslab.sources.memory import array_under
 from gpuslab.sources.view import View
 
 _LARGEST_KEPT = 64 * MiB
@@ -31,10 +32,20 @@ class _Witness:
 
     def is_unchanged(self) -> bool:
         if self._held:
-            return not any(array.flags.writeable for array, _ in self._flags)
+            return not any(array.flags.writeable for array, _ in self._flags) and _has_its_file(self._held)
         if self._bytes is not None:
             return np.array_equal(self._bytes, _stored_bytes(self._view))
         return are_as_noted(self._flags)
+
+
+def _has_its_file(view: View) -> bool:
+    """Whether the file under a held memmap is as it was."""
+    try:
+        if (array := array_under(view.source)) and array.mapping is not None:
+            array.require_file_unchanged()
+    except OSError:
+        return False
+    return True
 
 
 def _stored_bytes(view: View) -> np.ndarray:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from typing import Any
 
 import numpy as np
 
 from gpuslab.device.backends.choice import backend_for
-from gpuslab.errors import TooLargeError, WrongTypeError
+from gpuslab.errors import ReadOnlyError, TooLargeError, WrongTypeError
 from gpuslab.graph.dataset import Dataset
 from gpuslab.graph.manners import Manners
-from gpuslab.loader.lazy import BorrowedValue
+from gpuslab.loader.lazy import BorrowedValue, LazyArray
 from gpuslab.loader.opening import open_view
 from gpuslab.loader.private_copy import PrivateCopy
 from gpuslab.loader.snapshot import can_be_held, can_change, copied, held, is_affordable, is_small
@@ -21,14 +22,23 @@ from gpuslab.sources.view import View
 def value_of(dataset: Dataset, borrow: bool) -> Any:
     """A private copy, or with `borrow` a read-only view."""
     view, manners = dataset.view, dataset.manners
-    if not borrow:
-        return PrivateCopy(view)
-    if manners.exemption:  # a program written for Theano may write to it: a download, or the variable's own array
-        if not is_on_host(view, manners) and (not can_change(view) or is_small(view) or can_be_held(view)):
-            return PrivateCopy(view)
-        if view.plain_array is not None and view.is_borrowed and is_on_host(view, manners):
-            return view.plain_array
-    return BorrowedValue(view)
+    if not manners.exemption:
+        return BorrowedValue(view) if borrow else PrivateCopy(view)
+    # A program written for Theano expects an ndarray, and may write to it: a download, or the variable's own array.
+    if borrow and is_on_host(view, manners):
+        if view.plain_array is None or not view.is_borrowed:
+            return BorrowedValue(view)
+        for copy in list(dataset.copies):  # which would hold the array read-only
+            with contextlib.suppress(TooLargeError, ReadOnlyError):
+                copy.make_real()
+        return view.plain_array
+    if is_small(view):
+        return LazyArray(view).copy()
+    if borrow and can_change(view) and not can_be_held(view):
+        return BorrowedValue(view)
+    private = PrivateCopy(view)
+    dataset.copies.add(private._copied)
+    return private
 
 
 def assign(dataset: Dataset, kind: Any, value: Any, borrow: bool) -> None:

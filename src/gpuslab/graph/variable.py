@@ -20,6 +20,7 @@ from gpuslab.graph.dataset import Dataset
 from gpuslab.graph.debug_values import DatasetTag, first_rows, with_true_test_values
 from gpuslab.graph.lazy_ops import ConstantSlice
 from gpuslab.graph.manners import Manners
+from gpuslab.graph.residence import may_become_resident
 from gpuslab.graph.values import assign, empty_array, require_shape, value_of
 from gpuslab.loader.indexing import is_integer
 from gpuslab.loader.lazy import LazyArray
@@ -59,6 +60,7 @@ class DatasetMethods(Looks):
     name: str | None
     type: Any
     ndim: int
+    container: Any
 
     @property
     def _dataset(self) -> Dataset | None:
@@ -82,7 +84,8 @@ class DatasetMethods(Looks):
         if self._dataset is None:
             return self._ordinary.get_value(borrow, return_internal_type)
         if fw.asks_for_a_test_value(sys._getframe(1)):
-            return self.type.filter(first_rows(self._dataset))
+            is_whole = isinstance(self, SharedDataset) and may_become_resident(self.container)
+            return self.type.filter(LazyArray(self._view).copy() if is_whole else first_rows(self._dataset))
         return value_of(self._dataset, borrow)
 
     def set_value(self, new_value: Any = None, borrow: bool = False, *, value: Any = None) -> None:

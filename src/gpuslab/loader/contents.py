@@ -151,7 +151,7 @@ def _with_stats(entry: Entry, view: View) -> Entry:
 
 def _overall(view: View) -> dict[str, float | None]:
     """None for what JSON can't hold."""
-    figures = describe(view, axis=None)._asdict()
+    figures = describe(view.unchecked(), axis=None)._asdict()
     return {
         name: (int if name == "nans" else float)(value) if math.isfinite(value) else None
         for name, value in figures.items()

@@ -26,7 +26,8 @@ from gpuslab.loader.samplers import choose_sampler
 from gpuslab.loader.sequences import Sequences
 from gpuslab.loader.transforms import apply_transform
 from gpuslab.sampling.epoch_sampler import Position
-from gpuslab.sources.options import WHERE_PACKED
+from gpuslab.sources.options import for_several_arrays
+from gpuslab.sources.shard_order import require_same_shard_order
 
 Item = TypeVar("Item")
 Self = TypeVar("Self", bound="Epochs")
@@ -65,7 +66,7 @@ class Epochs(Generic[Item], ShownInJupyter):
             that depends on seed, epoch, rank and batch. It returns the arrays to serve, with the same number of rows.
         block_rows, window_rows: The shuffle's sizes. They default from the storage's layout.
         progress: Show a progress bar: True, False, or "auto" for only on a terminal or in Jupyter.
-        unpack: As for `open`, in those arrays that are packed.
+        unpack: As for `open`, but True leaves the arrays that declare nothing as they are.
         storage_options: For fsspec, for those arrays that are URLs.
     """
 
@@ -93,7 +94,7 @@ class Epochs(Generic[Item], ShownInJupyter):
         block_rows: int | None = None,
         window_rows: int | None = None,
         progress: bool | str = "auto",
-        unpack: bool = False,
+        unpack: bool | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if progress not in (True, False, "auto"):
@@ -102,10 +103,11 @@ class Epochs(Generic[Item], ShownInJupyter):
             raise ArgumentError(f"transform={transform!r} must be a function of the batch's arrays and a generator.")
         if any(hasattr(array, "set_value") and not hasattr(array, "_view") for array in arrays):
             raise WrongTypeError("A feed can't follow a plain shared variable. Pass its get_value(), or use load.")
-        options: dict[str, Any] = {"unpack": unpack and WHERE_PACKED, "storage_options": storage_options}
+        options: dict[str, Any] = {"unpack": for_several_arrays(unpack), "storage_options": storage_options}
         self._columns: Sequence[Column] = [
             a._column if isinstance(a, Sequences) else DenseColumn(open_view(a, **options)) for a in arrays
         ]
+        require_same_shard_order(column.view for column in self._columns if column.view)
         self._variables = {k: array for k, array in enumerate(arrays) if hasattr(array, "set_value")}
         if (max_tokens is not None or time_major) and not any(isinstance(array, Sequences) for array in arrays):
             raise ArgumentError("max_tokens= and time_major= are for sequences. Pass a result of gpuslab.sequences.")

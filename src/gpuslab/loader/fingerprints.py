@@ -128,7 +128,7 @@ def _sampled_rows(column: Column) -> Iterator[np.ndarray]:
     assert column.view is not None
     # No cast is checked, since a value that doesn't fit may lie in a row that the feed leaves out.
     casts, view = column.view.casts, column.view
-    stored = dataclasses.replace(view, casts=(np.dtype(view.source.dtype.name),))
+    stored = dataclasses.replace(view, casts=(np.dtype(view.source.dtype.name),), checks_missing=False)
     places = [[slice(None)]] if view.nbytes <= _WHOLE_BYTES else [_place(view, k) for k in range(_N_PLACES)]
     for part in map(stored.sliced, places):
         for values in (values for _, values in scan(part)) if part.in_memory is None else [part.in_memory]:
@@ -168,6 +168,7 @@ def fingerprint_of_version_1(column: Column) -> str:
         return digest(column.lengths) + digest(read_samples(column, rows))
     view = column.view
     assert view is not None
+    view = view.unchecked()
     for axis in range(1, len(view.shape)):
         length = view.shape[axis]
         kept = min(length, max(1, length * KiB // max(1, view.row_bytes)))

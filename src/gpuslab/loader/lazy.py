@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Iterator
+import types
+from typing import Any, Iterator, Mapping
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from gpuslab.loader import indexing
 from gpuslab.loader.looking import Looks
 from gpuslab.loader.reductions import Description, describe, reduce
 from gpuslab.pickles import stable_name
+from gpuslab.sources.protocol import details_of
 from gpuslab.sources.view import View
 
 # ndarray's members that change nothing. These read the whole array first.
@@ -62,6 +64,11 @@ class LazyArray(Looks):
     @property
     def nbytes(self) -> int:
         return self.size * self.itemsize
+
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        """The stored array's attributes, without those that were applied. `classes` names the codes of labels."""
+        return types.MappingProxyType(details_of(self._view.source).attributes)
 
     def __len__(self) -> int:
         return self.shape[0]

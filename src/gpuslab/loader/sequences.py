@@ -14,8 +14,9 @@ from gpuslab.io.reads import read_samples
 from gpuslab.loader.lazy import LazyArray
 from gpuslab.loader.opening import open_view
 from gpuslab.pickles import stable_name
-from gpuslab.sources.detect import open_source
+from gpuslab.sources.detect import open_source, refuse_masks
 from gpuslab.sources.options import Options
+from gpuslab.sources.sparse import largest_count
 from gpuslab.sources.view import numeric_dtype
 
 _MEASURED_AT_ONCE = 64
@@ -86,6 +87,7 @@ def sequences(
     """
     is_listed = isinstance(values, (list, tuple)) or (isinstance(values, np.ndarray) and values.dtype == object)
     if is_listed and lengths is None and offsets is None:
+        refuse_masks(list(values))
         return _from_list(list(map(np.asarray, values)), dtype)
     if isinstance(values, (str, os.PathLike)) or type(values).__module__.startswith("h5py"):
         source: Any = open_source(values, Options(key))[0].source
@@ -113,10 +115,13 @@ def _from_hdf5(source: Any, dtype: np.dtype, lengths: Any) -> Sequences:
     if lengths is None:
         starts = range(0, source.shape[0], _MEASURED_AT_ONCE)
         lengths = np.fromiter((len(item) for at in starts for item in source.array[at : at + starts.step]), np.int64)
+    source.require_unchanged()
     lengths = _vector(lengths, "lengths")
     if len(lengths) != source.shape[0]:
         raise ArgumentError(f"There are {len(lengths)} lengths for the {source.shape[0]} sequences of {source.name}.")
-    return Sequences(OneByOne(source.array, source.name, (), dtype), np.arange(len(lengths)), lengths)
+    return Sequences(
+        OneByOne(source.array, source.name, (), dtype, source.require_unchanged), np.arange(len(lengths)), lengths
+    )
 
 
 def _vector(given: Any, name: str) -> np.ndarray:
@@ -135,7 +140,11 @@ def _extents(total: int, lengths: Any, offsets: Any) -> tuple[np.ndarray, np.nda
         if lengths.sum() != total:
             raise ArgumentError(f"The lengths add up to {lengths.sum():,}, but there are {total:,} elements.")
         return np.cumsum(lengths) - lengths, lengths
-    starts = _vector(offsets, "offsets")
+    starts, kind = _vector(offsets, "offsets"), open_view(offsets).dtype
+    if len(starts) and total > starts.max() >= largest_count(kind):
+        raise ArgumentError(
+            f"offsets= were cut off at the largest {kind}, and there are {total:,} elements. Write them again."
+        )
     if lengths is None:
         edges = starts if len(starts) and starts[-1] == total else np.append(starts, total)
         if edges[0] != 0 or (np.diff(edges) < 0).any():

@@ -15,6 +15,7 @@ from gpuslab.errors import UnreadableError
 from gpuslab.io.reads import read_rows
 from gpuslab.sources.derived import Derived
 from gpuslab.sources.holds import Hold
+from gpuslab.sources.joined import Joined
 from gpuslab.sources.memory import MemorySource, aliases_under, is_of_ndarrays, is_writable
 from gpuslab.sources.open_in_turn import OpenInTurn
 from gpuslab.sources.sparse import ScipyMatrix
@@ -52,6 +53,8 @@ def detached(view: View) -> View:
         return view
     if isinstance(source, ScipyMatrix):
         return dataclasses.replace(view, source=cast(Any, source.copied()))
+    if isinstance(source, Joined):
+        return dataclasses.replace(view, source=cast(Any, Joined(list(map(detached, source.views)))))
     if isinstance(source, Windows):
         views = OpenInTurn(map(detached, source.views))
         return dataclasses.replace(view, source=cast(Any, Windows(views, source.axes, source.size, source.corners)))

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from typing import Any
 
 import numpy as np
 
-from gpuslab.errors import UnreadableError, warn_once
-from gpuslab.sources.meaning import Meaning, labels_of, meaning_of
-from gpuslab.sources.options import Opened
+from gpuslab.errors import UnreadableError
+from gpuslab.sources.annotations import Labels, axis_labels, axis_names
+from gpuslab.sources.meaning import meaning_of
+from gpuslab.sources.names import plain_text
 from gpuslab.sources.protocol import details_of
 
+_FLAGS = ("flag_values", "flag_masks", "flag_meanings")
+_FLOAT32_ROUNDING = 2**-22
 _SPELLINGS = {
     "standard": "gregorian standard",
     "noleap": "365_day",
@@ -35,46 +39,67 @@ _USUAL = {other + end: usual for usual, others in _SPELLINGS.items() for other i
 class Agreement:
     """What the first shard says of its values. Another may differ in spelling, and in its attributes' dtypes."""
 
-    def __init__(self, opened: Opened, is_unpacked: bool) -> None:
-        details = details_of(opened.source)
-        self._name, self._is_unpacked = opened.source.name, is_unpacked
-        self._meaning = Meaning() if is_unpacked else meaning_of(details, opened.source.dtype)
-        self._key = re.sub(r"\d+", "0", opened.key or "")  # shards may be numbered inside too
-        self._labels = labels_of(details.attributes)
-        self.difference: str | None = None  # the latest that was warned of
+    def __init__(self, source: Any, sample_axis: int, has_whole_rows: bool = True) -> None:
+        """Without `has_whole_rows`, the user has chosen columns, and the labels along the axes are left out."""
+        details = details_of(source)
+        self._name, self._meaning = source.name, meaning_of(details, source.dtype)
+        self._labels = [Labels(name, _listed(details.attributes.get(name))) for name in _FLAGS]
+        for name, usual in (("units", ""), ("calendar", "standard")):
+            self._labels.append(Labels(name, plain_text(details.attributes.get(name, usual)).strip()))
+        if has_whole_rows:
+            self._labels += [*axis_names(details, sample_axis), *axis_labels(details, sample_axis, source.name)]
 
-    def check(self, opened: Opened) -> None:
-        """Refuses another name or packing. Warns of the rest, which may be harmless, as only the user can tell."""
-        other = Agreement(opened, self._is_unpacked)
+    def require_same_packing(self, other: Agreement) -> None:
+        """For values that are given as they are stored."""
         mine, theirs = self._meaning, other._meaning
-        is_missing_alike = set(mine.missing) == set(theirs.missing)
-        is_packed_alike = _alike(mine.scale, theirs.scale) and _alike(mine.offset, theirs.offset)
-        if self._key != other._key or not is_packed_alike or not (is_missing_alike or mine.fill == theirs.fill):
-            cure = "with unpack=True, which gives each its own packing" if self._key == other._key else "apart"
+        numbers = [(getattr(mine, name), getattr(theirs, name)) for name in ("scale", "offset", "low", "high")]
+        is_missing_alike = (set(mine.missing), mine.retyped) == (set(theirs.missing), theirs.retyped)
+        if not (is_missing_alike and all(itertools.starmap(_alike, numbers))):
             raise UnreadableError(
-                f"{other._name} is no shard of the same array as {self._name}: it has another name or packing "
-                f"({other._described()} against {self._described()}). Open them {cure}."
-            )
-        differences = {
-            name: f"{name} ({other._labels[name]!r} against {label!r})"
-            for name, label in self._labels.items()
-            if _usual_spelling(label) != _usual_spelling(other._labels[name])
-        }
-        are_bounds_alike = _alike(mine.low, theirs.low) and _alike(mine.high, theirs.high)
-        if not (is_missing_alike and are_bounds_alike and mine.retyped == theirs.retyped):
-            differences["values"] = f"what its values mean ({other._described()} against {self._described()})"
-        if differences:
-            self.difference = f"{other._name} differs from {self._name} in {' and '.join(differences.values())}"
-            cure = "with unpack=True" if list(differences) == ["values"] else "apart"
-            warn_once(
-                f"{self.difference}, and gpuslab joins their values as they are. "
-                f"Open them {cure}, unless they mean the same.",
-                about=f"the {list(differences)} of the shards after {self._name}",
+                f"{other._name} has another packing than {self._name} ({theirs} against {mine}). Leave unpack=False "
+                "out, which gives each its own packing."
             )
 
-    def _described(self) -> str:
-        meaning = self._meaning
-        return f"{' and '.join(meaning.names)}: {meaning.advice()}" if meaning.names else "plain values"
+    def require_same_labels(self, other: Agreement) -> None:
+        theirs = dict(other._labels)
+        for what, values in self._labels:
+            if what in theirs and (difference := _difference(theirs[what], values)):
+                raise UnreadableError(
+                    f"{other._name} differs from {self._name} in {what}: {difference}. So their rows can't be joined. "
+                    "Open them apart, or correct the file if they mean the same."
+                )
+
+
+def _listed(attribute: Any) -> list[Any]:
+    entries = [] if attribute is None else np.ravel(attribute).tolist()
+    return [part for entry in entries for part in (plain_text(entry).split() if _is_text(entry) else [entry])]
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, (bytes, str))
+
+
+def _difference(one: Any, other: Any) -> str | None:
+    """The first, in words."""
+    if one is None or other is None:
+        return None if one is other else "one of them can't be read"
+    if isinstance(one, str):
+        return None if _usual_spelling(one) == _usual_spelling(other) else f"{one!r} against {other!r}"
+    one, other = (_comparable(np.ravel(each)) for each in (one, other))
+    if len(one) != len(other):
+        return f"{len(one):,} entries against {len(other):,}"
+    if "f" in (one.dtype.kind, other.dtype.kind) and "O" not in (one.dtype.kind, other.dtype.kind):
+        is_same = np.isclose(one, other, rtol=_FLOAT32_ROUNDING, atol=0, equal_nan=True)
+    else:
+        is_same = one.astype(object) == other.astype(object)
+    if is_same.all():
+        return None
+    at = int(is_same.argmin())
+    return f"entry {at:,} is {one[at : at + 1].tolist()[0]!r} against {other[at : at + 1].tolist()[0]!r}"
+
+
+def _comparable(values: np.ndarray) -> np.ndarray:
+    return values if values.dtype.kind in "biuf" else np.array(list(map(plain_text, values.tolist())), object)
 
 
 def _alike(a: Any, b: Any) -> bool:
@@ -88,7 +113,7 @@ def _alike(a: Any, b: Any) -> bool:
 
 
 def _usual_spelling(text: str) -> list[Any]:
-    """Knows the commonest only. An unknown one costs a warning."""
+    """Knows the commonest only. An unknown one counts as another unit."""
     unit, _, origin = _USUAL.get(text.lower(), text).partition(" since ")
     factors: list[Any] = []
     for divides, word, power in re.findall(r"(/?)\s*([^\s/*^.\d-]+|\d[\d.]*)(?:\^|\*\*)?(-?\d+)?", unit):

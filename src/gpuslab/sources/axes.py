@@ -8,7 +8,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from gpuslab.common.sizes import MiB
-from gpuslab.sources.default_fill import FillSearch
+from gpuslab.sources.missing import MissingCheck
 from gpuslab.sources.protocol import Source
 from gpuslab.sources.unpacking import Unpacked
 
@@ -21,7 +21,7 @@ def permuted(source: Any, order: Sequence[int]) -> Source:
 
 def is_rows_permuted(source: object) -> bool:
     """Whether its chunks are only runs of a row source's rows, and needn't be read whole."""
-    source = source.inner if isinstance(source, (FillSearch, Unpacked)) else source
+    source = source.inner if isinstance(source, (MissingCheck, Unpacked)) else source
     return isinstance(source, Permuted) and source.inner.chunks is None
 
 

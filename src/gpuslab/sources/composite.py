@@ -11,7 +11,7 @@ import numpy as np
 from gpuslab.common.rows import Rows, as_vector, groups, is_run, pick
 from gpuslab.errors import UnreadableError
 from gpuslab.pickles import stable_name
-from gpuslab.sources.protocol import Source
+from gpuslab.sources.protocol import Details, Source, details_of, with_classes
 from gpuslab.sources.sparse import SparseMatrix
 
 
@@ -49,20 +49,23 @@ def most_open_files() -> int:
 class Shards(Composite):
     """Files as one array. A few are open at a time."""
 
-    difference: str | None = None  # in what their values mean
+    classes: Sequence[str] = ()  # that their codes stand for
     nnz: int | None = None  # the number of stored values, if all are sparse matrices
     has_rows = True  # none is a sparse matrix that is stored otherwise
 
-    def __init__(self, paths: Sequence[str], open_one: Callable[[str], Source], widens: bool = False) -> None:
-        """`widens` lets shards differ in dtype. Together they have one that holds the values of all."""
+    def __init__(
+        self, paths: Sequence[str], open_one: Callable[[str], Source], may_widen: Callable[[Source], bool] | None = None
+    ) -> None:
+        """From a shard on that `may_widen`, they may differ in dtype. Together they have one that holds all values."""
 
         @functools.lru_cache(most_open_files())
         def shard(number: int) -> Source:
             return open_one(paths[number])
 
         first, lengths, counts = shard(0), [], []
-        dtype = first.dtype
+        dtype, widens = first.dtype, False
         for source in map(shard, range(len(paths))):
+            widens = widens or bool(may_widen and may_widen(source))
             is_widened = widens and {dtype.kind, source.dtype.kind} <= set("iuf")
             if source.shape[1:] != first.shape[1:] or not (is_widened or source.dtype.name == dtype.name):
                 raise UnreadableError(
@@ -78,6 +81,9 @@ class Shards(Composite):
             self.nnz = sum(counts)
         super().__init__(first, f"{first.name} and {len(paths) - 1:,} more", sum(lengths))
         self.dtype, self._shard, self.edges = dtype, shard, np.cumsum([0, *lengths])
+
+    def details(self) -> Details:
+        return with_classes(details_of(self.inner), self.classes)
 
     def route(self, rows: Rows) -> Iterator[Leg]:
         edges = self.edges

@@ -11,26 +11,26 @@ from typing import Any, cast
 import numpy as np
 
 from gpuslab.common.arguments import kind_of
-from gpuslab.errors import ArgumentError, MissingFileError, NoKeysError, UnreadableError, WrongTypeError, warn_once
+from gpuslab.errors import ArgumentError, MissingFileError, NoKeysError, UnreadableError, WrongTypeError
 from gpuslab.sources.agreement import Agreement
 from gpuslab.sources.axes import permuted
 from gpuslab.sources.composite import Picked, Shards
-from gpuslab.sources.default_fill import searched_for_default_fill
 from gpuslab.sources.fields import FieldSource
 from gpuslab.sources.foreign import ForeignSource, is_array_like
 from gpuslab.sources.formats import open_stored, shards_in
 from gpuslab.sources.keys import no_such_key
 from gpuslab.sources.magic import is_zarr
 from gpuslab.sources.memory import MemorySource
-from gpuslab.sources.names import in_natural_order, is_path, is_url, resolve
+from gpuslab.sources.names import is_path, is_url, resolve
 from gpuslab.sources.npy import SavedArrays
 from gpuslab.sources.npy_header import refuse_small_floats
 from gpuslab.sources.options import WHERE_PACKED, Location, Opened, Options
 from gpuslab.sources.protocol import Source
+from gpuslab.sources.relabelling import Classes
 from gpuslab.sources.remarks import Remarks
 from gpuslab.sources.sliceable import SliceableSource
 from gpuslab.sources.sparse import ScipyMatrix, SparseMatrix, is_scipy_sparse, marked_format, matrix_in_group
-from gpuslab.sources.unpacking import unpacked
+from gpuslab.sources.unpacking import is_unpacked, unpacked
 from gpuslab.sources.variables import VariableSource
 from gpuslab.sources.versions import Versions
 
@@ -72,7 +72,7 @@ def _open_named(names: Any, options: Options) -> tuple[Opened, Location]:
             raise kind("More than one key is given. Give one: after the colon, or as key=.")
         options = dataclasses.replace(options, key=keys.pop())
     try:
-        return _open_paths(paths, options, is_listed=len(names) > 1)
+        return _open_paths(paths, options)
     except MissingFileError:
         if len(paths) > 1 or not is_url(paths[0]):
             raise
@@ -80,44 +80,54 @@ def _open_named(names: Any, options: Options) -> tuple[Opened, Location]:
 
         if not (paths := shards_behind(paths[0], options.storage_options)):
             raise
-    return _open_paths(paths, options, is_listed=False)
+    return _open_paths(paths, options)
 
 
-def _open_paths(paths: list[str], options: Options, is_listed: bool) -> tuple[Opened, Location]:
+def _open_paths(paths: list[str], options: Options) -> tuple[Opened, Location]:
     versions, remarks = Versions(), {path: Remarks() for path in paths}
     if len(paths) == 1:
         opened = _arranged(open_stored(paths[0], options, versions, remarks[paths[0]]), options)
-        _report_unread(opened.source, remarks)
         return opened, Location(paths[0], dataclasses.replace(options, key=opened.key or None))
-    if is_listed and paths == sorted(paths) != in_natural_order(paths):
-        message = "These shards are listed as text sorts, with 10 before 2, and are read so. A pattern reads 2 first."
-        warn_once(message, about=f"the order of {paths[0]}")
 
     first = open_stored(paths[0], options, versions, remarks[paths[0]])
-    key, agreement = first.key, Agreement(first, bool(options.unpack))
+    key, name, agreement = first.key, first.source.name, Agreement(first.source, _axis_of(first.source, options))
+    classes, checked = Classes(), {paths[0]}
     del first
 
     def open_shard(path: str) -> Source:
         opened = open_stored(path, options, versions, remarks[path])
-        agreement.check(opened)
+        if re.sub(r"\d+", "0", opened.key or "") != re.sub(r"\d+", "0", key or ""):  # shards may be numbered inside too
+            raise UnreadableError(
+                f"{opened.source.name} is no shard of the same array as {name}: it has another name. Open them apart."
+            )
+        if options.is_checked and path not in checked:
+            other = Agreement(opened.source, _axis_of(opened.source, options))
+            agreement.require_same_labels(other)
+            if not options.unpack:
+                agreement.require_same_packing(other)
+            checked.add(path)
+        if options.is_checked:
+            opened = opened._replace(source=classes.relabelled(opened.source))
         source, _, rows = _arranged(opened, options)
         return source if rows is None else cast(Source, Picked(source, rows))
 
-    shards = Shards(paths, open_shard, widens=bool(options.unpack))
-    shards.difference = agreement.difference
-    _report_unread(shards, remarks)
+    def may_widen(source: Source) -> bool:
+        return options.unpack in (True, WHERE_PACKED) or is_unpacked(source) or bool(classes.numbers)
+
+    shards = Shards(paths, open_shard, may_widen)
+    shards.classes = list(classes.numbers)
     is_shared = key and not re.search(r"\d", key)
     return Opened(cast(Source, shards)), Location(
         tuple(paths), dataclasses.replace(options, key=key) if is_shared else options
     )
 
 
-def _report_unread(source: Any, remarks: dict[str, Remarks]) -> None:
-    """`convert` asks the source's `unread`, since it may not leave data behind."""
-    if said := [each.unread for each in remarks.values() if each.unread]:
-        more = f" Of these {len(remarks):,} shards, {len(said):,} hold more than their array." * (len(remarks) > 1)
-        source.unread = said[0] + more
-        warn_once(source.unread, about=source.unread)
+def _axis_of(source: Any, options: Options) -> int:
+    """The samples' axis among the stored ones."""
+    rank = len(getattr(source, "shape", (0,)))
+    if not isinstance(options.axis, (int, np.integer)) or (rank and not -rank <= options.axis < rank):
+        raise ArgumentError(f"axis={options.axis!r} is not an axis of {source.name}, which has {rank} axes.")
+    return int(options.axis % (rank or 1))
 
 
 def _files_of(path: str, key: str | None) -> list[str]:
@@ -141,12 +151,12 @@ def _arranged(opened: Opened, options: Options) -> Opened:
         raise ArgumentError("A split is of the first axis. Leave axis= out.")
     source = permuted(source, [axis % rank, *(k for k in range(rank) if k != axis % rank)])
     if isinstance(source, SparseMatrix):
-        if options.unpack != WHERE_PACKED:
+        if options.unpack is True:
             options.refuse("unpack", f"{source.name} is a sparse matrix, which is never packed; dtype= gives floats")
         if not options.any_sparse_format:
             source.require_rows()
         return opened._replace(source=source)
-    return opened._replace(source=searched_for_default_fill(unpacked(source, options.unpack)))
+    return opened._replace(source=unpacked(source, options.unpack))
 
 
 def _adopt(data: Any, options: Options) -> tuple[Opened, str | None]:
@@ -163,18 +173,26 @@ def _adopt(data: Any, options: Options) -> tuple[Opened, str | None]:
         return _adopt_zarr_matrix(data, options)
     if is_scipy_sparse(data):
         return Opened(cast(Source, ScipyMatrix(data))), None
-    if isinstance(data, np.ma.MaskedArray):
-        raise WrongTypeError("A masked array would lose its mask. Pass array.filled(value).")
+    refuse_masks(data)
     if isinstance(data, np.ndarray):
         return Opened(MemorySource(data)), None
     if is_array_like(data):
-        return Opened(VariableSource(data) if options.unpack else ForeignSource(data)), None
+        return Opened(VariableSource(data, options.unpack) if options.unpack else ForeignSource(data)), None
     if isinstance(data, (list, tuple, range)) or hasattr(data, "__array__"):
         try:
             return Opened(MemorySource(np.asarray(data))), None
         except ValueError as error:
             raise WrongTypeError(f"This {kind_of(data)} is not a rectangular array: {error}") from error
     raise WrongTypeError(f"A {kind_of(data)} can't be read. Pass an array, or the path of a file of arrays.")
+
+
+def refuse_masks(data: Any, is_item: bool = False) -> None:
+    """netCDF4 gives masked arrays also where nothing is masked, and a list of those loses nothing."""
+    if isinstance(data, np.ma.MaskedArray) and (not is_item or np.ma.is_masked(data)):
+        raise WrongTypeError("A masked array would lose its mask. Pass array.filled(value).")
+    for item in data if isinstance(data, (list, tuple)) else ():
+        if isinstance(item, (list, tuple, np.ma.MaskedArray)):
+            refuse_masks(item, is_item=True)
 
 
 def is_stored_array(value: Any) -> bool:

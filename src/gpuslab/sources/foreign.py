@@ -12,7 +12,7 @@ import numpy as np
 
 from gpuslab.common.arguments import kind_of
 from gpuslab.common.sizes import MiB
-from gpuslab.errors import WrongTypeError, warn_once
+from gpuslab.errors import WrongTypeError
 from gpuslab.pickles import stable_name
 from gpuslab.sources.protocol import Details
 from gpuslab.sources.sliceable import SliceableSource
@@ -82,15 +82,17 @@ class ForeignSource(SliceableSource):
         """None, since the array's own library applies its attributes."""
         return Details()
 
+    def _unmasked(self, values: Any) -> np.ndarray:
+        """What is stored."""
+        return np.asarray(values)
+
     def _values(self, region: tuple[slice, ...], is_probe: bool = False) -> Any:
         is_rows = region[0].step is None and all(part == slice(0, n) for part, n in zip(region[1:], self.shape[1:]))
         with _turn():
             sliced = self.array[region[0] if is_rows and not is_probe else region]
             values = np.asarray(sliced)
-        if np.ma.is_masked(sliced):
-            warn_once(
-                f"{self.name} masks some values, and gpuslab gives them as stored.", about=f"masks of {self.name}"
-            )
+        if np.ma.is_masked(sliced) and not is_probe:
+            values = self._unmasked(sliced)
         if not is_probe and not np.can_cast(values.dtype, self.dtype):
             raise OSError(f"it has dtype {self.dtype}, but gave {values.dtype}")
         return values

@@ -5,15 +5,19 @@ This module is imported while NumPy is, which another module of gpuslab may be w
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import mmap
 import os
+import shutil
 import sys
+import weakref
 from typing import Any, Callable
 
 import numpy as np
 
 MAP_NORESERVE = 0x4000  # which `mmap` names only from Python 3.13
+_mapped: weakref.WeakKeyDictionary[mmap.mmap, str] = weakref.WeakKeyDictionary()
 
 
 def mapping_large_files(ordinary_load: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,6 +35,27 @@ def mapping_large_files(ordinary_load: Callable[..., Any]) -> Callable[..., Any]
     return load
 
 
+def sparing_mapped_files(ordinary_save: Callable[..., None]) -> Callable[..., None]:
+    """`numpy.save` empties its file first, and with it an array that maps the file. So that file is replaced."""
+
+    @functools.wraps(ordinary_save)
+    def save(file: Any, *arguments: Any, **options: Any) -> None:
+        path = os.fsdecode(file) if isinstance(file, (str, os.PathLike)) else ""
+        path = os.path.realpath(path if path.endswith(".npy") else f"{path}.npy")
+        if path not in _mapped.values():
+            return ordinary_save(file, *arguments, **options)
+        try:
+            ordinary_save(new := f"{path}.{os.getpid()}.npy", *arguments, **options)
+            shutil.copymode(path, new)
+            os.replace(new, path)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(new)
+        return None
+
+    return save
+
+
 def _is_too_large(file: Any) -> bool:
     from gpuslab.common.ram import available_ram
 
@@ -44,6 +69,7 @@ def _copy_on_write(header: Any) -> np.memmap:
     """As `mmap_mode="c"`, for which the kernel refuses a file that is larger than the RAM and the swap."""
     with open(header.filename, "rb") as file:
         mapping = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | MAP_NORESERVE)
+    _mapped[mapping] = os.path.realpath(header.filename)
     array = np.ndarray.__new__(np.memmap, header.shape, header.dtype, mapping, header.offset, header.strides)
     vars(array).update(_mmap=mapping, offset=header.offset, mode="c", filename=header.filename)
     return array

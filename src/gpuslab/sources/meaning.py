@@ -6,13 +6,13 @@ import base64
 import contextlib
 import math
 import struct
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Iterator, Mapping, NamedTuple
 
 import numpy as np
 
-from gpuslab.errors import warn_once
+from gpuslab.sources.annotations import is_categorical
 from gpuslab.sources.names import plain_text
-from gpuslab.sources.protocol import Details, details_of
+from gpuslab.sources.protocol import Details
 
 ATTRIBUTES = (
     *("scale_factor", "add_offset", "_Unsigned", "_FillValue", "missing_value"),
@@ -20,6 +20,7 @@ ATTRIBUTES = (
 )
 DEFAULT_FILL = "netCDF's default fill value"
 _ARRAY_FILL = "a fill value"  # of the array itself, not in an attribute
+_NO_CATEGORY = "AnnData's code for no category"
 _DEFAULT_FILLS = {
     "i1": -127,
     "i2": -32767,
@@ -53,24 +54,25 @@ class Meaning(NamedTuple):
     scale: Any = 1
     offset: Any = 0
 
-    def advice(self) -> str:
-        """Prose around NumPy expressions of `x`."""
-        unpacked = f"x * {_literal(self.scale)} + {_literal(self.offset)}"
-        bounded = unpacked if self.are_bounds_unpacked else "x"
-        tests = [f"x == {_literal(value)}" for value in self.missing]
-        tests += [f"{bounded} {sign} {_literal(at)}" for sign, at in zip("<>", (self.low, self.high)) if at is not None]
-        steps = [f"take x = x.astype('{self.retyped}')"] if self.retyped else []
-        if tests:
-            steps.append(f"treat {tests[0] if len(tests) == 1 else ' | '.join(map('({})'.format, tests))} as missing")
-        if (self.scale, self.offset) != (1, 0):
-            steps.append(f"compute {unpacked}")
-        return ", and then ".join(steps)
+    @property
+    def is_packed(self) -> bool:
+        return (self.scale, self.offset) != (1, 0)
+
+    def tests(self, stored: np.ndarray, unpacked: np.ndarray) -> list[np.ndarray]:
+        """Masks of the missing values."""
+        bounded = unpacked if self.are_bounds_unpacked else stored
+        tests = [stored == value for value in self.missing]
+        tests += [] if self.low is None else [bounded < self.low]
+        return tests + ([] if self.high is None else [bounded > self.high])
+
+    def __str__(self) -> str:
+        parts = [f"x * {self.scale} + {self.offset}"] * self.is_packed + [f"as {self.retyped}"] * bool(self.retyped)
+        parts += [f"{value} is missing" for value in self.missing]
+        parts += [f"valid {word} {at}" for word, at in (("from", self.low), ("up to", self.high)) if at is not None]
+        return f"{' and '.join(self.names)}: {', '.join(parts)}" if self.names else "plain values"
 
 
-def meaning_of(
-    details: Details, dtype: np.dtype, with_default_fill: bool = False, zero_may_fill: bool = False
-) -> Meaning:
-    """`zero_may_fill` takes a fill value of 0 in xarray's Zarr 2 as xarray does, though it is too common to warn of."""
+def meaning_of(details: Details, dtype: np.dtype, with_default_fill: bool = False) -> Meaning:
     attributes, is_retyped = details.attributes, _is_retyped(details, dtype)
     meant = np.dtype(f"{'u' if dtype.kind == 'i' else 'i'}{dtype.itemsize}") if is_retyped else dtype
     # As floats, or small integers would overflow.
@@ -86,7 +88,7 @@ def meaning_of(
         return [value for value in found if value is not None]
 
     missing = {name: as_values(attributes.get(name)) for name in ("_FillValue", "missing_value")}
-    bounds = {name: numbers_in(attributes.get(name)) for name in ("valid_range", "valid_min", "valid_max")}
+    bounds = {name: _bounds_in(attributes.get(name)) for name in ("valid_range", "valid_min", "valid_max")}
     if len(bounds["valid_range"]) == 2:
         limits, bounds = bounds["valid_range"], {"valid_range": bounds["valid_range"]}
     else:
@@ -94,6 +96,8 @@ def meaning_of(
         del bounds["valid_range"]
     # Some centres give a packed variable's bounds in its unpacked units, as floats.
     are_unpacked = bool(packing) and any(isinstance(at, (float, np.floating)) and not as_values(at) for at in limits)
+    if not are_unpacked and _are_ambiguous(limits, meant, packing):  # xarray applies no bounds at all
+        limits = [None, None]
     low, high = (at if are_unpacked else next(iter(as_values(at)), at) for at in limits)
     widest = np.iinfo(meant) if meant.kind in "iu" and not are_unpacked else None
     low = None if low is None or low <= (widest.min if widest else -math.inf) else low
@@ -107,12 +111,13 @@ def meaning_of(
         elif follows_default_fill(details, dtype) and numbers_in(details.fill_value) == [default_fill(dtype)]:
             name, value = DEFAULT_FILL, None  # nobody chose it
         else:
-            # xarray keeps _FillValue there in Zarr 2. Other writers put 0 there unasked.
-            by_xarray, is_zero = "_ARRAY_DIMENSIONS" in attributes, not any(numbers_in(details.fill_value))
-            is_meant = (by_xarray and (packing or zero_may_fill)) if is_zero else (by_xarray or packing)
+            # xarray keeps _FillValue there in Zarr 2. Every writer puts 0 there unasked.
+            is_meant = any(numbers_in(details.fill_value)) and ("_ARRAY_DIMENSIONS" in attributes or packing)
             name, value = _ARRAY_FILL, details.fill_value if is_meant else None
         missing[name] = as_values(value)
         names += [name] * len(missing[name])
+    if dtype.kind == "i" and is_categorical(details):
+        missing[_NO_CATEGORY], names = [-1], [*names, _NO_CATEGORY]
     return Meaning(
         tuple(names),
         meant.name if is_retyped else None,
@@ -147,15 +152,19 @@ def has_default_filled_gaps(details: Details, dtype: np.dtype) -> bool:
     return follows_default_fill(details, dtype) and details.has_known_gaps()
 
 
-def warn_of_meaning(source: Any, with_default_fill: bool = False) -> None:
-    details = details_of(source)
-    meaning = meaning_of(details, source.dtype, with_default_fill or has_default_filled_gaps(details, source.dtype))
-    if meaning.names:
-        warn_once(
-            f"{source.name} carries {' and '.join(meaning.names)}, and gpuslab gives its values as stored. To apply "
-            f"that, open it with unpack=True, or {meaning.advice()}.",
-            about=f"{meaning.advice()} in {source.name}",
-        )
+def without_meaning(details: Details) -> Details:
+    """For a source that has applied what these details say, so that a copy isn't unpacked again."""
+    return details._replace(attributes=_OtherAttributes(details.attributes), fill_value=None, is_netcdf=False)
+
+
+def _are_ambiguous(limits: list[Any], dtype: np.dtype, packing: Mapping[str, Any]) -> bool:
+    """Whether they are whole floats that could bound the stored integers, or the values that those stand for."""
+    given = [at for at in limits if at is not None]
+    if dtype.kind not in "iu" or not (packing and given and all(isinstance(at, (float, np.floating)) for at in given)):
+        return False
+    scale, offset = float(packing.get("scale_factor", 1)), float(packing.get("add_offset", 0))
+    least, most = sorted(end * scale + offset for end in (np.iinfo(dtype).min, np.iinfo(dtype).max))
+    return all(least <= at <= most for at in given)
 
 
 def _text(value: Any) -> str:
@@ -173,6 +182,12 @@ def numbers_in(attribute: Any) -> list[Any]:
         if isinstance(value, (int, float, np.integer, np.floating)) and not math.isnan(value):
             found.append(value)
     return found
+
+
+def _bounds_in(attribute: Any) -> list[Any]:
+    """Text has no type that could tell whether it bounds stored or unpacked values. netCDF4 leaves it out too."""
+    entries = attribute if isinstance(attribute, (list, tuple)) else np.ravel(attribute)
+    return [] if any(isinstance(entry, (bytes, str)) for entry in entries) else numbers_in(attribute)
 
 
 def _parsed(text: str) -> float | None:
@@ -196,10 +211,19 @@ def _as_value(number: Any, dtype: np.dtype, is_retyped: bool) -> Any:
     return whole if limits.min <= whole <= limits.max else None
 
 
-def _literal(number: Any) -> str:
-    return f"float('{number}')" if math.isinf(number) else str(number)
+class _OtherAttributes(Mapping[str, Any]):
+    """Reads each when it is asked for, since h5py can't read some."""
 
+    def __init__(self, attributes: Mapping[str, Any]) -> None:
+        self._attributes, self._names = attributes, [name for name in attributes if name not in ATTRIBUTES]
 
-def labels_of(attributes: Mapping[str, Any]) -> dict[str, str]:
-    """The units and the calendar, as they are written."""
-    return {name: _text(attributes.get(name, usual)) for name, usual in (("units", ""), ("calendar", "standard"))}
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._attributes[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

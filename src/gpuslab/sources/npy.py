@@ -41,15 +41,15 @@ class SavedArrays(NamedTuple):
 
 
 def open_npy(file: File, options: Options, remarks: Remarks) -> Opened:
-    """The first array, as `numpy.load` gives it. A key chooses among those that further calls of `save` added."""
+    """Its array. If further calls of `save` added others, a key must choose among them."""
     key = (options.key or "").strip("/")
     chosen = _KEY.fullmatch(key)
     options.refuse("split" if chosen else "key split", f"{file.path} is an npy file, which holds one array")
     if chosen is None:
         header = read_header(file.stream(), file.path)
         source = _array_at(file, file.path, 0, header)
-        if header.end < file.size:
-            remarks.unread = _what_follows(file, header)
+        if options.is_checked and header.end < file.size and (message := _what_follows(file, header)):
+            raise UnreadableError(message)
         return Opened(source)
 
     first, last = int(chosen[1] or 0), math.inf if key == "all" else int(chosen[2] or chosen[1])
@@ -91,10 +91,10 @@ def _headers(file: File, last: float) -> list[tuple[int, Header]]:
     return found
 
 
-def _what_follows(file: File, first: Header) -> str:
-    """Looks at the next header only, since a file may hold thousands."""
+def _what_follows(file: File, first: Header) -> str | None:
+    """None for a few bytes that hold no data. Looks at the next header only, since a file may hold thousands."""
     path, rest = file.path, file.size - first.end
-    said = f"{path} holds {rest:,} bytes after its array of shape {first.shape}, and they aren't read."
+    said = f"{path} holds {rest:,} bytes after its array of shape {first.shape}."
     alone = f"For the first array alone, name {path + ':/0'!r}."
     if file.read(first.end, len(NPY_MAGIC)) == NPY_MAGIC:
         try:
@@ -106,6 +106,8 @@ def _what_follows(file: File, first: Header) -> str:
             return f"{said} For the rows of all its arrays, name {path + ':/all'!r}. {alone}"
         return f"{said} For that array, name {path + ':/1'!r}, and so on. {alone}"
     row_bytes = math.prod(first.shape[1:]) * first.dtype.itemsize
+    if rest < max(row_bytes, 1) and not file.read(first.end, min(rest, 4096)).strip(b"\0 \r\n\x1a"):  # padding
+        return None
     if row_bytes and rest >= row_bytes and not (first.fortran_order or first.dtype.names):
         shape = (first.shape[0] + rest // row_bytes, *first.shape[1:])
         said += (

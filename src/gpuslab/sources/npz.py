@@ -65,9 +65,9 @@ def open_npz(archive: Archive, key: str | None, remarks: Remarks) -> Opened:
 
     source = header.source(name, rows)
     if header.end < member.file_size:
-        remarks.unread = (
-            f"{name} holds {member.file_size - header.end:,} bytes after its array of shape {header.shape}, and they "
-            f"aren't read. Unpack {member.filename} from the zip file, and open that to learn what they are."
+        raise UnreadableError(
+            f"{name} holds {member.file_size - header.end:,} bytes after its array of shape {header.shape}. "
+            f"Unpack {member.filename} from the zip file, and open that to learn what they are."
         )
     return Opened(source, key)
 

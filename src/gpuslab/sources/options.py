@@ -10,9 +10,15 @@ from gpuslab.errors import ArgumentError, NoKeysError
 from gpuslab.pickles import stable_name
 from gpuslab.sources.protocol import Source
 
-# For `unpack`, in the commands that take several arrays: those that aren't packed, such as labels, stay as they are.
+# Besides True, for floats, and False, for what is stored, `unpack` may be one of these.
+AS_MEANT = "as meant"  # the default: floats where values are packed, and integers stay integers
+# `unpack=True` where several arrays are taken: those that declare nothing, such as labels, stay as they are.
 WHERE_PACKED = "where packed"
 OPEN_ARGUMENTS = "key field dtype axis split strict unpack stored_dtype shape offset storage_options".split()  # noqa: SIM905
+
+
+def for_several_arrays(unpack: bool | None) -> bool | str | None:
+    return WHERE_PACKED if unpack else unpack
 
 
 @stable_name
@@ -30,6 +36,7 @@ class Options:
     offset: int = 0
     storage_options: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
     unpack: bool | str = False
+    is_checked: bool = False  # for what is ambiguous; the pickles of earlier releases open without that, as they did
     any_sparse_format: bool = False  # for `convert`, which alone can read those that aren't stored by rows
 
     def refuse(self, names: str, reason: str) -> None:

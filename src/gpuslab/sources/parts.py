@@ -14,10 +14,10 @@ from gpuslab.common.rows import Rows, as_slice, as_vector, is_run, runs_of
 from gpuslab.common.sizes import KiB, MiB, c_strides
 from gpuslab.sources import mapped
 from gpuslab.sources.axes import Permuted
-from gpuslab.sources.default_fill import FillSearch
 from gpuslab.sources.fields import FieldSource
 from gpuslab.sources.flat import FlatRows, TransposedFile
 from gpuslab.sources.memory import MemorySource
+from gpuslab.sources.missing import MissingCheck
 from gpuslab.sources.sliceable import SliceableSource
 from gpuslab.sources.unpacking import Unpacked
 
@@ -79,9 +79,9 @@ class PartReader(NamedTuple):
 
 def part_reader(source: Any, field: str | None = None) -> PartReader | None:
     """For the source, or for one field of it, whose own axes come last."""
-    if isinstance(source, FillSearch):
-        inner = part_reader(source.inner, field)
-        return inner and inner._replace(read=partial(_read_and_search, source, inner))
+    if isinstance(source, MissingCheck):
+        inner = part_reader(source.inner)
+        return inner and inner._replace(read=partial(_read_as, source.inner.dtype, inner))
     if isinstance(source, Unpacked):
         inner = part_reader(source.inner)
         return inner and inner._replace(read=partial(_read_unpacked, source, inner))
@@ -111,10 +111,8 @@ def part_reader(source: Any, field: str | None = None) -> PartReader | None:
     return None
 
 
-def _read_and_search(source: FillSearch, reader: PartReader, tile: Tile, out: np.ndarray) -> int:
-    nbytes = reader.read(tile, out)
-    source.search(out)
-    return nbytes
+def _read_as(dtype: np.dtype, reader: PartReader, tile: Tile, out: np.ndarray) -> int:
+    return reader.read(tile, out.view(dtype))
 
 
 def _read_unpacked(source: Unpacked, reader: PartReader, tile: Tile, out: np.ndarray) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from typing import Any, Callable, Mapping, NamedTuple, Protocol, Sequence, Union
 
 import numpy as np
@@ -51,6 +52,14 @@ def chunk_region(source: ChunkSource, index: tuple[int, ...]) -> tuple[slice, ..
     return tuple(slice(i * size, min((i + 1) * size, n)) for i, size, n in zip(index, source.chunks, source.shape))
 
 
+class Neighbour(NamedTuple):
+    """Another array or a group of the same file."""
+
+    attributes: Mapping[str, Any]
+    dimensions: Callable[[], Sequence[str | None]] = tuple
+    values: Callable[[], np.ndarray | None] = lambda: None  # all of them, which may be text
+
+
 class Details(NamedTuple):
     """What a source may tell of itself through a method `details`, or through the source `inner` that it wraps."""
 
@@ -64,9 +73,18 @@ class Details(NamedTuple):
     is_transposed: bool = False  # a row's values don't lie together
     is_netcdf: bool = False  # a variable of a netCDF file
     has_known_gaps: Callable[[], bool] = bool  # parts never written, where it costs little to know
+    key: str = ""  # in its file, with no slash before it
+    dimensions: Callable[[], Sequence[str | None]] = tuple  # for each stored axis, the key of its coordinate
+    neighbour: Callable[[str], Neighbour | None] = lambda key: None
 
 
 def details_of(source: Any) -> Details:
     if hasattr(source, "details"):
         return source.details()
     return details_of(source.inner) if hasattr(source, "inner") else Details()
+
+
+def with_classes(details: Details, classes: Sequence[str]) -> Details:
+    """The first shard's details, with the classes of all shards if they have any."""
+    attributes: Any = collections.ChainMap({"classes": list(classes)}, details.attributes)  # type: ignore[arg-type]
+    return details._replace(attributes=attributes, key="") if classes else details

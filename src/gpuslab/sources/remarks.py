@@ -14,6 +14,5 @@ if TYPE_CHECKING:
 class Remarks:
     """Filled in when a file is opened. They outlive the source, since a shard is closed and opened again."""
 
-    unread: str | None = None  # a message about bytes that follow the array
     checksums: dict[str, Checksum] = dataclasses.field(default_factory=dict)  # of an npz file's members
     headers: list[tuple[int, Header]] | None = None  # of the arrays in an npy file, with their offsets

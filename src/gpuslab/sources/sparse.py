@@ -98,6 +98,8 @@ class SparseMatrix(Derived):
             groups=lambda: dict(groups),
             all_groups=own.all_groups,
             other_files=own.other_files,
+            key=own.key.rpartition("/")[0],
+            neighbour=own.neighbour,
         )
 
     def damaged(self, reason: str) -> UnreadableError:
@@ -133,6 +135,15 @@ class SparseMatrix(Derived):
             if part.shape[0] != (due := n_major + 1 if key == "indptr" else data[0]):
                 reason = f"its shape {self.stored_shape} needs" if key == "indptr" else "its data has"
                 raise self.damaged(f"its {key} has {part.shape[0]:,} entries, and {reason} {due:,}")
+            highest = {"indptr": data[0], "row": self.stored_shape[0] - 1, "col": self.stored_shape[1] - 1}
+            highest["indices"] = self.stored_shape[self.format != "csc"] // (data[2] if self.format == "bsr" else 1) - 1
+            if key in highest and highest[key] > largest_count(part.dtype):  # a writer such as HDF5 clips it in silence
+                raise self.damaged(f"its {key} must reach {highest[key]:,}, which {part.dtype} can't hold")
+
+
+def largest_count(dtype: np.dtype) -> int:
+    """The number up to which this dtype holds all whole numbers."""
+    return int(np.iinfo(dtype).max) if dtype.kind in "iu" else 2 ** (int(np.finfo(dtype).nmant) + 1)
 
 
 def _view_of(part: Source) -> View:

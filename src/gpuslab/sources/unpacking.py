@@ -1,23 +1,27 @@
-"""`unpack=True`: the floats that stored values stand for, with NaN for those that are missing."""
+"""The floats that stored values stand for, with NaN for those that are missing."""
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from gpuslab.common.cached import cached_property
-from gpuslab.errors import ArgumentError, UnreadableError, warn_once
+from gpuslab.errors import ArgumentError, UnreadableError
 from gpuslab.pickles import stable_name
+from gpuslab.sources.annotations import mask_of
+from gpuslab.sources.composite import Composite
 from gpuslab.sources.meaning import (
-    ATTRIBUTES,
+    DEFAULT_FILL,
     Meaning,
     has_default_filled_gaps,
     meaning_of,
     numbers_in,
     reserves_default_fill,
+    without_meaning,
 )
-from gpuslab.sources.options import WHERE_PACKED
+from gpuslab.sources.missing import MissingCheck
+from gpuslab.sources.options import AS_MEANT, WHERE_PACKED
 from gpuslab.sources.protocol import Details, details_of
 
 _BLOCK = 2**16  # values, whose temporaries stay in the processor's cache
@@ -25,23 +29,34 @@ _BLOCK = 2**16  # values, whose temporaries stay in the processor's cache
 
 def unpacked(source: Any, unpack: bool | str) -> Any:
     """The source itself where there is nothing to do, which keeps its faster ways to read."""
-    if not unpack or source.dtype.kind not in "iufc":
+    if not unpack or source.dtype.kind not in "biufc":
         return source
-    details, is_optional = details_of(source), unpack == WHERE_PACKED
+    details, kind = details_of(source), source.dtype.kind
     if details.attributes is Details().attributes:  # its format has none
-        if is_optional:
+        if unpack is not True:
             return source
         raise ArgumentError(
             f"{source.name} has no attributes that could say how it is packed. Leave unpack= out, or open the netCDF, "
             "HDF5 or Zarr file that it came from."
         )
-    result = Unpacked(source)
-    if is_optional and source.dtype.kind in "iu":  # labels and times, unless something is known to be missing
-        has_gaps = has_default_filled_gaps(details, source.dtype)
-        is_plain = not meaning_of(details, source.dtype, has_gaps, zero_may_fill=True).names
-    else:
-        is_plain = not result.meaning.names and result.dtype.name == source.dtype.name
-    return source if is_plain else result
+    if (mask := mask_of(details, source.shape, source.name)) is not None:
+        return MissingCheck(source if unpack == AS_MEANT else Unpacked(source), Meaning(), mask)
+    if kind == "b":
+        return source
+    floats = Unpacked(source)
+    meaning = floats.meaning
+    is_declared = bool(meaning.names) and (meaning.names != (DEFAULT_FILL,) or details.has_known_gaps())
+    if kind in "iu" and not (unpack is True or meaning.is_packed or (unpack == WHERE_PACKED and is_declared)):
+        return MissingCheck(source, meaning) if meaning.names else source  # labels and times
+    return floats if meaning.names or (unpack is True and floats.dtype.name != source.dtype.name) else source
+
+
+def has_meaning(source: Any) -> bool:
+    """Whether `unpack=True` in a loader would give other values than this source does."""
+    while isinstance(source, Composite):
+        source = source.inner
+    stored = source.inner if isinstance(source, MissingCheck) else source
+    return not is_unpacked(stored) and is_unpacked(unpacked(stored, WHERE_PACKED))
 
 
 def is_unpacked(source: Any) -> bool:
@@ -58,12 +73,11 @@ class Unpacked:
         self.chunks, self.borrowed, self.is_remote = inner.chunks, inner.borrowed, getattr(inner, "is_remote", False)
         details = details_of(inner)
         with_default = reserves_default_fill(details, inner.dtype) or has_default_filled_gaps(details, inner.dtype)
-        self.meaning = meaning_of(details, inner.dtype, with_default, zero_may_fill=True)
+        self.meaning = meaning_of(details, inner.dtype, with_default)
         self._scale, self._offset = (self._factor(details, name) for name in ("scale_factor", "add_offset"))
         factors = [each.dtype for each in (self._scale, self._offset) if each is not None]
         self.dtype = np.dtype(np.result_type(inner.dtype, np.float32, *factors).name)
         self._native = np.dtype(inner.dtype.name)
-        _warn_of_doubtful_bounds(self.name, self.meaning, details, self._native)
         if hasattr(inner, "gather"):
             self.gather = self._gather
 
@@ -75,7 +89,7 @@ class Unpacked:
         if len(numbers) != 1 or not np.isfinite(float(number := numbers.pop())):
             raise UnreadableError(
                 f"{self.name} can't be unpacked: its {name} is {said!r:.80}, and not one finite number. "
-                "Leave unpack= out, and scale its values yourself."
+                "Pass unpack=False, and scale its values yourself."
             )
         return number if isinstance(number, np.floating) else np.float64(number)
 
@@ -83,9 +97,7 @@ class Unpacked:
         return Unpacked, (self.inner,)
 
     def details(self) -> Details:
-        """Without what has been applied, or a copy would be unpacked again."""
-        own = details_of(self.inner)
-        return own._replace(attributes=_OtherAttributes(own.attributes), fill_value=None, is_netcdf=False)
+        return without_meaning(details_of(self.inner))
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:
         stored = np.empty(out.shape, self.inner.dtype)
@@ -136,43 +148,5 @@ class Unpacked:
                 out *= self._scale
             if self._offset is not None:
                 out += self._offset
-            bounded = out if meaning.are_bounds_unpacked else values
-            tests = [values == value for value in meaning.missing]
-            tests += [] if meaning.low is None else [bounded < meaning.low]
-            tests += [] if meaning.high is None else [bounded > meaning.high]
-            for is_missing in filter(np.any, tests):
+            for is_missing in filter(np.any, meaning.tests(values, out)):
                 np.putmask(out, is_missing, np.nan)
-
-
-def _warn_of_doubtful_bounds(name: str, meaning: Meaning, details: Details, dtype: np.dtype) -> None:
-    """Whole floats could bound the stored integers, or the values that those stand for."""
-    if dtype.kind not in "iu" or meaning.are_bounds_unpacked or (meaning.scale, meaning.offset) == (1, 0):
-        return
-    names = [each for each in meaning.names if each.startswith("valid_")]
-    bounds = [bound for each in names for bound in numbers_in(details.attributes[each])]
-    limits = np.iinfo(meaning.retyped or dtype)
-    least, most = sorted(each * float(meaning.scale) + float(meaning.offset) for each in (limits.min, limits.max))
-    if bounds and all(isinstance(bound, (float, np.floating)) and least <= bound <= most for bound in bounds):
-        warn_once(
-            f"{name} gives {' and '.join(names)} as floats, and gpuslab compares them with the stored integers, as "
-            "netCDF4 does. If they bound the unpacked values, good ones become NaN: then leave unpack= out.",
-            about=f"the bounds of {name}",
-        )
-
-
-class _OtherAttributes(Mapping[str, Any]):
-    """Reads each when it is asked for, since h5py can't read some."""
-
-    def __init__(self, attributes: Mapping[str, Any]) -> None:
-        self._attributes, self._names = attributes, [name for name in attributes if name not in ATTRIBUTES]
-
-    def __getitem__(self, name: str) -> Any:
-        if name not in self._names:
-            raise KeyError(name)
-        return self._attributes[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)

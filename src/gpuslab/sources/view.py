@@ -20,6 +20,7 @@ from gpuslab.sources.derived import Derived
 from gpuslab.sources.detect import open_source
 from gpuslab.sources.holds import Hold
 from gpuslab.sources.memory import MemorySource
+from gpuslab.sources.missing import MissingCheck
 from gpuslab.sources.names import is_url, without_secrets
 from gpuslab.sources.options import Location, Options
 from gpuslab.sources.protocol import Source
@@ -33,6 +34,7 @@ class View:
     axes: tuple[range, ...]  # the stored positions taken, for each stored axis
     dropped: frozenset[int]  # stored axes that an integer index removed
     casts: tuple[np.dtype, ...]  # applied in turn; all but the last lose precision, or they would be left out
+    checks_missing: bool = True  # else an integer that stands for a missing value is given as it is
     hold: Hold | None = None  # keeps the borrowed arrays under it read-only, so that it can't change
     borrower: Any = None  # where it is a private copy's, which was borrowed before its first write
 
@@ -86,7 +88,11 @@ class View:
     @cached_property
     def is_verbatim(self) -> bool:
         """Whether a stored row is a row of this view, byte for byte."""
-        return self.has_whole_rows and self.casts == (self.source.dtype,)
+        return self.has_whole_rows and self.casts == (self.source.dtype,) and not self.must_check
+
+    @property
+    def must_check(self) -> bool:
+        return self.checks_missing and isinstance(self.source, MissingCheck)
 
     @cached_property
     def has_whole_rows(self) -> bool:
@@ -154,6 +160,10 @@ class View:
     def astype(self, dtype: Any) -> View:
         earlier = self.casts[:-1] if _is_exact(self._before_last_cast, self.dtype) else self.casts
         return dataclasses.replace(self, casts=(*earlier, numeric_dtype(dtype)))
+
+    def unchecked(self) -> View:
+        """The same, with an integer that stands for a missing value as it is."""
+        return dataclasses.replace(self, checks_missing=False)
 
     def as_stored(self) -> View:
         """The same rows with no conversion, other than to native byte order."""

@@ -7,6 +7,7 @@ Consolidated metadata is never trusted for an array's shape, since it goes stale
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 from typing import Any, Iterator
 
@@ -16,11 +17,12 @@ from gpuslab.common.sizes import format_size
 from gpuslab.errors import NoKeysError, NotInstalledError, UnreadableError, WrongTypeError
 from gpuslab.sources.keys import no_such_key, only_key
 from gpuslab.sources.options import Opened, Options
-from gpuslab.sources.protocol import Details
+from gpuslab.sources.protocol import Details, Neighbour
 from gpuslab.sources.sparse import marked_format, matrix_in_group
 from gpuslab.sources.zarr_extensions import require_understood
 from gpuslab.sources.zarr_grid import ChunkGrid, most_metadata_bytes, read_object
 from gpuslab.sources.zarr_metadata import codec_names, parse_format_2, parse_format_3
+from gpuslab.sources.zarr_neighbours import numbers_of, texts_of
 from gpuslab.sources.zarr_stores import Store, joined
 
 _DEEPEST = 32  # groups, since a link can make a loop
@@ -107,6 +109,28 @@ def _attributes(store: Store, key: str) -> dict[str, Any]:
     return {}
 
 
+def _dimension_keys(store: Store, key: str, metadata: dict[str, Any]) -> list[str | None]:
+    names = metadata.get("dimension_names") or _attributes(store, key).get("_ARRAY_DIMENSIONS")
+    if not isinstance(names, list) or len(names) != len(metadata["shape"]):
+        return []
+    return [name and joined(key.rpartition("/")[0], str(name)) for name in names]
+
+
+def _neighbour(store: Store, key: str) -> Neighbour | None:
+    attributes, found = _attributes(store, key), _array_metadata(store, key)
+    if found is None:
+        return Neighbour(attributes) if attributes else None
+    metadata_key, metadata = found
+
+    def values() -> np.ndarray | None:
+        try:
+            return numbers_of(ZarrSource(store, key, metadata_key, metadata, strict=False, borrowed=False))
+        except WrongTypeError:
+            return texts_of(store, key, metadata)
+
+    return Neighbour(attributes, lambda: _dimension_keys(store, key, metadata), values)
+
+
 def _groups_around(key: str) -> list[str]:
     parts = key.split("/") if key else []
     return ["/".join(parts[:depth]) for depth in range(len(parts))]
@@ -169,6 +193,9 @@ class ZarrSource:
             all_groups=lambda: {group: _attributes(self._store, group) for group in _group_keys(self._store, "")},
             fill_value=None if self._metadata["fill_value"] is None else self._layout.fill_value,
             count_absent=self._grid.count_absent,
+            key=self._key,
+            dimensions=lambda: _dimension_keys(self._store, self._key, self._metadata),
+            neighbour=functools.partial(_neighbour, self._store),
         )
 
     def read_chunk(self, index: tuple[int, ...], out: np.ndarray | None) -> np.ndarray:

@@ -18,7 +18,7 @@ from gpuslab.errors import ArgumentError
 from gpuslab.pickles import stable_name
 from gpuslab.planning.plan import Array, Card, Sizes, n_allocations, plan_sizes
 from gpuslab.sources.names import is_path, without_secrets
-from gpuslab.sources.options import OPEN_ARGUMENTS, WHERE_PACKED, Options
+from gpuslab.sources.options import OPEN_ARGUMENTS, Options, for_several_arrays
 from gpuslab.sources.view import numeric_dtype
 
 _LEAST_OUTSIDE_THE_POOL = 256 * MiB  # for the CUDA context, cuBLAS and kernels
@@ -57,7 +57,7 @@ def plan(
     memory: Size | None = None,
     reserve: Size | None = None,
     device: str | int | None = None,
-    unpack: bool = False,
+    unpack: bool | None = None,
     **options: Any,
 ) -> Plan:
     """Work out from metadata whether data fits a card, and in what chunks. Needs neither Theano nor a GPU.
@@ -88,7 +88,7 @@ def plan(
         raise ArgumentError("Give one of these to plan for: files; size= with row=; or shape=.")
     if sources:
         arrays, n_values, calls = _opened(
-            sources, dtype, {**options, "shape": shape, "unpack": unpack and WHERE_PACKED}
+            sources, dtype, {**options, "shape": shape, "unpack": for_several_arrays(unpack)}
         )
     else:
         Options(**options).refuse("key field axis split strict stored_dtype offset", "No file is given")
@@ -149,7 +149,7 @@ def _opened(
     largest = max(range(len(views)), key=lambda k: views[k].nbytes)
     views[largest] = views[largest] if dtype is None else views[largest].astype(dtype)
     for k, (source, view) in enumerate(zip(sources, views)):
-        given = {**options, "unpack": bool(options["unpack"] and is_unpacked(view.source)), "storage_options": None}
+        given = {**options, "unpack": options["unpack"] and (is_unpacked(view.source) or None), "storage_options": None}
         given["dtype"] = view.dtype.name if k == largest and dtype is not None else None
         calls.append(_arguments(source, given))
     arrays = [Array(view.source.name, view.shape, view.narrowest().dtype.name) for view in views]
@@ -162,7 +162,7 @@ def _arguments(source: Any, options: dict[str, Any]) -> str | None:
         return None
     names = [without_secrets(os.fsdecode(path)) for path in paths]
     options = {**options, "stored_dtype": options.get("stored_dtype") and np.dtype(options["stored_dtype"]).str}
-    named = (f", {name}={value!r}" for name, value in options.items() if value)
+    named = (f", {name}={value!r}" for name, value in options.items() if value or (name, value) == ("unpack", False))
     return repr(names[0] if is_path(source) else names) + "".join(named)
 
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from gpuslab.sources.files import File, OpenFile
 from gpuslab.sources.hdf5.chunk_index import count_absent_chunks
-from gpuslab.sources.hdf5.conventions import meant_dtype
+from gpuslab.sources.hdf5.conventions import is_bookkeeping, meant_dtype
 from gpuslab.sources.hdf5.filters import filters_of
-from gpuslab.sources.hdf5.netcdf import is_variable
+from gpuslab.sources.hdf5.netcdf import dimension_keys, is_variable
 from gpuslab.sources.hdf5.streams import uncollected
-from gpuslab.sources.protocol import Details
+from gpuslab.sources.protocol import Details, Neighbour
 from gpuslab.sources.sliceable import SliceableSource
 
 _MOST_VISITED = 10**7  # places in a chunk index: about a second
@@ -65,7 +65,22 @@ class LibrarySource(SliceableSource):
             count_absent=self.count_absent,
             is_netcdf=self._is_netcdf,
             has_known_gaps=lambda: not (self.file and self.file.is_remote) and self.count_absent() != 0,
+            key=(dataset.name or "").strip("/"),
+            dimensions=lambda: dimension_keys(dataset),
+            neighbour=self._neighbour,
         )
+
+    def _neighbour(self, key: str) -> Neighbour | None:
+        with uncollected(self.file):
+            member = self.array.file.get(key or "/")
+        if not isinstance(member, h5py.Dataset):
+            return None if member is None else Neighbour(member.attrs)
+
+        def values() -> np.ndarray:
+            with uncollected(self.file):
+                return np.asarray(member[()])
+
+        return None if is_bookkeeping("", member) else Neighbour(member.attrs, lambda: dimension_keys(member), values)
 
     def count_absent(self, most_visited: float = _MOST_VISITED) -> int | None:
         dataset = self.array
@@ -79,13 +94,13 @@ class LibrarySource(SliceableSource):
         try:
             return self._unchecked_values(region)
         finally:
-            self._require_unchanged()  # HDF5 reads past a truncated file's end as zeros
+            self.require_unchanged()  # HDF5 reads past a truncated file's end as zeros
 
     def _unchecked_values(self, region: tuple[slice, ...]) -> np.ndarray:
         with uncollected(self.file):
             return self._as_meant(self.array[region[: self._rank]])
 
-    def _require_unchanged(self) -> None:
+    def require_unchanged(self) -> None:
         for file in self.watched:
             file.require_unchanged()
 

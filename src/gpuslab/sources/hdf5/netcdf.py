@@ -11,6 +11,7 @@ from gpuslab.errors import UnreadableError
 from gpuslab.sources.hdf5.chunk_index import count_chunks
 from gpuslab.sources.hdf5.conventions import is_bookkeeping
 from gpuslab.sources.meaning import default_fill
+from gpuslab.sources.names import plain_text
 from gpuslab.sources.protocol import Details, Source, chunk_region, details_of
 
 
@@ -21,6 +22,16 @@ def is_variable(dataset: h5py.Dataset) -> bool:
     scales = [scale for axis in range(dataset.ndim) if (scale := _scale(dataset, axis)) is not None]
     is_marked = any("_Netcdf4Dimid" in scale.attrs or is_bookkeeping("", scale) for scale in scales)
     return is_marked or (bool(scales) and "_NCProperties" in dataset.file.attrs)
+
+
+def dimension_keys(dataset: h5py.Dataset) -> list[str | None]:
+    """For each axis, the key of its dimension scale, or else its label. Empty if no axis has either."""
+    scales = [_scale(dataset, axis) for axis in range(dataset.ndim)]
+    labels = [*np.ravel(dataset.attrs.get("DIMENSION_LABELS", [])), *[""] * dataset.ndim]
+    keys = [
+        plain_text(label) if scale is None else (scale.name or "").strip("/") for scale, label in zip(scales, labels)
+    ]
+    return [key or None for key in keys] if any(keys) else []
 
 
 def at_full_length(dataset: h5py.Dataset, source: Source, strict: bool) -> Source:

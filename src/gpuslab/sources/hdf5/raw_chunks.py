@@ -42,7 +42,7 @@ class RawChunkSource(LibrarySource):
             with found.for_hdf5 if found else contextlib.nullcontext():
                 return super().read_chunk(index, out)
         finally:
-            self._require_unchanged()
+            self.require_unchanged()
 
     def _values(self, region: tuple[slice, ...]) -> np.ndarray:
         return self._unchecked_values(region)  # a remote file's check is a request, which the lock mustn't wait for

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
+import posixpath
 import re
 import shlex
-import warnings
 from pathlib import Path
 from typing import Any, Callable, Container, Iterable, Iterator, Mapping, Sequence, cast
 
@@ -15,12 +16,14 @@ from tqdm import tqdm
 from gpuslab.columns.casts import checked_cast
 from gpuslab.columns.sparse_entries import Entries
 from gpuslab.common.sizes import GiB, format_size
-from gpuslab.errors import ArgumentError, GpuslabWarning, UnreadableError
+from gpuslab.errors import ArgumentError, UnreadableError
 from gpuslab.io.scan import scan
 from gpuslab.loader.contents import arrays_in
 from gpuslab.loader.opening import open_view
+from gpuslab.sources.annotations import is_categorical
 from gpuslab.sources.detect import files_and_keys
-from gpuslab.sources.meaning import default_fill, follows_default_fill
+from gpuslab.sources.meaning import default_fill, follows_default_fill, meaning_of
+from gpuslab.sources.missing import MissingCheck
 from gpuslab.sources.names import in_natural_order, resolve, without_secrets
 from gpuslab.sources.options import Options
 from gpuslab.sources.protocol import details_of
@@ -60,12 +63,16 @@ def convert(
     if resize or skip_unreadable or is_image_folder(folder):
         if len(sources) > 1 or os.path.isfile(folder):
             raise ArgumentError("Images are converted from one folder. Give it, and then the destination.")
-        Options(**options).refuse(" ".join(options), f"{folder} is a folder of images")
+        Options(**{**options, "unpack": bool(options.get("unpack"))}).refuse(
+            " ".join(options), f"{folder} is a folder of images"
+        )
         return convert_images(folder, output, resize, skip_unreadable, dtype, shuffle)
     views, scalars, lost = _chosen(sources, output, {**options, "any_sparse_format": True})
     if dtype is not None:  # the data, and not its labels
         stored = max(views.values(), key=lambda view: view.nbytes).dtype
-        views = {key: view.astype(dtype) if view.dtype == stored else view for key, view in views.items()}
+        views = {key: _cast(view, dtype) if view.dtype == stored else view for key, view in views.items()}
+    elif output.format in ("hdf5", "zarr"):
+        views = {key: _with_gaps_as_declared(view, key, views) for key, view in views.items()}
     if shuffle is not None and len(lengths := {view.shape[0]: key for key, view in views.items()}) > 1:
         listed = " and ".join(f"{key} has {n_rows:,}" for n_rows, key in lengths.items())
         raise ArgumentError(f"Arrays that are shuffled together need the same number of rows, but {listed}.")
@@ -95,6 +102,28 @@ def convert(
     written = [Written(key, view.source.name, view.shape, view.dtype.name) for key, view in views.items()]
     written += [Written(key, name, (), scalar.value.dtype.name) for key, (name, scalar) in scalars.items()]
     return Conversion(str(output.path), written, list(dict.fromkeys(lost)))
+
+
+def _cast(view: View, dtype: str) -> View:
+    meaning = meaning_of(details_of(view.source), view.source.dtype)
+    if meaning.names and view.astype(dtype).dtype != view.dtype and not isinstance(view.source, MissingCheck):
+        raise ArgumentError(
+            f"{view.source.name} carries {' and '.join(meaning.names)}, which wouldn't fit values of another dtype. "
+            "Leave out either unpack=False or dtype=."
+        )
+    return view.astype(dtype)
+
+
+def _with_gaps_as_declared(view: View, key: str, copied: Container[str]) -> View:
+    """Integers that may be missing are copied as they are stored, where the copy says the same of them."""
+    source = view.source
+    if not isinstance(source, MissingCheck) or source.meaning.retyped:
+        return view
+    details = details_of(source.inner)
+    depends_on_its_group = source.mask is not None or is_categorical(details)
+    has_its_mask = source.mask is None or (f"{posixpath.dirname(key)}/mask" in copied and view.dtype.kind != "f")
+    is_the_same = has_its_mask and (key == details.key or not depends_on_its_group)
+    return dataclasses.replace(view, source=source.inner) if is_the_same else view
 
 
 def _require_modest_growth(view: View) -> None:
@@ -135,9 +164,7 @@ def _chosen(
     scalars: dict[str, tuple[str, Scalar]] = {}
     lost = []
     for source in [sources] if is_shards else sources:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".* bytes after its array", GpuslabWarning)  # an error here
-            found = {None: open_view(source, **options)} if holds_one else arrays_in(source, options)
+        found = {None: open_view(source, **options)} if holds_one else arrays_in(source, options)
         paths, _ = files_and_keys(sources if is_shards else [str(source)], options.get("key"))
         numbers = _scalars_among(found, paths, options)
         _require_all_numbers(paths, {key: each for key, each in found.items() if key not in numbers}, options)
@@ -172,13 +199,6 @@ def _scalars_among(found: Mapping[Any, Any], paths: Sequence[str], options: dict
 def _require_all_numbers(paths: Sequence[str], found: Mapping[Any, Any], options: dict[str, Any]) -> None:
     """Only text may be left behind, since whoever converts a file may delete it next."""
     views = {key: view for key, view in found.items() if isinstance(view, View)}
-    for view in views.values():
-        if unread := getattr(view.source, "unread", None):
-            raise UnreadableError(f"Nothing was converted, since data would be left behind. {unread}")
-        if difference := getattr(view.source, "difference", None):
-            raise UnreadableError(
-                f"Nothing was converted, since {difference}, and a copy would hide it. Convert them apart."
-            )
     failed = [
         f"{key}: {error}"
         for key, error in found.items()

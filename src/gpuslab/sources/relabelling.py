@@ -1,0 +1,58 @@
+"""Shards of labels, each of which numbers its classes in its own way."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from gpuslab.errors import UnreadableError
+from gpuslab.sources.annotations import class_names
+from gpuslab.sources.protocol import details_of
+
+
+class Classes:
+    """The union of the shards' class names, in the order in which they first appear."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[str, int] = {}
+        self._first: tuple[str, bool] | None = None  # a shard's name, and whether it names its classes
+
+    def relabelled(self, source: Any) -> Any:
+        """The source with the union's codes. It is itself where those are its own."""
+        names = class_names(details_of(source), source.name) if source.dtype.kind in "iuf" else None
+        self._first = first, has_names = self._first or (source.name, names is not None)
+        if has_names != (names is not None):
+            named, other = (first, source.name) if has_names else (source.name, first)
+            raise UnreadableError(f"{named} names its classes and {other} doesn't, so their codes can't be matched.")
+        if names is None:
+            return source
+        codes = [self.numbers.setdefault(name, len(self.numbers)) for name in names]
+        return source if codes == list(range(len(codes))) else Relabelled(source, codes, self)
+
+
+class Relabelled:
+    """A row source or a chunk source, as `inner` is. A code that names no class, such as -1, stays."""
+
+    def __init__(self, inner: Any, codes: list[int], classes: Classes) -> None:
+        self.inner, self.name, self.shape, self._classes = inner, inner.name, inner.shape, classes
+        self.chunks, self.borrowed, self.is_remote = inner.chunks, inner.borrowed, getattr(inner, "is_remote", False)
+        largest = -max(codes) - 1 if inner.dtype.kind == "i" else max(codes)
+        self.dtype = np.promote_types(inner.dtype, np.min_scalar_type(largest))
+        self._codes = np.array(codes, self.dtype)
+
+    def read(self, start: int, stop: int, out: np.ndarray) -> None:
+        stored = np.empty(out.shape, self.inner.dtype)
+        self.inner.read(start, stop, stored)
+        out[...] = self._mapped(stored)
+
+    def read_chunk(self, index: tuple[int, ...], out: np.ndarray | None) -> np.ndarray:
+        return self._mapped(self.inner.read_chunk(index, None))
+
+    def _mapped(self, stored: np.ndarray) -> np.ndarray:
+        is_named = (stored >= 0) & (stored < len(self._codes))
+        if ((stored >= len(self._codes)) & (stored < len(self._classes.numbers))).any():
+            raise OSError(f"it names {len(self._codes)} classes, and holds a higher code")
+        values = stored.astype(self.dtype)
+        values[is_named] = self._codes[stored[is_named].astype(np.intp)]
+        return values
