@@ -24,6 +24,7 @@ dependencies:
       - filelock
       - google-crc32c
       - humanfriendly
+      - imagecodecs
       - isal
       - natsort
       - numcodecs
@@ -33,6 +34,7 @@ dependencies:
       - platformdirs
       - psutil
       - tabulate
+      - tifffile
       - tqdm
       # its extras
       - gcsfs

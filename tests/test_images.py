@@ -4,9 +4,11 @@ import json
 import os
 
 import h5py
+import imagecodecs
 import numpy as np
 import pytest
-from PIL import Image
+import tifffile
+from PIL import Image, PngImagePlugin
 
 import gpuslab
 from tests.support import PEAK_RSS, assert_same, command_line, run_python
@@ -68,7 +70,7 @@ def test_every_mode(tmp_path):
     }
     for name, (image, _) in cases.items():
         save(tmp_path / "photos" / name, image)
-    images, _ = convert(tmp_path / "photos", "--resize", "32")
+    images, _ = convert(tmp_path / "photos", "--resize", "32", "--dtype", "uint8")
     for name, found in zip(sorted(cases), corners(images)):
         np.testing.assert_allclose(found, cases[name][1], atol=8, err_msg=name)
 
@@ -98,8 +100,9 @@ def test_classes_order_and_strays(photos):
     assert_same(images[:, 0, 0, 0], (20 * np.arange(4)[:, None] + np.arange(12)).astype("u1").ravel())
     with h5py.File(photos.parent / "out.h5") as file:
         assert_same(file["labels"][:], np.arange(4, dtype="i4").repeat(12))
-        assert list(file["labels"].attrs["classes"]) == ["cat", "dög", "n2", "n10"]
+        assert list(file["labels"].attrs["classes"]) == ["cat", "dög", "n2", "n10", "notes"]
     assert "README.txt" in report and "._1.png" not in report
+    assert "3: n10 (12)" in report and "4: notes (0)" in report and "ImageFolder" in report
     assert "Write to .h5" in command_line("convert", photos, photos.parent / "x.npy").stderr
 
 
@@ -137,10 +140,149 @@ def test_refusals(photos, added, flags, message):
     assert message in done.stderr
 
 
-def test_splits_that_pass_for_classes_get_a_warning(tmp_path):
-    for name in ("train/cat", "train/dog", "valid/cat", "valid/dog"):
-        save(tmp_path / f"photos/{name}/1.png", quarters())
-    assert "convert each part alone" in command_line("convert", tmp_path / "photos", tmp_path / "out.h5").stderr
+def labels_of(path):
+    labels = gpuslab.open(path, "labels")
+    return list(labels[:].copy()), list(labels.attrs["classes"])
+
+
+def folder_of(folder, *names):
+    for name in names:
+        save(folder / name / "1.png", quarters())
+    return folder
+
+
+@pytest.mark.parametrize(
+    "names", [["train/cat", "valid/cat"], ["images"], ["Train", "Test", "extra"], ["seg_train", "seg_test", "seg_pred"]]
+)
+def test_the_parts_of_a_dataset_are_no_classes(tmp_path, names):
+    done = command_line("convert", folder_of(tmp_path / "photos", *names), tmp_path / "out.h5")
+    assert (done.returncode, "one level too high" in done.stderr, os.listdir(tmp_path)) == (2, True, ["photos"])
+
+
+@pytest.mark.parametrize("names", [["car", "train"], ["freight_train", "night_train"]])
+def test_trains_are_classes(tmp_path, names):
+    assert "ImageFolder" not in convert(folder_of(tmp_path / "photos", *names))[1]
+    assert labels_of(tmp_path / "out.h5") == ([0, 1], names)
+
+
+@pytest.mark.parametrize("name", ["first.h5", "first.zarr"])
+def test_classes_keep_their_numbers_in_a_second_set(tmp_path, name):
+    (folder_of(tmp_path / "first", "ant", "caf\u00e9", "dog") / "bee").mkdir()
+    convert(tmp_path / "first", name=name)
+    assert labels_of(tmp_path / name) == ([0, 2, 3], ["ant", "bee", "caf\u00e9", "dog"])
+    convert(folder_of(tmp_path / "second", "cafe\u0301", "bee"), "--classes-from", tmp_path / name)
+    assert labels_of(tmp_path / "out.h5") == ([1, 2], ["ant", "bee", "caf\u00e9", "dog"])
+    third = folder_of(tmp_path / "third", "ant", "eel")
+    assert (
+        "eel is none of" in command_line("convert", third, tmp_path / "x.h5", "--classes-from", tmp_path / name).stderr
+    )
+
+
+DEEP = np.random.RandomState(0).randint(0, 2**16, (8, 12, 3)).astype("u2")
+GREY = DEEP[..., :1].repeat(3, 2)
+
+
+def tiff(values, **options):
+    return lambda path: tifffile.imwrite(path, values, **options)
+
+
+def content(data):
+    return lambda path: path.write_bytes(data)
+
+
+def with_thumbnail(path):
+    tifffile.imwrite(path, DEEP)
+    tifffile.imwrite(path, DEEP[::4, ::4], subfiletype=1, append=True)
+
+
+HALF_CLEAR = np.dstack([DEEP, np.where(DEEP[..., 0] % 2, 0, 2**16 - 1).astype("u2")])
+DEPTHS = {
+    "16 bits": {
+        "colour.png": (content(imagecodecs.png_encode(DEEP)), DEEP),
+        "grey.png": (content(imagecodecs.png_encode(DEEP[..., 0].copy())), GREY),
+        "alpha.png": (content(imagecodecs.png_encode(HALF_CLEAR)), np.where(GREY % 2, 2**16 - 1, DEEP)),
+        "colour.jp2": (content(imagecodecs.jpeg2k_encode(DEEP, reversible=True)), DEEP),
+        "binary.ppm": (content(b"P6\n# a remark\n12 8\n65535\n" + DEEP.astype(">u2").tobytes()), DEEP),
+        "plain.pgm": (content(b"P2 12 8 65535\n" + " ".join(map(str, DEEP[..., 0].flat)).encode()), GREY),
+        "lzw.tif": (tiff(DEEP, compression="lzw", byteorder=">"), DEEP),
+        "planes.tif": (tiff(np.moveaxis(DEEP, 2, 0), photometric="rgb", planarconfig="separate"), DEEP),
+        "negative.tif": (tiff(DEEP[..., 0], photometric="miniswhite"), 2**16 - 1 - GREY),
+        "turned.tif": (tiff(np.rot90(DEEP), extratags=[(274, "H", 1, 6)]), DEEP),
+        "thumbnail.tif": (with_thumbnail, DEEP),
+        "wide.png": (content(imagecodecs.png_encode((DEEP >> 8).astype("u1"))), (DEEP >> 8) * 257),
+        "a narrow first.bmp": (lambda path: save(path, (DEEP >> 8).astype("u1")), (DEEP >> 8) * 257),
+    },
+    "12 bits": {"1.pgm": (content(b"P5 12 8 4095\n" + (DEEP[..., 0] >> 4).astype(">u2").tobytes()), GREY >> 4)},
+    "signed bytes": {"1.tif": (tiff(DEEP[..., 0].astype("i1")), GREY.astype("i1").astype("f4"))},
+    "floats": {"1.tif": (tiff(DEEP / -3.0, photometric="rgb"), (DEEP / -3.0).astype("f4"))},
+    "bytes": {
+        "planes.tif": (
+            tiff(np.moveaxis(DEEP, 2, 0).astype("u1"), photometric="rgb", planarconfig=2),
+            DEEP.astype("u1"),
+        ),
+        "turned.tif": (tiff(np.rot90(DEEP[..., 0]).astype("u1"), extratags=[(274, "H", 1, 6)]), GREY.astype("u1")),
+        "turned bits.tif": (
+            lambda path: save(path, np.rot90(DEEP[..., 0]) % 2 == 1, tiffinfo={274: 6}),
+            (GREY % 2 * 255).astype("u1"),
+        ),
+    },
+}
+
+
+@pytest.mark.parametrize("depth", DEPTHS)
+def test_images_keep_their_values(tmp_path, depth):
+    (tmp_path / "photos").mkdir()
+    for name, (write, _) in DEPTHS[depth].items():
+        write(tmp_path / "photos" / name)
+    images, report = convert(tmp_path / "photos")
+    assert_same(images, np.stack([DEPTHS[depth][name][1] for name in sorted(DEPTHS[depth])]))
+    assert ("white is 65,535" in report) == (depth == "16 bits")
+
+
+def test_twelve_packed_bits(tmp_path):
+    path, values = tmp_path / "photos/1.tif", DEEP[..., 0] >> 4
+    path.parent.mkdir()
+    packed = np.packbits(np.unpackbits(values.astype(">u2").view("u1")).reshape(-1, 16)[:, 4:]).reshape(8, 18)
+    tifffile.imwrite(path, packed)
+    with tifffile.TiffFile(path, mode="r+b") as file:
+        file.pages[0].tags["BitsPerSample"].overwrite(12)
+        file.pages[0].tags["ImageWidth"].overwrite(12)
+    assert_same(convert(path.parent)[0][0], GREY >> 4)
+    as_bytes = convert(path.parent, "--dtype", "uint8", name="bytes.npy")[0][0]
+    assert_same(as_bytes, ((GREY >> 4) / 4095 * 255).round().astype("u1"))
+
+
+def test_resizing_keeps_the_depth(tmp_path):
+    save(tmp_path / "photos/1.png", quarters()[..., 0].astype("u2") + 7000)
+    assert_same(
+        corners(convert(tmp_path / "photos", "--resize", "32")[0])[0, ..., 0], COLOURS[..., 0].astype(int) + 7000
+    )
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (tiff(np.zeros((5, 8, 12), "u1")), "odd.tif can't be read: it has 5 pages"),
+        (tiff(np.zeros((5, 8, 12), "u2"), imagej=True, truncate=True), "it has 5 pages"),
+        (tiff(np.zeros((8, 12, 6), "u2"), photometric="minisblack", planarconfig="contig"), "it has 6 channels"),
+        (tiff(np.zeros((8, 12), "f4")), "values don't compare"),
+    ],
+)
+def test_what_a_row_would_lose_is_refused(tmp_path, write, message):
+    save(tmp_path / "photos/1.png", np.zeros((8, 12), "u1"))
+    write(tmp_path / "photos/odd.tif")
+    assert message in command_line("convert", tmp_path / "photos", tmp_path / "out.h5").stderr
+    assert os.listdir(tmp_path) == ["photos"]
+
+
+def test_odd_metadata_hides_no_pixels(tmp_path):
+    (text := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", "history " * 10**6, zip=True)
+    save(tmp_path / "photos/text.png", quarters(), pnginfo=text)
+    save(tmp_path / "photos/profile.png", quarters(), icc_profile=bytes(3 * 10**6))
+    for ending in ("jpg", "png", "webp"):
+        for number, exif in enumerate([b"Exif\0\0no directory", b"Exif\0\0II*\0\xff\xff", b"Exif\0\0MM"]):
+            save(tmp_path / f"photos/{number}.{ending}", quarters(), exif=exif, dpi=(72, 72))
+    np.testing.assert_allclose(corners(convert(tmp_path / "photos", "--resize", "32")[0]), [COLOURS] * 11, atol=8)
 
 
 def test_shards_with_a_picture_beside_them_stay_shards(tmp_path):
@@ -163,11 +305,6 @@ def test_images_in_the_destination_are_never_replaced(photos):
     inside = photos.rename(photos.parent / "out.zarr/photos")
     assert command_line("convert", inside, inside.parent, "--force").returncode == 2
     assert (inside / "cat/0.png").exists()
-
-
-def test_twelve_bits_in_sixteen_get_a_warning(tmp_path):
-    save(tmp_path / "photos/1.png", np.full((4, 4), 4095, "u2"))
-    assert "nearly black" in command_line("convert", tmp_path / "photos", tmp_path / "out.h5").stderr
 
 
 @pytest.mark.slow

@@ -66,12 +66,37 @@ def test_a_wrong_row_is_refused_and_the_others_stay(tmp_path):
     assert np.load(tmp_path / "x.npy").tolist() == [[1, 2]]
 
 
-def test_an_exception_or_a_forgotten_close_leaves_nothing(tmp_path):
+def test_an_exception_leaves_nothing(tmp_path):
     with pytest.raises(ZeroDivisionError), gpuslab.create(tmp_path / "x.h5", (), "int8") as writer:
         writer.append(1 // 0)
-    with pytest.warns(gpuslab.GpuslabWarning, match="never closed"):
-        gpuslab.create(tmp_path / "x.zarr", (), "int8").append(1)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("ending", ["npy", "h5", "zarr"])
+def test_a_writer_that_is_never_closed_keeps_its_rows_under_another_name(tmp_path, ending):
+    with pytest.warns(gpuslab.GpuslabWarning, match=rf"never closed. Its 3 rows are kept in .*x.unfinished.{ending}"):
+        gpuslab.create(tmp_path / f"x.{ending}", (), "int8").append([1, 2, 3])
+    program = "import sys, gpuslab; w = gpuslab.create(sys.argv[1], (), 'int32'); w.append(range(10**6)); 1 / 0"
+    done = subprocess.run([sys.executable, "-c", program, tmp_path / f"x.{ending}"], capture_output=True, text=True)
+    assert f"x.unfinished-2.{ending}" in done.stderr
+    assert sorted(os.listdir(tmp_path)) == [f"x.unfinished-2.{ending}", f"x.unfinished.{ending}"]
+    assert_same(read_back(tmp_path / f"x.unfinished.{ending}"), np.int8([1, 2, 3]))
+    assert_same(read_back(tmp_path / f"x.unfinished-2.{ending}"), np.arange(10**6, dtype="int32"))
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.h5", "x.zarr"])
+def test_a_result_is_synced_before_it_gets_its_name(tmp_path, name, monkeypatch):
+    synced, fsync = set(), os.fsync
+
+    def record(descriptor):
+        if not (tmp_path / name).exists():
+            synced.add(os.fstat(descriptor).st_ino)
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", record)
+    with gpuslab.create(tmp_path / name, (), "int8") as writer:
+        writer.append([1, 2, 3])
+    assert {path.stat().st_ino for path in tmp_path.rglob("*")} <= synced
 
 
 def test_nothing_is_overwritten(tmp_path):

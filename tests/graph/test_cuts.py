@@ -140,11 +140,18 @@ def binary_cross_entropy(p, y):
     return -(y % 2 * T.log(p) + (1 - y % 2) * T.log(1 - p))
 
 
+def after_a_pass(x, w, i):
+    labels = theano.shared(Y[:6] % 2)
+    cost = binary_cross_entropy(sigmoid(x.max(0) * w * 9), labels)[i - 19 : i - 15].mean()
+    return [cost, theano.grad(cost, w)]
+
+
 CONFIDENT = {
     "beside a sort": lambda x, y, w, i: [binary_cross_entropy(p := sigmoid(x.dot(w[0])), y).mean(), T.sort(p)],
     "beside a softmax in full": lambda x, y, w, i: [cross_entropy(p := softmax(x.dot(w)), y).mean(), T.sort(p, 0)],
     "only the labels": lambda x, y, w, i: [cross_entropy(softmax(theano.shared(X).dot(w)), y).mean()],
     "only the binary labels": lambda x, y, w, i: [binary_cross_entropy(sigmoid(theano.shared(X).dot(w[0])), y).mean()],
+    "a batch of losses after a pass": lambda x, y, w, i: after_a_pass(x, w[0], i),
     "a batch of losses": lambda x, y, w, i: [cross_entropy(softmax(x.dot(w)), y)[i : i + 20].mean()],
     "a batch of binary losses": lambda x, y, w, i: [binary_cross_entropy(sigmoid(x.dot(w[0])), y)[i : i + 20].mean()],
 }

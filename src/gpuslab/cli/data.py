@@ -94,7 +94,7 @@ def info(path: str, as_json: bool, **options: Any) -> None:
 @click.command(short_help="Copy arrays or a folder of images to npy, HDF5 or Zarr.")
 @click.argument("sources", nargs=-1, required=True)
 @click.argument("destination")
-@click.option("--dtype", help="For the largest array, and those of its dtype.")
+@click.option("--dtype", help="For the largest array, and those of its dtype. uint8 scales deeper images.")
 @click.option("--chunk-rows", type=click.IntRange(1), help="Default: about 1 MiB.")
 @click.option("--compression", help="none, gzip, lz4, zstd or lzf. Default: lz4 for Zarr, else none.")
 @click.option("--shuffle", type=click.IntRange(0), metavar="SEED", help="A true shuffle, the same for every array.")
@@ -102,6 +102,7 @@ def info(path: str, as_json: bool, **options: Any) -> None:
     "--resize", metavar="HxW", callback=_height_and_width, help="Scale images to cover this; crop the centre."
 )
 @click.option("--skip-unreadable", is_flag=True, help="Leave broken images out, and list them.")
+@click.option("--classes-from", metavar="FILE", help="Number the classes of images as in this earlier result.")
 @click.option("--force", is_flag=True, help="Replace the destination.")
 @source_options
 @json_option

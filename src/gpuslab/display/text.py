@@ -201,7 +201,14 @@ def description_table(description: Description) -> tuple[list[list[str]], list[s
 
 def conversion_text(conversion: Conversion) -> str:
     arrays = (f"{a.key or 'the array'}: {lengths(a.shape)} {a.dtype}, from {a.source}" for a in conversion.arrays)
-    lines = [("Wrote", conversion.path), ("Arrays", "\n".join(arrays)), ("Left out", "\n".join(conversion.not_carried))]
+    classes = (f"{number}: {each.name} ({each.images:,})" for number, each in enumerate(conversion.classes))
+    lines = [
+        ("Wrote", conversion.path),
+        ("Arrays", "\n".join(arrays)),
+        ("Classes", "\n".join(classes)),
+        ("Left out", "\n".join(conversion.not_carried)),
+        ("Note", "\n".join(conversion.notes)),
+    ]
     return labelled(line for line in lines if line[1])
 
 

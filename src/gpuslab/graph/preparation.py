@@ -56,9 +56,13 @@ def with_fewer_passes(outputs: Variables) -> Variables:
         if any(map(lazy.total_of, node.outputs)) or any(variable in later for variable in node.inputs):
             later.update(node.outputs)
     shapes = _Shapes()
+    # Once a slice is the only use of an elementwise result, Theano moves it up, between a logarithm and its sigmoid.
+    sliced = {node.inputs[0] for node in lazy.nodes if isinstance(node.op, fw.Subtensor)}
+    sliced = {variable for variable in sliced if variable not in lazy and scalar_op_of(variable.owner)}
 
     def restate(node: fw.Apply, inputs: Variables) -> Variables:
-        if inputs and inputs[0] in shapes.later and (new := _from_the_shape(node, inputs, shapes.of(inputs[0]))):
+        waits = inputs and inputs[0] in shapes.later and node.inputs[0] not in sliced
+        if waits and (new := _from_the_shape(node, inputs, shapes.of(inputs[0]))):
             return [like(node.outputs[0], new[0])]
         outputs = with_inputs(node, inputs)
         found = _squared_difference(node) if lazy.total_of(node.outputs[0]) == ADD else None

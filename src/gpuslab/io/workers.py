@@ -318,9 +318,13 @@ def seconds_idle() -> float:
     return _SECONDS_IDLE
 
 
+def is_own_thread() -> bool:
+    return threading.current_thread().name.startswith("gpuslab-")
+
+
 def join(thread: threading.Thread) -> None:
     """Wait for a planner's end, but not long, and not on a thread that it may be waiting for."""
-    if thread.is_alive() and not threading.current_thread().name.startswith("gpuslab-"):
+    if thread.is_alive() and not is_own_thread():
         thread.join(_SECONDS_TO_FINISH)
 
 

@@ -56,17 +56,26 @@ def convert(
     force: bool,
     resize: tuple[int, int] | None = None,
     skip_unreadable: bool = False,
+    classes_from: str | None = None,
     **options: Any,
 ) -> Conversion:
     output = Output(destination, chunk_rows, compression, force)
     folder = os.path.expanduser(sources[0])
-    if resize or skip_unreadable or is_image_folder(folder):
+    if resize or skip_unreadable or classes_from or is_image_folder(folder):
         if len(sources) > 1 or os.path.isfile(folder):
             raise ArgumentError("Images are converted from one folder. Give it, and then the destination.")
         Options(**{**options, "unpack": bool(options.get("unpack"))}).refuse(
             " ".join(options), f"{folder} is a folder of images"
         )
-        return convert_images(folder, output, resize, skip_unreadable, dtype, shuffle)
+        return convert_images(
+            folder,
+            output,
+            size=resize,
+            skips_unreadable=skip_unreadable,
+            classes_from=classes_from,
+            dtype=dtype,
+            seed=shuffle,
+        )
     views, scalars, lost = _chosen(sources, output, {**options, "any_sparse_format": True})
     if dtype is not None:  # the data, and not its labels
         stored = max(views.values(), key=lambda view: view.nbytes).dtype

@@ -1,25 +1,19 @@
-"""An image file as an array of RGB bytes, the way up that a viewer shows it."""
+"""An image file as an array of RGB values, the way up that a viewer shows it."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import os
+from typing import BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from gpuslab.tools.writing.image_depth import BYTES, Picture
 from gpuslab.tools.writing.image_files import IMAGE_ENDINGS
-
-_UPRIGHT = {  # by EXIF's orientation; from 5 on, width and height change places
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+from gpuslab.tools.writing.image_samples import deep_samples, is_tiff, tiff_samples
 
 
 @functools.lru_cache(maxsize=None)
@@ -29,41 +23,66 @@ def _formats() -> list[str]:
     return list(dict.fromkeys(known[end] for end in IMAGE_ENDINGS if known.get(end) in Image.OPEN))
 
 
-def decoded(path: str, size: tuple[int, int] | None) -> np.ndarray:
+def decoded(path: str, size: tuple[int, int] | None, as_bytes: bool) -> Picture:
     """With a `size` (height, width), it is scaled to cover that, and cropped at the centre."""
     if not os.path.isfile(path):
         raise OSError("it is no plain file, or a link to nothing")
+    with open(path, "rb") as file:  # given a name, Pillow maps a turned TIFF with its sides swapped
+        stored = tiff_samples(file) if is_tiff(file) else None
+        picture, orientation = (_fitted(*stored, size), stored[1]) if stored else _by_pillow(file, size)
+    pixels, depth = picture.scaled_to(BYTES) if as_bytes else picture
+    return Picture(_upright(pixels if pixels.shape[2] == 3 else pixels.repeat(3, axis=2), orientation), depth)
+
+
+def _by_pillow(file: BinaryIO, size: tuple[int, int] | None) -> tuple[Picture, int]:
     try:
-        stored = Image.open(path, formats=_formats())
+        stored = Image.open(file, formats=_formats())
     except UnidentifiedImageError:
         raise OSError("it is empty, damaged, or in a format that Pillow doesn't read") from None
-    with stored:
-        if size and stored.format in ("JPEG", "MPO"):  # it decodes several times as fast at a fraction of its size
-            scale = max(side / length for side, length in zip(_as_stored(size, stored), stored.size))
-            stored.draft(None, (math.ceil(stored.width * scale), math.ceil(stored.height * scale)))
-        stored.load()
-        image = _in_rgb(stored)
-        if size and image.size != (wanted := _as_stored(size, stored)):
-            image = ImageOps.fit(image, wanted)
-        turn = _UPRIGHT.get(_orientation(stored))
-        return np.asarray(image if turn is None else image.transpose(turn))
+    if size and stored.format in ("JPEG", "MPO"):  # it decodes several times as fast at a fraction of its size
+        scale = max(side / length for side, length in zip(_as_stored(size, _orientation(stored)), stored.size))
+        stored.draft(None, (math.ceil(stored.width * scale), math.ceil(stored.height * scale)))
+    deep = deep_samples(file, stored.format)
+    if deep:
+        return _fitted(deep, _orientation(stored), size), _orientation(stored)
+    stored.load()  # which turns a TIFF upright
+    image, orientation = _in_rgb(stored), _orientation(stored)
+    if size and image.size != (wanted := _as_stored(size, orientation)):
+        image = ImageOps.fit(image, wanted)
+    return Picture(np.asarray(image), BYTES), orientation
 
 
 def _orientation(image: Image.Image) -> int:
-    return image.getexif().get(ExifTags.Base.Orientation, 1)
+    with contextlib.suppress(Exception):  # a malformed EXIF block gives none, and the pixels are whole
+        return int(image.getexif()[ExifTags.Base.Orientation])
+    return 1
 
 
-def _as_stored(size: tuple[int, int], image: Image.Image) -> tuple[int, int]:
+def _as_stored(size: tuple[int, int], orientation: int) -> tuple[int, int]:
     """The width and height before the image is turned upright."""
-    return size if _orientation(image) in (5, 6, 7, 8) else (size[1], size[0])
+    return size if orientation in (5, 6, 7, 8) else (size[1], size[0])
+
+
+def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    pixels = pixels.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else pixels
+    pixels = pixels[::-1] if orientation in (3, 4, 7, 8) else pixels
+    return pixels[:, ::-1] if orientation in (2, 3, 6, 7) else pixels
+
+
+def _fitted(picture: Picture, orientation: int, size: tuple[int, int] | None) -> Picture:
+    """Pillow resizes more than 8 bits only as floats, a channel at a time."""
+    pixels, depth = picture
+    if size is None or pixels.shape[1::-1] == (wanted := _as_stored(size, orientation)):
+        return picture
+    channels = [Image.fromarray(channel.astype(np.float32)) for channel in np.moveaxis(pixels, 2, 0)]
+    values = np.dstack([np.asarray(ImageOps.fit(channel, wanted)) for channel in channels])
+    values = values.clip(np.nanmin(pixels), np.nanmax(pixels))  # the filter overshoots at edges
+    return Picture(values if depth.dtype == "float32" else values.round().astype(depth.dtype), depth)
 
 
 def _in_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
-        values, white = np.asarray(image), 1 if image.mode == "F" else 2**16 - 1
-        if not 0 <= values.min() <= values.max() <= white:
-            raise OSError(f"its values lie outside 0 to {white}, so it is not known which is white")
-        return Image.fromarray((values * np.float32(255 / white)).round().astype(np.uint8)).convert("RGB")
+        raise OSError("it has more than 8 bits, in a format where they can't be kept. Save it as a TIFF")
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     return image if image.mode == "RGB" else image.convert("RGB")

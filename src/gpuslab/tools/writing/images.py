@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Iterable, Iterator, Sequence
 
 import numpy as np
 from tqdm import tqdm
@@ -16,12 +16,19 @@ from gpuslab.errors import ArgumentError, GpuslabError, TooLargeError, Unreadabl
 from gpuslab.loader.contents import arrays_in
 from gpuslab.sources.magic import is_zarr
 from gpuslab.sources.view import numeric_dtype
+from gpuslab.tools.writing.image_depth import Depth, Picture
 from gpuslab.tools.writing.image_files import ImageFiles, has_images, image_files
-from gpuslab.tools.writing.output import Conversion, Output, Written
+from gpuslab.tools.writing.output import Conversion, ImageClass, Output, Written
 from gpuslab.tools.writing.shuffling import shuffled_places
 
-_DARK = 16  # what 12 bits in a file of 16 come to
 _MOST_NAMED = 5  # stray files
+
+
+class _DeeperImage(Exception):
+    """An image of more bits than those that are written, which makes the conversion start again."""
+
+    def __init__(self, path: str, depth: Depth) -> None:
+        self.path, self.depth = path, depth
 
 
 def is_image_folder(path: str) -> bool:
@@ -37,74 +44,114 @@ def is_image_folder(path: str) -> bool:
 
 
 def convert_images(
-    folder: str, output: Output, size: Any, skips_unreadable: bool, dtype: str | None, seed: int | None
+    folder: str,
+    output: Output,
+    *,
+    size: tuple[int, int] | None,
+    skips_unreadable: bool,
+    classes_from: str | None,
+    dtype: str | None,
+    seed: int | None,
 ) -> Conversion:
-    from gpuslab.tools.writing.image_pool import decoded_in_order  # and Pillow
-
-    files, stored_dtype = image_files(folder), numeric_dtype(dtype or "uint8")
+    files = image_files(folder, classes_from)
     if output.is_bare and files.classes:
         raise ArgumentError(f"{output.path} can hold one array, and {folder} has labels too. Write to .h5 or .zarr.")
     for path in files.paths if output.path.exists() else ():
         output.require_apart(path)
     if size and (nbytes := 3 * size[0] * size[1]) > settings.host_memory() // 4:
         raise TooLargeError(f"One image would take {format_size(nbytes)}, over a quarter of host_memory.")
-    order = np.arange(len(files.paths))
-    order = order if seed is None else np.argsort(shuffled_places(order, len(order), seed))
-    paths, labels = [files.paths[number] for number in order], np.array(files.labels, np.int32)
+    if seed is not None:
+        order = np.argsort(shuffled_places(np.arange(len(files.paths)), len(files.paths), seed))
+        labels = [files.labels[number] for number in order] if files.classes else []
+        files = files._replace(paths=[files.paths[number] for number in order], labels=labels)
+    stored_dtype, deepest = None if dtype is None else numeric_dtype(dtype), None
+    while True:
+        try:
+            return _convert(folder, files, output, size, skips_unreadable, stored_dtype, deepest)
+        except _DeeperImage as deeper:
+            deepest = deeper.path, deeper.depth
+
+
+def _convert(
+    folder: str,
+    files: ImageFiles,
+    output: Output,
+    size: tuple[int, int] | None,
+    skips_unreadable: bool,
+    dtype: np.dtype | None,
+    deepest: tuple[str, Depth] | None,
+) -> Conversion:
+    from gpuslab.tools.writing.image_pool import decoded_in_order  # and Pillow
+
     keys = [f"{output.key or ''}/{name}".strip("/") for name in ("images", "labels")]
-    n_rows = None if skips_unreadable else len(paths)
+    n_rows = None if skips_unreadable else len(files.paths)
     skipped: list[str] | None = [] if skips_unreadable else None
-    with contextlib.closing(decoded_in_order(paths, size)) as outcomes:
-        images = _usable(outcomes, paths, skipped)
-        first = next(images)  # so that the processes inherit no file that is being written
-        shape = first[1].shape
+    labels, counts, depths = np.array(files.labels, np.int32), [0] * len(files.classes), set()
+    with contextlib.closing(decoded_in_order(files.paths, size, as_bytes=dtype == "uint8")) as outcomes:
+        pictures = _usable(outcomes, files.paths, skipped)
+        first = next(pictures)  # so that the processes inherit no file that is being written
+        shape, deepest = first[1].pixels.shape, deepest or (files.paths[first[0]], first[1].depth)
+        dtype = np.dtype(deepest[1].dtype) if dtype is None else dtype
         output.begin()
-        with output.discarded_on_failure(), tqdm(total=len(paths), unit=" images", disable=None) as bar:
-            appenders = [output.add(keys[0], shape, stored_dtype, n_rows)]
+        with output.discarded_on_failure(), tqdm(total=len(files.paths), unit=" images", disable=None) as bar:
+            appenders = [output.add(keys[0], shape, dtype, n_rows)]
             if files.classes:
                 appenders.append(output.add(keys[1], (), labels.dtype, n_rows))
                 _name_classes(output, keys[1], files.classes)
-            brightest, fits = 0, np.can_cast(np.uint8, stored_dtype)
-            for place, image in itertools.chain([first], images):
-                appenders[0].append(
-                    image[None] if fits else checked_cast(image[None], stored_dtype, folder, range(place, place + 1))
-                )
+            fits = np.can_cast(deepest[1].dtype, dtype)
+            for place, picture in itertools.chain([first], pictures):
+                row = _at_the_depth_of(*deepest, files.paths[place], picture)[None]
+                appenders[0].append(row if fits else checked_cast(row, dtype, folder, range(place, place + 1)))
+                depths.add(picture.depth)
                 if files.classes:
-                    appenders[1].append(labels[order[place], None])
-                brightest = brightest if brightest > _DARK else max(brightest, image.max())
+                    appenders[1].append(labels[place, None])
+                    counts[files.labels[place]] += 1
                 bar.update(place + 1 - bar.n)
             for appender in appenders:
                 appender.finish()
     output.publish()
-    if brightest <= _DARK:
-        message = f"These images are nearly black: no value is over {brightest}. In one of 16 bits, 65,535 is white."
-        warn_once(message, about=f"the brightness of {folder}")
     count = appenders[0].n_rows
-    written = [Written(keys[0] * (not output.is_bare), folder, (count, *shape), stored_dtype.name)]
+    written = [Written(keys[0] * (not output.is_bare), folder, (count, *shape), dtype.name)]
     written += [Written(keys[1], f"{len(files.classes):,} folders", (count,), "int32")] * bool(files.classes)
-    return Conversion(str(output.path), written, [*(skipped or ()), *_strays(files)])
+    classes = list(map(ImageClass, files.classes, counts))
+    widened = f"{deepest[0]} has {deepest[1].name}, so white is {deepest[1].white:,} in all. --dtype uint8 gives 255."
+    notes = files.notes + [widened] * (len(depths) > 1)
+    return Conversion(str(output.path), written, [*(skipped or ()), *_strays(files)], classes, notes)
+
+
+def _at_the_depth_of(deepest_path: str, deepest: Depth, path: str, picture: Picture) -> np.ndarray:
+    """All images of a result have the same white."""
+    if picture.depth != deepest and "float32" in (picture.depth.dtype, deepest.dtype):
+        raise ArgumentError(
+            f"{path} has {picture.depth.name} and {deepest_path} has {deepest.name}, so their values don't compare. "
+            "Convert them apart, or give --dtype uint8 to scale all to 8 bits."
+        )
+    if picture.depth.white > deepest.white:
+        raise _DeeperImage(path, picture.depth)
+    return picture.scaled_to(deepest).pixels
 
 
 def _usable(
-    outcomes: Iterable[np.ndarray | str], paths: Sequence[str], skipped: list[str] | None
-) -> Iterator[tuple[int, np.ndarray]]:
+    outcomes: Iterable[Picture | str], paths: Sequence[str], skipped: list[str] | None
+) -> Iterator[tuple[int, Picture]]:
     """At least one image, each with its place in `paths`. Those that can't be read go to `skipped`, if there is one."""
     first = None
-    for place, (path, image) in enumerate(zip(paths, outcomes)):
-        if isinstance(image, str):
+    for place, (path, picture) in enumerate(zip(paths, outcomes)):
+        if isinstance(picture, str):
             if skipped is None:
-                raise UnreadableError(f"{image} Mend or remove it, or give --skip-unreadable. Nothing was written.")
-            skipped.append(image)
+                raise UnreadableError(f"{picture} Mend or remove it, or give --skip-unreadable. Nothing was written.")
+            skipped.append(picture)
             continue
-        first = first or (path, image.shape)
-        if image.shape != first[1]:
+        shape = picture.pixels.shape
+        first = first or (path, shape)
+        if shape != first[1]:
             raise ArgumentError(
-                f"{path} is {image.shape[0]}x{image.shape[1]} and {first[0]} is {first[1][0]}x{first[1][1]}, in height "
-                "x width. Give one size for all, such as --resize 250x250."
+                f"{path} is {shape[0]}x{shape[1]} and {first[0]} is {first[1][0]}x{first[1][1]}, in height x width. "
+                "Give one size for all, such as --resize 250x250."
             )
-        yield place, image
+        yield place, picture
     if first is None:
-        raise UnreadableError(f"None of these images can be read. {image}")
+        raise UnreadableError(f"None of these images can be read. {picture}")
 
 
 def _name_classes(output: Output, key: str, classes: list[str]) -> None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import os
 import re
 import shutil
 from pathlib import Path
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Iterator, NamedTuple, Sequence
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -39,12 +40,19 @@ class Written(NamedTuple):
     dtype: str
 
 
+class ImageClass(NamedTuple):
+    name: str
+    images: int
+
+
 class Conversion(NamedTuple):
     """The report of `gpuslab convert`."""
 
     path: str
     arrays: list[Written]
     not_carried: list[str]
+    classes: Sequence[ImageClass] = ()  # in the order of their numbers
+    notes: Sequence[str] = ()
 
 
 class _FolderLock(FileLock):
@@ -154,16 +162,20 @@ class Output:
         with self.discarded_on_failure():
             self.container.close()
             self._require_free()
-            if self.path.exists():  # the old data must not go before the new is on the disk
-                atomic.publish(self.scratch / "new", self.path, aside=self.scratch / "old")
-            else:
-                os.rename(self.scratch / "new", self.path)
+            atomic.publish(self.scratch / "new", self.path, aside=self.scratch / "old" if self.path.exists() else None)
         self.discard()
+
+    def rename_as_unfinished(self) -> None:
+        """The result will appear as NAME.unfinished.npy or the like, and replace nothing."""
+        numbers = itertools.chain([""], map("-{}".format, itertools.count(2)))
+        paths = (self.path.with_name(f"{self.path.stem}.unfinished{n}{self.path.suffix}") for n in numbers)
+        self.path, self._force = next(path for path in paths if not os.path.lexists(path)), False
 
     def discard(self) -> None:
         if self.is_open:
             for appender in self._appenders:
                 appender.abandon()
+            self._appenders.clear()
             with contextlib.suppress(Exception):
                 self.container.close()
             shutil.rmtree(self.scratch, ignore_errors=True)

@@ -16,8 +16,10 @@ from gpuslab.columns.casts import checked_cast
 from gpuslab.common.arguments import unnamed_in_errors, whole_number
 from gpuslab.errors import ArgumentError, GpuslabWarning, WrongTypeError
 from gpuslab.io.scan import scan
+from gpuslab.io.workers import is_own_thread
 from gpuslab.loader.lazy import LazyArray
 from gpuslab.sources.view import numeric_dtype
+from gpuslab.tools.writing.appending import Appender
 from gpuslab.tools.writing.output import Output
 
 if TYPE_CHECKING:
@@ -96,7 +98,7 @@ class Writer:
         output.begin()
         with output.discarded_on_failure():
             self._appenders = [output.add(*array) for array in arrays.values()]
-        self._unless_closed = weakref.finalize(self, _forgotten, output, self._lock)
+        self._unless_closed = weakref.finalize(self, _forgotten, output, self._appenders, self._lock)
 
     def __len__(self) -> int:
         return self._appenders[0].n_rows
@@ -211,8 +213,19 @@ def _are_rows(values: Any, array: _Array) -> bool:
     return bool(values.ndim) and values.shape[1:] == array.row_shape
 
 
-def _forgotten(output: Output, lock: threading.RLock) -> None:
-    if output.is_open:
-        with lock:  # at exit, a daemon thread may still append
-            output.discard()
-        warnings.warn(f"{output.path} was never closed, and so not written.", GpuslabWarning, stacklevel=1)
+def _forgotten(output: Output, appenders: list[Appender], lock: threading.RLock) -> None:
+    """The rows may be all or some, so they are kept, but not under the name that stands for all."""
+    if not output.is_open:
+        return
+    if is_own_thread():  # the garbage collector may have cut into one of its writes
+        return threading.Thread(target=_forgotten, args=(output, appenders, lock), daemon=False).start()
+    meant = output.path
+    with lock, output.discarded_on_failure():  # at exit, a daemon thread may still append
+        if not output.is_open or not appenders[0].n_rows:
+            return output.discard()
+        for appender in appenders:
+            appender.finish()
+        output.rename_as_unfinished()
+        output.publish()
+    message = f"{meant} was never closed. Its {appenders[0].n_rows:,} rows are kept in {output.path}."
+    warnings.warn(message, GpuslabWarning, stacklevel=1)
