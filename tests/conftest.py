@@ -68,6 +68,7 @@ def pytest_collection_modifyitems(config, items):
 def fresh_runtime(monkeypatch):
     for name in ("GPUSLAB_MEMORY", "GPUSLAB_HOST_MEMORY", "GPUSLAB_THREADS", "GPUSLAB_CACHE", "GPUSLAB_CACHE_SIZE"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")  # or a client without credentials would ask there
     monkeypatch.setattr(workers, "_SECONDS_IDLE", 3600)  # or a leaked thread would end before anyone looks
     runtime.renew()
     yield

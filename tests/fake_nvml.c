@@ -7,6 +7,7 @@
      speed=N       CUDA numbers the highest first
      cc=86         the compute capability
      processes=N   so many hold the memory, with pids from the given one on
+     mps           that process is the MPS server
      denied        a cgroup forbids the card
      mig           the line is a MIG instance of the last whole card; its GPU instance id is the line's number
    A total of 0 makes the memory unknown. Line k, from 0, has the UUID GPU-0000000k-... or MIG-0000000k-...
@@ -21,7 +22,7 @@ enum { CUDA_NO_DEVICE = 100, MOST = 16 };
 typedef struct {
   unsigned long long total, free;
   int mode;
-  unsigned celsius, pid, speed, cc, processes, is_denied, is_instance, n_instances;
+  unsigned celsius, pid, speed, cc, processes, is_denied, is_mps, is_instance, n_instances;
 } Card;
 typedef struct { unsigned long long total, free, used; } Memory;
 typedef struct { unsigned pid; unsigned long long usedGpuMemory; unsigned gpuInstanceId, computeInstanceId; } Process;
@@ -43,6 +44,7 @@ int nvmlInitWithFlags(unsigned flags) {
     if (sscanf(line, "%llu %llu %d %u %u", &c->total, &c->free, &c->mode, &c->celsius, &c->pid) != 5) break;
     c->speed = option(line, "speed=", 0), c->cc = option(line, "cc=", 0);
     c->processes = option(line, "processes=", c->pid != 0);
+    c->is_mps = !!strstr(line, "mps");
     c->is_denied = !!strstr(line, "denied"), c->is_instance = !!strstr(line, "mig"), c->n_instances = 0;
     if (c->is_instance) cards[count - 1]->n_instances++;
     else cards[count++] = c;
@@ -98,6 +100,12 @@ int nvmlDeviceGetComputeRunningProcesses_v3(Card *card, unsigned *n, Process *pr
   for (unsigned k = 0; k < *n; k++)
     processes[k] = (Process){card->pid + k, ((card->total - card->free) << 20) / *n, 0xFFFFFFFF, 0xFFFFFFFF};
   return SUCCESS;
+}
+
+int nvmlSystemGetProcessName(unsigned pid, char *name, unsigned length) {
+  for (unsigned k = 0; k < n_lines; k++)
+    if (lines[k].is_mps && lines[k].pid == pid) return snprintf(name, length, "/usr/bin/nvidia-cuda-mps-server") < 0;
+  return NOT_FOUND;
 }
 
 int nvmlDeviceGetMigMode(Card *card, unsigned *current, unsigned *pending) {

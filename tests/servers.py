@@ -1,6 +1,7 @@
 """Servers on loopback: one for plain HTTP that can misbehave, and SeaweedFS for S3."""
 
 import contextlib
+import gzip
 import hashlib
 import http.server
 import json
@@ -34,6 +35,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         fault = server.fault(name)
         time.sleep(server.delay)
         server.requests.append((self.command, name))
+        server.headers_seen.append(self.headers)
         if fault == "reset":
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self.close_connection = True
@@ -47,9 +49,13 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return self._answer(fault if isinstance(fault, int) else server.absent, b"")
         size, asked = path.stat().st_size, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
         if is_google and "alt=media" not in url.query:
-            return self._answer(
-                200, json.dumps({"kind": "storage#object", "name": name.partition("/o/")[2], "size": size}).encode()
-            )
+            about = {"kind": "storage#object", "name": name.partition("/o/")[2], "size": size, "generation": "7"}
+            if fault == "stored as gzip":
+                about.update(size=len(gzip.compress(path.read_bytes())), contentEncoding="gzip")
+            return self._answer(200, json.dumps(about).encode())
+        if fault == "stored as gzip" or (fault == "compresses" and "gzip" in self.headers.get("Accept-Encoding", "")):
+            body, headers = gzip.compress(path.read_bytes()), {"Content-Encoding": "gzip", "x-goog-generation": "7"}
+            return self._answer(200, body if self.command == "GET" else b"", len(body), headers)
         start, stop = (int(asked[1]), min(size, int(asked[2]) + 1)) if asked and fault != "no ranges" else (0, size)
         with open(path, "rb") as file:
             file.seek(start)
@@ -85,7 +91,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 class WebServer(http.server.ThreadingHTTPServer):
-    """`fault(path)` may give a status, a (status, headers, body), "drop", "reset", "silence" or "no ranges".
+    """`fault(path)` may give a status, a (status, headers, body), "drop", "reset", "silence", "no ranges",
+    "compresses" or "stored as gzip".
 
     An S3 client that may not list takes its folders for buckets.
     """
@@ -94,7 +101,7 @@ class WebServer(http.server.ThreadingHTTPServer):
 
     def __init__(self, folder, port=0):
         super().__init__(("127.0.0.1", port), _Handler)
-        self.absent, self.requests = 404, []
+        self.absent, self.requests, self.headers_seen = 404, [], []
         self.tells = ""  # of an object: "tag", "weak tag", "time", or several
         self.lead = 0  # of its clock, in seconds
         self.folder, self.fault, self.delay, self.sent = folder, lambda path: None, 0, 0

@@ -64,7 +64,6 @@ def test_arrays_stay_aligned_and_the_order_ignores_the_format(tmp_path, name, op
 
 @given(st.data())
 @settings(max_examples=examples(100))
-@pytest.mark.filterwarnings("ignore:This loop is empty")
 def test_any_settings_against_numpy(tmp_path_factory, data):
     draw = data.draw
     gpuslab.configure(threads=draw(st.integers(1, 4)), host_memory=draw(st.sampled_from([30_000, 10**8])))
@@ -98,6 +97,16 @@ def test_any_settings_against_numpy(tmp_path_factory, data):
     for (seen_ids, seen_x), rows in zip(seen, expected):
         assert_same(seen_ids, rows)
         assert_same(seen_x, X[rows, 1:])
+
+
+def test_two_feeds_in_a_zip_stay_in_step():
+    first, second = gpuslab.batches(IDS, batch_size=64), gpuslab.batches(-IDS, batch_size=64)
+    for epoch in range(1, 4):
+        pairs = list(zip(first, second))
+        assert (len(pairs), first.epoch, second.epoch) == (len(first), epoch, epoch)
+        assert all(np.array_equal(one, -other) for (one,), (other,) in pairs)
+        if epoch == 2:
+            second.load_state_dict(second.state_dict())
 
 
 @pytest.mark.parametrize("batch_size", [1, 32, 2000])
@@ -531,10 +540,3 @@ def test_a_window_too_large_for_host_memory(tmp_path):
     gpuslab.configure(host_memory=X.nbytes // 2)
     with pytest.raises(MemoryError, match="window_rows="):
         gpuslab.batches(write_npy(tmp_path, X), batch_size=32)
-
-
-def test_zipped_feeds_are_warned_of():
-    first, second = (gpuslab.batches(IDS, batch_size=100) for _ in range(2))
-    list(zip(first, second))
-    with pytest.warns(gpuslab.GpuslabWarning, match="zip"):
-        assert list(second) == []

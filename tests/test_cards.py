@@ -160,6 +160,11 @@ def test_a_prohibited_card_is_passed_over(machine):
     assert ("problem: Theano can't use card 0" in report, report.count("exclusive mode")) == (True, 1)
 
 
+def test_an_exclusive_card_under_mps_takes_jobs(machine):
+    machine("8000 7000 3 40 77 mps", "2000 1900 0 40 0")
+    assert (planned(), given_to_a_job()) == (8000, f"GPU-00000000{TAIL}")
+
+
 def test_a_taken_exclusive_card_is_passed_over(machine):
     machine(f"8000 7000 3 40 {os.getpid()}", "2000 1900 0 40 0")
     assert (planned(), given_to_a_job()) == (2000, f"GPU-00000001{TAIL}")

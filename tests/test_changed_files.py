@@ -1,9 +1,9 @@
 """Local files that change after they were opened, and harmless things that only look so."""
 
+import contextlib
 import os
 import shutil
 import time
-import warnings
 from pathlib import Path
 
 import h5py
@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import gpuslab
-from gpuslab import GpuslabError, GpuslabWarning
+from gpuslab import GpuslabError
 from gpuslab.sources import folder_watch, versions
 from tests.support import FORMATS, assert_same, sample, write_npy, write_zarr2
 
@@ -94,10 +94,10 @@ class TestALargeFile:
         with pytest.raises(GpuslabError, match="written to"):
             array[0]
 
-    def test_a_change_outside_the_sample_is_told(self, path):
+    def test_a_change_outside_the_sample_is_refused(self, path):
         array = gpuslab.open(path)
         tick(), flip(path, 10_000)
-        with pytest.warns(GpuslabWarning, match="may have changed"):
+        with pytest.raises(GpuslabError, match="old time put back"):
             array[0]
 
     def test_a_change_of_status_is_silent(self, path):
@@ -143,14 +143,13 @@ def test_chunks(tmp_path, is_listed, harm, was_read):
         array.sum()  # a warning is an error here
 
 
-def test_chmod_does_not_end_a_run_on_a_large_store(tmp_path, is_listed):
+def test_chmod_ends_a_run_only_where_it_may_hide_a_change(tmp_path, is_listed):
     (store := raw_zarr(tmp_path)).joinpath("5.0.0").unlink()
     array = gpuslab.open(store)
     array[:20].sum(), tick()
     for path in (store, *store.iterdir()):
         path.chmod(path.stat().st_mode)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error" if is_listed else "ignore")
+    with contextlib.nullcontext() if is_listed else pytest.raises(GpuslabError, match="status set"):
         assert array.sum() == X[:50].sum()
 
 

@@ -55,19 +55,14 @@ def test_changes_to_sequences(kept_in, transform):
         elements += 1
 
 
-def test_chunks_that_are_slow_to_check_are_read_anew_in_each_loop_with_a_warning():
+def test_chunks_that_are_slow_to_check_are_still_followed_with_a_warning():
     values = sample((2000, 200))
     data = zarr.array(values, chunks=(50, 200))
-    batches = gpuslab.batches(np.arange(2000), data, batch_size=64)
-    with pytest.warns(gpuslab.GpuslabWarning, match="from the next loop on"):
-        for _ in range(2):
-            spent = Spent()
-            for ids, x in batches:
-                assert_same(x, values[ids])
-            wait_for_workers()
-            assert spent.bytes_read < 2.2 * values.nbytes
-            values[7, 7] += 1
-            data[7, 7] += 1
+    with pytest.warns(gpuslab.GpuslabWarning, match="slow in chunks"):
+        for ids, x in gpuslab.batches(np.arange(2000), data, batch_size=64):
+            assert_same(x, values[ids])
+            values[:, 7] += 1
+            data[:, 7] += 1
 
 
 def read_only(array):
@@ -163,8 +158,8 @@ class TestFingerprint:
         with gpuslab.batches(path := write_npy(tmp_path, X), batch_size=64) as batches:
             list(batches)
         path.unlink()
-        with pytest.warns(gpuslab.GpuslabWarning, match="before close"):
-            assert batches.state_dict()["epoch"] == 1
+        with pytest.raises(gpuslab.GpuslabError, match="before close"):
+            batches.state_dict()
 
     def test_a_value_that_can_not_be_cast_in_a_row_that_is_left_out(self):
         data = gpuslab.open(np.where(IDS == 5, np.nan, IDS), dtype="int32")

@@ -352,6 +352,43 @@ def test_a_refused_context_may_be_the_compute_mode(error):
     )
 
 
+def through(line, error, function="<module>"):
+    return f'Traceback (most recent call last):\n  File "train.py", line 9, in {function}\n    {line}\n{error}\n'
+
+
+WHOLE_SETS = [
+    through("x = torch.from_numpy(data).cuda()", torch("40.00 GiB", "0 bytes", "15.20 GiB", "0 bytes")),
+    through("x = torch.tensor(data, device=device)", torch("12.00 GiB", "5.00 GiB", "10.00 GiB", "5.00 GiB")),
+    through(
+        "model.fit(x, y, batch_size=8)",
+        "tensorflow.python.framework.errors_impl.InternalError: Failed copying input tensor from /job:localhost/replica:0/task:0/device:CPU:0 to /job:localhost/replica:0/task:0/device:GPU:0 in order to run _EagerConst: Dst tensor is not initialized.",
+    ),
+    through(
+        "x = jnp.asarray(data)",
+        "jaxlib.xla_extension.XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 30000000000 bytes.",
+    ),
+]
+
+
+@pytest.mark.parametrize("log", WHOLE_SETS)
+def test_no_smaller_batch_helps_another_framework_that_uploads_all_its_data(log):
+    found = gpuslab.diagnose(log)
+    assert (found.kind, "one batch at a time" in found.remedies[0]) == ("dataset-too-large", True)
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        through("xb = xb.to(device)", torch("20.00 MiB", "15.00 GiB", "4.00 MiB", "15.00 GiB")),
+        through("mask = torch.ones(n, n).cuda()", torch("40.00 GiB", "1.00 GiB", "14.00 GiB", "1.00 GiB"), "forward"),
+        raised("_conv_forward", "RuntimeError: Unable to find a valid cuDNN algorithm to run convolution"),
+        raised("backward", "RuntimeError: FIND was unable to find an engine to execute this computation"),
+    ],
+)
+def test_a_batch_or_a_layer_is_no_dataset(log):
+    assert gpuslab.diagnose(log).kind == "workspace-too-large"
+
+
 def test_remedies_have_their_numbers():
     plan = gpuslab.plan(shape=(9 * GiB,), dtype="uint8", memory=3 * GiB)
     assert f"in {plan.n_slabs} slabs" in gpuslab.diagnose(CASES["old upload"][0]).remedies[0]

@@ -63,8 +63,14 @@ def publish(request, tmp_path):
     return upload
 
 
+@pytest.fixture
+def usual_credentials(monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", servers.KEY)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", servers.SECRET)
+
+
 @pytest.mark.parametrize("format", STORED)
-def test_formats(tmp_path, publish, format):
+def test_formats(tmp_path, publish, usual_credentials, format):
     url, options = publish(FORMATS[format](tmp_path, X))
     array = gpuslab.open(url, storage_options=options)
     assert_same(pickle.loads(pickle.dumps(array)), X)
@@ -76,7 +82,7 @@ def test_formats(tmp_path, publish, format):
 
 
 @pytest.mark.parametrize("format", ["npy", "hdf5, gzip", "zarr 2"])
-def test_patterns_and_folders_in_a_bucket(tmp_path, s3_port, format):
+def test_patterns_and_folders_in_a_bucket(tmp_path, s3_port, usual_credentials, format):
     folder, options = support.write_shards(tmp_path, X, FORMATS[format]), servers.s3_options(s3_port)
     (folder / "README.md").write_text("not a shard")
     url, key = f"s3://bucket/{tmp_path.name}", ":/group/x" * format.startswith("hdf5")

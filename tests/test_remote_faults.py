@@ -1,8 +1,10 @@
 """Objects that change, servers that are down for a while, and servers that answer 403 for an absent key."""
 
+import copy
 import email.utils
 import itertools
 import os
+import pickle
 import re
 import select
 import shutil
@@ -18,7 +20,7 @@ import pytest
 import zarr
 
 import gpuslab
-from gpuslab import GpuslabError, GpuslabWarning
+from gpuslab import GpuslabError
 from gpuslab.io import workers
 from gpuslab.sources import retries
 from tests import servers, support
@@ -51,9 +53,15 @@ def web(tmp_path):
 def remote(request, web):
     """Opens a path in the bucket through either client."""
     if request.param == "http":
-        return lambda path, **options: gpuslab.open(f"{web.url}/bucket/{path.name}", **options)
-    web.absent, s3 = 403, servers.s3_options(web.server_port)  # it can't list, as S3 says without that right
-    return lambda path, **options: gpuslab.open(f"s3://bucket/{path.name}", storage_options=s3, **options)
+        root, usual = web.url, {}
+    else:  # it can't list, as S3 says without that right
+        root, usual, web.absent = "s3:/", servers.s3_options(web.server_port), 403
+
+    def opened(path, hides=True, **options):
+        storage_options = {**usual, "hides_absent_keys": hides}
+        return gpuslab.open(f"{root}/bucket/{path.name}", storage_options=storage_options, **options)
+
+    return opened
 
 
 def values_of(path):
@@ -332,10 +340,11 @@ class TestForbiddenWhereAbsent:
     @pytest.mark.parametrize("format", ["zarr 2", "zarr 3", "sharded"])
     def test_arrays(self, bucket, remote, format):
         path = WRITERS[format](bucket, X)
-        assert_same(remote(path), X)
+        assert_same(remote(path, hides=False), X)
         values_of(path)[-1].unlink()
-        with pytest.warns(GpuslabWarning, match="403 for absent keys"):
-            assert not remote(path)[59].any()
+        with pytest.raises(GpuslabError, match="hides_absent_keys"):
+            remote(path, hides=False)[59]
+        assert not remote(path)[59].any()
         with pytest.raises(GpuslabError, match="strict"):
             remote(path, strict=True)[59]
 
@@ -373,3 +382,97 @@ class TestForbiddenWhereAbsent:
         assert_same(array[:10], X[:10])
         with pytest.raises(GpuslabError, match="denied"):
             array[10]
+
+
+@pytest.mark.parametrize("remote", ["http", "s3"], indirect=True)
+@pytest.mark.parametrize(
+    ("status", "name"), [(404, "NoSuchBucket"), (404, "NoSuchVersion"), (403, "InvalidObjectState"), (404, "NoSuchKey")]
+)
+def test_only_no_such_key_is_an_absent_chunk(bucket, web, remote, status, name):
+    body = f"<?xml version='1.0'?><Error><Code>{name}</Code><Message>No</Message></Error>".encode()
+    web.absent, web.fault = 403, lambda path: (status, {}, body) if path.endswith(("0.0.0", "2.0.0")) else None
+    array = remote(WRITERS["zarr 2"](bucket, X))
+    for row in (0, 20):  # the first request of an S3 client takes another way than the later ones
+        if name == "NoSuchKey":
+            assert not array[row].any()
+        else:
+            with pytest.raises(GpuslabError, match=name):
+                array[row]
+        assert_same(array[10], X[10])
+
+
+def test_ranges_of_a_server_that_compresses(bucket, web):
+    web.fault = lambda path: "compresses"
+    assert_same(gpuslab.open(f"{web.url}/bucket/{WRITERS['npy'](bucket, X).name}")[[5, 1]], X[[5, 1]])
+    assert {each["Accept-Encoding"] for each in web.headers_seen if each["Range"]} == {"identity"}
+
+
+def test_a_gzip_encoded_store_on_google_opens_again_from_the_cache(tmp_path, web):
+    web.fault = lambda path: "stored as gzip"
+    program = """
+        import sys, gpuslab
+        options = {"token": "anon", "project": "tests", "endpoint_url": sys.argv[1]}
+        print(gpuslab.open(f"gs://bucket/{sys.argv[2]}", storage_options=options).sum())
+    """
+    name = WRITERS["zarr 2"](tmp_path, X).name
+    variables = {"GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false", "GPUSLAB_CACHE": str(tmp_path / "cache")}
+    for n_downloads in (6, 0):
+        web.requests.clear()
+        assert float(support.run_python(program, web.url, name, **variables)) == X.sum()
+        assert sum(path.startswith("/download") and path.endswith(".0.0") for _, path in web.requests) == n_downloads
+
+
+def test_http_goes_through_the_proxy(bucket, web, monkeypatch):
+    monkeypatch.setenv("http_proxy", web.url)
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    with socket.socket() as unserved:
+        unserved.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{unserved.getsockname()[1]}/bucket/{WRITERS['npy'](bucket, X).name}"
+        assert_same(gpuslab.open(url), X)
+
+
+class TestPickles:
+    SECRET = "do-not-share"
+
+    def sources(self, web, name):
+        url = f"{web.url}/bucket/{name}"
+        s3 = servers.s3_options(web.server_port, self.SECRET)
+        return {
+            "key": (f"s3://bucket/{name}", s3),
+            "header": (url, {"headers": {"Authorization": f"Bearer {self.SECRET}"}}),
+            "password": (url.replace("://", f"://user:{self.SECRET}@"), None),
+            "query": (f"{url}?X-Amz-Signature={self.SECRET}", None),
+            "list": ([f"{url}?sig={self.SECRET}"], None),
+            "chain": (f"simplecache::s3://bucket/{name}", {"s3": s3}),
+        }
+
+    @pytest.mark.parametrize("kind", ["key", "header", "password", "query", "list", "chain"])
+    def test_hold_no_secret(self, tmp_path, bucket, web, kind):
+        web.absent, web.tells = 403, "tag"
+        gpuslab.configure(cache=tmp_path / "cache")
+        url, options = self.sources(web, WRITERS["npy"](bucket, X).name)[kind]
+        array = gpuslab.open(url, storage_options=options)
+        with gpuslab.batches(array, batch_size=7) as feed:
+            list(feed)
+            kept = [array, array[5:], gpuslab.windows(array, 3), feed, feed.state_dict(), repr(array), repr(feed)]
+            written = list(map(pickle.dumps, kept))
+        written += [pickle.dumps(feed), *(path.read_bytes() for path in tmp_path.glob("cache/**/*") if path.is_file())]
+        assert not any(self.SECRET.encode() in each for each in written)
+        assert_same(copy.deepcopy(array), X)
+
+    def test_a_url_is_not_opened_without_its_query(self, bucket, web):
+        url = f"{web.url}/bucket/{WRITERS['npy'](bucket, X).name}"
+        assert_same(pickle.loads(pickle.dumps(gpuslab.open(f"{url}?download=1"))), X)
+        with pytest.raises(FileNotFoundError, match=r"left out of the pickle.*set_value"):
+            pickle.loads(pickle.dumps(gpuslab.open(f"{url}?id=5")))[0]
+
+    def test_of_another_librarys_array(self, bucket, web):
+        url, options = self.sources(web, WRITERS["zarr 2"](bucket, X).name)["header"]
+        public = gpuslab.open(zarr.open_array(url, mode="r"))
+        assert_same(pickle.loads(pickle.dumps(public)), X)
+        array = gpuslab.open(zarr.open_array(url, mode="r", storage_options=options))
+        assert self.SECRET.encode() not in pickle.dumps(array)
+        assert_same(copy.deepcopy(array), X)
+        with pytest.raises(FileNotFoundError, match="credentials"):
+            pickle.loads(pickle.dumps(array))[0]

@@ -172,7 +172,9 @@ def test_output_that_drains_slowly_is_whole():
     assert job.communicate()[1] == ""
 
 
-@pytest.mark.parametrize(("victim", "number"), [(0, signal.SIGKILL), (1, signal.SIGKILL), (0, signal.SIGTERM)])
+@pytest.mark.parametrize(
+    ("victim", "number"), [(0, signal.SIGKILL), (1, signal.SIGKILL), (0, signal.SIGTERM), (0, signal.SIGUSR1)]
+)
 def test_a_shells_command_may_save_and_is_not_left_running(tmp_path, victim, number):
     program = """
         import os, signal, sys, time

@@ -12,7 +12,7 @@ from gpuslab.common import cancellation
 from gpuslab.io import workers
 from gpuslab.io.buffer_pool import BufferPool
 from gpuslab.io.workers import Task
-from tests.support import threads_left
+from tests.support import run_python, threads_left
 
 MiB = 2**20
 SECONDS = 30  # only a failing test waits this long
@@ -143,3 +143,29 @@ class TestBufferPool:
 
 def test_a_buffers_lengths_may_be_numpys_integers():
     assert BufferPool().empty((np.int64(100), 1000), np.dtype("float32")).shape == (100, 1000)
+
+
+def test_an_interrupt_at_any_call_inside_a_wait_leaves_the_workers_usable():
+    program = """
+        import faulthandler, itertools, sys, time
+        from gpuslab.io.workers import Task
+
+        faulthandler.dump_traceback_later(60, exit=True)
+        for place in range(24):
+            events, task = itertools.count(), Task([lambda: time.sleep(0.02)])
+
+            def interrupt(frame, event, argument):
+                if next(events) == place:
+                    raise KeyboardInterrupt
+
+            try:
+                sys.setprofile(interrupt)
+                task.wait()
+                sys.setprofile(None)
+            except KeyboardInterrupt:
+                pass
+            task.wait()
+            Task([int]).wait()
+        print("usable")
+    """
+    assert run_python(program).strip() == "usable"

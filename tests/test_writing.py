@@ -130,7 +130,7 @@ def test_a_failed_write_keeps_the_old_result(tmp_path, name):
 def test_a_kill_leaves_no_result_and_the_next_run_cleans_up(tmp_path):
     np.lib.format.open_memmap(tmp_path / "big.npy", "w+", "f4", (10**7, 1000))
     with subprocess.Popen([sys.executable, "-m", "gpuslab", "convert", "big.npy", "x.zarr"], cwd=tmp_path) as job:
-        while not (tmp_path / ".x.zarr.partial/new/9.0").exists():
+        while not list(tmp_path.glob(".x.zarr.partial/new*/9.0")):
             assert job.poll() is None
             time.sleep(0.01)
         job.send_signal(signal.SIGKILL)

@@ -53,6 +53,7 @@ _HOMES = [
     ("sampling.draws", None, "Draws"),
     ("sampling.epoch_sampler", "arrays.itinerary", "Position Sampler"),
     ("sampling.order", "schedule.order", "Blocking Order"),
+    ("sources.absent", None, "withheld"),
     ("sources.composite", None, "Picked"),
     ("sources.fields", None, "FieldSource"),
     ("sources.foreign", None, "ForeignSource"),

@@ -6,6 +6,7 @@ import pytest
 
 import gpuslab
 from gpuslab import GpuslabError
+from gpuslab.display.gallery import Gallery
 from tests.examples.test_jupyter import HOSTILE, Page
 from tests.support import assert_same, sample, write_hdf5, write_zarr2
 
@@ -41,18 +42,76 @@ def test_a_long_row_keeps_its_spikes():
     assert (line.get_ydata().max(), len(line.get_ydata()) < 10**4) == (50, True)
 
 
-@pytest.mark.parametrize("dtype", ["u1", "u2", "f4"])
-def test_an_image_looks_the_same_beside_any_others(dtype):
-    images = (RANDOM.rand(200, 8, 8) * np.linspace(20, 250 if dtype == "u1" else 4000, 200)[:, None, None]).astype(
-        dtype
-    )
-    array, seen, scales = gpuslab.open(images), {}, set()
-    for seed in range(6):
-        figure = array.show(30, seed=seed)
-        scales.add(figure.get_suptitle())
-        for axes, picture in zip(figure.axes, pictures(figure)):
-            assert_same(seen.setdefault(axes.get_title(), picture.data), picture.data)
-    assert (len(seen) < 180, len(scales), "black to white is" in scales.pop()) == (True, 1, True)
+def page(array, first, n, **options):
+    return Gallery(array._view, n, None, options.get("labels"), None).figure(np.arange(first, first + n))
+
+
+@pytest.mark.parametrize("n", [1, 4])
+@pytest.mark.parametrize("fill", [-9999, 1e20])
+def test_a_fill_value_in_a_few_rows_is_missing(fill, n):
+    images = (20 + RANDOM.randn(3000, 8, 8)).astype("f4")
+    images[1500], images[1501, 2, 2], images[1502, 3, 3] = fill, fill, -999
+    shown = pictures(page(gpuslab.open(images), 1500, n))
+    assert [np.ma.count_masked(each) for each in shown] == [64, 1, 1, 0][:n]
+    assert all(each.std() > 0.1 for each in shown[1:])
+
+
+@pytest.mark.parametrize("dtype", ["bool", "u1", "i8", "f4"])
+def test_every_class_of_a_mask_is_visible(dtype):
+    masks = np.zeros((5000, 32, 32), dtype)
+    masks[4000, :4, :4], masks[4001, 0, :3] = 1, [1, 2, 200]
+    first, second = pictures(page(gpuslab.open(masks), 4000, 2))
+    shades = np.unique([first, second])
+    assert (len(shades), np.diff(shades).min() > 0.3) == (len(np.unique(masks)), True)
+
+
+@pytest.mark.parametrize("noise", [0, 0.1])
+def test_thin_lines_and_lone_nans_survive_pooling(noise):
+    images = RANDOM.rand(12, 512, 512) * noise
+    images[:, 101], images[:, :, 333], images[:, 7, 7] = 1, 1, np.nan
+    for picture in pictures(gpuslab.open(images).show()):
+        assert (picture.shape, picture.mask[1, 1], np.ma.count_masked(picture)) == ((128, 128), True, 1)
+        assert min(picture[25].min(), picture[:, 83].min()) > 0.25 > 2 * picture[50, 50]
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+def test_saturated_pixels_are_values(dtype):
+    images = RANDOM.randint(0, 16, (4, 32, 32)).astype(dtype)
+    images[:, 5, 5] = np.iinfo(dtype).max
+    figure = gpuslab.open(images).show()
+    assert all(picture[5, 5] == 1 and not np.ma.is_masked(picture) for picture in pictures(figure))
+    assert ("missing" in figure.get_suptitle(), "clipped" in figure.get_suptitle()) == (False, dtype == "u2")
+
+
+@pytest.mark.parametrize("shape", [(3, 500), (3, 4, 500)], ids=str)
+def test_points_between_nans_are_drawn(shape):
+    values = RANDOM.randn(*shape)
+    values[..., ::2] = np.nan
+    line = gpuslab.open(values).show().axes[0].lines[0]
+    assert (line.get_marker(), line.get_markevery()) == (".", [False, True] * 250)
+
+
+def test_a_clipped_artefact_is_named():
+    eeg = RANDOM.randn(2, 16, 1000)
+    assert "clipped" not in gpuslab.open(eeg).show().get_suptitle()
+    eeg[1, 9, 500] = 300
+    assert "clipped in channel 9" in gpuslab.open(eeg)[:, 8:].show().get_suptitle()
+
+
+def test_a_slice_shows_the_stored_numbers():
+    images, table = gpuslab.open(sample((53, 9, 9))), gpuslab.open(RANDOM.randn(500, 36))
+    assert [axes.get_title() for axes in images[50:].show(labels=list("abc")).axes][::2] == ["row 50: a", "row 52: c"]
+    assert [axes.get_title() for axes in table[:, 32::2].show().axes] == ["column 32", "column 34"]
+    [axes] = table[100::2, 7:8].show(kind="signals").axes
+    assert (axes.get_ylabel(), list(axes.lines[0].get_xdata()[:2])) == ("column 7", [100, 102])
+    assert table[:, 2:].show().axes[0].lines[0].get_xdata()[0] == 2
+
+
+@pytest.mark.parametrize("kind", ["signals", "table"])
+def test_labels_of_a_series_or_a_table_get_a_panel(kind):
+    figure = gpuslab.open(RANDOM.randn(600, 2).cumsum(0)).show(kind=kind, labels=["sit"] * 200 + ["walk"] * 400)
+    figure._repr_png_()
+    assert (len(figure.axes), [each.get_text() for each in figure.axes[2].get_yticklabels()]) == (3, ["sit", "walk"])
 
 
 @pytest.mark.parametrize("fill", [np.nan, np.inf, -9999, 9.96921e36, 281.5])
@@ -62,8 +121,7 @@ def test_an_offset_and_missing_values(tmp_path, fill):
     with h5py.File(tmp_path / "x.h5", "w") as file:
         file["x"] = fields
         file["x"].attrs.update({"_FillValue": fill} if fill == 281.5 else {})
-    with pytest.warns(gpuslab.GpuslabWarning) if fill == 281.5 else np.errstate():
-        figure = gpuslab.open(tmp_path / "x.h5").show()
+    figure = gpuslab.open(tmp_path / "x.h5").show()
     for picture in pictures(figure):
         assert (picture.mask[:6].all(), picture.mask[6:].any(), picture[6:].std() > 0.1) == (True, False, True)
     assert "missing values are orange" in figure.get_suptitle()
@@ -76,12 +134,10 @@ def test_a_panel_for_each_channel(count, axis):
     np.testing.assert_allclose(shown, channels[0])
 
 
-def test_outliers_are_not_missing_but_a_masks_void_is():
+def test_outliers_are_not_missing():
     assert (
         sum(bar.get_height() for bar in gpuslab.open(RANDOM.choice([200, 201, 404], 900)).show().axes[0].patches) == 900
     )
-    [mask] = pictures(gpuslab.open(np.tile(np.array([0, 1, 2, 255], "u1"), (1, 12, 3))).show())
-    assert mask[0, :4].tolist() == [0, 0.5, 1, None]
 
 
 def test_alpha_and_volumes():
@@ -131,18 +187,15 @@ def test_pickled_labels_are_refused(tmp_path):
         gpuslab.open(sample((2, 9, 9))).show(labels=tmp_path / "t.npy")
 
 
-def test_browse_shows_a_failed_read_and_recovers(tmp_path):
-    path = write_zarr2(tmp_path, sample((300, 9, 9)), chunks=(1, 9, 9))
-    pager = gpuslab.open(path).browse(1)
-    slider, page = pager.children
-    for chunk in path.glob("2??.0.0"):
-        chunk.write_bytes(b"damaged")
-    for slider.value in range(200, 210):
-        if page not in pager.children:
-            break
-    assert f"read rows {slider.value} to" in pager.children[1].value
-    slider.value = 1
-    assert pager.children[1].value[1:4] == b"PNG"
+@pytest.mark.parametrize("row_shape", [(9, 9), (9, 9, 4), (50,), (3,)], ids=str)
+def test_in_browse_only_a_damaged_page_fails(tmp_path, row_shape):
+    path = write_zarr2(tmp_path, sample((30, *row_shape)), chunks=(2, *row_shape))
+    for number in (0, 10):
+        next(path.glob(f"{number}.0*")).write_bytes(b"damaged")
+    pager = gpuslab.open(path).browse(2)
+    for pager.children[0].value in (0, 2, 20, 22):
+        row, shown = (child.value for child in pager.children)
+        assert f"read rows {row} to" in shown if row in (0, 20) else shown[1:4] == b"PNG"
 
 
 def test_describe_and_info_are_tables(tmp_path):

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import random
@@ -32,7 +33,7 @@ class Run:
         loss = T.sqr(hidden * MRG_RandomStreams(2).binomial(hidden.shape, dtype="float32", nstreams=8)).mean()
         step = np.float32(0.9) * velocity - self.rate * T.grad(loss, self.weights)
         self.train = theano.function([self.feed.index], updates=[(velocity, step), (self.weights, self.weights + step)])
-        self.checkpoint = gpuslab.Checkpoint(directory, [self.train], self.feed, extra=[self.rate], **options)
+        self.checkpoint = gpuslab.Checkpoint(directory, [self.train], self.feed, **options)
 
     def finish(self, epochs=3, after_step=lambda: None):
         while self.feed.epoch < epochs:
@@ -55,8 +56,8 @@ def test_a_run_that_changes_its_data_in_place(tmp_path):
     data[3] += 1
     checkpoint.save()
     assert checkpoint_on(data).restore()
-    with pytest.warns(gpuslab.GpuslabWarning, match="lacks the changes"):
-        assert checkpoint_on(DATA).restore()
+    with pytest.raises(gpuslab.GpuslabError, match="lacks the changes"):
+        checkpoint_on(DATA).restore()
     with pytest.raises(gpuslab.GpuslabError, match="holds other values"):
         checkpoint_on(DATA + 1).restore()
 
@@ -175,10 +176,125 @@ def test_a_changed_model_and_a_later_version_are_refused(saved):
         run.checkpoint.restore()
 
 
-def test_the_last_few_are_kept_and_an_earlier_runs_stay(saved):
-    with pytest.warns(gpuslab.GpuslabWarning, match="restore"):
-        Run(saved[0].parent, every_seconds=0, keep=2).finish(1)
-    assert [path.stem[-2:] for path in sorted(saved[0].parent.glob("*.npz"))] == ["01", "02", "03", "15", "16"]
+def test_the_last_few_are_kept(saved):
+    run = Run(saved[0].parent, every_seconds=0, keep=2)
+    run.checkpoint.restore()
+    run.finish(4)
+    assert [path.stem[-2:] for path in sorted(saved[0].parent.glob("*.npz"))] == ["15", "16"]
+
+
+@pytest.mark.parametrize("action", ["step", "save"])
+def test_a_trial_cannot_hide_another_runs_checkpoints(tmp_path, action):
+    early = Run(tmp_path)
+    assert not early.checkpoint.restore()
+    Run(tmp_path, every_steps=13).finish()
+    before = sorted(tmp_path.glob("*.npz"))
+    for trial in (early, Run(tmp_path, every_steps=1)):
+        with pytest.raises(gpuslab.GpuslabError, match="hasn't restored"):
+            getattr(trial.checkpoint, action)()
+    assert sorted(tmp_path.glob("*.npz")) == before
+
+
+def test_a_step_saves_every_ten_minutes_by_default(tmp_path, monkeypatch):
+    checkpoint, now = gpuslab.Checkpoint(tmp_path, []), time.monotonic()
+    for seconds, n_files in [(590, 0), (601, 1), (1190, 1), (1202, 2)]:
+        monkeypatch.setattr(time, "monotonic", lambda seconds=seconds: now + seconds)
+        checkpoint.step()
+        assert len(list(tmp_path.glob("*.npz"))) == n_files
+
+
+def test_what_is_only_read_is_restored_unless_it_is_data(tmp_path):
+    def model(names=("rate",), seed=0):
+        rates, total = [theano.shared(1.0, name) for name in names], theano.shared(0.0)
+        x, y = theano.shared(np.zeros((500, 100))), theano.shared(np.random.RandomState(seed).rand(500))
+        train = theano.function([], updates={total: total + sum(rates) + x[0, 0] + y[0]})
+        return gpuslab.Checkpoint(tmp_path, [train]), rates, y
+
+    checkpoint, (rate,), _ = model()
+    rate.set_value(0.25)
+    checkpoint.save()
+    checkpoint, rates, y = model(["decay", "rate"], seed=1)
+    assert checkpoint.restore()
+    assert [each.get_value() for each in rates] == [1, 0.25]
+    np.testing.assert_array_equal(y.get_value(), np.random.RandomState(1).rand(500))
+    with pytest.raises(gpuslab.GpuslabError, match=r"rate #2 \(read\) was absent"):
+        model(["rate", "rate"])[0].restore()
+
+
+@pytest.mark.parametrize("n_failures", [1, 99])
+def test_a_read_error_is_no_damage(saved, monkeypatch, n_failures):
+    run, read, failures = Run(saved[0].parent), zipfile.ZipFile.read, iter(range(n_failures))
+
+    def failing(archive, name):
+        if next(failures, None) is not None:
+            raise OSError(errno.EIO, "Input/output error")
+        return read(archive, name)
+
+    monkeypatch.setattr(zipfile.ZipFile, "read", failing)
+    if n_failures == 1:
+        assert (run.checkpoint.restore(), run.checkpoint.steps) == (True, 39)
+    else:
+        with pytest.raises(gpuslab.GpuslabError, match="try again"):
+            run.checkpoint.restore()
+    assert sorted(saved[0].parent.glob("[!.]*")) == saved
+
+
+def test_a_killed_save_stops_no_later_run_where_there_is_no_flock(tmp_path):
+    program = """
+        import errno, fcntl, os, sys, zipfile, gpuslab
+
+        def flock(*arguments):
+            raise OSError(errno.ENOSYS, "Function not implemented")
+
+        fcntl.flock = flock
+        checkpoint = gpuslab.Checkpoint(sys.argv[1], [])
+        with gpuslab.create(sys.argv[1] + "/x.npy", (), "int8") as writer:
+            writer.append([1, 2])
+            if sys.argv[2] == "killed":
+                zipfile.ZipFile.writestr = lambda *arguments: os._exit(9)
+            checkpoint.save()
+    """
+    assert subprocess.run(python_command(program, tmp_path, "killed"), timeout=60).returncode == 9
+    assert subprocess.run(python_command(program, tmp_path, "whole"), timeout=60).returncode == 0
+    assert gpuslab.Checkpoint(tmp_path, []).restore()
+    assert np.load(tmp_path / "x.npy").tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(("n_trained", "every_steps"), [(1, None), (2, 9)])
+def test_an_interrupt_before_the_first_step_adds_no_step(tmp_path, n_trained, every_steps):
+    def train(directory, is_interrupted=False):
+        run = Run(tmp_path / directory, every_steps=every_steps)
+        run.checkpoint.restore()
+        try:
+            for count, index in enumerate(run.feed.steps(n_trained * (3 - run.checkpoint.steps)), 1):
+                run.train(index)
+                if count % n_trained == 0:
+                    if is_interrupted:
+                        raise KeyboardInterrupt
+                    run.checkpoint.step()
+        except KeyboardInterrupt:
+            with pytest.warns(gpuslab.GpuslabWarning, match="No checkpoint is written"):
+                run.checkpoint.save()
+        return run.weights.get_value()
+
+    train("resumed", is_interrupted=True)
+    np.testing.assert_array_equal(train("resumed"), train("unbroken"))
+
+
+def test_under_open_mpi_sigterm_saves_without_waiting_for_a_step(tmp_path):
+    program = """
+        import os, signal, sys, time, gpuslab
+        from gpuslab.training import termination
+        termination._WAIT_FOR_A_STEP = 600
+        checkpoint = gpuslab.Checkpoint(sys.argv[1], [])
+        checkpoint.step()
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(30)
+        os._exit(1)
+    """
+    variables = {**os.environ, "OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "1"}
+    assert subprocess.run(python_command(program, tmp_path), env=variables).returncode == 143
+    assert len(list(tmp_path.glob("*.npz"))) == 1
 
 
 def test_inside_a_slab_the_save_waits_for_its_end(tmp_path):

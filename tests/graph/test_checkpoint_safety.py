@@ -337,8 +337,11 @@ HOLDER = """
 
 
 def may_step(directory, shard=None, seed=0):
+    checkpoint = gpuslab.Checkpoint(directory, [], gpuslab.batches([1, 2, 3, 4], batch_size=1, shard=shard, seed=seed))
     try:
-        gpuslab.Checkpoint(directory, [], gpuslab.batches([1, 2, 3, 4], batch_size=1, shard=shard, seed=seed)).step()
+        if not seed:
+            checkpoint.restore()
+        checkpoint.step()
     except OSError as error:
         assert "Another run" in str(error)
         return False
@@ -356,7 +359,9 @@ def test_a_live_run_keeps_its_directory_and_a_dead_one_does_not(tmp_path):
         assert damaged.exists()
         holder.send_signal(signal.SIGKILL)
         holder.wait()  # its fork lives on
-        (first := gpuslab.Checkpoint(tmp_path, [])).step()
+        with pytest.warns(gpuslab.GpuslabWarning, match="damaged"):
+            (first := gpuslab.Checkpoint(tmp_path, [])).restore()
+        first.step()
         assert may_step(tmp_path)  # a cell that is run again
         first.step()
 

@@ -14,6 +14,8 @@ from tests.support import examples, read_only
 
 FIRST_SEED = int(os.environ.get("GPUSLAB_TEST_FIRST_GRAPH") or 0)
 N_GRAPHS = int(os.environ.get("GPUSLAB_TEST_GRAPHS") or examples(40 if IS_THEANO else 12))
+# Totals in a scan's closure, and stable forms beside a slice or a check of lengths: about one graph in 300 has one.
+RARE_SEEDS = [277, 1289, 1853, 1930, 2206, 2678] if IS_THEANO else []
 # No two graphs share their C code, and compiling it would take most of the time.
 QUICKLY = {"mode": theano.compile.Mode("vm" if IS_THEANO else "py", "fast_run"), "cxx": ""}
 
@@ -35,7 +37,7 @@ def unequal_pieces(monkeypatch):
 
 
 @pytest.mark.usefixtures("unequal_pieces")
-@pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + N_GRAPHS))
+@pytest.mark.parametrize("seed", dict.fromkeys([*range(FIRST_SEED, FIRST_SEED + N_GRAPHS), *RARE_SEEDS]))
 def test_against_theano_shared(seed):
     sizes = []
     with change_flags(**QUICKLY):

@@ -51,7 +51,8 @@ def require_chunk_fits(source: ChunkSource) -> None:
 
 class _Decoding:
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # `with` on a Condition keeps its lock if a Ctrl-C cuts in
+        self._changed = threading.Condition(self._lock)
         self._bytes_in_use = 0
         self._cache: collections.OrderedDict[tuple[weakref.ref, tuple[int, ...]], np.ndarray]
         self._cache = collections.OrderedDict()
@@ -64,30 +65,30 @@ class _Decoding:
     def room_for(self, source: ChunkSource) -> Iterator[None]:
         """Wait until one more chunk, stored and decoded, fits. One alone always may go."""
         needed, allowed = 2 * chunk_bytes(source), settings.host_memory() * _DECODING_SHARE
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: self._bytes_in_use == 0 or self._bytes_in_use + needed <= allowed)
             self._bytes_in_use += needed
         try:
             yield
         finally:
-            with self._changed:
+            with self._lock:
                 self._bytes_in_use -= needed
                 self._changed.notify_all()
 
     def turn(self, source: object, index: tuple[int, ...]) -> threading.RLock:
-        with self._changed:
+        with self._lock:
             return self._turns.setdefault((id(source), index), threading.RLock())
 
     def recall(self, source: ChunkSource, index: tuple[int, ...]) -> np.ndarray | None:
         key = (weakref.ref(source), index)
-        with self._changed:
+        with self._lock:
             if key in self._cache:
                 self._cache.move_to_end(key)
             return self._cache.get(key)
 
     def remember(self, source: ChunkSource, index: tuple[int, ...], chunk: np.ndarray) -> None:
         key, allowed = (weakref.ref(source), index), settings.host_memory() * _CACHE_SHARE
-        with self._changed:
+        with self._lock:
             if key not in self._cache:
                 self._cache[key] = chunk
                 self._cached_bytes += chunk.nbytes + _BOOKKEEPING_BYTES

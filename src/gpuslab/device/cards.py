@@ -46,10 +46,11 @@ class NvidiaCard(NamedTuple):
     mig_path: str | None  # an instance's other name: MIG-<card's UUID>/<GPU instance>/<compute instance>
     number: int | None = None  # CUDA's, as in device=cuda1
     is_number_guessed: bool = False
+    is_under_mps: bool = False  # the one process of an exclusive card is then the server, which takes any number
 
     @property
     def takes_a_process(self) -> bool:
-        return not (self.is_prohibited or (self.is_exclusive and self.processes))
+        return not (self.is_prohibited or (self.is_exclusive and self.processes and not self.is_under_mps))
 
 
 def visible_cards() -> list[NvidiaCard]:
@@ -186,7 +187,18 @@ def _card(index: int, whole: Any, part: Any) -> NvidiaCard:
         capability=_asked(pynvml.nvmlDeviceGetCudaComputeCapability, whole),
         nvml_index=index,
         mig_path=mig_path,
+        is_under_mps=any(_is_mps_server(process.pid) for process in computing),
     )
+
+
+def _is_mps_server(pid: int) -> bool:
+    """The driver and the system may each know no name, as in a container. The system's has 15 letters."""
+    import psutil
+
+    name = _asked(pynvml.nvmlSystemGetProcessName, pid) or ""
+    with contextlib.suppress(psutil.Error):
+        name = name or psutil.Process(pid).name()
+    return os.path.basename(name).startswith("nvidia-cuda-mps")
 
 
 @contextlib.contextmanager

@@ -148,10 +148,14 @@ class Ledger:
         if entry.contents is not None:  # what was refused may be granted now
             self._ceiling = sys.maxsize
         self._revise()
+        if entry.contents is not None and self._free_dead not in gc.callbacks:
+            gc.callbacks.append(self._free_dead)
         self._free_dead()
 
     def _free_dead(self, phase: str = "stop", details: object = None) -> None:
+        """A callback of the garbage collector only while memory waits, since Python drops a Ctrl-C inside one."""
         if phase == "stop" and threading.get_ident() == self._theanos_thread:
+            self._leave_the_collector()
             for entry in self._entries:
                 if entry.is_dead:
                     entry.release()
@@ -160,7 +164,10 @@ class Ledger:
         self.invalidate()
         for entry in self._entries:
             entry.release()
-        if self._free_dead in gc.callbacks:
+        self._leave_the_collector()
+
+    def _leave_the_collector(self) -> None:
+        while self._free_dead in gc.callbacks:
             gc.callbacks.remove(self._free_dead)
 
     def change_need(self, entry: Entry, need: Need, whole: bool = False) -> None:
@@ -292,7 +299,6 @@ class Ledger:
     def _settle(self, entry: Entry) -> None:
         """Where the device has less than it said, all slabs together make do with less."""
         if self._theanos_thread is None:
-            gc.callbacks.append(self._free_dead)
             self._measured = None  # another process may have come since the planning
         self._theanos_thread, before = threading.get_ident(), self._ceiling
         while True:

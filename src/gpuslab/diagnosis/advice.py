@@ -25,7 +25,7 @@ _HOW_TO_TELL = {
     SETUP: "Run gpuslab doctor on an idle card: if the GPU starts there, the card was busy.",
     WORKSPACE: "Try a slightly smaller batch, and see whether the traceback names an Op or a layer.",
     CONTEXT_LOST: "If the job had been running for a while, the context was lost; at its start, the card was full.",
-    DATASET: "Look at the whole traceback: an upload fails in theano.shared or set_value, and a function names its Op.",
+    DATASET: "Look at the whole traceback: an upload fails in theano.shared, set_value or .cuda(), and not in a layer.",
     UNKNOWN: "This message is not always fatal, and has other causes too. Look at the lines after it, and at dmesg.",
 }
 _SETUP_REMEDIES = {
@@ -75,6 +75,10 @@ def remedies(kind: str, figures: Figures, log: Excerpt) -> tuple[str, ...]:
 
 
 def _dataset(figures: Figures, log: Excerpt) -> Iterator[str]:
+    if not (figures.backend or "theano").startswith("theano"):
+        yield "Leave the data on the host or on disk, and upload one batch at a time. A smaller batch alone won't help."
+        yield "gpuslab.batches(path, batch_size=...) gives shuffled batches as ndarrays, for any framework."
+        return
     slab = ""
     if figures.requested_bytes and figures.free_bytes:
         data = Array("data", (figures.requested_bytes,), "uint8")

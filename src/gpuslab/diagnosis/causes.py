@@ -16,6 +16,13 @@ _LARGEST_CONTEXT = 1.25 * GiB  # a framework's own context, which its figures do
 _LAST_CRUMBS = 32 * MiB  # a driver that reports less than this as free is simply full
 
 _UPLOAD = r"shared_constructor|theano\.shared\(|in shared|set_value|type_support_filter|filter_inplace"
+_UPLOAD_OF_OTHERS = (
+    r"\.cuda\(|\.to\((device|['\"]cuda|torch\.device)|torch\.(as_)?tensor\(|"
+    r"convert_?to_?(eager_?)?tensor|tf\.constant\(|from_tensor_slices|_eagerconst|failed copying input tensor|"
+    r"dst tensor is not initialized|device_put|(jnp|jax\.numpy|cp|cupy)\.(as)?array\("
+)
+_IN_A_LAYER = r"in forward|in backward|in _apply"  # the last moves a model
+_NO_ALGORITHM = "valid cudnn algorithm|an engine to execute|no algorithm worked"
 _ON_THE_DEVICE = r"device memory|cumemalloc|cuda_?error|cudandarray_new|gpuarrayexception|emoryerror: gpu|mem_object"
 _ON_THE_HOST = (
     "cachinghostallocator|in pin_?memory(?!=)|pinned_memory|hostalloc|"
@@ -83,6 +90,12 @@ def _lack_of_memory(log: Excerpt, figures: Figures) -> Cause:
     ):
         return Cause(DATASET, WORKSPACE)  # a host variable, uploaded whole at every call
     is_theano = (figures.backend or "").startswith("theano")
+    if log.find(_NO_ALGORITHM) and not requested:
+        return Cause(WORKSPACE, SETUP)  # none had room for its workspace, or cuDNN doesn't fit the card
+    if not is_theano and not log.find(_IN_A_LAYER, or_earlier=True):
+        is_upload = log.find(_UPLOAD_OF_OTHERS, cite=True, or_earlier=True)
+        if is_upload and (not requested or requested > (total or 4 * GiB) / 2):
+            return Cause(DATASET, None if requested > total > 0 else WORKSPACE)
     if figures.op or not is_theano or log.find(r"gpuslab.device|self\.fn\(\)"):
         return Cause(WORKSPACE, rival)
     if log.find(_UPLOAD, cite=True, or_earlier=True):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 
@@ -31,15 +31,20 @@ class Captions:
                     f"There are {count:,} labels for {n_rows:,} rows. Give one for each, and no header."
                 )
 
-    def of(self, rows: np.ndarray, width: int) -> list[str]:
-        """A label that is too long for `width` characters gets a line of its own, and loses its middle."""
+    def labels_of(self, rows: np.ndarray) -> list[str] | None:
         if self._labels is None:
-            return [f"row {row:,}" for row in rows]
+            return None
         is_view = isinstance(self._labels, View)
         labels = read_to_ram(self._labels, rows) if is_view else [self._labels[row] for row in rows.tolist()]
-        values, captions = list(map(np.ravel, labels)), []
-        values = list(map(np.flatnonzero, values)) if all(map(_is_one_hot, values)) else values
-        for row, label in zip(rows, map(self._text, values)):
+        values = list(map(np.ravel, labels))
+        return list(map(self._text, map(np.flatnonzero, values) if all(map(_is_one_hot, values)) else values))
+
+    def of(self, rows: np.ndarray, stored_rows: Sequence[int], width: int) -> list[str]:
+        """A label that is too long for `width` characters gets a line of its own, and loses its middle."""
+        if (labels := self.labels_of(rows)) is None:
+            return [f"row {row:,}" for row in stored_rows]
+        captions = []
+        for row, label in zip(stored_rows, labels):
             label = (
                 label
                 if len(label) <= width

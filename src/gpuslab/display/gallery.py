@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import math
 from typing import Any, Sequence
 
@@ -14,20 +14,19 @@ from gpuslab.display import html, panels
 from gpuslab.display.captions import Captions
 from gpuslab.display.drawing import Figure
 from gpuslab.display.scales import Scale, declared_fills, scale_of
-from gpuslab.errors import ArgumentError, NotInstalledError
+from gpuslab.errors import ArgumentError, GpuslabError, NotInstalledError
 from gpuslab.loader.indexing import read_to_ram
 from gpuslab.loader.looking import sampled_rows
 from gpuslab.sources.view import View
 
 _USUAL_COUNT = {"images": 12, "signals": 6, "series": 2000, "table": 2000}
 _MOST_COLUMNS = 32  # a longer vector is a signal
-_MOST_PANELS, _MOST_CHANNELS, _MOST_STACKED, _MOST_PIXELS = 100, 8, 128, 400
-_REFERENCE_ROWS, _REFERENCE_BYTES = 64, 16 * MiB
+_MOST_PANELS, _MOST_CHANNELS, _MOST_STACKED = 100, 8, 128
 _SMOOTH = 0.85  # the correlation of neighbouring rows, from which they are taken for steps in time
 
 
 class Gallery:
-    """The scales come from the same few rows for every figure, so that a row looks the same beside any others."""
+    """The figures of one array. Each takes its scales and its missing values from the rows that it draws."""
 
     def __init__(self, view: View, n: int | None, shape: Sequence[int] | None, labels: Any, kind: str | None) -> None:
         view = view.unchecked()
@@ -40,20 +39,24 @@ class Gallery:
         if kind not in (None, "images", "signals", "table") or (kind == "images" and len(self._shape) < 2):
             raise ArgumentError(f"kind={kind!r} must be 'signals', 'table', or with a row's shape= 'images'.")
         self._view, self._fills, self._captions = view, declared_fills(view), Captions(labels, view.shape[0])
-        self._kind, usual = self._kind_of(kind), 1
-        if self._kind in ("images", "signals"):
-            self._arrange = _as_signals if self._kind == "signals" else _as_images
-            count = max(1, min(_REFERENCE_ROWS, _REFERENCE_BYTES // view.row_bytes))
-            reference = self._read(sampled_rows(view, count, 0))
-            if self._kind == "images":
-                self._arrange = functools.partial(_as_images, has_alpha=_has_alpha(reference))
-            reference = self._arrange(reference)[0].swapaxes(0, 1)
-            self._scales = [scale_of(each, self._fills, self._kind == "images") for each in reference]
-            usual = len(reference) if self._kind == "images" else 3 if len(reference) > _MOST_CHANNELS else 1
-        usual = max(1, min(-(-_USUAL_COUNT[self._kind] // usual), 64 * MiB // view.row_bytes))
+        # The stored positions, which the figures name.
+        self._stored_rows, *within = (each for axis, each in enumerate(view.axes) if axis not in view.dropped)
+        self._places = within if self._shape == view.shape[1:] else list(map(range, self._shape))
+        self._kind = self._kind_of(kind)
+        usual = max(1, min(-(-_USUAL_COUNT[self._kind] // self._room_of_a_row()), 64 * MiB // view.row_bytes))
         self.n = usual if n is None else whole_number(n, "n", 1)
         if self._kind in ("images", "signals") and self.n > _MOST_PANELS:
             raise ArgumentError(f"n={n} is more than a figure shows ({_MOST_PANELS}). Use browse().")
+
+    def _room_of_a_row(self) -> int:
+        """How many plain panels it takes."""
+        row = np.broadcast_to(np.uint8(0), (1, *self._shape))
+        if self._kind == "signals":
+            return 3 if row.size // max(self._shape) > _MOST_CHANNELS else 1
+        if self._kind == "images" and self._shape[-1] == 4:
+            with contextlib.suppress(GpuslabError):  # only its own page may fail
+                row = self._read(range(1))
+        return _as_images(row, self._places)[0].shape[1] if self._kind == "images" else 1
 
     def _read(self, rows: Any) -> np.ndarray:
         values = read_to_ram(self._view, rows).reshape(len(rows), *self._shape)
@@ -76,7 +79,13 @@ class Gallery:
 
     def _is_a_series(self) -> bool:
         """Whether most columns change little from row to row. One column of many values is a signal in any case."""
-        columns, scales = self._columns(range(min(self._view.shape[0], _USUAL_COUNT["series"])))
+        for count in (_USUAL_COUNT["series"], 100):
+            with contextlib.suppress(GpuslabError):  # only its own page may fail
+                return self._changes_slowly(*self._columns(range(min(self._view.shape[0], count))))
+        return False
+
+    @staticmethod
+    def _changes_slowly(columns: np.ndarray, scales: list[Scale]) -> bool:
         if columns.shape[1] < 50:
             return False
         votes = []
@@ -101,16 +110,31 @@ class Gallery:
         return self.figure(np.arange(first, min(first + self.n, self._view.shape[0])))
 
     def figure(self, rows: np.ndarray) -> Figure:
-        if self._kind in ("images", "signals"):
-            values, note = self._arrange(self._read(rows))
-            draw, width = (panels.images, 18) if self._kind == "images" else (panels.signals, 56)
-            note = ", ".join(filter(None, [note, "magnitudes" * (self._view.dtype.kind == "c")]))
-            return draw(values, self._captions.of(rows, width), self._scales, note)
+        stored = [self._stored_rows[row] for row in rows.tolist()]
+        if self._kind in ("series", "table"):
+            return self._figure_of_columns(rows, stored)
+        magnitudes = "magnitudes" * (self._view.dtype.kind == "c")
+        if self._kind == "images":
+            values, channels, note = _as_images(self._read(rows), self._places)
+        else:
+            values, channels, times, note = _as_signals(self._read(rows), self._places)
+        scales = [scale_of(each, self._fills, self._kind == "images") for each in values.swapaxes(0, 1)]
+        note = ", ".join(filter(None, [note, magnitudes]))
+        if self._kind == "images":
+            return panels.images(values, self._captions.of(rows, stored, 18), scales, channels, note)
+        return panels.signals(values, self._captions.of(rows, stored, 56), scales, channels, times, note)
+
+    def _figure_of_columns(self, rows: np.ndarray, stored: list[int]) -> Figure:
         (columns, scales), n_rows, size = self._columns(rows), self._view.shape[0], math.prod(self._shape)
         left_out = f"; the first {len(columns)} of {size:,} columns, so slice it for others" * (size > len(columns))
-        if self._kind == "series":
-            return panels.series(columns, rows[0], scales, f"rows {rows[0]:,} to {rows[-1]:,} of {n_rows:,}{left_out}")
-        return panels.histograms(columns, scales, f"{len(rows):,} of {n_rows:,} rows{left_out}")
+        names = [f"column {number}" for number in _flat(self._places)[: len(columns)]]
+        labels = self._captions.labels_of(rows)
+        if self._kind == "table":
+            return panels.histograms(columns, scales, names, labels, f"{len(rows):,} of {n_rows:,} rows{left_out}")
+        total = f" of {n_rows:,}" * (self._stored_rows == range(n_rows))
+        note = f"rows {stored[0]:,} to {stored[-1]:,}{total}{left_out}"
+        times = self._stored_rows[rows[0] : rows[-1] + 1]
+        return panels.series(columns, times, scales, names if self._shape else [""], labels, note)
 
     def pager(self) -> Any:
         try:
@@ -121,26 +145,36 @@ class Gallery:
         slider = ipywidgets.IntSlider(
             max=last, step=self.n, description="from row", continuous_update=False, layout={"width": "600px"}
         )
+        slider.readout = self._stored_rows == range(self._view.shape[0])  # else it would differ from the captions
         layout = {"object_fit": "contain", "align_self": "flex-start", "margin": "0"}
-        page = ipywidgets.Image(value=self._page(0)._repr_png_(), format="png", layout=layout)
+        page = ipywidgets.Image(format="png", layout=layout)
         pager = ipywidgets.VBox([slider, page])
 
         def turn(change: object) -> None:
             try:
                 page.value, pager.children = self._page(slider.value)._repr_png_(), [slider, page]
             except Exception as error:  # a widget's own errors go to a log that nobody sees
-                message = html.card(f"The rows from {slider.value:,} on can't be shown", html.paragraph(str(error)))
+                title = f"The rows from {self._stored_rows[slider.value]:,} on can't be shown"
+                message = html.card(title, html.paragraph(str(error)))
                 page.value, pager.children = b"", [slider, ipywidgets.HTML(message)]
 
+        turn(None)
         slider.observe(turn, "value")
         return pager
 
 
-def _as_signals(rows: np.ndarray) -> tuple[np.ndarray, str]:
-    """(rows, channels, time), where time is the longest axis; and what is left out."""
-    values = np.moveaxis(rows, 1 + int(np.argmax(rows.shape[1:])), -1).reshape(len(rows), -1, max(rows.shape[1:]))
+def _flat(places: Sequence[range]) -> range:
+    """The numbers of these axes' values in a row: the stored ones, if only one axis has several."""
+    long = [each for each in places if len(each) > 1] or places[-1:]
+    return long[0] if len(long) == 1 else range(math.prod(map(len, places)))
+
+
+def _as_signals(rows: np.ndarray, places: list[range]) -> tuple[np.ndarray, range, range, str]:
+    """(rows, channels, time), where time is the longest axis; the numbers along those two; and what is left out."""
+    time = int(np.argmax(rows.shape[1:]))
+    values = np.moveaxis(rows, 1 + time, -1).reshape(len(rows), -1, len(places[time]))
     note = f"the first {_MOST_STACKED} of {values.shape[1]:,} channels" * (values.shape[1] > _MOST_STACKED)
-    return values[:, :_MOST_STACKED], note
+    return values[:, :_MOST_STACKED], _flat(places[:time] + places[time + 1 :]), places[time], note
 
 
 def _has_alpha(rows: np.ndarray) -> bool:
@@ -154,20 +188,18 @@ def _has_alpha(rows: np.ndarray) -> bool:
     return bool(np.isin(rows[..., 3], (0, opaque)).mean() > 0.9)
 
 
-def _as_images(rows: np.ndarray, has_alpha: bool = False) -> tuple[np.ndarray, str]:
-    """(rows, panels, height, width), with a last axis for a colour image; and what is left out."""
-    notes = []
+def _as_images(rows: np.ndarray, places: list[range]) -> tuple[np.ndarray, range, str]:
+    """(rows, panels, height, width), with a last axis for a colour image; the panels' numbers; what is left out."""
+    notes, places, has_alpha = [], list(places), _has_alpha(rows)
     while rows.ndim > 4 or (rows.ndim == 4 and min(rows.shape[1], rows.shape[3]) > _MOST_CHANNELS):
         lengths = rows.shape[1:]
         is_channels_first = rows.ndim == 5 and lengths[0] <= _MOST_CHANNELS < min(lengths[1:])
         axis = 2 if is_channels_first else 3 if rows.ndim == 4 and lengths[2] < lengths[0] == lengths[1] else 1
-        notes += [f"slice {rows.shape[axis] // 2} of {rows.shape[axis]}"] * (rows.shape[axis] > 1)
-        rows = rows.take(rows.shape[axis] // 2, axis)
-    rows = rows[:, None] if rows.ndim == 3 else rows
+        slices = places.pop(axis - 1)
+        total = f" of {len(slices)}" * (slices == range(len(slices)))
+        notes += [f"slice {slices[len(slices) // 2]}{total}"] * (len(slices) > 1)
+        rows = np.moveaxis(rows, axis, 0)[len(slices) // 2]
+    rows, channels = (rows[:, None], range(1)) if rows.ndim == 3 else (rows, places[0])
     if rows.shape[3] <= _MOST_CHANNELS and rows.shape[3] <= rows.shape[1] > 1:
-        rows = np.moveaxis(rows, 3, 1)
-    steps = [-(-max(rows.shape[2:]) // _MOST_PIXELS)] * 2
-    if max(rows.shape[2:]) > 4 * min(rows.shape[2:]):  # it is stretched anyway
-        steps = [-(-length // _MOST_PIXELS) for length in rows.shape[2:]]
-    rows = rows[:, :, :: steps[0], :: steps[1]]
-    return np.moveaxis(rows, 1, 3)[:, None] if rows.shape[1] == 3 or has_alpha else rows, ", ".join(notes)
+        rows, channels = np.moveaxis(rows, 3, 1), places[-1]
+    return np.moveaxis(rows, 1, 3)[:, None] if rows.shape[1] == 3 or has_alpha else rows, channels, ", ".join(notes)

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, Iterable, Sequence
 
 import numpy as np
 
 from gpuslab.display.drawing import Figure, drawing, matplotlib
 from gpuslab.display.html import BLUE, ORANGE
+from gpuslab.display.pooling import is_stretched, pooled_shares
 from gpuslab.display.scales import Scale
+from gpuslab.sources.names import in_natural_order
 
 _MOST_POINTS = 4000  # of a line
 _GREYS = matplotlib.colormaps["gray"].with_extremes(bad=ORANGE)
+_MANY_CLASSES = matplotlib.colormaps["viridis"].with_extremes(bad=ORANGE)
+_MOST_GREYS, _MOST_NAMED = 8, 12  # classes
+_PIXELS_AN_INCH = 86  # of a panel, less its margins
+_MOST_SWING = 2  # of a stacked line, in its usual ranges
 
 
 def _panels(figure: Figure, count: int, across: int) -> list[Any]:
@@ -25,7 +32,7 @@ def _headed(figure: Figure, notes: Iterable[str], scales: Iterable[Scale] = (), 
         figure.suptitle(text, fontsize=9, wrap=True)
 
 
-def images(values: np.ndarray, captions: Sequence[str], scales: Sequence[Scale], note: str) -> Figure:
+def images(values: np.ndarray, captions: Sequence[str], scales: Sequence[Scale], channels: range, note: str) -> Figure:
     """`values` is (rows, panels, height, width), perhaps with a last axis of colours. Each panel has a scale."""
     n_panels, is_missing = len(scales), False
     across = n_panels * max(1, min(len(values), 6 // n_panels))
@@ -36,69 +43,107 @@ def images(values: np.ndarray, captions: Sequence[str], scales: Sequence[Scale],
     with drawing(side * across, 0.35 + (side * shape + 0.18 * lines) * down) as figure:
         for number, axes in enumerate(_panels(figure, len(values) * n_panels, across)):
             row, k = divmod(number, n_panels)
-            image = scales[k].shares(values[row, k]).clip(0, 1)
+            pixels = side * _PIXELS_AN_INCH
+            image = pooled_shares(values[row, k], scales[k], int(pixels * shape), int(pixels)).clip(0, 1)
             is_missing |= bool(np.isnan(image).any())
             if image.ndim == 3:
                 image[np.isnan(image).any(2)] = matplotlib.colors.to_rgba(ORANGE)[: image.shape[2]]
-            aspect = "equal" if max(image.shape[:2]) <= 4 * min(image.shape[:2]) else "auto"
-            axes.imshow(image, cmap=_GREYS, vmin=0, vmax=1, aspect=aspect)
-            channel = f"\nchannel {k}" + f": {scales[k]}" * (not is_shared)
+            aspect = "auto" if is_stretched(values[row, k]) else "equal"
+            shades = _MANY_CLASSES if len(scales[k].classes) > _MOST_GREYS else _GREYS
+            axes.imshow(image, cmap=shades, vmin=0, vmax=1, aspect=aspect, interpolation_stage="rgba")
+            channel = f"\nchannel {channels[k]}" + f": {scales[k]._replace(classes=())}" * (not is_shared)
             axes.set_title(captions[row] + channel * (n_panels > 1), fontsize=9 if n_panels == 1 else 8)
             axes.set_axis_off()
-        span = f"black to white is {scales[0] if is_shared else 'the range above each channel'}"
-        _headed(figure, [span, note], scales, is_missing)
+        ends = "dark to light" if any(len(scale.classes) > _MOST_GREYS for scale in scales) else "black to white"
+        span = f"{ends} is {scales[0] if is_shared else 'the range above each channel'}"
+        clipped = "values beyond are clipped" * any(scale.is_clipping for scale in scales)
+        _headed(figure, [span, clipped, note], scales, is_missing)
     return figure
 
 
-def _line(axes: Any, line: np.ndarray, first: int = 0, level: float | None = None) -> bool:
+def _line(axes: Any, line: np.ndarray, places: range, level: float | None = None) -> bool:
     """Tells whether values are missing. Of a long line, each stretch's least and greatest are drawn."""
-    times, is_missing = np.arange(first, first + len(line)), np.isnan(line)
-    if len(line) > _MOST_POINTS:
-        starts = np.arange(0, len(line), -(-2 * len(line) // _MOST_POINTS))
-        line = np.stack([np.fmin.reduceat(line, starts), np.fmax.reduceat(line, starts)], 1).ravel()
-        times, is_missing = times[starts].repeat(2), np.logical_or.reduceat(is_missing, starts).repeat(2)
-    axes.plot(times, line, linewidth=0.9 if level is None else 0.6, color=BLUE, marker="." if len(line) < 20 else "")
+    starts = np.arange(0, len(line), -(-2 * len(line) // _MOST_POINTS) if len(line) > _MOST_POINTS else 1)
+    times, is_missing = places.start + starts * places.step, np.logical_or.reduceat(np.isnan(line), starts)
+    ends = [np.fmin.reduceat(line, starts), np.fmax.reduceat(line, starts)] if len(starts) < len(line) else [line]
+    is_there = np.pad(~np.isnan(ends[0]), 1)
+    is_marked = is_there[1:-1] & ((len(line) < 20) | ~(is_there[:-2] | is_there[2:]))  # no line leads to a lone point
+    marks = {"marker": ".", "markevery": is_marked.repeat(len(ends)).tolist()} if is_marked.any() else {}
+    width = 0.9 if level is None else 0.6
+    axes.plot(times.repeat(len(ends)), np.stack(ends, 1).ravel(), linewidth=width, markersize=3, color=BLUE, **marks)
     if is_missing.any():
         place = {"transform": axes.get_xaxis_transform()} if level is None else {}
         axes.scatter(times[is_missing], np.full(is_missing.sum(), level or 0.03), s=20, c=ORANGE, marker="|", **place)
     return bool(is_missing.any())
 
 
-def signals(values: np.ndarray, captions: Sequence[str], scales: Sequence[Scale], note: str) -> Figure:
+def signals(
+    values: np.ndarray, captions: Sequence[str], scales: Sequence[Scale], channels: range, times: range, note: str
+) -> Figure:
     """`values` is (rows, channels, time). Several channels are stacked, each at its own scale."""
-    across, n_channels, is_missing = min(2, len(values)), len(scales), False
+    across, n_channels, is_missing, clipped = min(2, len(values)), len(scales), False, set()
     with drawing(9, 0.2 + max(1.5, 0.9 + 0.11 * n_channels) * -(-len(values) // across)) as figure:
         for axes, signal, caption in zip(_panels(figure, len(values), across), values, captions):
             if n_channels == 1:
-                is_missing |= _line(axes, scales[0].with_nans(signal[0]))
+                is_missing |= _line(axes, scales[0].with_nans(signal[0]), times)
             else:
                 for k, (channel, scale) in enumerate(zip(signal, scales)):
                     shares = np.ma.masked_invalid(scale.shares(channel))
-                    is_missing |= _line(axes, k - (shares - np.ma.median(shares)).clip(-2, 2).filled(np.nan), level=k)
+                    swings = (shares - np.ma.median(shares)).filled(np.nan)
+                    clipped.update([channels[k]] * bool((abs(swings) > _MOST_SWING).any()))
+                    is_missing |= _line(axes, k - swings.clip(-_MOST_SWING, _MOST_SWING), times, level=k)
                 ticks = range(0, n_channels, -(-n_channels // 16))
-                axes.set(ylim=(n_channels - 0.3, -0.7), yticks=ticks, ylabel="channel")
+                axes.set(ylim=(n_channels - 0.3, -0.7), ylabel="channel")
+                axes.set_yticks(ticks, [str(channels[k]) for k in ticks])
             axes.set_title(caption, fontsize=9, loc="left")
-        _headed(figure, ["each channel is centred, and has its own scale" * (n_channels > 1), note], scales, is_missing)
+        listed = ", ".join(map(str, sorted(clipped)[:_MOST_NAMED])) + " and more" * (len(clipped) > _MOST_NAMED)
+        notes = ["each channel is centred, and has its own scale" * (n_channels > 1), note]
+        notes += [f"peaks are clipped in channel {listed}"] * bool(clipped)
+        _headed(figure, notes, scales, is_missing)
     return figure
 
 
-def series(columns: np.ndarray, first: int, scales: Sequence[Scale], note: str) -> Figure:
-    """Each column over its rows, of which `first` is the first."""
-    is_missing = False
-    with drawing(9, 1.2 + max(0.5, 1.5 / len(columns) ** 0.5) * len(columns)) as figure:
-        panels = figure.subplots(len(columns), sharex=True, squeeze=False)[:, 0]
-        for number, (axes, column, scale) in enumerate(zip(panels, columns, scales)):
-            is_missing |= _line(axes, scale.with_nans(column), first)
-            axes.set_ylabel(f"column {number}" * (len(columns) > 1), rotation=0, ha="right", va="center", fontsize=9)
+def _coded(labels: Sequence[str]) -> tuple[np.ndarray, dict[int, str]]:
+    """A number for each label, and the names of some numbers. Many different numbers stand for themselves."""
+    names = in_natural_order(set(labels))
+    if len(names) > _MOST_NAMED:
+        with contextlib.suppress(ValueError):
+            return np.array(labels, float), {}
+    codes = {name: code for code, name in enumerate(names)}
+    named = range(0, len(names), -(-len(names) // _MOST_NAMED))
+    return np.array([codes[label] for label in labels]), {code: names[code][:20] for code in named}
+
+
+def series(
+    columns: np.ndarray, rows: range, scales: Sequence[Scale], names: Sequence[str], labels: list[str] | None, note: str
+) -> Figure:
+    """Each column over its rows, and below them the labels."""
+    is_missing, count = False, len(columns) + bool(labels)
+    with drawing(9, 1.2 + max(0.5, 1.5 / count**0.5) * count) as figure:
+        panels = figure.subplots(count, sharex=True, squeeze=False)[:, 0]
+        for axes, column, scale in zip(panels, columns, scales):
+            is_missing |= _line(axes, scale.with_nans(column), rows)
+        if labels:
+            codes, ticks = _coded(labels)
+            panels[-1].scatter(rows, codes, s=12, c=BLUE, marker="|")
+            if ticks:
+                panels[-1].set_yticks(list(ticks), ticks.values(), fontsize=8)
+                panels[-1].margins(y=0.2)
+        for axes, name in zip(panels, [*names, "label"]):
+            axes.set_ylabel(name, rotation=0, ha="right", va="center", fontsize=9)
         panels[-1].set_xlabel("row")
         _headed(figure, [note], scales, is_missing)
     return figure
 
 
-def histograms(columns: np.ndarray, scales: Sequence[Scale], note: str) -> Figure:
-    across = min(4, len(columns))
-    with drawing(max(4, 2.25 * across), 0.3 + 1.5 * -(-len(columns) // across)) as figure:
-        for number, (axes, column, scale) in enumerate(zip(_panels(figure, len(columns), across), columns, scales)):
+def histograms(
+    columns: np.ndarray, scales: Sequence[Scale], names: Sequence[str], labels: list[str] | None, note: str
+) -> Figure:
+    count = len(columns) + bool(labels)
+    across = min(4, count)
+    with drawing(max(4, 2.25 * across), 0.3 + 1.5 * -(-count // across)) as figure:
+        panels = _panels(figure, count, across)
+        for axes, column, scale, name in zip(panels, columns, scales, names):
             present = (values := scale.with_nans(column).astype(float))[~np.isnan(values)]
             if len(present) and present.min() == present.max():
                 axes.bar([0], [len(present)], 0.2, tick_label=f"{present[0]:.10g}")
@@ -110,6 +155,14 @@ def histograms(columns: np.ndarray, scales: Sequence[Scale], note: str) -> Figur
                 axes.set_xlabel(f"+ {offset:.17g}" * bool(offset), fontsize=8)
             missing = f", {len(column) - len(present):,} missing" * (len(present) < len(column))
             fills = "".join(f" ({fill:g})" for fill in scale.fills[-1:] if fill in column)
-            axes.set_title(f"column {number}{missing}{fills}", fontsize=9)
+            axes.set_title(f"{name}{missing}{fills}", fontsize=9)
+        if labels:
+            codes, ticks = _coded(labels)
+            if ticks:
+                panels[-1].barh(range(codes.max() + 1), np.bincount(codes))
+                panels[-1].set_yticks(list(ticks), ticks.values(), fontsize=8)
+            else:
+                panels[-1].hist(codes[np.isfinite(codes)], bins=24)
+            panels[-1].set_title("label", fontsize=9)
         _headed(figure, [note])
     return figure

@@ -52,7 +52,7 @@ def served_from_slabs(outputs: Variables, kept: list[Any], movable: Collection[D
                 is_as_it_is = node in needs.of_labels
                 built = with_inputs(node, [pushdown.full(node.inputs[0])]) if is_as_it_is else pushdown.in_full(node)
                 for old, new in zip(node.outputs, built):
-                    pushdown.build(old, new, by_rows=is_repeated and old in lazy and not lazy[old].is_batch)
+                    pushdown.build(old, new, by_rows=is_repeated)
     return [pushdown.full(variable) for variable in outputs]
 
 
@@ -77,7 +77,7 @@ def _add_pass(targets: Variables, needs: Needs, pushdown: Pushdown) -> Pass:
     results, parts = [], []
     for target in targets:
         source = _source_of(target, lazy)
-        given = pushdown.outputs(source.owner, piece)[source.index]
+        given = pushdown.of_a_piece(source, piece)
         if source is not target:
             (given,) = with_inputs(target.owner, [given, *target.owner.inputs[1:]])
         given = list(given) if isinstance(given, tuple) else [given]

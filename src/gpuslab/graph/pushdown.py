@@ -79,6 +79,13 @@ class Pushdown:
             rows = fw.Assert(message)(rows, condition)
         return rows
 
+    def of_a_piece(self, variable: fw.Variable, piece: Piece) -> Any:
+        """Its rows or its part of a total. The pass also makes the checks of any batches that lie on the way."""
+        outer, self._checks = self._checks, piece.checks
+        part = self.outputs(variable.owner, piece)[variable.index]
+        self._checks = outer
+        return part
+
     def rows(self, variable: fw.Variable, axis: int, choice: Choice) -> fw.Variable:
         """`variable` with `choice` applied along `axis`, and its broadcast pattern unchanged."""
         if (
@@ -89,7 +96,7 @@ class Pushdown:
             return fw.with_pattern(self.outputs(variable.owner, choice)[variable.index], variable.broadcastable)
         node = variable.owner
         # Such as `zeros((n, k))`, which would grow with the data, and a softmax, which must stay beside its logarithm.
-        if node and not any(each in self.lazy for each in (variable, *node.inputs)):
+        if node and variable not in self.lazy and (is_softmax(node) or not any(x in self.lazy for x in node.inputs)):
             for split in splits(node, with_layers=is_softmax(node)):
                 if split.outputs[variable.index] == axis and split.counter is None:
                     if (key := (node, axis, choice)) not in self._chosen:

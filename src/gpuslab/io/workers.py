@@ -43,6 +43,24 @@ class Planner(Protocol):
     def close(self) -> None: ...
 
 
+class _Latch:
+    """An event that is set once. `threading.Event` keeps its lock if a Ctrl-C cuts into a wait, so `set` hangs."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._gate = threading.Lock()
+        self._gate.acquire()
+
+    def set(self) -> None:
+        self.is_set = True
+        self._gate.release()
+
+    def wait(self, seconds: float) -> bool:
+        if not self.is_set and self._gate.acquire(timeout=seconds):
+            self._gate.release()  # for other threads, which otherwise see `is_set` when their time is up
+        return self.is_set
+
+
 class Task:
     """Jobs that run in any order on the worker threads. The first error ends them, and the tasks that wait for them.
 
@@ -60,19 +78,19 @@ class Task:
         self._awaited: list[Task] = []
         self._followers: list[Task] = []
         self._error: BaseException | None = None
-        self._finished = threading.Event()
+        self._finished = _Latch()
         self._pool = owned(_Workers).pools[remote]
         self._pool.add(self, after)
 
     def wait(self) -> None:
         """Return once every job has run, or raise what one of them raised."""
         if isinstance(thread := threading.current_thread(), PlannerThread):
-            while not self._finished.is_set():
+            while not self._finished.is_set:
                 cancellation.check()
                 if thread.runs_jobs:
                     self._pool.work_on(self)
                 self._finished.wait(SHORT_WAIT_SECONDS)
-        elif not self._finished.is_set():
+        elif not self._finished.is_set:
             started = time.perf_counter()
             if may_hold_up_workers():
                 self._pool.work_on(self)
@@ -92,7 +110,7 @@ class Task:
 
     @property
     def finished(self) -> bool:
-        return self._finished.is_set()
+        return self._finished.is_set
 
     @property
     def is_abandoned(self) -> bool:
@@ -207,7 +225,8 @@ class _Pool:
         """Run this task's jobs on the calling thread, beside any workers that are free."""
         for earlier in list(task._awaited):
             self.work_on(earlier)
-            earlier._finished.wait()
+            while not earlier._finished.wait(0.2):
+                pass
         while True:
             with self.lock:
                 if task not in self.tasks:

@@ -31,7 +31,7 @@ class ChangeGuard:
     def __init__(self, columns: Sequence[Column], sampler: Sampler) -> None:
         self._columns, self._n_changes = columns, 0
         n_runs = sampler.batch_size if sampler.order.shuffle else 1
-        self._slow = {k for k, column in enumerate(columns) if is_slow_on_demand(column, sampler.batch_size, n_runs)}
+        self._slow = [column for column in columns if is_slow_on_demand(column, sampler.batch_size, n_runs)]
         self.flags: WriteFlags = ()
         self.compared: list[int] = []
         self._originals: _Originals = {}
@@ -42,19 +42,19 @@ class ChangeGuard:
 
     def begin_loop(self) -> bool:
         """Gives whether the feed must drop what it has read."""
-        for k in self._slow:
+        for column in self._slow:
             warn_once(
-                f"{self._columns[k]} may be written to, but reading each batch of it alone would be slow. A change "
-                "shows from the next loop on. If you make none, open it read-only or pass its path.",
-                about=f"changes to {self._columns[k]}",
+                f"{column} may be written to, so each batch is read when it is used, which is slow in chunks. If you "
+                "don't change it, open it read-only or pass its path.",
+                about=f"changes to {column}",
             )
-        must_drop, self._n_changes = bool(self._slow) or self.has_given_up_comparing, 0
+        must_drop, self._n_changes = self.has_given_up_comparing, 0
         return must_drop
 
     def prepare(self, has_transform: bool) -> list[int]:
         """Begin with a new reader. Gives the numbers of the arrays that it must read on demand."""
         self.flags = tuple(flag for column in self._columns for flag in write_flags(column))
-        writable = [k for k, column in enumerate(self._columns) if k not in self._slow and may_change(column)]
+        writable = [k for k, column in enumerate(self._columns) if may_change(column)]
         self.compared, self._originals = writable if has_transform and not self.has_given_up_comparing else [], {}
         return [] if self.compared else writable
 

@@ -151,8 +151,8 @@ class Epochs(Generic[Item], ShownInJupyter):
 
     @property
     def epoch(self) -> int:
-        """The number of epochs finished. It advances when a loop runs to its end, or `steps` is done with an epoch."""
-        return (self._settled(self._position) if self._was_left else self._position).epoch
+        """The number of epochs finished. It advances when a loop is done with an epoch's last batch."""
+        return (self._after_the_loop() if self._was_left else self._position).epoch
 
     def __iter__(self) -> Iterator[Item]:
         return self._pass(self._take)
@@ -173,7 +173,7 @@ class Epochs(Generic[Item], ShownInJupyter):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, fit for JSON. Any rank's state serves for all ranks."""
-        return self._state_at(self._position)
+        return self._state_at(self._after_the_loop() if self._was_left else self._position)
 
     def _state_at(self, position: Position, may_read: bool = True) -> dict[str, Any]:
         self._follow_set_value()
@@ -241,10 +241,6 @@ class Epochs(Generic[Item], ShownInJupyter):
         self._begin_loop(is_stepping=n_steps is not None)
         loop, start, n_taken = self._loops, self._position, 0
         last, rows_before = self._sampler.n_batches(start), self._sampler.rows_before(start)
-        if start.batch >= last > 0 and self._handed_out is start:
-            message = "This loop is empty: the one before took the epoch's last batch, but wasn't run to its end."
-            advice = "Pass all arrays to one feed, or count batches with steps()."
-            warn_once(f"{message} zip and islice do that. {advice}", about="empty loops")
         progress = self._progress_bar(rows_before(min(start.batch, last)), rows_before(last), n_steps)
         try:
             while n_taken != n_steps and (done := self._position.batch) < last:
@@ -287,7 +283,7 @@ class Epochs(Generic[Item], ShownInJupyter):
         self._require_same_data()
         self._look_for_changes()
         self._is_stepping |= is_stepping
-        if self._settled(self._position) is not self._position:
+        if self._after_the_loop() is not self._position:
             self._end_epoch()
         self._loops += 1
         self._item_start, self._was_left, self._took_one_item, self._is_stepping = None, False, False, is_stepping
@@ -300,6 +296,12 @@ class Epochs(Generic[Item], ShownInJupyter):
         """For `steps`, an epoch is over with its last batch: no empty loop has to follow."""
         is_over = self._is_stepping and position.batch >= self._sampler.n_batches(position)
         return Position(position.epoch + 1) if is_over else position
+
+    def _after_the_loop(self) -> Position:
+        """The position once the loop is gone. One that took the last batch, as `zip` does, has ended the epoch."""
+        position = self._position
+        took_the_last = position is self._handed_out and position.batch >= self._sampler.n_batches(position)
+        return Position(position.epoch + 1) if took_the_last else self._settled(position)
 
     def _last_epoch_to_read(self) -> int:
         """Of the one after it, which may never come, one window is read at most."""

@@ -20,7 +20,7 @@ from gpuslab.columns.column import Column
 from gpuslab.columns.dense import DenseColumn
 from gpuslab.columns.ragged import RaggedColumn
 from gpuslab.common.sizes import KiB, MiB
-from gpuslab.errors import GpuslabError, warn_once
+from gpuslab.errors import GpuslabError, UnreadableError
 from gpuslab.io.reads import read_rows, read_samples
 from gpuslab.io.scan import scan
 from gpuslab.pickles import stable_name
@@ -49,7 +49,7 @@ class Fingerprint:
         self._reopen: Callable[[], View] | None = None
 
     def value(self, may_read: bool = True) -> str | None:
-        """None if it can't be known. A signal's handler may not read, since it may have interrupted a read."""
+        """None if it would need a read: a signal's handler may not read, since it may have interrupted a read."""
         column = self._column
         if column is not None and (self._value is None or column.is_borrowed):
             if not (may_read or (isinstance(column, DenseColumn) and column.view.in_memory is not None)):
@@ -62,8 +62,8 @@ class Fingerprint:
             with contextlib.suppress(GpuslabError, OSError):
                 self._value = fingerprint(DenseColumn(self._reopen()))
         if self._value is None:
-            message = "A closed feed's data has changed or can't be read, so its state can't tell that data from other."
-            warn_once(f"{message} Call state_dict() before close().", about="states of closed feeds")
+            message = "A closed feed's data has changed or can't be read, so no state can tell that data from other."
+            raise UnreadableError(f"{message} Call state_dict() before close().")
         return self._value
 
     def follow(self, view: View) -> None:
@@ -103,7 +103,8 @@ class _Reopener:
 
     def __init__(self, view: View) -> None:
         assert view.location
-        self._paths, self._recipe = view.location.paths, view.__reduce__()
+        self._paths = [path for path in view.location.paths if not is_url(path)]
+        self._recipe = view.__reduce__()
         self._versions = self._versions_now()
 
     def _versions_now(self) -> list[tuple[object, ...]]:

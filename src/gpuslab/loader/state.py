@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuslab.columns.column import Column
 from gpuslab.common.arguments import whole_number
-from gpuslab.errors import ArgumentError, warn_once
+from gpuslab.errors import ArgumentError
 from gpuslab.loader.fingerprints import digest, fingerprint, fingerprint_of_version_1
 from gpuslab.sampling.draws import Draws
 from gpuslab.sampling.epoch_sampler import Position, Sampler
@@ -103,8 +103,10 @@ def _differences(state: Mapping[str, Any], settings: dict[str, Any], columns: Se
         ):
             continue
         if then.get("first_fingerprint") == present:
-            message = f"Array {number} is as the run began, and lacks the changes that the run then made to it."
-            warn_once(f"{message} To resume exactly, make them again before restore().", about=message)
+            found.append(
+                f"array {number} is as the run began, and lacks the changes that the run then made to it (make them "
+                "again before restore(), or restore the model alone, with a Checkpoint that has no feed)"
+            )
         else:
             found.append(f"array {number} holds other values")
     return found

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuslab.errors import AbsentDataError
+from gpuslab.pickles import stable_name
 
 
 class AbsentSource:
@@ -29,3 +30,9 @@ class AbsentSource:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._recipe
+
+
+@stable_name
+def withheld(name: str, shape: tuple[int, ...], dtype: np.dtype) -> AbsentSource:
+    reason = ValueError("It was left out of the pickle, since it may hold credentials.")
+    return AbsentSource(name, shape, dtype, reason, (withheld, (name, shape, dtype)))

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from typing import Any, Iterator
+from typing import Any, Iterator, Mapping
 
-from gpuslab.sources.replies import BusyError, RefusedError, current_reply, may_pass
+from gpuslab.sources.replies import BusyError, RefusedError, current_reply, may_pass, raise_if_named
 
 SHOW_HEADERS = ("http", "https", "s3", "s3a", "gs", "gcs")  # protocols
 _SECONDS_TO_ANSWER = 30
+_ENCODING_HEADERS = ("content-encoding", "x-goog-stored-content-encoding")
 
 
 def connect(url: str, options: dict[str, Any]) -> tuple[Any, str]:
@@ -66,15 +67,24 @@ def _with_defaults(protocol: str, own: dict[str, Any]) -> dict[str, Any]:
 
         timeout = aiohttp.ClientTimeout(sock_connect=_SECONDS_TO_ANSWER, sock_read=_SECONDS_TO_ANSWER)
         given = own.get("client_kwargs", {})
-        hooks = {"raise_for_status": _check_response, "trace_configs": [*given.get("trace_configs", ()), _gate()]}
-        own["client_kwargs"] = {"timeout": timeout, **given, **hooks}
+        traces = [*given.get("trace_configs", ()), _gate(), _uncompressed_ranges()]
+        hooks = {"raise_for_status": _check_response, "trace_configs": traces}
+        own["client_kwargs"] = {"timeout": timeout, "trust_env": True, **given, **hooks}
     elif protocol in ("gs", "gcs"):
-        own["session_kwargs"] = {**own.get("session_kwargs", {}), "raise_for_status": _note_response}
+        given = own.get("session_kwargs", {})
+        traces = [*given.get("trace_configs", ()), _uncompressed_ranges()]
+        hooks = {"raise_for_status": _note_response, "trace_configs": traces}
+        own["session_kwargs"] = {"trust_env": True, **given, **hooks}
     elif protocol in ("s3", "s3a"):
         defaults = {"max_pool_connections": 128, "retries": {"total_max_attempts": 1}}
         own["config_kwargs"] = {**defaults, **own.get("config_kwargs", {})}
         own.setdefault("max_concurrency", 1)  # or it asks for each object's size first
     return own
+
+
+def is_encoded(headers: Mapping[str, str]) -> bool:
+    """Whether the body is compressed on its way or in the bucket, so that its size isn't the object's."""
+    return any(headers.get(name, "identity") not in ("", "identity") for name in _ENCODING_HEADERS)
 
 
 async def _note_response(response: Any) -> None:
@@ -84,6 +94,11 @@ async def _note_response(response: Any) -> None:
         response.release()
         reply.busy = BusyError(response.status, response.headers)
         raise reply.busy
+    if response.status in (403, 404):
+        raise_if_named(response.status, await response.read())
+    if "Range" in response.request_info.headers and is_encoded(response.headers) and response.status < 300:
+        response.close()
+        raise RefusedError("it is served compressed as a whole, so no part of it can be read. Download it")
 
 
 async def _check_response(response: Any) -> None:
@@ -109,4 +124,18 @@ def _gate() -> Any:
 
     trace = aiohttp.TraceConfig()
     trace.on_request_start.append(stop_if_busy)
+    return trace
+
+
+@functools.lru_cache(None)
+def _uncompressed_ranges() -> Any:
+    """A server that may compress its answer ignores the range, or takes it from the compressed bytes."""
+    import aiohttp
+
+    async def ask_for_identity(session: Any, context: Any, request: Any) -> None:
+        if "Range" in request.headers:
+            request.headers["Accept-Encoding"] = "identity"
+
+    trace = aiohttp.TraceConfig()
+    trace.on_request_start.append(ask_for_identity)
     return trace

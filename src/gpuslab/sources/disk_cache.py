@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Dict, Iterator, Tuple
 
 from gpuslab.common import cancellation, settings
+from gpuslab.common.locks import file_lock
 from gpuslab.common.sizes import KiB
 from gpuslab.errors import warn_once
 from gpuslab.runtime import owned
@@ -118,7 +119,7 @@ class DiskCache:
             sleep=cancellation.sleep,
             reraise=True,
         )
-        return retrying(filelock.FileLock(self._folder / "lock").acquire, timeout=0)
+        return retrying(file_lock(self._folder / "lock").acquire, timeout=0)
 
     def _create(self, path: Path, header: bytes, file_bytes: int) -> bool:
         path.unlink(missing_ok=True)  # not truncated, since another process may be reading it

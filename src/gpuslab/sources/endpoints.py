@@ -13,6 +13,7 @@ from gpuslab.common import cancellation
 from gpuslab.errors import ArgumentError, NotInstalledError, UnreadableError
 from gpuslab.sources import clients, replies, retries
 from gpuslab.sources.names import without_secrets
+from gpuslab.sources.secrets import WITHHELD
 from gpuslab.sources.zarr_stores import joined
 
 
@@ -21,9 +22,13 @@ class Endpoint:
         if not isinstance(storage_options or {}, Mapping):
             raise ArgumentError("storage_options= must be a dict.")
         self.name = without_secrets(url).rstrip("/")
+        if url.endswith(WITHHELD):
+            raise UnreadableError(f"The query of {self.name} was left out of the pickle, since it may be a credential.")
         self.shows_headers = url.partition("://")[0] in clients.SHOW_HEADERS
         self.lead: float | None = None  # of the server's clock over ours, where it has told its time
         self.url, self._options = url, dict(storage_options or {})
+        self.hides_absent_keys = bool(self._options.pop("hides_absent_keys", False))
+        self._has_found_any = False  # until then, a missing bucket is a mistyped name
         self._secrets = [*re.findall(r"(?<=://)[^/]*@|(?<=\?).+", url), *_texts_in(self._options)]
         self._server = retries.server_of(url, self._options)
         self._connections: dict[int, tuple[Any, str]] = {}  # by process, since a client doesn't survive a fork
@@ -63,6 +68,7 @@ class Endpoint:
         def attempt() -> Any:
             with lock, clients.discarding_partial_download(system, path), replies.listening() as reply:
                 result = request(system, path)
+            self._has_found_any = True
             if date := retries.seconds_of(reply.headers.get("date")):
                 age = reply.headers.get("age", "")  # for which a cache has held the response
                 lead = date + (int(age) if age.isdecimal() else 0) - time.time()
@@ -75,7 +81,8 @@ class Endpoint:
         except concurrent.futures.CancelledError:
             raise
         except Exception as error:
-            if (reason := retries.verdict(error)) == retries.ABSENT:
+            reason = retries.verdict(error)
+            if reason == retries.ABSENT or (retries.is_not_found(error) and not self._has_found_any):
                 return None
             seconds = time.monotonic() - started
             reason = reason or f"all attempts failed for {seconds:.0f} s, the last with: {self._redacted(error)}"

@@ -10,7 +10,7 @@ from typing import Callable
 
 from isal import isal_zlib
 
-from gpuslab.sources.versions import FileVersion, Versions, changed, warn_of_doubt
+from gpuslab.sources.versions import FileVersion, Versions, changed, perhaps_changed
 
 _MOST_LISTED = 20_000
 _SECONDS_TO_LIST = 1  # for a whole dataset, since a cluster's file system may need a request for each file
@@ -106,4 +106,4 @@ class FolderWatch:
                 is_nearest = False
             path = path.rpartition("/")[0]
         if is_in_doubt:
-            warn_of_doubt(f"{self._store}/{key}")
+            raise perhaps_changed(key)

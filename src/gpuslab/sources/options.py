@@ -9,6 +9,7 @@ from gpuslab.common.rows import Rows
 from gpuslab.errors import ArgumentError, NoKeysError
 from gpuslab.pickles import stable_name
 from gpuslab.sources.protocol import Source
+from gpuslab.sources.secrets import public_options, public_url
 
 # Besides True, for floats, and False, for what is stored, `unpack` may be one of these.
 AS_MEANT = "as meant"  # the default: floats where values are packed, and integers stay integers
@@ -49,7 +50,7 @@ class Options:
 
 @stable_name
 class Location(NamedTuple):
-    """Enough to open an array again in another process."""
+    """Enough to open an array again in another process. Its pickle holds no credential."""
 
     path: str | tuple[str, ...]
     options: Options
@@ -57,6 +58,14 @@ class Location(NamedTuple):
     @property
     def paths(self) -> tuple[str, ...]:
         return (self.path,) if isinstance(self.path, str) else self.path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        path = public_url(self.path) if isinstance(self.path, str) else tuple(map(public_url, self.path))
+        storage_options = public_options(self.options.storage_options or {}) or None
+        return Location, (path, dataclasses.replace(self.options, storage_options=storage_options))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Location:
+        return self
 
 
 class Opened(NamedTuple):

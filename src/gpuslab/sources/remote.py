@@ -13,19 +13,23 @@ from isal import isal_zlib
 from gpuslab.errors import MissingFileError, UnreadableError, warn_once
 from gpuslab.sources import replies
 from gpuslab.sources.cached_file import CachedFile
-from gpuslab.sources.clients import fresh_info
+from gpuslab.sources.clients import fresh_info, is_encoded
 from gpuslab.sources.disk_cache import DiskCache, disk_cache
 from gpuslab.sources.endpoints import Endpoint, is_denial
 from gpuslab.sources.files import File
 from gpuslab.sources.magic import ZARR_METADATA
 from gpuslab.sources.remote_versions import ObjectVersion
 from gpuslab.sources.targets import Run, Targets
-from gpuslab.sources.versions import Versions, changed, warn_of_doubt
+from gpuslab.sources.versions import Versions, changed
 from gpuslab.sources.zarr_stores import joined, names_under
 
 _METADATA = (*ZARR_METADATA, ".zattrs", ".zmetadata")
 _BUCKETS = ("s3://", "s3a://", "gs://", "gcs://")
 _NO_SUCH_KEY = "gpuslab-absent-key"
+_IF_IT_HIDES_KEYS = (
+    "This server answers so for absent keys too. If no chunk is forbidden, storage_options={'hides_absent_keys': True} "
+    "gives such chunks the fill value."
+)
 _CLOCK_SLACK = 2  # seconds, since HTTP dates have whole ones
 _ABSENT = ObjectVersion(size=-1)
 
@@ -159,7 +163,7 @@ class RemoteStore:
                 self._hides_chunks = is_denial(error, 403)
         return bool(self._witness)
 
-    def _ask(self, key: str, request: Callable[[Any, str], Any], warns: bool = False) -> Any:
+    def _ask(self, key: str, request: Callable[[Any, str], Any]) -> Any:
         """A 403 means an absent key only if it lies between two requests that the same credentials got through."""
         is_metadata, known = key.endswith(_METADATA), self._versions.recall(self._url, key)
         for _ in range(2):
@@ -169,16 +173,11 @@ class RemoteStore:
                 is_hidden = (self._hides_metadata if is_metadata else self._hides_chunks) and is_denial(error, 403)
                 if not is_hidden or known not in (None, _ABSENT):
                     raise
+                if not (is_metadata or self._endpoint.hides_absent_keys):
+                    raise UnreadableError(f"{error} {_IF_IT_HIDES_KEYS}") from None
             if known == _ABSENT:
                 return None
             self._info(next(iter(self._watched), self._witness))
-        if warns and not is_metadata:
-            warn_once(
-                f"{self.name} answers 403 for absent keys, so the chunk {key} is taken to be absent. If it is there "
-                "but forbidden, its fill value is wrong. strict=True refuses such chunks; the right to list the "
-                "bucket settles it.",
-                about=f"403 from {self.name}",
-            )
         return None
 
     def read(self, key: str, start: int = 0, count: int | None = None) -> bytes | None:
@@ -190,7 +189,7 @@ class RemoteStore:
             return cached
         known, found = self._versions.recall(self._url, key), None
         try:
-            found = self._ask(key, lambda system, path: self._fetch(system, path, start, count, known), warns=True)
+            found = self._ask(key, lambda system, path: self._fetch(system, path, start, count, known))
         finally:
             if not (found and all(map(self._predates_opening, found[1]))):
                 self._latest_doubt = object()
@@ -210,7 +209,7 @@ class RemoteStore:
         if not (found := cache and cache.recall(self._url, (key, start, count))):
             return None
         if (known := self._versions.recall(self._url, key)) is None:
-            info = self._ask(key, fresh_info, warns=True)
+            info = self._ask(key, fresh_info)
             known = ObjectVersion.of_info(info) if info else _ABSENT
             if not self._predates_opening(known):
                 self._latest_doubt = object()
@@ -234,7 +233,9 @@ class RemoteStore:
         else:
             version = ObjectVersion.of_info(fresh_info(system, path))
         if count is None:
-            version = version._replace(size=len(data), checksum=isal_zlib.crc32(data))
+            version = version._replace(
+                size=None if is_encoded(reply.headers) else len(data), checksum=isal_zlib.crc32(data)
+            )
         return data, [*versions, version]
 
     def _note(self, key: str, version: ObjectVersion) -> None:
@@ -259,9 +260,9 @@ class RemoteStore:
         opened_at, lead = self._versions.files[self._url]
         if not isinstance(version.time, (int, float)):
             return
-        if lead is None:  # the server doesn't tell its time, and its clock may be ahead
+        if lead is None:  # the server doesn't tell its time
             if opened_at < version.time <= time.time():
-                warn_of_doubt(joined(self.name, key))
+                raise changed(key, "written, unless the server's clock is ahead")
         elif opened_at < int(version.time) <= time.time() + lead + _CLOCK_SLACK:
             raise changed(key, "written")
 

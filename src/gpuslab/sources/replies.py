@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import re
 from typing import Any, Iterator, Mapping
 
 
@@ -17,6 +18,22 @@ class BusyError(Exception):
     def __init__(self, status: int, headers: Mapping[str, str]) -> None:
         super().__init__(f"the server answers {status}")
         self.status, self.headers = status, headers
+
+
+class NamedError(Exception):
+    """A 403 or a 404 whose body names its cause."""
+
+    def __init__(self, status: int, name: str) -> None:
+        super().__init__(f"the server answers {status} ({name})")
+        self.status, self.name = status, name
+
+
+def raise_if_named(status: int, body: bytes) -> None:
+    """S3 and its like name a cause in XML. Google's JSON tells a missing bucket from a missing object in words only."""
+    if named := re.search(rb"<Error\b.*?<Code>(\w+)</Code>", body, re.DOTALL):
+        raise NamedError(status, named[1].decode())
+    if b"The specified bucket does not exist" in body:
+        raise NamedError(status, "NoSuchBucket")
 
 
 def may_pass(status: int) -> bool:

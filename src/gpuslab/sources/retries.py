@@ -14,7 +14,7 @@ from typing import Any, Callable, Dict, Iterator, Mapping
 
 from gpuslab.common import cancellation
 from gpuslab.runtime import owned
-from gpuslab.sources.replies import RefusedError, may_pass
+from gpuslab.sources.replies import NamedError, RefusedError, may_pass
 
 # In seconds.
 PATIENCE = 120.0  # with an outage
@@ -24,6 +24,9 @@ NOTICE_AFTER = 2.0
 
 ABSENT = "absent"
 DENIED = "access is denied ({}). Check the credentials, or storage_options="
+# What a body may name without saying more than its status. A HEAD has no body, and botocore then names the status.
+_NAMES_OF_ABSENCE = ("", "404", "NoSuchKey", "NotFound", "BlobNotFound")
+_NAMES_OF_DENIAL = ("", "403", "AccessDenied", "Forbidden")
 _S3_CODES_THAT_PASS = ("RequestLimitExceeded", "RequestTimeout", "SlowDown", "Throttling", "ThrottlingException")
 # A server is there, though it broke off. By name, since the clients are optional.
 _BROKEN_OFF = {
@@ -64,23 +67,30 @@ def _response(error: BaseException) -> tuple[int | None, Mapping[str, str]]:
     return status if isinstance(status, int) and status >= 300 else None, getattr(error, "headers", None) or {}
 
 
+def is_not_found(error: BaseException) -> bool:
+    """Whether the key, or the bucket, or something else isn't there."""
+    return isinstance(cause(error), (FileNotFoundError, NotADirectoryError)) or _response(error)[0] == 404
+
+
 def verdict(error: BaseException) -> str | None:
     """`ABSENT`, or why another attempt is of no use. None for a failure that may pass."""
     status, error = _response(error)[0], cause(error)
+    name = error.name if isinstance(error, NamedError) else _from_s3(error, "Error").get("Code") or ""
     if status and may_pass(status):
         return None
-    if isinstance(error, (FileNotFoundError, NotADirectoryError)) or status == 404:
+    if is_not_found(error) and name in _NAMES_OF_ABSENCE:
         return ABSENT
+    if name == "InvalidObjectState":
+        return "it is archived (InvalidObjectState). Restore it in the bucket first"
     if isinstance(error, PermissionError) or status in (401, 403) or str(error).startswith("Forbidden"):
-        return DENIED.format(status or 403)
+        return DENIED.format(f"{status or 403}" + f", {name}" * (name not in _NAMES_OF_DENIAL))
     if type(error).__name__ == "NoCredentialsError":
         return "no credentials were found. Give some, or storage_options={'anon': True}"
     if isinstance(error, RefusedError):
         return str(error)
     if status == 416:
         return "it was truncated or replaced after it was opened; open it again"
-    code = _from_s3(error, "Error").get("Code") or ""
-    return f"the server answers {status}{f' ({code})' if code.isalpha() else ''}" if status else None
+    return f"the server answers {status}{f' ({name})' if name.isalpha() else ''}" if status else None
 
 
 def seconds_of(date: str | None) -> float | None:

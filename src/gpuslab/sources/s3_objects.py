@@ -18,7 +18,7 @@ from botocore.utils import get_environ_proxies
 from fsspec.asyn import sync
 from isal.isal_zlib import crc32
 
-from gpuslab.sources.replies import BusyError, current_reply, may_pass
+from gpuslab.sources.replies import BusyError, current_reply, may_pass, raise_if_named
 
 _SECONDS_A_COPY_LASTS = 60  # botocore renews credentials ten minutes before they expire
 _OF_ONE_REQUEST = re.compile("authorization|range|amz-sdk-.*|x-amz-(date|content-sha256|security-token)", re.IGNORECASE)
@@ -69,6 +69,7 @@ class S3Objects:
         if may_pass(status):
             raise BusyError(status, response.headers)
         if status == 404:
+            raise_if_named(status, data)
             raise FileNotFoundError(key)
         if status not in (200, 206):
             return None

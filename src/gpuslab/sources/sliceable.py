@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import numpy as np
 
 from gpuslab.pickles import stable_name
+from gpuslab.sources.absent import withheld
 from gpuslab.sources.protocol import Details, chunk_region
+from gpuslab.sources.secrets import may_hold_secrets
 
 
 @stable_name
@@ -24,6 +27,16 @@ class SliceableSource:
         self._element_shape = self.dtype.shape
         self.chunks = chunks
         self.borrowed = borrowed
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if may_hold_secrets(self.array):
+            return withheld, (self.name, self.shape, self.dtype)
+        return super().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> SliceableSource:
+        copied = object.__new__(type(self))
+        vars(copied).update(copy.deepcopy(vars(self), memo))
+        return copied
 
     def details(self) -> Details:
         """Those of a zarr array."""

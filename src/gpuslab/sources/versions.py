@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from isal import isal_zlib
 
 from gpuslab.common.sizes import KiB, MiB
-from gpuslab.errors import warn_once
 
 MOST_CHUNKS = 100_000  # that a dataset remembers, at about 300 bytes each
 _PAGE = 4 * KiB
@@ -82,10 +81,9 @@ class FileVersion(NamedTuple):
             raise changed(path, "written to" if is_same_inode else "replaced")
         if self.is_whole or (is_same_inode and (was_renamed or now.rights != self.rights)):
             return now
-        if not is_same_inode and now.changed != self.changed:  # FUSE may give a new number to the same file
-            raise changed(path, "replaced")
-        warn_of_doubt(path)
-        return now
+        if now.changed != self.changed:
+            raise perhaps_changed(path) if is_same_inode else changed(path, "replaced")
+        return now  # FUSE may give a new number to the same file
 
 
 def _checksum(descriptor: int, size: int, is_whole: bool) -> int:
@@ -99,10 +97,5 @@ def changed(name: str, how: str) -> OSError:
     return OSError(f"{name} changed after it was opened: it was {how}; open it again")
 
 
-def warn_of_doubt(name: str) -> None:
-    """Neither an error, which would end a run for a chmod that changed nothing, nor silence."""
-    warn_once(
-        f"{name} may have changed after it was opened, and gpuslab can't tell. After chmod, chown or a backup, all is "
-        "well. If the data was rewritten or replaced, this run mixes old and new values: start it again.",
-        about="a file that may have changed",
-    )
+def perhaps_changed(name: str) -> OSError:
+    return changed(name, "rewritten with its old time put back, or had its status set, which looks the same")

@@ -13,9 +13,8 @@ import weakref
 from pathlib import Path
 from typing import Any, Iterable, Iterator
 
-from filelock import FileLock
-
 from gpuslab.common.arguments import kind_of, whole_number
+from gpuslab.common.locks import file_lock
 from gpuslab.errors import (
     ArgumentError,
     GpuslabError,
@@ -23,7 +22,6 @@ from gpuslab.errors import (
     UnreadableError,
     WriteError,
     WrongTypeError,
-    warn_once,
 )
 from gpuslab.loader.epochs import Epochs
 from gpuslab.training import checkpoint_files
@@ -32,6 +30,8 @@ from gpuslab.training.model_state import ModelState
 from gpuslab.training.step_watch import Moment, StepWatch
 from gpuslab.training.termination import termination
 from gpuslab.training.values import as_json, noted
+
+_DEFAULT_SECONDS = 600
 
 # Of each directory. A notebook may keep an earlier one alive, whose state SIGTERM must not save as the newest.
 _stepped_last: weakref.WeakValueDictionary[Path, Checkpoint] = weakref.WeakValueDictionary()
@@ -42,14 +42,14 @@ class _ChangedMeanwhileError(Exception):
 
 
 class Checkpoint:
-    """Saves and restores a run: every shared variable that the functions update, and the feed's position.
+    """Saves and restores a run: the shared variables that the functions update, small ones they read, and the feed.
 
     Args:
         directory: Where the checkpoints of this one run go. While it lives, no other run may save there.
         functions: The compiled training functions.
         feed: The `Feed` or `batches` that they train on.
-        every_steps, every_seconds: When `step` saves. It also saves after SIGTERM, and then ends the process.
-        extra: Other shared variables, such as a learning rate.
+        every_steps, every_seconds: When `step` saves; by default every ten minutes. After SIGTERM it saves and exits.
+        extra: Other shared variables, such as the best parameters so far.
         keep: How many checkpoints stay on disk.
 
     Attributes:
@@ -80,7 +80,8 @@ class Checkpoint:
         if every_seconds is not None and not (isinstance(every_seconds, numbers.Real) and every_seconds >= 0):
             raise ArgumentError(f"every_seconds={every_seconds!r} must be a number from 0.")
         self._every_steps = None if every_steps is None else whole_number(every_steps, "every_steps", 1)
-        self._every_seconds = every_seconds
+        self._expects_steps = every_steps is not None or every_seconds is not None
+        self._every_seconds = every_seconds if self._expects_steps else _DEFAULT_SECONDS
         self._keep = whole_number(keep, "keep", 1)
         functions = _listed(functions)
         self._model = ModelState(functions, _listed(extra))
@@ -88,11 +89,13 @@ class Checkpoint:
         self._directory = Path(directory).expanduser().absolute()
         try:
             self._directory.mkdir(parents=True, exist_ok=True)
-            self._lock = FileLock(self._directory / ".lock")
+            self._lock = file_lock(self._directory / ".lock")
             with self._lock:  # fails now, not at the first save, if the directory can't be written to
-                self._not_restored = checkpoint_files.checkpoints_in(self._directory)
+                self._there_at_first = checkpoint_files.checkpoints_in(self._directory)
         except OSError as error:
             raise WriteError(f"Checkpoints can't be kept in {self._directory}: {error}. Choose another.") from error
+        self._there_at_restore: list[Path] = []
+        self._has_claimed = False
         self._values: dict[str, Any] = {}
         self._values_at_the_error: tuple[Moment, Any] | None = None
         self.steps = 0
@@ -137,6 +140,7 @@ class Checkpoint:
             except checkpoint_files.DamagedError as error:
                 damaged[path] = error
                 continue
+            self._there_at_restore = checkpoint_files.checkpoints_in(self._directory)
             for other, reason in damaged.items():
                 if not self._claim.rival():
                     other.rename(other.with_suffix(".damaged"))  # or it would count as one of those kept
@@ -158,14 +162,15 @@ class Checkpoint:
         self._model.load(arrays)
         self._values.update(manifest["values"])
         self.steps = self._saved_steps = manifest["steps"]
-        self._saved_at, self._not_restored = time.monotonic(), []
+        self._saved_at = time.monotonic()
         self._watch.end_restore(self.steps, self._values)
 
     def step(self) -> None:
-        """Call it after each training step. The first call fails if another live run saves in the directory."""
+        """Call it after each training step. The first call fails if the directory is another run's."""
+        self._expects_steps = True
         if not self._is_stepped or self._is_retired:
             with self._writing():
-                self._claim.take()
+                self._take_the_directory()
             if earlier := _stepped_last.get(self._directory):
                 earlier._is_retired = True
             _stepped_last[self._directory], self._is_retired = self, False
@@ -181,6 +186,22 @@ class Checkpoint:
         ):
             self.save()
 
+    def _take_the_directory(self) -> None:
+        """A checkpoint that doesn't continue the newest one would hide it from the next run, and then prune it."""
+        if not self._has_claimed and self._not_restored() and not self._claim.rival():
+            raise WriteError(
+                f"{self._directory} holds checkpoints that this run hasn't restored, up to "
+                f"{self._not_restored()[-1].name}. Call restore() before training, or use another directory."
+            )
+        self._claim.take()
+        self._has_claimed = True
+
+    def _not_restored(self) -> list[Path]:
+        """Those that appear after its start may be of the job's other ranks."""
+        there = checkpoint_files.checkpoints_in(self._directory)
+        of_others = [path for path in there if path in self._there_at_first or not self._claim.is_of_a_rank]
+        return [path for path in of_others if path not in self._there_at_restore]
+
     def save(self) -> None:
         """Write a checkpoint now, or inside a range of `feed.slabs()` when the next range is asked for.
 
@@ -195,8 +216,11 @@ class Checkpoint:
     def _save(self) -> None:
         has_failed, n_writes = self._watch.is_handling_an_error(), self._watch.n_writes
         moment = None if has_failed and self._is_stepped else self._watch.present(self.steps, self._values)
-        if has_failed and self._not_restored and not (self._is_stepped or self._watch.has_trained):
-            moment = None  # the exception came before restore()
+        if has_failed and not self._is_stepped:
+            if not self._has_claimed and not self._watch.has_trained and self._not_restored():
+                moment = None  # the exception came before restore()
+            elif self._watch.has_trained and self._may_lack_a_step():
+                moment = None
         try:
             if moment:
                 self._write(moment, n_writes)
@@ -208,6 +232,10 @@ class Checkpoint:
         except _ChangedMeanwhileError:
             self._keep_the_last("another thread changed the model meanwhile, so the next step() saves")
         termination.proceed(self)
+
+    def _may_lack_a_step(self) -> bool:
+        """Whether the first `step` may be owed. A program that goes on to a second batch without one has none."""
+        return self._expects_steps or self.steps > 0 or not self._watch.is_past_the_first_batch
 
     def _seconds_to_a_clear_state(self) -> float | None:
         return None if self._last_step() else self._watch.step_seconds if self._is_stepped else math.inf
@@ -244,15 +272,12 @@ class Checkpoint:
                 else self._feed._state_for_checkpoint(moment.position, may_read),
                 "first_shapes": self._model.first_shapes,
             }
-            self._claim.take()
-            if self._not_restored:
-                message = f"{self._directory} holds checkpoints of an earlier run, and restore() wasn't called."
-                warn_once(f"{message} They stay.", about=message)
-            checkpoint_files.write(self._directory, contents, self._unchanged_arrays(moment, n_writes))
+            self._take_the_directory()
+            arrays = self._unchanged_arrays(moment, n_writes)
+            checkpoint_files.write(self._directory, contents, arrays, self._claim.rank)
             self._saved_at, self._saved_steps, self._is_due = time.monotonic(), moment.steps, False
             for old in checkpoint_files.checkpoints_in(self._directory)[: -self._keep]:
-                if old not in self._not_restored:
-                    old.unlink()
+                old.unlink(missing_ok=True)
 
     def _unchanged_arrays(self, moment: Moment, n_writes: int) -> Iterator[tuple[str, Any]]:
         yield from self._model.arrays(moment.overwritten)

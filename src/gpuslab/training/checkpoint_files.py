@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import json
 import re
+import time
 import zipfile
 from pathlib import Path
 from typing import Any, Iterable
@@ -12,10 +14,11 @@ from typing import Any, Iterable
 import numpy as np
 
 from gpuslab.common.atomic import publish
-from gpuslab.errors import ArgumentError
+from gpuslab.errors import ArgumentError, UnreadableError
 
 VERSION = 2  # version 1 lacks "first_shapes"
 _MANIFEST = "checkpoint.json"
+_PAUSES = (0, 0.2, 1)  # seconds before each attempt to read
 
 
 class DamagedError(Exception):
@@ -33,10 +36,10 @@ def _number(path: Path) -> int:
     return int(path.stem.rpartition("-")[2])
 
 
-def write(directory: Path, contents: dict[str, Any], arrays: Iterable[tuple[str, np.ndarray]]) -> None:
-    """Hold the directory's lock."""
+def write(directory: Path, contents: dict[str, Any], arrays: Iterable[tuple[str, np.ndarray]], rank: int) -> None:
+    """Hold the directory's lock. Where that is none, each rank still has its own unfinished file."""
     path = directory / f"checkpoint-{max(map(_number, checkpoints_in(directory)), default=0) + 1:08}.npz"
-    partial, names = directory / ".partial", []
+    partial, names = directory / (f".partial-{rank}" if rank else ".partial"), []
     try:
         with zipfile.ZipFile(partial, "w") as archive:
             for number, (name, array) in enumerate(arrays):
@@ -54,7 +57,18 @@ def write(directory: Path, contents: dict[str, Any], arrays: Iterable[tuple[str,
 
 
 def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    with open(path, "rb") as file:  # a file that can't be opened isn't damaged
+    """The manifest and the arrays. A file that the storage fails to give isn't damaged."""
+    for seconds in _PAUSES:
+        time.sleep(seconds)
+        try:
+            return _read(path)
+        except OSError as error:
+            failure = error
+    raise UnreadableError(f"{path} can't be read: {failure}. It is left as it is, so try again.") from failure
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    with open(path, "rb") as file:
         try:
             archive = zipfile.ZipFile(file)
             manifest = json.loads(archive.read(_MANIFEST))
@@ -65,6 +79,9 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         except MemoryError:
             raise
         except Exception as error:  # zipfile has an error for each place that can be damaged
+            for each in (error, error.__context__):
+                if isinstance(each, OSError) and each.errno not in (None, errno.EINVAL):  # that is a damaged offset
+                    raise each from None
             raise DamagedError(f"{path} is damaged ({error})") from error
     raise ArgumentError(
         f"This gpuslab doesn't know the format of {path} (version {manifest['version']!r}). Upgrade gpuslab."

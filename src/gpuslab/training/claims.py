@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import fcntl
 import json
 import os
@@ -13,6 +12,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+from gpuslab.common.locks import NO_FLOCK
 from gpuslab.common.ranks import launched_shard
 from gpuslab.errors import ArgumentError, WriteError
 from gpuslab.loader.epochs import Epochs
@@ -38,7 +38,9 @@ class Claim:
 
     def __init__(self, directory: Path, feed: Epochs[Any] | None) -> None:
         self._directory = directory
-        self._run = {"host": socket.gethostname(), "pid": os.getpid(), "instance": _INSTANCE, **_place_in_a_job(feed)}
+        place = _place_in_a_job(feed)
+        self.rank, self.is_of_a_rank = place["rank"], place["job"]["world"] > 1
+        self._run = {"host": socket.gethostname(), "pid": os.getpid(), "instance": _INSTANCE, **place}
         self._path = directory / f".run-{uuid.uuid4().hex}"
         self._descriptors: list[int] = []
         weakref.finalize(self, _close, self._descriptors).atexit = False  # an exit handler may still save
@@ -47,7 +49,7 @@ class Claim:
     def rival(self) -> dict[str, Any] | None:
         """A live run that has claimed the directory, and is neither this one nor another rank of its job."""
         for path in self._directory.glob(".run-*"):
-            with open(path, "rb") as file:
+            with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
                 if _lock(file.fileno(), fcntl.LOCK_SH):
                     with contextlib.suppress(PermissionError):  # another user's, in a sticky directory
                         path.unlink()
@@ -101,9 +103,9 @@ def _lock(descriptor: int, kind: int) -> bool:
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except OSError as error:
-        if error.errno != errno.ENOSYS and not isinstance(error, BlockingIOError):  # Lustre may have no locks
+        if error.errno not in NO_FLOCK and not isinstance(error, BlockingIOError):
             raise
-        return error.errno == errno.ENOSYS
+        return error.errno in NO_FLOCK
     return True
 
 

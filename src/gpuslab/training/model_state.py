@@ -11,43 +11,59 @@ import numpy as np
 
 from gpuslab.common.arguments import kind_of
 from gpuslab.errors import ArgumentError, WrongTypeError
+from gpuslab.training.read_variables import is_small, small_ones
 from gpuslab.training.state_shapes import changing_axes
+
+_READ = " (read)"  # ends the name of a variable that the functions only read
 
 
 class ModelState:
     """A variable is known by its name, and by its place among those of that name in the order of their making."""
 
     def __init__(self, functions: Iterable[Any], extra: Iterable[Any]) -> None:
-        updates = []
+        updates, inputs = [], []
         for function in functions:
             if not hasattr(function, "maker"):
                 raise WrongTypeError(f"A {kind_of(function)} is not a compiled function. Pass those in a list.")
             updates += [(each.variable, each.update) for each in function.maker.inputs if each.update is not None]
+            inputs += [each.variable for each in function.maker.inputs if hasattr(each.variable, "container")]
         variables = [*(variable for variable, _ in updates), *extra]
         for variable in variables:
             if not hasattr(variable, "container") or as_array(variable).dtype.kind not in "biufc":
                 raise WrongTypeError(f"{variable} can't be saved: it is no shared array or random stream.")
-        seen: collections.Counter[str] = collections.Counter()
-        self.variables = {}
-        for variable in sorted(dict.fromkeys(variables), key=lambda each: int(each.auto_name.rpartition("_")[2])):
-            name = str(variable.name or "unnamed")
-            seen[name] += 1
-            self.variables[f"{name} #{seen[name]}"] = variable
+        self._read = list(set(inputs) - set(variables))
+        self.variables = {**_by_name(variables), **_by_name(small_ones(self._read), _READ)}
         self._updates = updates
         # A state's shape may change with each batch, but the same program makes it in the same shape.
-        self.first_shapes = {name: list(array.shape) for name, array in self.arrays({})}
+        self.first_shapes = {name: list(as_array(each).shape) for name, each in self.variables.items()}
 
     def arrays(self, instead: Mapping[str, np.ndarray]) -> Iterable[tuple[str, np.ndarray]]:
         """One at a time, since each may be a download."""
-        return ((name, instead[name] if name in instead else as_array(each)) for name, each in self.variables.items())
+        return ((name, instead[name] if name in instead else as_array(each)) for name, each in self._to_save().items())
+
+    def _to_save(self) -> dict[str, Any]:
+        """A variable that starts small may have been given data since."""
+        small = set(small_ones(self._read))
+        return {name: each for name, each in self.variables.items() if not name.endswith(_READ) or each in small}
+
+    def has_become_data(self, name: str) -> bool:
+        return name.endswith(_READ) and not is_small(self.variables[name])
 
     def require_match(self, saved: Mapping[str, np.ndarray], first_shapes: Mapping[str, Any], where: str) -> None:
-        changes = [f"{name} was {_kind(saved[name])} and is absent" for name in saved if name not in self.variables]
-        for name, now in self.arrays({}):
-            if name not in saved:
-                changes.append(f"{name} was absent and is {_kind(now)}")
-            elif not self._fits(name, saved[name], now, first_shapes.get(name)):
-                changes.append(f"{name} was {_kind(saved[name])} and is {_kind(now)}")
+        """A program may gain or lose a variable that is only read, unless that renumbers others of its name."""
+        on_both_sides = set(map(_without_number, first_shapes)) & set(map(_without_number, self.variables))
+        changes = []
+        for name in dict.fromkeys([*saved, *self.variables]):
+            if name.endswith(_READ) and _without_number(name) not in on_both_sides:
+                continue
+            if name not in self.variables:
+                changes.append(f"{name} was {_kind(saved[name])} and is absent")
+            elif not self.has_become_data(name):
+                now = as_array(self.variables[name])
+                if name not in saved and name not in first_shapes:
+                    changes.append(f"{name} was absent and is {_kind(now)}")
+                elif name in saved and not self._fits(name, saved[name], now, first_shapes.get(name)):
+                    changes.append(f"{name} was {_kind(saved[name])} and is {_kind(now)}")
         if changes:
             raise ArgumentError(f"{where} is of another model: {'; '.join(changes[:8])}. Use a new directory.")
 
@@ -60,7 +76,10 @@ class ModelState:
         return not differing or differing <= changing_axes(self.variables[name], self._updates)
 
     def load(self, saved: Mapping[str, np.ndarray]) -> None:
-        for name, variable in self.variables.items():
+        for name, variable in self._to_save().items():
+            # Setting an equal value would only part the variable from an array that it has borrowed.
+            if name not in saved or (name.endswith(_READ) and np.array_equal(saved[name], as_array(variable))):
+                continue
             array = saved[name]
             if isinstance(variable.container.storage[0], np.random.RandomState):
                 generator = np.random.RandomState()
@@ -74,6 +93,20 @@ class ModelState:
                 variable.set_value(stream, borrow=True)
             else:
                 variable.set_value(array, borrow=True)
+
+
+def _by_name(variables: Iterable[Any], ending: str = "") -> dict[str, Any]:
+    seen: collections.Counter[str] = collections.Counter()
+    named = {}
+    for variable in sorted(dict.fromkeys(variables), key=lambda each: int(each.auto_name.rpartition("_")[2])):
+        name = str(variable.name or "unnamed")
+        seen[name] += 1
+        named[f"{name} #{seen[name]}{ending}"] = variable
+    return named
+
+
+def _without_number(name: str) -> str:
+    return name.rpartition("#")[0] + _READ * name.endswith(_READ)
 
 
 def _kind(array: np.ndarray) -> str:

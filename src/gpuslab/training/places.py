@@ -9,8 +9,9 @@ import socket
 from pathlib import Path
 
 import platformdirs
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
+from gpuslab.common.locks import file_lock
 from gpuslab.device.cards import NvidiaCard, allowed_cards
 from gpuslab.device.lookup import theano_flag
 
@@ -18,7 +19,7 @@ from gpuslab.device.lookup import theano_flag
 def _locked(path: Path, held: contextlib.ExitStack) -> bool:
     path.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(Timeout):
-        held.enter_context(FileLock(path, timeout=0))
+        held.enter_context(file_lock(path, timeout=0))
         return True
     return False
 

@@ -45,18 +45,18 @@ def release_signals() -> None:
 
 
 def wait_for_job(job: int, guard: int) -> tuple[int, bool]:
-    """Its status, and whether it was told to end. If so, its own children have ended too."""
-    was_told_to_end = False
+    """Its status, and whether it was told to end. After any signal, its own children have ended too."""
+    signals: set[int] = set()
     while (status := _reap().get(job)) is None:
         received = signal.sigwaitinfo(_WATCHED)
         if os.getppid() != guard:
             end_descendants()
             return 128 + signal.SIGTERM, True
-        was_told_to_end |= received.si_signo in ENDING
+        signals |= {received.si_signo} - {signal.SIGCHLD}
         _pass_on(received, job)
-    if was_told_to_end:
+    if signals or os.WIFSIGNALED(status):
         end_descendants()  # a shell dies without telling its command
-    return _as_in_a_shell(status), was_told_to_end
+    return _as_in_a_shell(status), bool(signals & ENDING)
 
 
 def end_descendants() -> None:

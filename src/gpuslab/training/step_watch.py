@@ -61,7 +61,9 @@ class StepWatch:
         self._handled = self._error_at_last_batch = sys.exc_info()[1]  # a whole run may lie inside an except block
         self._began_at: float | None = None
         self.step_seconds, self.n_writes = 0.0, 0
-        self.is_half_restored = self.has_trained = False
+        self._first_trained: Position | None = None
+        self._n_trainings = 0
+        self.is_half_restored = False
         self.note(0, {})
         writes.listen(self, model.variables.values())
 
@@ -87,6 +89,16 @@ class StepWatch:
         self._handled = sys.exc_info()[1]
         self.note(steps, values)
         self.is_half_restored = False
+
+    @property
+    def has_trained(self) -> bool:
+        return self._n_trainings > 0
+
+    @property
+    def is_past_the_first_batch(self) -> bool:
+        if self._feed is None:
+            return self._n_trainings > len(self._trainers)
+        return self._first_trained not in (None, self._place.position())
 
     def is_handling_an_error(self) -> bool:
         error = sys.exc_info()[1]
@@ -152,7 +164,8 @@ class StepWatch:
         self._cut_off.discard(writer)
         if writer.trains and writer.names and not self.is_handling_an_error():
             self._cut_off.clear()  # the run goes on from whatever was left
-            self.is_half_restored, self.has_trained = False, True
+            self.is_half_restored, self._n_trainings = False, self._n_trainings + 1
+            self._first_trained = self._first_trained or self._batch
 
     def _writer(self, source: Any) -> Writer:
         if not hasattr(source, "maker"):
@@ -181,7 +194,7 @@ class StepWatch:
             variable = self._model.variables[name]
             held = variable.container.storage[0]
             is_small = isinstance(held, (np.ndarray, np.generic)) and held.nbytes <= _MOST_KEPT_BYTES
-            if name in last.overwritten:
+            if name in last.overwritten or self._model.has_become_data(name):
                 continue
             if self.is_half_restored or not (is_between_loops or (is_small and not writer.trains)):
                 last.is_lost, last.overwritten = True, {}

@@ -83,7 +83,7 @@ class Termination:
             os._exit(_STATUS)  # a container's first process isn't ended by that
 
     def _remind(self, main_thread: int, request: float) -> None:
-        time.sleep(_WAIT_FOR_A_STEP)
+        time.sleep(0 if "OMPI_COMM_WORLD_RANK" in os.environ else _WAIT_FOR_A_STEP)  # Open MPI kills after a second
         while self.requested_at == request or self._exiting_since is not None:
             signal.pthread_kill(main_thread, _REMINDER)  # which also ends a sleep or a wait
             time.sleep(0.1)

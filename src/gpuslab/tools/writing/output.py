@@ -8,14 +8,16 @@ import math
 import os
 import re
 import shutil
+import uuid
 from pathlib import Path
 from typing import Any, Iterator, NamedTuple, Sequence
 
 import numpy as np
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from gpuslab.common import atomic, settings
 from gpuslab.common.arguments import whole_number
+from gpuslab.common.locks import file_lock
 from gpuslab.common.sizes import MiB, format_size
 from gpuslab.errors import ArgumentError, ExistsError, GpuslabError, TooLargeError, WriteError
 from gpuslab.sources.magic import is_zarr
@@ -31,6 +33,17 @@ _COMPRESSIONS = {
     "hdf5": ["none", "gzip", "lzf", "lz4", "zstd"],
     "zarr": ["lz4", "zstd", "gzip", "none"],
 }
+
+_held: set[Any] = set()
+
+
+def _leave_locks_to_the_parent() -> None:
+    """A forked child shares them, and older filelocks would release them when it ends."""
+    for lock in _held:
+        lock.release = lambda force=False: None
+
+
+os.register_at_fork(after_in_child=_leave_locks_to_the_parent)
 
 
 class Written(NamedTuple):
@@ -55,16 +68,6 @@ class Conversion(NamedTuple):
     notes: Sequence[str] = ()
 
 
-class _FolderLock(FileLock):
-    """A forked child shares it, and must not release it for its parent, as older filelocks do at exit."""
-
-    owner = 0  # a process
-
-    def release(self, force: bool = False) -> None:
-        if self.owner == os.getpid():
-            super().release(force)
-
-
 class Output:
     def __init__(self, name: Any, chunk_rows: int | None, compression: str | None, force: bool) -> None:
         """Checks the arguments. Nothing is written before `begin`."""
@@ -87,19 +90,20 @@ class Output:
             )
         self._require_free()
         self.scratch = self.path.with_name(f".{self.path.name}.partial")
-        self._lock = _FolderLock(self.scratch / "lock", timeout=0, thread_local=False)
-        self._lock.owner = os.getpid()
+        self._new = self.scratch / f"new-{uuid.uuid4().hex}"  # its own, where the file system has no locks
+        self._process = os.getpid()
+        self._lock: Any = None  # while it is held
         self._appenders: list[Appender] = []
         self.container: Container
 
     @property
     def is_inherited(self) -> bool:
         """Whether this process is a fork of the one that writes."""
-        return self._lock.owner != os.getpid()
+        return self._process != os.getpid()
 
     @property
     def is_open(self) -> bool:
-        return not self.is_inherited and self._lock.is_locked
+        return not self.is_inherited and self._lock is not None
 
     def _require_free(self) -> None:
         if self.path.is_dir() and not is_zarr(self.path):
@@ -130,12 +134,14 @@ class Output:
         with self.discarded_on_failure():
             self.scratch.mkdir(exist_ok=True)
             try:
-                self._lock.acquire()
+                (lock := file_lock(self.scratch / "lock", timeout=0, thread_local=False)).acquire()
             except Timeout:
                 raise ExistsError(f"Something else is writing {self.path}. Wait for it.") from None
-            for name in ("new", "old"):  # what a killed run left
-                shutil.rmtree(self.scratch / name, ignore_errors=True)
-            self.container = _container(self.format)(self.scratch / "new")
+            self._lock = lock
+            _held.add(lock)
+            for left in [*self.scratch.glob("new*"), self.scratch / "old"]:  # by a killed run
+                shutil.rmtree(left, ignore_errors=True) if left.is_dir() else left.unlink(missing_ok=True)
+            self.container = _container(self.format)(self._new)
 
     def add(
         self, key: str, row_shape: tuple[int, ...], dtype: np.dtype, n_rows: int | None = None, fill_value: Any = None
@@ -162,7 +168,7 @@ class Output:
         with self.discarded_on_failure():
             self.container.close()
             self._require_free()
-            atomic.publish(self.scratch / "new", self.path, aside=self.scratch / "old" if self.path.exists() else None)
+            atomic.publish(self._new, self.path, aside=self.scratch / "old" if self.path.exists() else None)
         self.discard()
 
     def rename_as_unfinished(self) -> None:
@@ -179,7 +185,9 @@ class Output:
             with contextlib.suppress(Exception):
                 self.container.close()
             shutil.rmtree(self.scratch, ignore_errors=True)
-            self._lock.release()
+            lock, self._lock = self._lock, None
+            _held.discard(lock)
+            lock.release()
 
 
 def _container(format: str) -> Any:
