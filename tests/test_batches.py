@@ -99,6 +99,14 @@ def test_any_settings_against_numpy(tmp_path_factory, data):
         assert_same(seen_x, X[rows, 1:])
 
 
+def test_an_iterator_that_is_kept_adds_no_epoch():
+    feed, count = gpuslab.batches(IDS, batch_size=64), 0
+    while feed.epoch < 2:
+        batches = iter(feed)
+        count += len(list(zip(range(len(feed)), batches)))
+    assert count == 2 * len(feed)
+
+
 def test_two_feeds_in_a_zip_stay_in_step():
     first, second = gpuslab.batches(IDS, batch_size=64), gpuslab.batches(-IDS, batch_size=64)
     for epoch in range(1, 4):

@@ -152,7 +152,14 @@ def folder_of(folder, *names):
 
 
 @pytest.mark.parametrize(
-    "names", [["train/cat", "valid/cat"], ["images"], ["Train", "Test", "extra"], ["seg_train", "seg_test", "seg_pred"]]
+    "names",
+    [
+        ["train/cat", "valid/cat"],
+        ["images"],
+        ["trainset", "testset"],
+        ["Train", "Test", "extra"],
+        ["seg_train", "seg_test", "seg_pred"],
+    ],
 )
 def test_the_parts_of_a_dataset_are_no_classes(tmp_path, names):
     done = command_line("convert", folder_of(tmp_path / "photos", *names), tmp_path / "out.h5")
@@ -252,6 +259,12 @@ def test_twelve_packed_bits(tmp_path):
     assert_same(as_bytes, ((GREY >> 4) / 4095 * 255).round().astype("u1"))
 
 
+def test_white_is_a_netpbm_files_own(tmp_path):
+    (tmp_path / "photos").mkdir()
+    (tmp_path / "photos/1.pgm").write_bytes(b"P2 2 1 1000 200 1000")
+    assert convert(tmp_path / "photos", "--dtype", "uint8")[0][0, 0, :, 0].tolist() == [51, 255]
+
+
 def test_resizing_keeps_the_depth(tmp_path):
     save(tmp_path / "photos/1.png", quarters()[..., 0].astype("u2") + 7000)
     assert_same(
@@ -265,6 +278,8 @@ def test_resizing_keeps_the_depth(tmp_path):
         (tiff(np.zeros((5, 8, 12), "u1")), "odd.tif can't be read: it has 5 pages"),
         (tiff(np.zeros((5, 8, 12), "u2"), imagej=True, truncate=True), "it has 5 pages"),
         (tiff(np.zeros((8, 12, 6), "u2"), photometric="minisblack", planarconfig="contig"), "it has 6 channels"),
+        (tiff(np.zeros((5, 8, 12), "u2"), truncate=True), "it has 5 pages"),
+        (tiff(np.full((8, 12), 2**24 + 1, "u4")), "float32 would round"),
         (tiff(np.zeros((8, 12), "f4")), "values don't compare"),
     ],
 )

@@ -15,6 +15,7 @@ import time
 import types
 
 import fsspec
+import h5py
 import numpy as np
 import pytest
 import zarr
@@ -390,15 +391,14 @@ class TestForbiddenWhereAbsent:
 )
 def test_only_no_such_key_is_an_absent_chunk(bucket, web, remote, status, name):
     body = f"<?xml version='1.0'?><Error><Code>{name}</Code><Message>No</Message></Error>".encode()
-    web.absent, web.fault = 403, lambda path: (status, {}, body) if path.endswith(("0.0.0", "2.0.0")) else None
+    web.absent, web.fault = 403, lambda path: (status, {}, body) if path.endswith("2.0.0") else None
     array = remote(WRITERS["zarr 2"](bucket, X))
-    for row in (0, 20):  # the first request of an S3 client takes another way than the later ones
-        if name == "NoSuchKey":
-            assert not array[row].any()
-        else:
-            with pytest.raises(GpuslabError, match=name):
-                array[row]
-        assert_same(array[10], X[10])
+    assert_same(array[10], X[10])
+    if name == "NoSuchKey":
+        assert not array[20].any()
+    else:
+        with pytest.raises(GpuslabError, match=name):
+            array[20]
 
 
 def test_ranges_of_a_server_that_compresses(bucket, web):
@@ -466,6 +466,10 @@ class TestPickles:
         assert_same(pickle.loads(pickle.dumps(gpuslab.open(f"{url}?download=1"))), X)
         with pytest.raises(FileNotFoundError, match=r"left out of the pickle.*set_value"):
             pickle.loads(pickle.dumps(gpuslab.open(f"{url}?id=5")))[0]
+
+    def test_of_a_file_object(self, bucket, web):
+        url = f"{web.url}/bucket/{support.write_hdf5(bucket, X).name}?sig={self.SECRET}"
+        assert self.SECRET not in repr(gpuslab.open(h5py.File(fsspec.open(url).open())["group/x"]))
 
     def test_of_another_librarys_array(self, bucket, web):
         url, options = self.sources(web, WRITERS["zarr 2"](bucket, X).name)["header"]

@@ -129,6 +129,69 @@ def test_dimensions_and_coordinates_must_agree(trees, order, latitudes, message)
         assert gpuslab.open(paths(trees), "v").shape == (2, 2, 2)
 
 
+@pytest.mark.parametrize(
+    ("values", "attributes"),
+    [([5.4e6 + 1, 5.4e6 + 2], {}), ([5.4e6, 5.4e6 + 1], {"units": "km"}), ([5.4e6, 5.4e6 + 1], {"scale_factor": 2})],
+)
+def test_coordinates_that_only_look_alike(trees, values, attributes):
+    for tree, y, more in zip(trees, ([5.4e6, 5.4e6 + 1], values), ({}, attributes)):
+        tree.add("v", np.zeros((1, 2)), _ARRAY_DIMENSIONS=["t", "y"]).add("y", y, _ARRAY_DIMENSIONS=["y"], **more)
+    with pytest.raises(GpuslabError, match="coordinate y"):
+        gpuslab.open(paths(trees), "v")
+
+
+def test_chosen_columns_must_be_the_same_genes(trees):
+    for tree, genes in zip(trees, (["a", "b", "c"], ["c", "a", "b"])):
+        tree.add("var", _index="gene").add("var/gene", genes).add("X", X)
+    first, second = (gpuslab.open(path, "X") for path in paths(trees))
+    assert gpuslab.open([first[:, :2], second[:, 1:]]).shape == (80, 2)
+    with pytest.raises(GpuslabError, match="names in var"):
+        gpuslab.open([first[:, :2], second[:, :2]])
+
+
+def test_only_codes_of_distinct_names_are_mapped(trees):
+    for tree, names in zip(trees, (["crane", "dog"], ["dog", "crane"])):
+        tree.add("soft", [[0.25, 0.75]], classes=names).add("differing", [0, 1, 2], classes=[*names, "crane"])
+        tree.add("same", [0, 1, 2], classes=["crane", "dog", "crane"])
+    assert_same(gpuslab.open(paths(trees), "same"), [0, 1, 2] * 2)
+    for key, message in [("soft", "a value for each class"), ("differing", "occurs twice")]:
+        with pytest.raises(GpuslabError, match=message):
+            gpuslab.open(paths(trees), key)
+
+
+def test_enums_must_agree(tmp_path):
+    for number in range(2):
+        kind = h5py.enum_dtype({"cat": number, "dog": 1 - number})
+        Tree(tmp_path / f"{number}.h5").add("y", np.array([0, 1], kind))
+    with pytest.raises(GpuslabError, match="its enum"):
+        gpuslab.open(tmp_path / "*.h5")
+
+
+def test_converted_codes_keep_their_names(trees, tmp_path):
+    trees[0].categorical([0, 1], [10, 20]), trees[1].categorical([0, 1], [10, 30])
+    assert command_line("convert", f"{trees[1].path}:/obs/kind/codes", tmp_path / "one.h5").returncode == 0
+    assert list(gpuslab.open(tmp_path / "one.h5").attrs["classes"]) == ["10", "30"]
+    assert command_line("convert", *paths(trees), tmp_path / "both.h5").returncode == 0
+    codes = gpuslab.open(tmp_path / "both.h5")  # and no categories end to end
+    assert [codes.attrs["classes"][code] for code in codes] == ["10", "20", "10", "30"]
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_anndatas_own_zarr_stores(tmp_path, sparse):
+    anndata, scipy_sparse = pytest.importorskip("anndata"), pytest.importorskip("scipy.sparse")
+    for name, genes in [("a", "xyz"), ("b", "xyz"), ("c", "xzy")]:
+        data = anndata.AnnData(scipy_sparse.csr_matrix(X) if sparse else X)
+        data.var_names, data.obs["kind"] = list(genes), [name, None] * 20
+        data.obs["kind"] = data.obs["kind"].astype("category")
+        data.write_zarr(tmp_path / f"{name}.zarr")
+    for mark in (":/", "/"):  # by a key, and by the array's own folder
+        assert_same(gpuslab.open([f"{tmp_path}/{name}.zarr{mark}X" for name in "ab"]), np.concatenate([X, X]))
+        with pytest.raises(GpuslabError, match="names in var"):
+            gpuslab.open([f"{tmp_path}/{name}.zarr{mark}X" for name in "ac"])
+        with pytest.raises(GpuslabError, match="missing value"):
+            gpuslab.open(f"{tmp_path}/a.zarr{mark}obs/kind/codes")[1]
+
+
 def test_lazy_arrays_are_joined_and_not_read(tmp_path):
     np.save(tmp_path / "x.npy", X)
     a, expected = gpuslab.open(tmp_path / "x.npy"), np.concatenate([X[:10], X[30:], X[::-2]])

@@ -47,6 +47,12 @@ class UnreadableError(GpuslabError, OSError, ValueError):
     """A file is damaged, changed under the reader, or in a format that can't be streamed."""
 
 
+class DeniedError(UnreadableError):
+    """A server refuses a request for lack of rights."""
+
+    may_mean_absent = False  # it is a plain 403, which some servers also give for an absent key
+
+
 class AbsentDataError(MissingFileError, UnreadableError):
     """The data that a pickle named is used, and wasn't there when the pickle was loaded."""
 

@@ -65,6 +65,12 @@ def test_every_class_of_a_mask_is_visible(dtype):
     assert (len(shades), np.diff(shades).min() > 0.3) == (len(np.unique(masks)), True)
 
 
+def test_a_mask_that_was_converted_to_rgb():
+    masks = np.zeros((12, 300, 300, 3), "u1")
+    masks[:, :90], masks[:, 200] = 1, 2
+    assert np.unique(pictures(gpuslab.open(masks).show())).tolist() == [0, 0.5, 1]
+
+
 @pytest.mark.parametrize("noise", [0, 0.1])
 def test_thin_lines_and_lone_nans_survive_pooling(noise):
     images = RANDOM.rand(12, 512, 512) * noise

@@ -221,6 +221,28 @@ def test_what_is_only_read_is_restored_unless_it_is_data(tmp_path):
         model(["rate", "rate"])[0].restore()
 
 
+def test_a_small_array_is_restored_only_if_the_run_changed_it(tmp_path):
+    def model(value):
+        data, gate, total = theano.shared(np.full((9, 4), value)), theano.shared(np.ones(4)), theano.shared(0.0)
+        train = theano.function([], updates={total: total + (data * gate).sum()})
+        return gpuslab.Checkpoint(tmp_path, [train]), data, gate
+
+    checkpoint, _, gate = model(1.0)
+    gate.set_value(np.zeros(4))
+    checkpoint.save()
+    checkpoint, data, gate = model(2.0)
+    assert (checkpoint.restore(), data.get_value().mean(), gate.get_value().mean()) == (True, 2, 0)
+
+
+def test_a_save_after_a_loop_that_was_left_on_its_last_batch(tmp_path):
+    run = Run(tmp_path)
+    for _, index in zip(range(len(run.feed)), run.feed):
+        run.train(index), run.checkpoint.step()
+    run.checkpoint.save()
+    (run := Run(tmp_path)).checkpoint.restore()
+    assert (run.feed.epoch, len(list(run.feed))) == (1, 13)
+
+
 @pytest.mark.parametrize("n_failures", [1, 99])
 def test_a_read_error_is_no_damage(saved, monkeypatch, n_failures):
     run, read, failures = Run(saved[0].parent), zipfile.ZipFile.read, iter(range(n_failures))

@@ -106,7 +106,7 @@ def is_foreign(source: object) -> bool:
 
 
 def one_at_a_time(source: object, index: tuple[int, ...]) -> contextlib.AbstractContextManager[Any]:
-    """For work on a part of a source whose result other threads can use, so that they wait and don't repeat it."""
+    """A lock for work on a part of a source whose result other threads can use, so that they don't repeat it."""
     return owned(_Decoding).turn(source, index)
 
 

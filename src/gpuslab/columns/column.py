@@ -14,7 +14,7 @@ Job = Callable[[], None]
 
 
 class Sharing(NamedTuple):
-    """Of samples that a shuffle holds in fewer bytes than they have, since they overlap or are sparse."""
+    """The size of samples that a shuffle holds in fewer bytes than they have, since they overlap or are sparse."""
 
     n_rows: int
     row_bytes: float  # held for each row of a long run
@@ -25,7 +25,7 @@ class Sharing(NamedTuple):
     enough_rows: float = math.inf  # wanted of a block, past which that waste counts for nothing
 
     def held_bytes(self, n_rows: float, block_rows: int, density: float) -> float:
-        """For this many rows, from blocks of which the share `density` is wanted."""
+        """The bytes of this many rows, from blocks of which the share `density` is wanted."""
         n_blocks = n_rows / (block_rows * density)
         in_blocks = n_blocks * (block_rows * self.row_bytes + self.run_bytes)
         return min(in_blocks, n_rows * self.lone_bytes, self.whole_bytes)
@@ -82,7 +82,7 @@ class Column(Protocol):
         """The same values in the dtype that should cross the bus."""
 
     def buffer_shape(self, n_rows: int, rows: Rows) -> tuple[int, ...]:
-        """Of the buffer for a batch. Where all samples have one size, `rows` may be the batch's beginning only."""
+        """The shape of a batch's buffer. Where all samples have one size, `rows` may be the batch's beginning only."""
 
     def read_jobs(self, rows: Rows, out: np.ndarray, keep_chunks: bool) -> Iterable[Job]:
         """Jobs that together fill `out`. `keep_chunks` is for chunks whose other rows may be asked for soon."""

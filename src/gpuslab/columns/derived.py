@@ -16,7 +16,7 @@ from gpuslab.sources.windows import Windows
 
 
 class Reader:
-    """Of one view. Its rows are numbered as in the source, and `out` has the axes that the view drops, too."""
+    """The reader of one view. Rows are numbered as in the source, and `out` has the axes that the view drops, too."""
 
     converts = False  # true of one that applies the view's casts itself, and fills an `out` of any dtype
 

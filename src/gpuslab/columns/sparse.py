@@ -77,7 +77,7 @@ class SparseReader(Reader):
             )
 
     def cuts(self, rows: np.ndarray, row_bytes: float) -> Iterator[slice]:
-        """Of rows in order, into jobs. A gap costs up to a chunk, and on a server another request."""
+        """Slices of ordered rows, one for each job. A gap costs up to a chunk, and on a server another request."""
         most = ROW_JOB_BYTES if self.view.is_remote else self._chunk_bytes
         gaps = np.maximum(np.abs(np.diff(rows, prepend=rows[:1])) - 1, 0) * self._row_bytes
         if self.view.is_remote:

@@ -23,7 +23,7 @@ _BYTES_AT_ONCE = MiB  # of dense rows, which stay in the processor's cache betwe
 
 
 class Entries(NamedTuple):
-    """Of some rows, one after another. A row's columns are distinct, and may be in any order."""
+    """The stored values of some rows, one after another. A row's columns are distinct, and may be in any order."""
 
     counts: np.ndarray
     columns: np.ndarray
@@ -143,7 +143,7 @@ def _positions(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
 
 
 def _places(counts: np.ndarray, columns: np.ndarray, width: int) -> np.ndarray:
-    """Of the entries, in the flat form of their dense rows."""
+    """The positions of the entries in the flat form of their dense rows."""
     size = len(counts) * width
     firsts = np.arange(0, size, width, np.uint32 if size < 2**32 else np.int64).repeat(counts)
     return np.add(firsts, columns, np.empty(len(firsts), np.intp), dtype=firsts.dtype, casting="unsafe")

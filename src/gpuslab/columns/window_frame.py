@@ -60,7 +60,7 @@ class Frame:
         return self.source.views[number].sliced(index)
 
     def shape_of(self, extent: Any) -> tuple[int, ...]:
-        """Of a box with these lengths along the windowed axes."""
+        """The shape of a box with these lengths along the windowed axes."""
         extents = dict(zip(self.axes, map(int, extent)))
         return tuple(extents.get(axis, length) for axis, length in enumerate(self._lengths))
 

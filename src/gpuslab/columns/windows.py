@@ -165,7 +165,7 @@ class _HeldBoxes:
 
 
 def warn_of_repeated_decoding(view: View) -> None:
-    """For a scan, whose pieces of windows share their chunks only if those can be remembered."""
+    """Warns where a scan's pieces of windows can't share their chunks, since those are too large to remember."""
     if isinstance(view.source, Windows) and view.source.axes[0] == 0:
         array = Frame(view).array(0)
         band_bytes = min(array.band_rows, array.shape[0]) * array.row_bytes

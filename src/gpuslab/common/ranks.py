@@ -76,7 +76,7 @@ def ranks_on_this_machine() -> int:
 
 
 def ranks_with_the_same_cards() -> int:
-    """Of the ranks on this machine, those that can use this rank's cards. `srun --gpus-per-task` keeps tasks apart."""
+    """The number of ranks on this machine that can use this rank's cards. `srun --gpus-per-task` keeps tasks apart."""
     names = _launcher()
     # A launcher inside a task, such as torchrun, counts its own ranks, and they all have that task's cards.
     is_a_task = names is not None and (names[0] == "SLURM_PROCID" or _is_the_same_rank(names[:2]))

@@ -70,7 +70,7 @@ def true_runs(flags: np.ndarray) -> list[tuple[int, int]]:
 
 
 def split_by_block(rows: Rows, block_rows: int) -> Iterator[tuple[int, slice | np.ndarray, slice | np.ndarray]]:
-    """For each block of `block_rows` that holds some of `rows`: its number, their positions, their offsets in it."""
+    """The number of each block of `block_rows` that holds some of `rows`, their positions, and their offsets in it."""
     if not isinstance(rows, range) and len(rows) and (rows[1:] > rows[:-1]).all():
         yield from _split_ascending(rows, block_rows)
         return

@@ -98,7 +98,7 @@ def _entries() -> list[str] | None:
 
 
 def _named(cards: list[NvidiaCard]) -> list[NvidiaCard]:
-    """Those in CUDA_VISIBLE_DEVICES, if its numbers count along the bus."""
+    """The cards in CUDA_VISIBLE_DEVICES, if its numbers count along the bus."""
     if (entries := _entries()) is None:
         return cards
     indices = sorted({card.nvml_index for card in cards})

@@ -24,7 +24,7 @@ _START = re.compile("The active GPU is|Mapped name|totalMemory:")
 
 
 def fatal_part(output: str) -> str:
-    """Of a failed job's last output, the report of the failure that ended it. Empty if it outlived them all."""
+    """The part of a failed job's last output that reports the failure that ended it. Empty if it outlived them all."""
     lines = [line[:2000] for line in cleaned(output).split("\n")]
     signs = _signs(lines)
     if not signs:

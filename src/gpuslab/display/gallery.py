@@ -101,7 +101,7 @@ class Gallery:
         return columns, [scale_of(column, self._fills) for column in columns]
 
     def sample(self, seed: int) -> Figure:
-        """Of a series, the seed counts stretches from its start."""
+        """A figure of random rows, or of a series the stretch that the seed numbers."""
         if self._kind != "series":
             return self.figure(sampled_rows(self._view, self.n, seed))
         return self._page(whole_number(seed, "seed", 0) % -(-self._view.shape[0] // self.n) * self.n)

@@ -46,7 +46,7 @@ def _label(text: str) -> str:
 
 
 def facts(pairs: Iterable[tuple[str, object]], code: Sequence[str] = ()) -> str:
-    """Those with a value. The labels in `code` get a fixed font."""
+    """A table of the pairs that have a value. The labels in `code` get a fixed font."""
     return _table(
         f'{_label(label)}<td style="{_CELL}{";font-family:monospace" * (label in code)}">{_text(value)}</td>'
         for label, value in pairs

@@ -117,7 +117,8 @@ def _some(values: np.ndarray) -> np.ndarray:
 
 def _classes(drawn: np.ndarray, values: np.ndarray) -> tuple[float, ...]:
     """The values of grey images that are masks: a few whole numbers, or more that are small or lie in flat regions."""
-    if drawn.ndim != 3 or len(np.unique(_some(values))) > _MOST_CLASSES:
+    is_grey = drawn.ndim == 3 or (drawn.shape[3] == 3 and (drawn == drawn[..., :1]).all())  # as `convert` writes it
+    if not is_grey or len(np.unique(_some(values))) > _MOST_CLASSES:
         return ()
     classes = np.unique(values).astype(float)
     if not 1 < len(classes) <= _MOST_CLASSES or (classes % 1).any():
@@ -127,4 +128,4 @@ def _classes(drawn: np.ndarray, values: np.ndarray) -> tuple[float, ...]:
 
 
 def _is_flat(images: np.ndarray) -> bool:
-    return images.shape[2] > 1 and bool(np.mean(images[..., 1:] == images[..., :-1]) > 0.75)
+    return images.shape[2] > 1 and bool(np.mean(images[:, :, 1:] == images[:, :, :-1]) > 0.75)

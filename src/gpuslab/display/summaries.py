@@ -74,7 +74,7 @@ def _layout(view: View) -> str:
 
 
 def _within(taken: range, start: int, stop: int) -> range:
-    """Those of `taken` that lie in a file with these rows, counted from its first."""
+    """The rows of `taken` that lie in a file with these rows, counted from its first."""
     taken = taken if taken.step > 0 else taken[::-1]
     some = taken[bisect.bisect_left(taken, start) : bisect.bisect_left(taken, stop)]
     return range(some.start - start, some.stop - start, some.step)

@@ -193,7 +193,7 @@ class Dataset:
         return read_to_ram(self.view, range(self.view.shape[0])) if array is None else np.require(array, None, "A")
 
     def whole_on_host(self, view: View) -> np.ndarray:
-        """For a graph that no rewrite has seen."""
+        """All its values as an ndarray, for a graph that no rewrite has seen."""
         if self._needs_slab(CPU):
             require_whole_fits(view, ledger().limit(self.allowance))
         return read_rows(view, range(view.shape[0]))

@@ -12,7 +12,7 @@ from gpuslab.graph.totals import ADD
 
 
 class Needs:
-    """Of the nodes in neither `in_full` nor `by_pass`, only rows or shapes are wanted.
+    """The way in which each node is computed. One in neither `in_full` nor `by_pass` gives only rows or shapes.
 
     Attributes:
         in_full: The nodes that run as they are.

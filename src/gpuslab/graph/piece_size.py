@@ -28,7 +28,7 @@ _MOST_IN_ALL = 256 * MiB
 
 @stable_name
 class PieceSize:
-    """For the function of one piece. `inputs` and `outputs` are its graph before it was compiled."""
+    """The rows that one piece may have. `inputs` and `outputs` are its function's graph before it was compiled."""
 
     def __init__(self, function: Any, inputs: list[Any], outputs: list[Any], datasets: list[Dataset]) -> None:
         self._function, self._inputs, self._outputs, self._datasets = function, inputs, outputs, datasets
@@ -76,7 +76,7 @@ class PieceSize:
             return 0
 
     def _bytes_of(self, arguments: list[Any], kind: type) -> int:
-        """Of all that the Ops of this kind give."""
+        """The bytes of all that the Ops of this kind give."""
         known = Known(dict(zip(self._inputs, arguments)))
         outputs = [
             output for node in fw.nodes_of(self._outputs) if isinstance(node.op, kind) for output in node.outputs

@@ -87,7 +87,7 @@ class Pass:
         self._remembered: Remembered | None = None
 
     def remember(self, sources: list[Dataset], in_a_step: bool) -> None:
-        """For results that depend on these datasets alone."""
+        """Keeps the results between calls. They must depend on these datasets alone."""
         self._remembered = Remembered(list(dict.fromkeys(sources)), in_a_step)
 
     def first_piece(self, inputs: Sequence[Any]) -> list[Any]:

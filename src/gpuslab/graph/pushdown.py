@@ -48,7 +48,7 @@ class Pushdown:
         self._by_rows.update([old] * by_rows)
 
     def take_as_cut(self, variable: fw.Variable, length: fw.Variable) -> fw.Variable:
-        """For an input of a scan's step: a new input, which has only the chosen ones of its `length` rows."""
+        """A new input of a scan's step in place of this one, which has only the chosen ones of its `length` rows."""
         rows = self._cut[variable] = fw.TensorType(variable.dtype, variable.broadcastable)()
         self._give_shape(
             variable, [length if k == self.lazy[variable].axis else rows.shape[k] for k in range(rows.ndim)]
@@ -110,7 +110,7 @@ class Pushdown:
         return result
 
     def outputs(self, node: fw.Apply, choice: Choice) -> Sequence[Any]:
-        """For each output of a lazy node or a reduction: its chosen rows, or their part of the total."""
+        """The chosen rows of each output of a lazy node, or their part of a reduction's total."""
 
         def needs(each: fw.Apply) -> Variables:
             return self.same_rows(each) if isinstance(choice, Piece) or not isinstance(each.op, fw.Reshape) else []

@@ -41,7 +41,7 @@ def with_totals_outside_scans(outputs: Variables) -> Variables:
 
 
 def _outside(inner_outputs: Variables, fixed: dict[fw.Variable, fw.Variable]) -> dict[fw.Variable, fw.Variable]:
-    """For each variable of a step that follows from its non-sequences alone, the same in the outer graph."""
+    """The outer graph's twin of each variable of a step that follows from its non-sequences alone."""
     outside = dict(fixed)
     for node in fw.nodes_of(inner_outputs):
         is_known = is_stock(node.op) or isinstance(node.op, Indexes)

@@ -66,7 +66,7 @@ class PieceByNumbers(Piece):
 
 
 def at_least_one(count: fw.Variable) -> fw.Variable:
-    """For a divisor. Theano's `maximum` of integers doesn't compile on OpenCL."""
+    """The count as a divisor, with 1 for 0. Theano's `maximum` of integers doesn't compile on OpenCL."""
     return count + fw.T.eq(count, 0)
 
 

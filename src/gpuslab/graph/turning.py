@@ -19,7 +19,7 @@ from gpuslab.graph.turned import Fold, Turn, Turned
 
 
 def with_batches_on_any_axis(outputs: Variables) -> Variables:
-    """For `x[:, a:b]` and `x.reshape((B, n))[:, a:b]`."""
+    """The graph with `x[:, a:b]` and `x.reshape((B, n))[:, a:b]` as rows of a transposed dataset."""
     lazy, new = LazyVariables(outputs), LazyVariables([])
     wholly = set(outputs)  # of these, more is wanted than a few rows
     for node in reversed(lazy.nodes):

@@ -73,7 +73,7 @@ def is_on_host(view: View, manners: Manners) -> bool:
 
 
 def as_theano_keeps(view: View, manners: Manners) -> View:
-    """For `borrow=False` under gpuslab.auto: a copy of all that the program could change, or else a hold on it."""
+    """A copy of all that the program could change, or else a hold on it: `borrow=False` under gpuslab.auto."""
     view = dataclasses.replace(view, borrower=None)
     if not (can_change(view) or (view.source.borrowed and view.in_memory is not None)):
         return view

@@ -50,7 +50,7 @@ class ReadPlan(NamedTuple):
 
 
 def plan_batches(columns: Sequence[Column], batch_bytes: int) -> ReadPlan:
-    """For requests of one batch each."""
+    """The plan for requests of one batch each."""
     wanted = (2 * settings.threads(is_remote(columns)) + 1) * batch_bytes
     depth = max(1, allowance(columns, wanted) // max(1, batch_bytes) - 1)
     return ReadPlan([ReadMethod.DIRECT] * len(columns), wanted, (depth + 1) * batch_bytes, depth)
@@ -65,7 +65,7 @@ def plan_windows(
     grouped: bool,
     epoch_rows: int,
 ) -> ReadPlan:
-    """For requests of up to `window_rows`. Without `grouped`, each batch is a task of its own."""
+    """The plan for requests of up to `window_rows`. Without `grouped`, each batch is a task of its own."""
     row_bytes = max(1, sum(column.layout.row_bytes for column in columns))
     require_ram(batch_rows * row_bytes, "One batch", "Use a smaller batch_size.")
     methods = [_method(column, shuffled) for column in columns]

@@ -69,7 +69,7 @@ def _sequential_rows(columns: Sequence[Column], lead: Column, n_rows: int) -> in
 
 
 def _largest_padded_bytes(columns: Sequence[Column], sampler: BucketSampler) -> int:
-    """Of a batch as it is read, with its padded copy and its masks."""
+    """The most bytes of a batch as it is read, with its padded copy and its masks."""
     rows, lengths = sampler.buckets.extents()
     element_bytes = sum(2 * column.element_bytes + 4 for column in columns if isinstance(column, RaggedColumn))
     row_bytes = sum(column.layout.row_bytes for column in columns if not isinstance(column, RaggedColumn))

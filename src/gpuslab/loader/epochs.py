@@ -73,6 +73,7 @@ class Epochs(Generic[Item], ShownInJupyter):
     # For checkpoints: where the item began that no loop has come back from, and whether its loop was left.
     _item_start: Position | None = None
     _was_left = False
+    _epoch_told_at: Position | None = None
     _is_stepping = False  # whether the latest loop is one of `steps`
     _took_one_item = False  # whether the latest loop was left at its first item, as `next(iter(...))` leaves it
 
@@ -147,14 +148,19 @@ class Epochs(Generic[Item], ShownInJupyter):
         weakref.finalize(self, _stop, self._readers).atexit = False
 
     def _set_up(self, arrays: tuple[Any, ...]) -> None:
-        """For subclasses, which so needn't repeat the arguments."""
+        """A subclass's part of the construction, so that it needn't repeat the arguments."""
 
     @property
     def epoch(self) -> int:
         """The number of epochs finished. It advances when a loop is done with an epoch's last batch."""
-        return (self._after_the_loop() if self._was_left else self._position).epoch
+        if not self._was_left:
+            self._epoch_told_at = self._position
+        return self._resuming_at().epoch
 
     def __iter__(self) -> Iterator[Item]:
+        # With the last loop still open, `while feed.epoch < n` was told of an epoch that an empty loop must end.
+        if self._epoch_told_at is self._position and not self._was_left:
+            self._handed_out = None
         return self._pass(self._take)
 
     def steps(self, n: int | None = None) -> Iterator[Item]:
@@ -173,7 +179,7 @@ class Epochs(Generic[Item], ShownInJupyter):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, fit for JSON. Any rank's state serves for all ranks."""
-        return self._state_at(self._after_the_loop() if self._was_left else self._position)
+        return self._state_at(self._resuming_at())
 
     def _state_at(self, position: Position, may_read: bool = True) -> dict[str, Any]:
         self._follow_set_value()
@@ -293,9 +299,12 @@ class Epochs(Generic[Item], ShownInJupyter):
             self._forget()
 
     def _settled(self, position: Position) -> Position:
-        """For `steps`, an epoch is over with its last batch: no empty loop has to follow."""
+        """The position, or under `steps` the next epoch's start once the last batch is out."""
         is_over = self._is_stepping and position.batch >= self._sampler.n_batches(position)
         return Position(position.epoch + 1) if is_over else position
+
+    def _resuming_at(self) -> Position:
+        return self._after_the_loop() if self._was_left else self._position
 
     def _after_the_loop(self) -> Position:
         """The position once the loop is gone. One that took the last batch, as `zip` does, has ended the epoch."""
@@ -304,7 +313,7 @@ class Epochs(Generic[Item], ShownInJupyter):
         return Position(position.epoch + 1) if took_the_last else self._settled(position)
 
     def _last_epoch_to_read(self) -> int:
-        """Of the one after it, which may never come, one window is read at most."""
+        """The last epoch that is read ahead in full. The next may never come, so one window of it is read at most."""
         return sys.maxsize if self._is_stepping else self._position.epoch
 
     def _end_epoch(self) -> None:

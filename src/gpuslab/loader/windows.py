@@ -91,7 +91,7 @@ def _axes(axis: Any, count: int, view: View) -> list[int]:
 
 
 def _lengths(views: Sequence[View], axes: list[int]) -> tuple[np.ndarray, set[np.dtype]]:
-    """Of each array along the windowed axes. With the dtypes that they are narrowest in."""
+    """Each array's lengths along the windowed axes, and the dtypes that the arrays are narrowest in."""
 
     def kind(view: View) -> list[Any]:
         return [view.dtype, *(None if axis in axes else length for axis, length in enumerate(view.shape))]

@@ -86,7 +86,7 @@ class Buckets:
 
 @stable_name
 class DrawnBuckets(Buckets):
-    """Of each epoch's draws. The longest sequence may fall in any batch, so all have as many rows as it allows."""
+    """The buckets of an epoch's draws. The longest sequence may fall in any batch, and so bounds the rows of all."""
 
     def __init__(self, draws: Draws, *arguments: Any) -> None:
         self._draws = draws

@@ -110,7 +110,7 @@ class _Blocks:
         return np.arange(start, stop) + np.repeat(shifts, np.diff(edges.clip(start, stop)))
 
     def _blocks(self, start: int, stop: int) -> np.ndarray:
-        """Those of these turns."""
+        """The blocks that are read in these turns."""
         first, blocks = self._drawn
         if start < first or stop > first + len(blocks):
             turns = np.arange(start, min(max(stop, start + _TURNS_AT_ONCE), self._n_blocks))

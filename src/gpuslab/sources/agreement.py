@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 
@@ -39,18 +39,25 @@ _USUAL = {other + end: usual for usual, others in _SPELLINGS.items() for other i
 class Agreement:
     """What the first shard says of its values. Another may differ in spelling, and in its attributes' dtypes."""
 
-    def __init__(self, source: Any, sample_axis: int, has_whole_rows: bool = True) -> None:
-        """Without `has_whole_rows`, the user has chosen columns, and the labels along the axes are left out."""
+    def __init__(self, source: Any, sample_axis: int, taken: Sequence[range] | None = None) -> None:
+        """`taken` has the positions along each axis, where the user has chosen columns."""
         details = details_of(source)
         self._name, self._meaning = source.name, meaning_of(details, source.dtype)
         self._labels = [Labels(name, _listed(details.attributes.get(name))) for name in _FLAGS]
         for name, usual in (("units", ""), ("calendar", "standard")):
             self._labels.append(Labels(name, plain_text(details.attributes.get(name, usual)).strip()))
-        if has_whole_rows:
-            self._labels += [*axis_names(details, sample_axis), *axis_labels(details, sample_axis, source.name)]
+        if members := (source.dtype.metadata or {}).get("enum"):
+            self._labels.append(Labels("its enum", [f"{name}={members[name]}" for name in sorted(members)]))
+        along_axes = axis_labels(details, sample_axis, source.name)
+        if taken is None:
+            self._labels += [*axis_names(details, sample_axis), *along_axes]
+        elif sample_axis == 0:
+            for what, values, axis in along_axes:
+                if axis is not None and values is not None and len(values) == source.shape[axis]:
+                    self._labels.append(Labels(what, np.asarray(values)[taken[axis]]))
 
     def require_same_packing(self, other: Agreement) -> None:
-        """For values that are given as they are stored."""
+        """Raises unless both are packed alike, as values that are given as stored must be."""
         mine, theirs = self._meaning, other._meaning
         numbers = [(getattr(mine, name), getattr(theirs, name)) for name in ("scale", "offset", "low", "high")]
         is_missing_alike = (set(mine.missing), mine.retyped) == (set(theirs.missing), theirs.retyped)
@@ -61,8 +68,8 @@ class Agreement:
             )
 
     def require_same_labels(self, other: Agreement) -> None:
-        theirs = dict(other._labels)
-        for what, values in self._labels:
+        theirs = {what: values for what, values, _ in other._labels}
+        for what, values, _ in self._labels:
             if what in theirs and (difference := _difference(theirs[what], values)):
                 raise UnreadableError(
                     f"{other._name} differs from {self._name} in {what}: {difference}. So their rows can't be joined. "
@@ -90,6 +97,8 @@ def _difference(one: Any, other: Any) -> str | None:
         return f"{len(one):,} entries against {len(other):,}"
     if "f" in (one.dtype.kind, other.dtype.kind) and "O" not in (one.dtype.kind, other.dtype.kind):
         is_same = np.isclose(one, other, rtol=_FLOAT32_ROUNDING, atol=0, equal_nan=True)
+        if one.itemsize == other.itemsize == 8 and len(steps := np.diff(np.unique(one[np.isfinite(one)]))):
+            is_same &= ~(abs(one - other) > steps.min() / 1000)  # far from zero, float32's rounding is whole cells
     else:
         is_same = one.astype(object) == other.astype(object)
     if is_same.all():

@@ -17,6 +17,7 @@ class Labels(NamedTuple):
 
     what: str
     values: Any
+    axis: int | None = None  # the stored one that they run along
 
 
 def is_categorical(details: Details) -> bool:
@@ -27,7 +28,7 @@ def is_categorical(details: Details) -> bool:
 
 def class_names(details: Details, name: str) -> list[str] | None:
     """What its codes stand for, from 0 on."""
-    if is_categorical(details):
+    if is_categorical(details) and "classes" not in details.attributes:
         key = _old_categories(details) if "categories" in details.attributes else _beside(details, "categories")
         return list(map(plain_text, _values(details, key, name)))
     classes = np.asarray(details.attributes.get("classes", ()))
@@ -60,7 +61,8 @@ def axis_labels(details: Details, sample_axis: int, name: str) -> list[Labels]:
     if table and (frame := details.neighbour(table := "obs" if sample_axis % 2 else table)):
         index = plain_text(frame.attributes.get("_index", "_index"))
         if details.neighbour(f"{table}/{index}"):
-            return [Labels(f"the names in {table}", list(map(plain_text, _values(details, f"{table}/{index}", name))))]
+            names = list(map(plain_text, _values(details, f"{table}/{index}", name)))
+            return [Labels(f"the names in {table}", names, 1 - sample_axis % 2)]
     if not (dimensions := list(details.dimensions())):
         return []
     of_samples = dimensions.pop(sample_axis)
@@ -69,8 +71,19 @@ def axis_labels(details: Details, sample_axis: int, name: str) -> list[Labels]:
     for key in filter(None, [*dimensions, *further]):
         neighbour = details.neighbour(key)
         if neighbour and neighbour.dimensions() and of_samples not in neighbour.dimensions():
-            found.append(Labels(f"the coordinate {posixpath.basename(key)}", neighbour.values()))
+            what, along = f"the coordinate {posixpath.basename(key)}", list(neighbour.dimensions())
+            axis = list(details.dimensions()).index(along[0]) if len(along) == 1 and along[0] in dimensions else None
+            found.append(Labels(what, _unpacked(neighbour), axis))
+            found.append(Labels(f"the units of {what}", plain_text(neighbour.attributes.get("units", "")).strip()))
     return found
+
+
+def _unpacked(coordinate: Neighbour) -> np.ndarray | None:
+    values, attributes = coordinate.values(), coordinate.attributes
+    if values is None or values.dtype.kind not in "iuf" or not {"scale_factor", "add_offset"} & set(attributes):
+        return values
+    scale, offset = (np.ravel(attributes.get(*each))[0] for each in (("scale_factor", 1), ("add_offset", 0)))
+    return values * float(scale) + float(offset)
 
 
 def _beside(details: Details, name: str) -> str:

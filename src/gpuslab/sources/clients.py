@@ -7,7 +7,7 @@ import functools
 import os
 from typing import Any, Iterator, Mapping
 
-from gpuslab.sources.replies import BusyError, RefusedError, current_reply, may_pass, raise_if_named
+from gpuslab.sources.replies import BusyError, NamedError, RefusedError, current_reply, may_pass, raise_if_named
 
 SHOW_HEADERS = ("http", "https", "s3", "s3a", "gs", "gcs")  # protocols
 _SECONDS_TO_ANSWER = 30
@@ -96,6 +96,8 @@ async def _note_response(response: Any) -> None:
         raise reply.busy
     if response.status in (403, 404):
         raise_if_named(response.status, await response.read())
+    if response.status == 403:  # gcsfs would raise a bare OSError
+        raise NamedError(403, "Forbidden")
     if "Range" in response.request_info.headers and is_encoded(response.headers) and response.status < 300:
         response.close()
         raise RefusedError("it is served compressed as a whole, so no part of it can be read. Download it")

@@ -42,7 +42,7 @@ class Picked(Composite):
 
 
 def most_open_files() -> int:
-    """For one dataset."""
+    """The number of files that one dataset may keep open."""
     return min(max(2, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 32), 64)
 
 

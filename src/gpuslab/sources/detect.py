@@ -21,7 +21,7 @@ from gpuslab.sources.formats import open_stored, shards_in
 from gpuslab.sources.keys import no_such_key
 from gpuslab.sources.magic import is_zarr
 from gpuslab.sources.memory import MemorySource
-from gpuslab.sources.names import is_path, is_url, resolve
+from gpuslab.sources.names import is_path, is_url, resolve, without_secrets_in
 from gpuslab.sources.npy import SavedArrays
 from gpuslab.sources.npy_header import refuse_small_floats
 from gpuslab.sources.options import WHERE_PACKED, Location, Opened, Options
@@ -45,7 +45,7 @@ def open_source(data: Any, options: Options) -> tuple[Opened, Location | None]:
     if _is_instance(data, "h5py", "Group") and options.key is None:
         from gpuslab.sources.hdf5.conventions import require_data
 
-        require_data(data, f"{data.file.filename}:{data.name}")
+        require_data(data, f"{without_secrets_in(data.file.filename)}:{data.name}")
     is_group = _is_instance(data, "h5py", "Group") or _is_instance(data, "zarr", "Group")
     if is_group and not (options.key is None and marked_format(data.attrs)):
         if options.key is None or options.key not in data:
@@ -112,10 +112,10 @@ def _open_paths(paths: list[str], options: Options) -> tuple[Opened, Location]:
         return source if rows is None else cast(Source, Picked(source, rows))
 
     def may_widen(source: Source) -> bool:
-        return options.unpack in (True, WHERE_PACKED) or is_unpacked(source) or bool(classes.numbers)
+        return options.unpack in (True, WHERE_PACKED) or is_unpacked(source) or bool(classes.names)
 
     shards = Shards(paths, open_shard, may_widen)
-    shards.classes = list(classes.numbers)
+    shards.classes = classes.names
     is_shared = key and not re.search(r"\d", key)
     return Opened(cast(Source, shards)), Location(
         tuple(paths), dataclasses.replace(options, key=key) if is_shared else options

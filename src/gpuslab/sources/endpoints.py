@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import copy
 import os
 import re
 import threading
@@ -10,9 +11,9 @@ import time
 from typing import Any, Callable, Iterator, Mapping
 
 from gpuslab.common import cancellation
-from gpuslab.errors import ArgumentError, NotInstalledError, UnreadableError
+from gpuslab.errors import ArgumentError, DeniedError, NotInstalledError, UnreadableError
 from gpuslab.sources import clients, replies, retries
-from gpuslab.sources.names import without_secrets
+from gpuslab.sources.names import without_secrets, without_secrets_in
 from gpuslab.sources.secrets import WITHHELD
 from gpuslab.sources.zarr_stores import joined
 
@@ -53,7 +54,7 @@ class Endpoint:
 
     def _redacted(self, error: BaseException) -> str:
         error = retries.cause(error)
-        text = re.sub(r"\w+://[^\s'\"]+", lambda url: without_secrets(url[0]), str(error) or type(error).__name__)
+        text = without_secrets_in(str(error) or type(error).__name__)
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return text.rstrip(".")
@@ -86,8 +87,11 @@ class Endpoint:
                 return None
             seconds = time.monotonic() - started
             reason = reason or f"all attempts failed for {seconds:.0f} s, the last with: {self._redacted(error)}"
-        # Raised out here, so that the original, which may hold a credential, isn't chained.
-        raise UnreadableError(f"{joined(self.name, key)}: {reason}.")
+            message = f"{joined(self.name, key)}: {reason}."
+            failure = DeniedError(message) if retries.is_denial(error) else UnreadableError(message)
+            if isinstance(failure, DeniedError):
+                failure.may_mean_absent = retries.is_plain_403(error)
+        raise failure  # out here, so that the original, which may hold a credential, isn't chained
 
     def info(self, key: str) -> dict[str, Any] | None:
         """As of now or later, so it vouches for all that was read before. Threads that ask together share a request."""
@@ -99,15 +103,11 @@ class Endpoint:
                 try:
                     answer = self.ask(key, clients.fresh_info)
                 except UnreadableError as error:
-                    asked_at, answer = time.monotonic(), str(error)  # those who waited needn't wait as long again
+                    asked_at, answer = time.monotonic(), copy.copy(error)  # those who waited needn't wait as long again
                 self._infos[key] = asked_at, answer
-        if isinstance(answer, str):
-            raise UnreadableError(answer)
+        if isinstance(answer, UnreadableError):
+            raise copy.copy(answer)  # each thread gives its own a traceback
         return answer
-
-
-def is_denial(error: UnreadableError, status: int) -> bool:
-    return retries.DENIED.format(status) in str(error)
 
 
 def _texts_in(value: Any) -> Iterator[str]:

@@ -55,7 +55,7 @@ class File:
             )
 
     def stream(self, start: int = 0) -> IO[bytes]:
-        """For libraries that want a file object."""
+        """A file object, for libraries that want one."""
         stream = io.BufferedReader(_Stream(self), 2**16 if self.is_remote else 2**12)
         stream.seek(start)
         return stream

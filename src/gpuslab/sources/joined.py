@@ -72,7 +72,7 @@ def _is_a_whole_file(view: View, first: View) -> bool:
 
 def _agreement_of(view: View) -> Agreement:
     axis = view.location.options.axis if view.location else 0
-    return Agreement(view.source, axis, view.has_whole_rows and not view.dropped)
+    return Agreement(view.source, axis, None if view.has_whole_rows and not view.dropped else view.axes)
 
 
 def _classes_of(view: View) -> list[str] | None:

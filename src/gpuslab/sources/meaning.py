@@ -153,7 +153,7 @@ def has_default_filled_gaps(details: Details, dtype: np.dtype) -> bool:
 
 
 def without_meaning(details: Details) -> Details:
-    """For a source that has applied what these details say, so that a copy isn't unpacked again."""
+    """The details less the attributes that have been applied, so that a copy isn't unpacked again."""
     return details._replace(attributes=_OtherAttributes(details.attributes), fill_value=None, is_netcdf=False)
 
 
@@ -172,7 +172,7 @@ def _text(value: Any) -> str:
 
 
 def numbers_in(attribute: Any) -> list[Any]:
-    """Those that an attribute holds, in any writer's encoding. NaN is left out, since it speaks for itself."""
+    """The numbers that an attribute holds, in any writer's encoding. NaN is left out, since it speaks for itself."""
     found = []
     for value in attribute if isinstance(attribute, (list, tuple)) else np.ravel(attribute):
         if isinstance(value, (bytes, str)):

@@ -66,7 +66,7 @@ class MemorySource:
         self.require_file_unchanged()
 
     def require_file_unchanged(self) -> None:
-        """Of a memmap. One that can be written to changes its own file, and any keeps a file that is replaced."""
+        """Raises if a memmap's file was written to. A writable one changes it itself, and any keeps a replaced one."""
         assert self.mapping is not None
         mapped.require_mapped(cast(mmap.mmap, self.mapping.base), self.mapping.offset + self.mapping.nbytes)
         if self._version:
@@ -104,7 +104,7 @@ def array_under(source: Any) -> MemorySource | None:
 
 
 def is_writable(source: Any) -> bool:
-    """Of a borrowed source. An ndarray can be marked otherwise at any time."""
+    """Whether a borrowed source can be written to. An ndarray can be marked otherwise at any time."""
     if isinstance(source, Derived):
         return any(map(is_writable, source.borrowed_sources))
     held = array_under(source)

@@ -23,6 +23,11 @@ def without_secrets(name: str) -> str:
     return re.sub(r"(?<=://)[^/]*@|\?.*", "", name) if is_url(name) else name
 
 
+def without_secrets_in(text: str) -> str:
+    """The text with each URL in it stripped likewise."""
+    return re.sub(r"\w+://[^\s'\"]+", lambda url: without_secrets(url[0]), text)
+
+
 def in_natural_order(paths: Iterable[str]) -> list[str]:
     from natsort import natsorted
 
@@ -48,6 +53,6 @@ def resolve(name: Any) -> tuple[str | list[str], str | None]:
 
 
 def plain_text(value: Any) -> str:
-    """Of an attribute or a label, which may be bytes, or an array of one value as R writes it."""
+    """The text of an attribute or a label, which may be bytes, or an array of one value as R writes it."""
     value = value.item() if getattr(value, "size", 0) == 1 else value
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

@@ -26,7 +26,7 @@ class Header(NamedTuple):
 
     @property
     def end(self) -> int:
-        """Of the values, counted from the header's start."""
+        """The offset of the values' end, counted from the header's start."""
         return self.nbytes + math.prod(self.shape) * self.dtype.itemsize
 
     def source(self, name: str, rows: Callable[[tuple[int, ...]], Source]) -> Source:

@@ -41,7 +41,7 @@ class Options:
     any_sparse_format: bool = False  # for `convert`, which alone can read those that aren't stored by rows
 
     def refuse(self, names: str, reason: str) -> None:
-        """For options that mean nothing to some source, and must not be ignored in silence."""
+        """Raises if one of these options is set: they mean nothing to some source, and must not be ignored."""
         for name in names.split():
             value, default = getattr(self, name), getattr(Options(), name)
             if value is not None if default is None else value != default:

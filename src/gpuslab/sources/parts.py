@@ -78,7 +78,7 @@ class PartReader(NamedTuple):
 
 
 def part_reader(source: Any, field: str | None = None) -> PartReader | None:
-    """For the source, or for one field of it, whose own axes come last."""
+    """A reader of parts of the source's rows, or of one field's, whose own axes come last."""
     if isinstance(source, MissingCheck):
         inner = part_reader(source.inner)
         return inner and inner._replace(read=partial(_read_as, source.inner.dtype, inner))

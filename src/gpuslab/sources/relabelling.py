@@ -15,7 +15,7 @@ class Classes:
     """The union of the shards' class names, in the order in which they first appear."""
 
     def __init__(self) -> None:
-        self.numbers: dict[str, int] = {}
+        self.names: list[str] = []
         self._first: tuple[str, bool] | None = None  # a shard's name, and whether it names its classes
 
     def relabelled(self, source: Any) -> Any:
@@ -27,8 +27,22 @@ class Classes:
             raise UnreadableError(f"{named} names its classes and {other} doesn't, so their codes can't be matched.")
         if names is None:
             return source
-        codes = [self.numbers.setdefault(name, len(self.numbers)) for name in names]
-        return source if codes == list(range(len(codes))) else Relabelled(source, codes, self)
+        if names[: len(self.names)] == self.names[: len(names)]:
+            self.names = max(self.names, names, key=len)
+            return source
+        if len(set(names)) < len(names) or len(set(self.names)) < len(self.names):
+            raise UnreadableError(
+                f"{source.name} lists its classes otherwise than {first}, and a name occurs twice, so their codes "
+                "can't be matched. Give each class its own name."
+            )
+        if len(names) in source.shape[1:]:
+            raise UnreadableError(
+                f"{source.name} has a value for each class, and lists its classes otherwise than {first}. Save them "
+                "in one order, or as one code for each row."
+            )
+        self.names = list(dict.fromkeys([*self.names, *names]))
+        numbers = {name: number for number, name in enumerate(self.names)}
+        return Relabelled(source, [numbers[name] for name in names], self)
 
 
 class Relabelled:
@@ -51,8 +65,12 @@ class Relabelled:
 
     def _mapped(self, stored: np.ndarray) -> np.ndarray:
         is_named = (stored >= 0) & (stored < len(self._codes))
-        if ((stored >= len(self._codes)) & (stored < len(self._classes.numbers))).any():
+        if ((stored >= len(self._codes)) & (stored < len(self._classes.names))).any():
             raise OSError(f"it names {len(self._codes)} classes, and holds a higher code")
+        if stored.dtype.kind == "f" and (stored[is_named] % 1).any():
+            raise OSError(
+                "it lists its classes otherwise than the first shard, and holds fractions, which are no codes"
+            )
         values = stored.astype(self.dtype)
         values[is_named] = self._codes[stored[is_named].astype(np.intp)]
         return values

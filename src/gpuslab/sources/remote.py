@@ -10,12 +10,12 @@ from typing import Any, Callable, Mapping, Sequence
 
 from isal import isal_zlib
 
-from gpuslab.errors import MissingFileError, UnreadableError, warn_once
+from gpuslab.errors import DeniedError, MissingFileError, UnreadableError, warn_once
 from gpuslab.sources import replies
 from gpuslab.sources.cached_file import CachedFile
 from gpuslab.sources.clients import fresh_info, is_encoded
 from gpuslab.sources.disk_cache import DiskCache, disk_cache
-from gpuslab.sources.endpoints import Endpoint, is_denial
+from gpuslab.sources.endpoints import Endpoint
 from gpuslab.sources.files import File
 from gpuslab.sources.magic import ZARR_METADATA
 from gpuslab.sources.remote_versions import ObjectVersion
@@ -143,8 +143,8 @@ class RemoteStore:
         for name in ZARR_METADATA:
             try:
                 text = self.read(name)
-            except UnreadableError as error:
-                if not is_denial(error, 403):
+            except DeniedError as error:
+                if not error.may_mean_absent:
                     raise
                 denial = error
             else:
@@ -160,7 +160,7 @@ class RemoteStore:
             try:  # a server may forbid only the names that begin with a dot
                 self._endpoint.ask(_NO_SUCH_KEY, lambda system, path: system.cat_file(path))
             except UnreadableError as error:
-                self._hides_chunks = is_denial(error, 403)
+                self._hides_chunks = isinstance(error, DeniedError) and error.may_mean_absent
         return bool(self._witness)
 
     def _ask(self, key: str, request: Callable[[Any, str], Any]) -> Any:
@@ -169,8 +169,8 @@ class RemoteStore:
         for _ in range(2):
             try:
                 return self._endpoint.ask(key, request)
-            except UnreadableError as error:
-                is_hidden = (self._hides_metadata if is_metadata else self._hides_chunks) and is_denial(error, 403)
+            except DeniedError as error:
+                is_hidden = (self._hides_metadata if is_metadata else self._hides_chunks) and error.may_mean_absent
                 if not is_hidden or known not in (None, _ABSENT):
                     raise
                 if not (is_metadata or self._endpoint.hides_absent_keys):
@@ -256,7 +256,7 @@ class RemoteStore:
         return version.time < opened_at - _CLOCK_SLACK
 
     def _judge_by_time(self, key: str, version: ObjectVersion) -> None:
-        """For a chunk that is seen for the first time. A time in the future tells of another clock, not of a change."""
+        """Raises if a chunk's first sight dates it after the opening. A time in the future is of another clock."""
         opened_at, lead = self._versions.files[self._url]
         if not isinstance(version.time, (int, float)):
             return
@@ -291,8 +291,8 @@ class RemoteStore:
         if not re.search("https?://", self.name):
             try:
                 entries = self._endpoint.ask(key, lambda system, path: system.ls(path, detail=True)) or []
-            except UnreadableError as error:
-                if not is_denial(error, 403):
+            except DeniedError as error:
+                if not error.may_mean_absent:
                     raise
             else:
                 return [each["name"].rstrip("/").rpartition("/")[2] for each in entries if each["type"] == "directory"]
@@ -309,9 +309,7 @@ class RemoteStore:
 def _unless_denied(ask: Callable[[], Any]) -> tuple[Any, UnreadableError | None]:
     try:
         return ask(), None
-    except UnreadableError as error:
-        if "denied" not in str(error):
-            raise
+    except DeniedError as error:
         return None, error
 
 

@@ -16,7 +16,7 @@ from gpuslab.sources.versions import Versions
 
 
 def shards_behind(url: str, storage_options: Mapping[str, Any] | None) -> list[str]:
-    """For a URL that names neither a file nor a store. Empty where nothing matches, or can be listed."""
+    """The shards under a URL that names neither a file nor a store. Empty where nothing matches, or can be listed."""
     if re.search(r"https?://|\?", url) or "::" in url.partition("://")[0]:
         return []
     endpoint, is_pattern = Endpoint(url, storage_options), bool(re.search(r"[*[]", url))

@@ -23,7 +23,6 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5.0
 NOTICE_AFTER = 2.0
 
 ABSENT = "absent"
-DENIED = "access is denied ({}). Check the credentials, or storage_options="
 # What a body may name without saying more than its status. A HEAD has no body, and botocore then names the status.
 _NAMES_OF_ABSENCE = ("", "404", "NoSuchKey", "NotFound", "BlobNotFound")
 _NAMES_OF_DENIAL = ("", "403", "AccessDenied", "Forbidden")
@@ -72,18 +71,32 @@ def is_not_found(error: BaseException) -> bool:
     return isinstance(cause(error), (FileNotFoundError, NotADirectoryError)) or _response(error)[0] == 404
 
 
+def _name(error: BaseException) -> str:
+    """The cause that the response's body names."""
+    error = cause(error)
+    return error.name if isinstance(error, NamedError) else _from_s3(error, "Error").get("Code") or ""
+
+
+def is_denial(error: BaseException) -> bool:
+    return isinstance(cause(error), PermissionError) or _response(error)[0] in (401, 403)
+
+
+def is_plain_403(error: BaseException) -> bool:
+    return is_denial(error) and _response(error)[0] != 401 and _name(error) in _NAMES_OF_DENIAL
+
+
 def verdict(error: BaseException) -> str | None:
     """`ABSENT`, or why another attempt is of no use. None for a failure that may pass."""
-    status, error = _response(error)[0], cause(error)
-    name = error.name if isinstance(error, NamedError) else _from_s3(error, "Error").get("Code") or ""
+    status, name, error = _response(error)[0], _name(error), cause(error)
     if status and may_pass(status):
         return None
     if is_not_found(error) and name in _NAMES_OF_ABSENCE:
         return ABSENT
     if name == "InvalidObjectState":
         return "it is archived (InvalidObjectState). Restore it in the bucket first"
-    if isinstance(error, PermissionError) or status in (401, 403) or str(error).startswith("Forbidden"):
-        return DENIED.format(f"{status or 403}" + f", {name}" * (name not in _NAMES_OF_DENIAL))
+    if is_denial(error):
+        answer = f"{status or 403}" if name in _NAMES_OF_DENIAL else f"{status or 403}, {name}"
+        return f"access is denied ({answer}). Check the credentials, or storage_options="
     if type(error).__name__ == "NoCredentialsError":
         return "no credentials were found. Give some, or storage_options={'anon': True}"
     if isinstance(error, RefusedError):

@@ -39,7 +39,7 @@ class SliceableSource:
         return copied
 
     def details(self) -> Details:
-        """Those of a zarr array."""
+        """A zarr array's attributes and fill value."""
         return Details(attributes=dict(self.array.attrs), fill_value=self.array.fill_value)
 
     def read(self, start: int, stop: int, out: np.ndarray) -> None:

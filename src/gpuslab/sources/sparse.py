@@ -42,7 +42,7 @@ def marked_format(attributes: Mapping[str, Any]) -> str | None:
 
 
 def matrix_in_group(name: str, attributes: Mapping[str, Any], part: Callable[[str], Source | None]) -> SparseMatrix:
-    """Of a group that has a `marked_format`. `part` opens one of its members."""
+    """The matrix in a group that has a `marked_format`. `part` opens one of its members."""
     shape = attributes.get("shape", attributes.get("h5sparse_shape"))
     return SparseMatrix(name, marked_format(attributes) or "", shape, part)
 
@@ -87,7 +87,7 @@ class SparseMatrix(Derived):
         return turned
 
     def details(self) -> Details:
-        """Those of the group around its values."""
+        """The details of the group around its values."""
         data = self.views[0].source
         own = Details() if isinstance(data, MemorySource) else details_of(data)
         groups = list(own.groups().items())

@@ -60,7 +60,7 @@ def has_meaning(source: Any) -> bool:
 
 
 def is_unpacked(source: Any) -> bool:
-    """Of shards, whether the first is."""
+    """Whether the source gives unpacked values. Shards go by their first."""
     return isinstance(source, Unpacked) or (hasattr(source, "inner") and is_unpacked(source.inner))
 
 

@@ -58,7 +58,7 @@ class FileVersion(NamedTuple):
 
     @classmethod
     def with_checksum(cls, descriptor: int, versions: Versions) -> FileVersion:
-        """Of the whole file if that leaves half of what `versions` may still read, and else of a sample."""
+        """The version with a checksum: of the whole file if `versions` may read twice that, and else of a sample."""
         status, sample_bytes = os.fstat(descriptor), _SAMPLED_PAGES * _PAGE
         if versions.checksum_bytes <= 0:
             return cls.of(status)

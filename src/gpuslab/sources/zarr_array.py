@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import os
 from typing import Any, Iterator
 
 import numpy as np
@@ -16,6 +17,7 @@ import numpy as np
 from gpuslab.common.sizes import format_size
 from gpuslab.errors import NoKeysError, NotInstalledError, UnreadableError, WrongTypeError
 from gpuslab.sources.keys import no_such_key, only_key
+from gpuslab.sources.magic import is_zarr
 from gpuslab.sources.options import Opened, Options
 from gpuslab.sources.protocol import Details, Neighbour
 from gpuslab.sources.sparse import marked_format, matrix_in_group
@@ -23,7 +25,7 @@ from gpuslab.sources.zarr_extensions import require_understood
 from gpuslab.sources.zarr_grid import ChunkGrid, most_metadata_bytes, read_object
 from gpuslab.sources.zarr_metadata import codec_names, parse_format_2, parse_format_3
 from gpuslab.sources.zarr_neighbours import numbers_of, texts_of
-from gpuslab.sources.zarr_stores import Store, joined
+from gpuslab.sources.zarr_stores import Folder, Store, joined
 
 _DEEPEST = 32  # groups, since a link can make a loop
 
@@ -131,6 +133,16 @@ def _neighbour(store: Store, key: str) -> Neighbour | None:
     return Neighbour(attributes, lambda: _dimension_keys(store, key, metadata), values)
 
 
+def _from_the_root(store: Store, key: str) -> tuple[Store, str]:
+    """The outermost group and the key in it. An array that is named by its own folder has its neighbours too."""
+    if not isinstance(store, Folder):
+        return store, key
+    folder = own = os.path.abspath(store.name)
+    while (around := os.path.dirname(folder)) != folder and is_zarr(around):
+        folder, key = around, joined(os.path.basename(folder), key)
+    return (store if folder == own else Folder(folder, may_change=True)), key
+
+
 def _groups_around(key: str) -> list[str]:
     parts = key.split("/") if key else []
     return ["/".join(parts[:depth]) for depth in range(len(parts))]
@@ -185,7 +197,7 @@ class ZarrSource:
         return False
 
     def details(self) -> Details:
-        groups = _groups_around(self._key)
+        groups, (root, key) = _groups_around(self._key), _from_the_root(self._store, self._key)
         return Details(
             compression=", ".join(codec_names(self._metadata)) or None,
             attributes=_attributes(self._store, self._key),
@@ -193,9 +205,9 @@ class ZarrSource:
             all_groups=lambda: {group: _attributes(self._store, group) for group in _group_keys(self._store, "")},
             fill_value=None if self._metadata["fill_value"] is None else self._layout.fill_value,
             count_absent=self._grid.count_absent,
-            key=self._key,
-            dimensions=lambda: _dimension_keys(self._store, self._key, self._metadata),
-            neighbour=functools.partial(_neighbour, self._store),
+            key=key,
+            dimensions=lambda: _dimension_keys(root, key, self._metadata),
+            neighbour=functools.partial(_neighbour, root),
         )
 
     def read_chunk(self, index: tuple[int, ...], out: np.ndarray | None) -> np.ndarray:

@@ -89,7 +89,7 @@ def codec_for(name: str, configuration: dict[str, Any], size: Size, dtype: np.dt
 
 
 def _wider(size: Size) -> Size:
-    """For a codec that may store more than it is given."""
+    """The bound on the output of a codec that may store more than it is given."""
     return Size(8 * size.nbytes if size.is_exact else size.nbytes, False)
 
 

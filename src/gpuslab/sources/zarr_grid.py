@@ -26,7 +26,7 @@ def read_object(store: Store, key: str, most: int) -> bytes | None:
 
 
 def most_metadata_bytes() -> int:
-    """Of one JSON document or one shard index."""
+    """The limit on the size of one JSON document or one shard index."""
     return max(64 * MiB, settings.host_memory() // 4)
 
 
@@ -73,7 +73,7 @@ class ChunkGrid:
             self._store.allow_repair(self.key_of(index))
 
     def _part(self, key: str, start: int, count: int) -> bytes:
-        """Of a shard that was there."""
+        """Some bytes of a shard that was there."""
         stored = self._store.read(key, start, count)
         if stored is None:
             raise OSError(f"the shard {key} was deleted after the store was opened; open it again")

@@ -60,7 +60,7 @@ class Folder:
         return self._read(key, start, count, watches[0] if watches else None)
 
     def allow_repair(self, key: str) -> None:
-        """For a chunk that couldn't be decoded. It gave no values, so another in its place mixes with none."""
+        """Lets a chunk that couldn't be decoded be replaced. It gave no values, so the new one mixes with none."""
         for watch in self._watches.values():
             watch.allow_repair(key)
 

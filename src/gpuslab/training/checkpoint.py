@@ -197,7 +197,7 @@ class Checkpoint:
         self._has_claimed = True
 
     def _not_restored(self) -> list[Path]:
-        """Those that appear after its start may be of the job's other ranks."""
+        """Another run's checkpoints. In a job with ranks, those that appear after its start are its own."""
         there = checkpoint_files.checkpoints_in(self._directory)
         of_others = [path for path in there if path in self._there_at_first or not self._claim.is_of_a_rank]
         return [path for path in of_others if path not in self._there_at_restore]
@@ -221,6 +221,8 @@ class Checkpoint:
                 moment = None  # the exception came before restore()
             elif self._watch.has_trained and self._may_lack_a_step():
                 moment = None
+        if moment and not has_failed and self._feed is not None and moment.position is self._feed._position:
+            moment.position = self._feed._resuming_at()
         try:
             if moment:
                 self._write(moment, n_writes)

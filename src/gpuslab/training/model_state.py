@@ -34,12 +34,18 @@ class ModelState:
         self._read = list(set(inputs) - set(variables))
         self.variables = {**_by_name(variables), **_by_name(small_ones(self._read), _READ)}
         self._updates = updates
+        arrays_read = {name: each for name, each in self.variables.items() if name.endswith(_READ) and each.ndim}
+        self._first_values = {name: np.array(as_array(each)) for name, each in arrays_read.items()}
         # A state's shape may change with each batch, but the same program makes it in the same shape.
         self.first_shapes = {name: list(as_array(each).shape) for name, each in self.variables.items()}
 
     def arrays(self, instead: Mapping[str, np.ndarray]) -> Iterable[tuple[str, np.ndarray]]:
         """One at a time, since each may be a download."""
-        return ((name, instead[name] if name in instead else as_array(each)) for name, each in self._to_save().items())
+        for name, variable in self._to_save().items():
+            array = instead[name] if name in instead else as_array(variable)
+            # An array that the run leaves alone is the program's data, which its user may correct.
+            if name not in self._first_values or array.tobytes() != self._first_values[name].tobytes():
+                yield name, array
 
     def _to_save(self) -> dict[str, Any]:
         """A variable that starts small may have been given data since."""

@@ -39,7 +39,7 @@ def guarded(work: Callable[[int], int]) -> int:
 
 
 def release_signals() -> None:
-    """For a job, between fork and exec. It gets SIGTERM even if both processes are killed at once."""
+    """Prepares a job's signals between fork and exec. It gets SIGTERM even if both processes are killed at once."""
     _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _WATCHED)
 

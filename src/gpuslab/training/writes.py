@@ -24,7 +24,7 @@ _listeners: list[weakref.ref[Listener]] = []
 
 
 def listen(listener: Listener, variables: Iterable[Any]) -> None:
-    """For as long as the listener lives."""
+    """Tells the listener of each write, for as long as it lives."""
     for variable in variables:
         _wrap(framework.fw.core.compile.Function, "__call__")
         _wrap(next(kind for kind in type(variable).__mro__ if "set_value" in vars(kind)), "set_value")

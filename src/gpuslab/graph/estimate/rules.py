@@ -29,7 +29,7 @@ def _dimshuffle(shapes: Shapes, node: theano.Apply) -> list[Lengths]:
 
 
 def positions_taken(shapes: Shapes, node: theano.Apply) -> list[range | None]:
-    """For each axis of a Subtensor's input: the positions that it keeps, or None where it drops the axis."""
+    """The positions that a Subtensor keeps along each axis of its input, or None where it drops the axis."""
     shape = shapes.of(node.inputs[0])
     index = [*get_idx_list(node.inputs, node.op.idx_list), *[slice(None)] * len(shape)]
     return [_sliced(shapes, n, entry) if isinstance(entry, slice) else None for n, entry in zip(shape, index)]
@@ -98,7 +98,7 @@ def _fetch(shapes: Shapes, node: theano.Apply) -> list[Lengths]:
 
 
 def _count(shapes: Shapes, n_rows: int, node: theano.Apply) -> int:
-    """Of the rows that a node's steps choose."""
+    """The number of rows that a node's steps choose."""
     inputs = iter(node.inputs[1:])
     for form in node.op.forms:
         if form:

@@ -107,7 +107,7 @@ class Shapes:
         return np.asarray(value) if hasattr(value, "context") else value
 
     def example(self, variable: fw.Variable) -> Any:
-        """For an inner graph: the value of a known scalar or of a few integers, else the shape."""
+        """An inner graph's example input: the value of a known scalar or of a few integers, else the shape."""
         shape = self.of(variable)
         try:
             is_small = not shape or (len(shape) == 1 and shape[0] <= _MOST_AXES and "int" in variable.dtype)

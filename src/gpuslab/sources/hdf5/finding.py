@@ -15,6 +15,7 @@ from gpuslab.sources.hdf5.datasets import source_for
 from gpuslab.sources.hdf5.handles import descriptor_path, is_stale, open_file, stale_error
 from gpuslab.sources.hdf5.streams import Stream, uncollected
 from gpuslab.sources.keys import no_such_key, only_key
+from gpuslab.sources.names import without_secrets_in
 from gpuslab.sources.options import Opened, Options
 from gpuslab.sources.protocol import Source
 from gpuslab.sources.sparse import marked_format, matrix_in_group
@@ -47,12 +48,14 @@ def adopt_dataset(dataset: h5py.Dataset | h5py.Group, options: Options) -> tuple
         raise ArgumentError("This h5py dataset's file is closed. Pass the path and key=, or a dataset that is open.")
     file = dataset.file
     own = dataset if dataset.name is None else h5py.File(file.id.reopen())[dataset.name]
-    opened = _opened(own, f"{file.filename}:{dataset.name}", lambda each: _plain_file(each.file), options)
+    opened = _opened(
+        own, f"{without_secrets_in(file.filename)}:{dataset.name}", lambda each: _plain_file(each.file), options
+    )
     return opened._replace(key=dataset.name), _path_of(file) if dataset.name else None
 
 
 def _opened(dataset: Any, name: str, plain_file: Callable[[h5py.Dataset], File | None], options: Options) -> Opened:
-    """Of a dataset, or of a sparse matrix's group."""
+    """The source of a dataset, or of a sparse matrix's group."""
 
     def part(key: str) -> Source | None:
         member = dataset.get(key)

@@ -25,7 +25,7 @@ def is_variable(dataset: h5py.Dataset) -> bool:
 
 
 def dimension_keys(dataset: h5py.Dataset) -> list[str | None]:
-    """For each axis, the key of its dimension scale, or else its label. Empty if no axis has either."""
+    """The key of each axis's dimension scale, or else its label. Empty if no axis has either."""
     scales = [_scale(dataset, axis) for axis in range(dataset.ndim)]
     labels = [*np.ravel(dataset.attrs.get("DIMENSION_LABELS", [])), *[""] * dataset.ndim]
     keys = [

@@ -43,7 +43,7 @@ class _Write:
 
 
 class Appender:
-    """For one thread at a time."""
+    """The rows of one array on their way to its sink. It is for one thread at a time."""
 
     def __init__(self, sink: Sink, layout: Layout) -> None:
         self._sink, self._layout = sink, layout

@@ -20,7 +20,7 @@ from gpuslab.errors import ArgumentError, UnreadableError
 from gpuslab.io.scan import scan
 from gpuslab.loader.contents import arrays_in
 from gpuslab.loader.opening import open_view
-from gpuslab.sources.annotations import is_categorical
+from gpuslab.sources.annotations import class_names, is_categorical
 from gpuslab.sources.detect import files_and_keys
 from gpuslab.sources.meaning import default_fill, follows_default_fill, meaning_of
 from gpuslab.sources.missing import MissingCheck
@@ -183,6 +183,9 @@ def _chosen(
             if not isinstance(view, View) and key not in numbers:
                 lost.append(f"{key}: {view}")
                 continue
+            if len(paths) > 1 and key and posixpath.basename(key) == "categories" and f"{key[:-10]}codes" in found:
+                lost.append(f"{key}: their union is the attribute 'classes' of the codes")
+                continue
             stem = "data" if is_shards else Path(without_secrets(str(source))).stem.replace("*", "") or "data"
             is_alone = len(found) == 1 and (is_shards or len(sources) == 1)
             key = output.key or ("" if is_alone and not key and output.format != "hdf5" else key or stem)
@@ -262,6 +265,8 @@ def _carry_attributes(view: View, key: str, output: Output, is_shuffled: bool, l
         is_there = key and f"/{key}".startswith(f"/{group}".rstrip("/") + "/")
         _copy_attributes(attributes, output, group, f"the group /{group}", outdated if is_there else attributes, lost)
     _copy_attributes(details.attributes, output, key, view.source.name, outdated, lost)
+    if is_categorical(details):  # whose names are text, and so aren't copied
+        _copy_attributes({"classes": class_names(details, view.source.name)}, output, key, view.source.name, (), lost)
     # No reader takes the largest unsigned number for a gap outside netCDF, unless it is told.
     is_unsigned = view.dtype == view.source.dtype and view.dtype.kind == "u"
     if is_unsigned and follows_default_fill(details, view.dtype) and details.has_known_gaps():

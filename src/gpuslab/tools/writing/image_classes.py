@@ -21,7 +21,7 @@ _PARTS = {
 
 def require_no_parts(folder: str, names: list[str]) -> None:
     """Refuses subfolders that are the parts of a dataset. A class "train" among other vehicles is none."""
-    words = [_PARTS.intersection(re.split(r"[^a-z]+", name.lower())) for name in names]
+    words = [_PARTS.intersection(re.split(r"(?:set|data)?(?:[^a-z]+|$)", name.lower())) for name in names]
     kinds = set().union(*words)
     if len(kinds) > len(names) / 2 or (len(kinds) > 1 and all(words)):
         example = os.path.join(folder, next(name for name, found in zip(names, words) if found))

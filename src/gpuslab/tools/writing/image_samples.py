@@ -48,6 +48,8 @@ def _only_page(tiff: Any) -> Any:
     """Thumbnails, the levels of a pyramid and masks are no pages of their own."""
     pages = [page for page in tiff.pages if not (page.is_reduced or page.is_mask)] or [tiff.pages[0]]
     count = max(sum(page.imagedepth for page in pages), (tiff.imagej_metadata or {}).get("images", 1))
+    if tiff.is_shaped:  # tifffile's own stacks may have one directory for all pages
+        count = max(count, tiff.series[0].size // pages[0].size)
     if count > 1:
         raise OSError(f"it has {count:,} pages, and a row is one image. Save each page as a file")
     return pages[0]
@@ -74,7 +76,10 @@ def deep_samples(file: BinaryIO, format: str | None) -> Picture | None:
 
     decode = {"PNG": imagecodecs.png_decode, "JPEG2000": imagecodecs.jpeg2k_decode, "AVIF": imagecodecs.avif_decode}
     values = np.atleast_3d(decode.get(format, _netpbm_decode)(content + file.read()))
-    return _on_white(Picture(values, depth_of(values.dtype, bits)))
+    depth = depth_of(values.dtype, bits)
+    if (header := _NETPBM_HEADER.match(content)) and (white := int(header[4])) != depth.white:
+        depth = depth._replace(name=f"values up to {white:,}", white=white)
+    return _on_white(Picture(values, depth))
 
 
 def _bits(content: bytes, format: str) -> int:
@@ -103,5 +108,7 @@ def _on_white(picture: Picture, is_premultiplied: bool = False) -> Picture:
         colours, opacity = values[..., :-1], values[..., -1:] / depth.white
         values = (colours if is_premultiplied else colours * opacity) + depth.white * (1 - opacity)
         values = values if depth.dtype == "float32" else values.round().clip(0, depth.white)
+    if values.dtype.kind in "iu" and values.itemsize > 2 and (values.astype(np.float32) != values).any():
+        raise OSError("it has integers that float32 would round. Write it with gpuslab.create")
     with np.errstate(over="raise"):
         return Picture(values.astype(depth.dtype, copy=False), depth)
