@@ -16,7 +16,7 @@ import urllib.parse
 
 import s3fs
 
-from gpuslab.sources import retries
+from gpuslab.sources.storage.remote import retries
 
 KEY, SECRET = "dummy-key", "dummy-secret"
 

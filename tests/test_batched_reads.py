@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gpuslab
-from gpuslab.sources import batched_reads
+from gpuslab.sources.storage import batched_reads
 from tests.support import assert_same, sample, write_npy
 
 X = sample((6000, 300))

@@ -12,7 +12,7 @@ import pytest
 
 import gpuslab
 from gpuslab import GpuslabError
-from gpuslab.sources import folder_watch, versions
+from gpuslab.sources.storage import folder_watch, versions
 from tests.support import FORMATS, assert_same, sample, write_npy, write_zarr2
 
 X, OTHER = sample((60, 5, 4)), sample((60, 5, 4), seed=1)

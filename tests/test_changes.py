@@ -71,7 +71,7 @@ def read_only(array):
 
 
 def test_what_pays_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr("gpuslab.loader.changes._remember", None)
+    monkeypatch.setattr("gpuslab.epochs.changes._remember", None)
     path, ids = write_npy(tmp_path, X), read_only(np.arange(N))
     marked = read_only(X.copy()), read_only(X.copy().reshape(N, 2, 5)[:, 0])
     for data in (path, np.load(path, mmap_mode="r"), *marked):

@@ -8,7 +8,7 @@ import pytest
 
 import gpuslab
 from gpuslab.device.backends.cpu import Backend
-from gpuslab.device.ledger import Allowance, Need, ledger
+from gpuslab.device.ledger import Allowance, SlabSpec, ledger
 
 MiB = 2**20
 
@@ -37,7 +37,7 @@ class Memory:
 
 class Slab:
     def __init__(self, device, mib, allowance=None):
-        need = Need(mib * 1024, (1024,), np.dtype("uint8"))
+        need = SlabSpec(mib * 1024, (1024,), np.dtype("uint8"))
         self.entry = ledger().add(
             self, device, need, allowance or Allowance(), lambda _, p: Memory(device, p.slab_bytes)
         )

@@ -10,7 +10,7 @@ import pytest
 
 import gpuslab
 from gpuslab import GpuslabError
-from gpuslab.sources.files import OpenFile
+from gpuslab.sources.storage.files import OpenFile
 from tests.support import assert_same, sample, write_npz
 
 X = sample((600, 10))

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import gpuslab
+from gpuslab.array import points
 from gpuslab.columns import read_jobs
-from gpuslab.loader import points
-from gpuslab.sources import npz, parts
-from gpuslab.sources.files import OpenFile
+from gpuslab.sources.formats import npz, parts
+from gpuslab.sources.storage.files import OpenFile
 from tests.support import (
     FORMATS,
     Spent,
@@ -149,7 +149,7 @@ def test_bytes_read_are_those_of_the_system_calls(tmp_path, monkeypatch):
     array = gpuslab.open(write_npy(tmp_path, sample((64, 128, 128))))
     small = gpuslab.open(write_npz(tmp_path, sample((5000, 100))))
     calls, read_into = [], OpenFile.read_into
-    monkeypatch.setattr("gpuslab.sources.batched_reads._CALLS", None)  # so that each read is a call to count
+    monkeypatch.setattr("gpuslab.sources.storage.batched_reads._CALLS", None)  # so that each read is a call to count
     monkeypatch.setattr(OpenFile, "read_into", lambda *given: calls.append(len(given[1])) or read_into(*given))
     for read, n_calls in ((lambda: array[:, :8, :8], 64), (lambda: array[3, ::2, 5], 1), (lambda: small[:4000, 3], 1)):
         spent, calls[:] = Spent(), []

@@ -12,8 +12,8 @@ import pytest
 import scipy.sparse
 
 import gpuslab
-from gpuslab.loader import copied_rows, private_copy, snapshot
-from gpuslab.loader.private_copy import PrivateCopy
+from gpuslab.array import copied_rows, private_copy, snapshot
+from gpuslab.array.private_copy import PrivateCopy
 from tests.support import FORMATS, Spent, assert_same, sample, write_npy
 
 X = sample((40, 6))

@@ -15,7 +15,7 @@ import zarr
 
 import gpuslab
 from gpuslab import GpuslabError
-from gpuslab.sources import s3_objects
+from gpuslab.sources.storage.remote import s3_objects
 from tests import servers, support
 from tests.support import FORMATS, assert_same, command_line, run_python, sample, slow
 

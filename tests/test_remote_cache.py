@@ -14,7 +14,7 @@ import pytest
 import gpuslab
 from gpuslab import runtime
 from gpuslab.io.workers import Task
-from gpuslab.sources import cached_file, disk_cache
+from gpuslab.sources.storage.remote import cached_file, disk_cache
 from tests import servers
 from tests.support import (
     FORMATS,

@@ -23,7 +23,7 @@ import zarr
 import gpuslab
 from gpuslab import GpuslabError
 from gpuslab.io import workers
-from gpuslab.sources import retries
+from gpuslab.sources.storage.remote import retries
 from tests import servers, support
 from tests.support import FORMATS, LITTLE, assert_same, codec, sample, slow
 

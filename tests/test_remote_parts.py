@@ -6,7 +6,7 @@ import pytest
 import gpuslab
 from tests.servers import WebServer
 from tests.support import Spent, assert_same, examples, write_hdf5, write_npy, write_npz
-from tests.test_numpy_files import X, damaged, epoch, names_in, saved, warning_of, written
+from tests.test_numpy_files import X, damaged, epoch, names_in, refusal_of, saved, written
 from tests.test_parts import SMALL, check_random_indexes, small_limits  # noqa: F401
 
 
@@ -36,7 +36,7 @@ def test_a_corner_takes_a_few_small_requests(tmp_path, server, write):
 
 def test_saved_twice(tmp_path, server):
     written(tmp_path / "x.npy", saved(X[:200], X[200:]))
-    assert_same(gpuslab.open(names_in(warning_of(f"{server.url}/x.npy", X[:200]))[0]), X)
+    assert_same(gpuslab.open(names_in(refusal_of(f"{server.url}/x.npy"))[0]), X)
 
 
 @pytest.mark.parametrize("read", [np.asarray, epoch])

@@ -9,7 +9,7 @@ import pytest
 
 import gpuslab
 from gpuslab import GpuslabError, GpuslabWarning
-from gpuslab.loader import contents as info
+from gpuslab.array import contents as info
 from tests.support import LITTLE, assert_same, codec, command_line, sample, write_zarr2, write_zarr3
 from tests.test_zarr_codecs import GZIP, edit, needs_shards, sharded
 

@@ -8,18 +8,18 @@ from gpuslab.errors import GpuslabError, GpuslabWarning
 
 if TYPE_CHECKING:
     from gpuslab.api import load, open
+    from gpuslab.array.contents import info
+    from gpuslab.array.sequences import sequences
+    from gpuslab.array.windows import windows
+    from gpuslab.checkpoint.checkpoint import Checkpoint
     from gpuslab.common.counters import stats
     from gpuslab.common.settings import configure
     from gpuslab.diagnosis.diagnose import diagnose
+    from gpuslab.epochs.batches import batches
     from gpuslab.graph.estimate.functions import estimate, max_batch_size, reserve
-    from gpuslab.graph.feed import Feed
-    from gpuslab.loader.batches import batches
-    from gpuslab.loader.contents import info
-    from gpuslab.loader.sequences import sequences
-    from gpuslab.loader.windows import windows
+    from gpuslab.graph.feed.feed import Feed
     from gpuslab.tools.calculator import plan
     from gpuslab.tools.writing.writer import create
-    from gpuslab.training.checkpoint import Checkpoint
 
 __version__ = "0.1.0"
 __all__ = [
@@ -44,22 +44,22 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Checkpoint": "training.checkpoint",
-    "Feed": "graph.feed",
-    "batches": "loader.batches",
+    "Checkpoint": "checkpoint.checkpoint",
+    "Feed": "graph.feed.feed",
+    "batches": "epochs.batches",
     "configure": "common.settings",
     "create": "tools.writing.writer",
     "diagnose": "diagnosis.diagnose",
     "estimate": "graph.estimate.functions",
-    "info": "loader.contents",
+    "info": "array.contents",
     "load": "api",
     "max_batch_size": "graph.estimate.functions",
     "open": "api",
     "plan": "tools.calculator",
     "reserve": "graph.estimate.functions",
-    "sequences": "loader.sequences",
+    "sequences": "array.sequences",
     "stats": "common.counters",
-    "windows": "loader.windows",
+    "windows": "array.windows",
 }
 
 

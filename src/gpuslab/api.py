@@ -6,17 +6,17 @@ import functools
 import inspect
 from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, NoReturn, Sequence
 
+from gpuslab.array.lazy import LazyArray
+from gpuslab.array.opening import may_lack_chunks, open_view
 from gpuslab.common.arguments import require_known
 from gpuslab.common.sizes import Size, parse_size
 from gpuslab.errors import NoKeysError, WrongTypeError
 from gpuslab.framework import choose
-from gpuslab.loader.lazy import LazyArray
-from gpuslab.loader.opening import may_lack_chunks, open_view
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
-    from gpuslab.graph.variable import SharedDataset
+    from gpuslab.graph.variable.shared import SharedDataset
 
 
 def open(
@@ -121,13 +121,13 @@ def load(
             view, name = opened(), _given_once("name", second, name)
     limit = None if memory is None else parse_size(memory, "memory")
     choose("gpuslab.load", backend)
-    from gpuslab.graph.manners import Manners, is_host
-    from gpuslab.graph.variable import dataset_variable
+    from gpuslab.graph.variable.options import SharedOptions, is_host
+    from gpuslab.graph.variable.shared import dataset_variable
 
     if dtype is not None:
-        manners = Manners(allow_downcast=True, on_host=is_host(target))
+        manners = SharedOptions(allow_downcast=True, on_host=is_host(target))
     else:
-        manners = Manners(strict and not may_lack_chunks(view), allow_downcast, is_host(target))
+        manners = SharedOptions(strict and not may_lack_chunks(view), allow_downcast, is_host(target))
     return dataset_variable(view, name, broadcastable, limit, manners)
 
 

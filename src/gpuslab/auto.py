@@ -15,13 +15,13 @@ else:
     from gpuslab.framework.arrival import when_imported
 
     def _map_large_files(numpy: Any) -> None:
-        from gpuslab.sources.large_npy import mapping_large_files, sparing_mapped_files
+        from gpuslab.sources.opening.large_npy import mapping_large_files, sparing_mapped_files
 
         numpy.load, numpy.save = mapping_large_files(numpy.load), sparing_mapped_files(numpy.save)
 
     def _take_over(name: str) -> None:
         framework.choose("gpuslab.auto", name)
-        importlib.import_module("gpuslab.graph.automatic")
+        importlib.import_module("gpuslab.graph.variable.automatic")
 
     when_imported(["numpy"], lambda name: _map_large_files(sys.modules[name]))
     when_imported(framework.NAMES, _take_over)

@@ -7,46 +7,44 @@ from __future__ import annotations
 
 import importlib
 import sys
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any, TypeVar
 
 Pickled = TypeVar("Pickled")
 
 # Today's module, the module that version 0.1's pickles name if that is another, and the names in it.
 _HOMES = [
+    ("array.contents", None, "Contents Entry"),
+    ("array.lazy", "arrays.lazy", "LazyArray"),
+    ("array.lazy", None, "BorrowedValue"),
+    ("array.private_copy", None, "PrivateCopy"),
+    ("array.reductions", "arrays.reductions", "Description"),
+    ("array.sequences", "arrays.sequences", "Sequences"),
     ("columns.dense", None, "DenseColumn"),
     ("columns.ragged", "reading.elements", "InOneArray OneByOne RaggedColumn"),
-    ("columns.window_layout", None, "Places"),
+    ("columns.window_layout", None, "LocalityKey"),
     ("common.counters", "counters", "Stats"),
     ("device.ledger", None, "Allowance"),
     ("diagnosis.diagnose", None, "Diagnosis"),
-    ("graph.containers", None, "DatasetContainer"),
-    ("graph.dataset", None, "Dataset"),
-    ("graph.debug_values", None, "DatasetTag"),
+    ("epochs.batches", "arrays.batches", "batches"),
+    ("epochs.fingerprints", None, "Fingerprint _Reopener _reopen_windows"),
     ("graph.estimate.report", None, "Allocation Estimate"),
     ("graph.estimate.stand_ins", None, "BatchSize Staged zero"),
-    ("graph.index_variable", None, "filter_index"),
-    ("graph.lazy_ops", None, "ConstantSlice Data LazySubtensor"),
-    ("graph.manners", None, "Manners"),
-    ("graph.piece_size", None, "PieceSize"),
-    ("graph.piecewise", None, "Pass Piecewise Result"),
-    ("graph.reshapes", None, "Cover Cut"),
-    ("graph.slab_ops", None, "DataShape Fetch FetchRun FetchWhole"),
-    ("graph.statistics", None, "Remembered"),
-    ("graph.steps", None, "Matches RowNumbers"),
-    ("graph.turned", None, "Fold Turn Turned"),
-    ("graph.twins", None, "LazyAdvancedSubtensor LazyBooleanSubtensor LazyShape LazyTake"),
-    ("graph.uploads", None, "AwaitUploads"),
-    ("graph.variable", None, "DatasetVariable new_shared_dataset"),
-    ("loader.batches", "arrays.batches", "batches"),
-    ("loader.contents", None, "Contents Entry"),
-    ("loader.fingerprints", None, "Fingerprint _Reopener _reopen_windows"),
-    ("loader.lazy", "arrays.lazy", "LazyArray"),
-    ("loader.lazy", None, "BorrowedValue"),
-    ("loader.private_copy", None, "PrivateCopy"),
-    ("loader.reductions", "arrays.reductions", "Description"),
-    ("loader.sequences", "arrays.sequences", "Sequences"),
+    ("graph.feed.index_variable", None, "filter_index"),
+    ("graph.ops.lazy_ops", "graph.lazy_ops", "ConstantSlice Data LazySubtensor"),
+    ("graph.ops.reshapes", "graph.reshapes", "SourceRows TakeReshaped"),
+    ("graph.ops.slab_ops", "graph.slab_ops", "DataShape Fetch FetchRun FetchWhole"),
+    ("graph.ops.steps", "graph.steps", "Matches RowNumbers"),
+    ("graph.ops.twins", "graph.twins", "LazyAdvancedSubtensor LazyBooleanSubtensor LazyShape LazyTake"),
+    ("graph.ops.uploads", None, "AwaitUploads"),
+    ("graph.reduce.piece_size", None, "PieceSize"),
+    ("graph.reduce.piecewise", None, "Pass Piecewise Result"),
+    ("graph.reduce.statistics", None, "ResultCache"),
+    ("graph.variable.containers", None, "DatasetContainer"),
+    ("graph.variable.dataset", "graph.dataset", "Dataset"),
+    ("graph.variable.debug_values", "graph.debug_values", "DatasetTag"),
+    ("graph.variable.options", None, "SharedOptions"),
+    ("graph.variable.shared", None, "DatasetVariable new_shared_dataset"),
+    ("graph.variable.transposed", None, "BatchAxis SetReshape TransposedDataset"),
     ("planning.plan", None, "Array Card"),
     ("sampling.bucket_sampler", "arrays.ragged", "BucketSampler"),
     ("sampling.buckets", "schedule.buckets", "Buckets DrawnBuckets"),
@@ -54,26 +52,36 @@ _HOMES = [
     ("sampling.epoch_sampler", "arrays.itinerary", "Position Sampler"),
     ("sampling.order", "schedule.order", "Blocking Order"),
     ("sources.absent", None, "withheld"),
-    ("sources.composite", None, "Picked"),
-    ("sources.fields", None, "FieldSource"),
-    ("sources.foreign", None, "ForeignSource"),
-    ("sources.joined", None, "Joined"),
-    ("sources.memory", None, "MemorySource _map_again"),
-    ("sources.open_in_turn", None, "OpenInTurn _from_recipes"),
+    ("sources.formats.foreign", "sources.foreign", "ForeignSource"),
+    ("sources.formats.ndarray", "sources.memory", "MemorySource _map_again"),
+    ("sources.formats.sliceable", "sources.sliceable", "SliceableSource"),
+    ("sources.formats.sparse", None, "ScipyMatrix SparseMatrix"),
+    ("sources.formats.variables", None, "VariableSource"),
+    ("sources.opening.open_in_turn", None, "OpenInTurn _from_recipes"),
     ("sources.options", None, "Location Options"),
-    ("sources.sliceable", None, "SliceableSource"),
-    ("sources.sparse", None, "ScipyMatrix SparseMatrix"),
-    ("sources.unpacking", None, "Unpacked"),
-    ("sources.variables", None, "VariableSource"),
     ("sources.view", None, "View _reopen"),
-    ("sources.windows", None, "Corners Grid Windows"),
+    ("sources.wrappers.composite", "sources.composite", "Picked"),
+    ("sources.wrappers.fields", "sources.fields", "FieldSource"),
+    ("sources.wrappers.joined", None, "Joined"),
+    ("sources.wrappers.unpacking", None, "Unpacked"),
+    ("sources.wrappers.windows", None, "Corners Grid Windows"),
     ("tools.calculator", "calculator", "Plan"),
 ]
-_RENAMED = {"Itinerary": "Sampler", "RaggedItinerary": "BucketSampler"}
+_RENAMED = {
+    "Itinerary": "Sampler",
+    "RaggedItinerary": "BucketSampler",
+    "Cover": "SourceRows",
+    "Cut": "TakeReshaped",
+    "Fold": "SetReshape",
+    "Manners": "SharedOptions",
+    "Places": "LocalityKey",
+    "Remembered": "ResultCache",
+    "Turn": "BatchAxis",
+    "Turned": "TransposedDataset",
+}
 
 _HOME_OF = {name: home for home, _, names in _HOMES for name in names.split()}
-_OLD_MODULES = {f"gpuslab.{name}" for _, old, _ in _HOMES if old for name in (old, old.split(".")[0])}
-_OLD_MODULES.add("gpuslab.reading.changes")
+_OLD_MODULES = ["arrays", "reading", "reading.changes", "schedule", *(old for _, old, _ in _HOMES if old)]
 
 
 def stable_name(pickled: Pickled) -> Pickled:
@@ -96,18 +104,5 @@ class _Unused:
     """Stands for what version 0.1 kept in a `batches`, and nothing reads any more."""
 
 
-class _OldModules:
-    """Lets `pickle` import the modules that have moved."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self, is_package=True) if name in _OLD_MODULES else None  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = __getattr__
-
-
-# First, since an upgraded checkout may still have the old folders, which Python would take for packages.
-sys.meta_path.insert(0, _OldModules())
+# `pickle` finds this module under the names of those that have moved.
+sys.modules.update({f"gpuslab.{name}": sys.modules[__name__] for name in _OLD_MODULES})

@@ -13,8 +13,8 @@ from gpuslab.common.rows import as_vector
 from gpuslab.common.sizes import MiB, Size
 from gpuslab.display.drawing import Figure, drawing
 from gpuslab.display.html import BLUE, GREEN, ORANGE, RED
+from gpuslab.epochs.loop import Epochs
 from gpuslab.errors import WrongTypeError
-from gpuslab.loader.epochs import Epochs
 from gpuslab.sampling.bucket_sampler import BucketSampler
 from gpuslab.sampling.epoch_sampler import Position
 from gpuslab.sampling.streams import subset_of

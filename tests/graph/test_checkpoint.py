@@ -306,7 +306,7 @@ def test_an_interrupt_before_the_first_step_adds_no_step(tmp_path, n_trained, ev
 def test_under_open_mpi_sigterm_saves_without_waiting_for_a_step(tmp_path):
     program = """
         import os, signal, sys, time, gpuslab
-        from gpuslab.training import termination
+        from gpuslab.checkpoint import termination
         termination._WAIT_FOR_A_STEP = 600
         checkpoint = gpuslab.Checkpoint(sys.argv[1], [])
         checkpoint.step()

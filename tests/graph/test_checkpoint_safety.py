@@ -273,7 +273,7 @@ def started(program, *arguments, **variables):
 
 TERMINATED = """
     import os, signal, sys, time
-    from gpuslab.training import termination
+    from gpuslab.checkpoint import termination
     from tests.graph.test_checkpoint_safety import Run
     termination._WAIT_FOR_A_STEP = termination._WAIT_INSIDE_A_STEP = 0.1
     directory, place, slabs = sys.argv[1:]
@@ -307,7 +307,7 @@ def test_sigterm_where_no_step_follows(tmp_path, unbroken, place, slabs, n_batch
 def test_sigterm_ends_a_job_that_swallows_the_exit_and_saves_its_latest_checkpoint_only(tmp_path):
     program = """
         import os, signal, sys, time, gpuslab
-        from gpuslab.training import termination
+        from gpuslab.checkpoint import termination
         termination._WAIT_FOR_A_STEP = termination._WAIT_FOR_THE_EXIT = 0.1
         *earlier, latest = [gpuslab.Checkpoint(sys.argv[1], []) for _ in range(3)]
         for checkpoint in [*earlier, latest]:

@@ -375,7 +375,7 @@ def test_an_array_whose_slab_takes_its_share_back_from_the_other(tmp_path):
 def test_an_interrupt_while_a_transformed_batch_is_compared(monkeypatch):
     feed = gpuslab.Feed(IDS, X.copy(), transform=lambda ids, x, rng: (ids, x), **SMALL)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("gpuslab.loader.changes.read_samples", lambda *arguments: signal.raise_signal(signal.SIGINT))
+        patch.setattr("gpuslab.epochs.changes.read_samples", lambda *arguments: signal.raise_signal(signal.SIGINT))
         list(feed)
     assert_serves(feed, gpuslab.batches(IDS, X, **SMALL))
 

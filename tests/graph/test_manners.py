@@ -154,7 +154,7 @@ class TestGetValue:
             assert_same(one_pass(slicer(loaded)), v.copy())
 
     def test_a_held_array_is_not_kept_on_the_device(self, monkeypatch):
-        monkeypatch.setattr("gpuslab.loader.snapshot._COPIED_UP_TO", 0)
+        monkeypatch.setattr("gpuslab.array.snapshot._COPIED_UP_TO", 0)
         x = gpuslab.load(data := X.copy(), memory=X.nbytes)
         rows = slicer(x)
         for _ in range(3):

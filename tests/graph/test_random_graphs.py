@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gpuslab
-from gpuslab.graph.piece_size import PieceSize
+from gpuslab.graph.reduce.piece_size import PieceSize
 from tests.graph.framework import DEVICE, IS_THEANO, T, change_flags, theano
 from tests.graph.random_graphs import Exact, Smooth
 from tests.support import examples, read_only

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import gpuslab
-from gpuslab.graph.totals import ARGMAX, Total
-from gpuslab.loader import snapshot
+from gpuslab.array import snapshot
+from gpuslab.graph.reduce.totals import ARGMAX, Total
 from tests.graph.framework import DEVICE, IS_THEANO, T, change_flags, ifelse, scan, softmax, theano, theano_only
 from tests.support import Spent, assert_same, sample, slow
 

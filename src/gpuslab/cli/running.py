@@ -65,6 +65,6 @@ def run(command: tuple[str, ...], **options: Any) -> int:
       gpuslab run -- python train.py
       gpuslab run --wait-for 6GiB --restarts 10 -- python train.py --epochs 90
     """
-    from gpuslab.training.supervisor import supervise
+    from gpuslab.run.supervisor import supervise
 
     return supervise(command, **options)

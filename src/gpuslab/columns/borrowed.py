@@ -9,8 +9,8 @@ import numpy as np
 from gpuslab.columns.chunks import is_foreign
 from gpuslab.columns.column import Column
 from gpuslab.common.sizes import KiB, MiB
-from gpuslab.sources.derived import Derived
-from gpuslab.sources.memory import aliases_under, array_under, is_writable
+from gpuslab.sources.formats.ndarray import aliases_under, array_under, is_writable
+from gpuslab.sources.wrappers.derived import Derived
 
 _CALL_BYTES = 64 * KiB  # take as long to decode as one call of another library does
 _CHEAP_BYTES = MiB

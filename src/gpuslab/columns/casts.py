@@ -8,8 +8,8 @@ import numpy as np
 
 from gpuslab.common.rows import Rows
 from gpuslab.errors import ArgumentError
-from gpuslab.sources.missing import MissingCheck
 from gpuslab.sources.view import View
+from gpuslab.sources.wrappers.missing import MissingCheck
 
 
 def converted(view: View, values: np.ndarray, stored_rows: Rows) -> np.ndarray:

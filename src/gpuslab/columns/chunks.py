@@ -15,7 +15,7 @@ from gpuslab.common import counters, settings
 from gpuslab.common.sizes import format_size
 from gpuslab.errors import TooLargeError
 from gpuslab.runtime import owned
-from gpuslab.sources.foreign import ForeignSource
+from gpuslab.sources.formats.foreign import ForeignSource
 from gpuslab.sources.protocol import ChunkSource, Source
 
 # Of host_memory, at most. The rest is for the buffer pool.

@@ -13,7 +13,7 @@ from gpuslab.sources.view import View
 Job = Callable[[], None]
 
 
-class Sharing(NamedTuple):
+class CompactSize(NamedTuple):
     """The size of samples that a shuffle holds in fewer bytes than they have, since they overlap or are sparse."""
 
     n_rows: int
@@ -42,10 +42,10 @@ class Layout(NamedTuple):
     band_rows: int  # rows that are decoded together
     band_offset: int  # the first row that starts a band
     in_ram: bool  # or as good for a shuffle
-    sharing: Sharing | None = None
+    sharing: CompactSize | None = None
 
 
-class Held(Protocol):
+class ShuffleBuffer(Protocol):
     """Some rows on their way into RAM."""
 
     def jobs(self) -> Iterable[Job]: ...

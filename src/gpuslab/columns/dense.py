@@ -12,9 +12,9 @@ from gpuslab.columns.read_jobs import read_jobs
 from gpuslab.common.cached import cached_property
 from gpuslab.common.rows import Rows
 from gpuslab.pickles import stable_name
-from gpuslab.sources.derived import Derived
-from gpuslab.sources.sparse import is_sparse
+from gpuslab.sources.formats.sparse import is_sparse
 from gpuslab.sources.view import View
+from gpuslab.sources.wrappers.derived import Derived
 
 
 @stable_name

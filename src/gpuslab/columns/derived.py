@@ -6,13 +6,13 @@ from typing import Iterable
 
 import numpy as np
 
-from gpuslab.columns.column import Held, Job, Layout
+from gpuslab.columns.column import Job, Layout, ShuffleBuffer
 from gpuslab.common.rows import Rows
-from gpuslab.sources.folded import Folded
-from gpuslab.sources.joined import Joined
-from gpuslab.sources.sparse import is_sparse
+from gpuslab.sources.formats.sparse import is_sparse
 from gpuslab.sources.view import View
-from gpuslab.sources.windows import Windows
+from gpuslab.sources.wrappers.folded import Folded
+from gpuslab.sources.wrappers.joined import Joined
+from gpuslab.sources.wrappers.windows import Windows
 
 
 class Reader:
@@ -30,7 +30,7 @@ class Reader:
     def layout(self) -> Layout:
         return Layout(self.view.row_bytes, 1, 0, self.view.in_ram)
 
-    def hold(self, stored_rows: np.ndarray, memory: np.ndarray) -> Held:
+    def hold(self, stored_rows: np.ndarray, memory: np.ndarray) -> ShuffleBuffer:
         """Only where the layout has a `sharing`. Rows that these bytes have no room for are read when gathered."""
         raise NotImplementedError
 

@@ -12,7 +12,7 @@ from gpuslab.columns.column import Job
 from gpuslab.columns.derived import Reader
 from gpuslab.columns.read_jobs import ROW_JOB_BYTES, read_now
 from gpuslab.common.rows import Rows, as_vector, runs_of
-from gpuslab.sources.folded import Folded
+from gpuslab.sources.wrappers.folded import Folded
 
 
 class FoldedReader(Reader):

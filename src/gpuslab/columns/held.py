@@ -7,14 +7,14 @@ from typing import Iterable
 import numpy as np
 
 from gpuslab.columns.casts import converted
-from gpuslab.columns.column import Column, Held, Job, array_in
+from gpuslab.columns.column import Column, Job, ShuffleBuffer, array_in
 from gpuslab.columns.dense import DenseColumn
 from gpuslab.columns.derived import reader_of
 from gpuslab.common.rows import as_vector, pick, simplified
 from gpuslab.sources.view import View
 
 
-def hold(column: Column, rows: np.ndarray, memory: np.ndarray, keep_chunks: bool) -> Held:
+def hold(column: Column, rows: np.ndarray, memory: np.ndarray, keep_chunks: bool) -> ShuffleBuffer:
     """`rows` ascend, and `memory` is bytes."""
     if column.layout.sharing is None:
         return _AsRows(column, rows, memory, keep_chunks)

@@ -11,7 +11,7 @@ from gpuslab.columns.column import Job
 from gpuslab.columns.derived import Reader
 from gpuslab.columns.read_jobs import read_jobs, read_now
 from gpuslab.common.rows import Rows, as_slice, as_vector, groups, is_run
-from gpuslab.sources.joined import Joined
+from gpuslab.sources.wrappers.joined import Joined
 
 
 class JoinedReader(Reader):

@@ -30,15 +30,15 @@ from gpuslab.common.rows import (
 )
 from gpuslab.common.sizes import KiB, MiB
 from gpuslab.errors import AbsentDataError, GpuslabError, UnreadableError
-from gpuslab.sources.axes import is_rows_permuted
-from gpuslab.sources.composite import Composite, Leg
-from gpuslab.sources.derived import Derived
-from gpuslab.sources.fields import FieldSource
-from gpuslab.sources.flat import RowMajorFile
-from gpuslab.sources.parts import TILE_BYTES, PartReader, part_reader
+from gpuslab.sources.formats.flat import RowMajorFile
+from gpuslab.sources.formats.parts import TILE_BYTES, PartReader, part_reader
+from gpuslab.sources.formats.sliceable import SliceableSource
 from gpuslab.sources.protocol import ChunkSource, RowSource
-from gpuslab.sources.sliceable import SliceableSource
 from gpuslab.sources.view import View
+from gpuslab.sources.wrappers.axes import is_rows_permuted
+from gpuslab.sources.wrappers.composite import Composite, ShardRead
+from gpuslab.sources.wrappers.derived import Derived
+from gpuslab.sources.wrappers.fields import FieldSource
 
 ROW_JOB_BYTES = 4 * MiB
 # A large request has larger jobs, since each costs some work under the GIL.
@@ -121,25 +121,29 @@ def naming_failures(view: View, stored_rows: Rows) -> Iterator[None]:
 def _composite_jobs(view: View, source: Composite, stored_rows: Rows, out: np.ndarray, keep: bool) -> Iterator[Job]:
     band = source.chunks[0] if source.chunks else 1
     step = band * max(1, ROW_JOB_BYTES // (band * math.prod(source.shape[1:]) * source.dtype.itemsize))
-    for leg in source.route(stored_rows):
-        for _, some, _ in split_by_block(leg.rows, step):
-            chosen = range(len(leg.rows))[some] if isinstance(some, slice) else some
-            part = Leg(leg.source, pick(leg.rows, chosen), simplified(pick(leg.positions, chosen)))
+    for shard_read in source.split_by_shard(stored_rows):
+        for _, some, _ in split_by_block(shard_read.rows, step):
+            chosen = range(len(shard_read.rows))[some] if isinstance(some, slice) else some
+            part = ShardRead(
+                shard_read.source, pick(shard_read.rows, chosen), simplified(pick(shard_read.positions, chosen))
+            )
             yield partial(_read_leg, view, pick(stored_rows, part.positions), part, out, keep)
 
 
-def _read_leg(view: View, stored_rows: Rows, leg: Leg, out: np.ndarray, keep: bool) -> None:
+def _read_leg(view: View, stored_rows: Rows, shard_read: ShardRead, out: np.ndarray, keep: bool) -> None:
     with naming_failures(view, stored_rows):
-        source = leg.source()
+        source = shard_read.source()
     there = dataclasses.replace(view, source=source, axes=(range(source.shape[0]), *view.axes[1:]))
-    in_place = isinstance(leg.positions, range)
+    in_place = isinstance(shard_read.positions, range)
     block = (
-        out[as_slice(cast(range, leg.positions))] if in_place else np.empty((len(leg.rows), *out.shape[1:]), out.dtype)
+        out[as_slice(cast(range, shard_read.positions))]
+        if in_place
+        else np.empty((len(shard_read.rows), *out.shape[1:]), out.dtype)
     )
-    for job in read_jobs(there, leg.rows, block, keep):
+    for job in read_jobs(there, shard_read.rows, block, keep):
         job()
     if not in_place:
-        out[leg.positions] = block
+        out[shard_read.positions] = block
 
 
 def _derived_jobs(view: View, stored_rows: Rows, out: np.ndarray, keep: bool) -> Iterator[Job]:

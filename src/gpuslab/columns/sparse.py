@@ -10,7 +10,7 @@ from typing import Any, Iterator, cast
 import numpy as np
 
 from gpuslab.columns import chunks
-from gpuslab.columns.column import Job, Layout, Sharing, array_in
+from gpuslab.columns.column import CompactSize, Job, Layout, array_in
 from gpuslab.columns.derived import Reader
 from gpuslab.columns.read_jobs import ROW_JOB_BYTES, naming_failures, read_now
 from gpuslab.columns.sparse_entries import REMOTE_GAP_BYTES, extents, make_all_dense, make_dense, read_entries
@@ -18,9 +18,9 @@ from gpuslab.common import settings
 from gpuslab.common.rows import Rows, as_vector, sorting_order
 from gpuslab.common.sizes import KiB, format_size
 from gpuslab.errors import warn_once
-from gpuslab.sources.composite import Composite, Leg
-from gpuslab.sources.sparse import SparseMatrix
+from gpuslab.sources.formats.sparse import SparseMatrix
 from gpuslab.sources.view import View
+from gpuslab.sources.wrappers.composite import Composite, ShardRead
 
 # These decide the default order, so they stay as they are.
 _ROW_BYTES = 16  # to note where a held row lies
@@ -47,7 +47,7 @@ class SparseReader(Reader):
             return super().layout()
         block_rows = math.ceil(max(_BLOCK_BYTES, _BLOCK_CHUNKS * self._chunk_bytes) / self._row_bytes)
         lone_bytes = math.ceil(2 * self._row_bytes)  # chosen rows may be fuller than the average
-        sharing = Sharing(self.view.shape[0], self._row_bytes, 0, lone_bytes, block_rows, _FEWEST_BLOCKS)
+        sharing = CompactSize(self.view.shape[0], self._row_bytes, 0, lone_bytes, block_rows, _FEWEST_BLOCKS)
         return super().layout()._replace(sharing=sharing)
 
     def jobs(self, stored_rows: Rows, out: np.ndarray, keep_chunks: bool) -> Iterator[Job]:
@@ -101,13 +101,17 @@ class SparseReader(Reader):
         self._warn_of_large_chunks()
         return _HeldEntries(self, stored_rows, memory)
 
-    def legs(self, rows: np.ndarray) -> Iterator[Leg]:
+    def shard_reads(self, rows: np.ndarray) -> Iterator[ShardRead]:
         """The matrices that hold these rows, which are in order, in parts of a job's size."""
         source: Any = self.view.source
-        whole = source.route(rows) if isinstance(source, Composite) else [Leg(lambda: source, rows, range(len(rows)))]
-        for leg in whole:
-            for part in self.cuts(as_vector(leg.rows), self._row_bytes):
-                yield Leg(leg.source, leg.rows[part], as_vector(leg.positions[part]))
+        whole = (
+            source.split_by_shard(rows)
+            if isinstance(source, Composite)
+            else [ShardRead(lambda: source, rows, range(len(rows)))]
+        )
+        for shard_read in whole:
+            for part in self.cuts(as_vector(shard_read.rows), self._row_bytes):
+                yield ShardRead(shard_read.source, shard_read.rows[part], as_vector(shard_read.positions[part]))
 
 
 class _HeldEntries:
@@ -122,19 +126,19 @@ class _HeldEntries:
         self._used, self._lock = 0, threading.Lock()
 
     def jobs(self) -> Iterator[Job]:
-        return (partial(self._load, leg) for leg in self._reader.legs(self._rows))
+        return (partial(self._load, shard_read) for shard_read in self._reader.shard_reads(self._rows))
 
-    def _load(self, leg: Leg) -> None:
-        with naming_failures(self._view, self._rows[leg.positions]):
-            matrix: Any = leg.source()
-        starts, stops = extents(matrix, leg.rows)
+    def _load(self, shard_read: ShardRead) -> None:
+        with naming_failures(self._view, self._rows[shard_read.positions]):
+            matrix: Any = shard_read.source()
+        starts, stops = extents(matrix, shard_read.rows)
         ends = (stops - starts).cumsum()
         with self._lock:
             first, n_rows = self._used, int(np.searchsorted(ends, len(self._values) - self._used, "right"))
             if not n_rows:
                 return
             self._used += int(ends[n_rows - 1])
-        slots, part = leg.positions[:n_rows], slice(first, first + ends[n_rows - 1])
+        slots, part = shard_read.positions[:n_rows], slice(first, first + ends[n_rows - 1])
         counts, columns, values = read_entries(
             self._view,
             matrix,

@@ -12,7 +12,7 @@ from gpuslab.columns.read_jobs import read_now
 from gpuslab.common import counters
 from gpuslab.common.rows import Rows, as_vector
 from gpuslab.common.sizes import KiB, MiB
-from gpuslab.sources.sparse import SparseMatrix
+from gpuslab.sources.formats.sparse import SparseMatrix
 from gpuslab.sources.view import View
 
 _CHECKED_AT_ONCE = 2**20  # entries of indptr

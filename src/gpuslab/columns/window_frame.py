@@ -10,7 +10,7 @@ import numpy as np
 from gpuslab.common.rows import Rows, as_slice, as_vector
 from gpuslab.common.sizes import KiB
 from gpuslab.sources.view import View
-from gpuslab.sources.windows import Windows
+from gpuslab.sources.wrappers.windows import Windows
 
 _COPIED_ALONE_BYTES = 8 * KiB  # smaller windows are cut together, through a temporary
 
@@ -28,7 +28,7 @@ class Boxes(NamedTuple):
         return self.order[self.edges[box] : self.edges[box + 1]]
 
 
-class Frame:
+class WindowGeometry:
     """The view may take a part of each window. `span` is that part's extent along the windowed axes."""
 
     def __init__(self, view: View) -> None:

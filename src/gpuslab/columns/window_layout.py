@@ -7,14 +7,14 @@ from typing import Any, cast
 
 import numpy as np
 
-from gpuslab.columns.column import Layout, Sharing
-from gpuslab.columns.window_frame import Frame
+from gpuslab.columns.column import CompactSize, Layout
+from gpuslab.columns.window_frame import WindowGeometry
 from gpuslab.common.rows import as_vector, pick
 from gpuslab.common.sizes import GOOD_READ_BYTES
 from gpuslab.pickles import stable_name
-from gpuslab.sources.derived import Derived
 from gpuslab.sources.view import View
-from gpuslab.sources.windows import Grid, Windows
+from gpuslab.sources.wrappers.derived import Derived
+from gpuslab.sources.wrappers.windows import Grid, Windows
 
 _MOST_DECODED_TWICE = 0.35  # at a block's end, as a share of the block
 _NEGLIGIBLE = 128  # the same waste counts for nothing where the windows are so many times larger
@@ -24,7 +24,7 @@ _FEWEST_FLAT_BLOCKS, _FEWEST_CROP_BLOCKS, _FEWEST_SERIES_BLOCKS = 16, 8, 6
 
 
 @stable_name
-class Places:
+class LocalityKey:
     """Numbers for a view's windows, such that those with close numbers overlap.
 
     A beam is the windows whose corners lie within one window's size on all axes but the last. The numbers run along one
@@ -64,10 +64,12 @@ class Places:
         return along * self._scale // abs(self._taken.step)
 
 
-def places_of(view: View | None) -> Places | None:
+def places_of(view: View | None) -> LocalityKey | None:
     """None where the rows' own numbers are in the order of storage."""
     source = view and view.source
-    return Places(source, view.axes[0]) if view and isinstance(source, Windows) and not _is_series(source) else None
+    return (
+        LocalityKey(source, view.axes[0]) if view and isinstance(source, Windows) and not _is_series(source) else None
+    )
 
 
 def _is_series(source: Windows) -> bool:
@@ -75,14 +77,14 @@ def _is_series(source: Windows) -> bool:
 
 
 def layout_of(view: View) -> Layout:
-    frame, taken = Frame(view), view.axes[0]
+    frame, taken = WindowGeometry(view), view.axes[0]
     source, first = frame.source, frame.source.views[0]
     is_flat = first.source.chunks is None and not (isinstance(first.source, Derived) or source.is_remote)
     in_any_order = Layout(view.row_bytes, 1, 0, in_ram=True)
     if source.in_ram or not view.nbytes or (is_flat and len(frame.axes) > 1 and frame.span_bytes >= GOOD_READ_BYTES):
         return in_any_order
 
-    places, size, chunks = Places(source, taken), np.array(source.size), _chunks_along(first, frame.axes)
+    places, size, chunks = LocalityKey(source, taken), np.array(source.size), _chunks_along(first, frame.axes)
     is_series = _is_series(source)
     advance = min(places.advance * (abs(taken.step) if isinstance(source.corners, Grid) else 1), frame.span[-1])
     line_bytes = math.prod((places.section - size[:-1] + frame.span[:-1]).tolist()) * frame.point_bytes
@@ -93,7 +95,7 @@ def layout_of(view: View) -> Layout:
     decoded_twice = -(-overlap // chunks[-1]) * chunks[-1] if band_rows > 1 else overlap + chunks[-1] - 1
     fewest_rows = GOOD_READ_BYTES / (advance * line_bytes)
     block_rows = max(fewest_rows, decoded_twice / advance / _MOST_DECODED_TWICE)
-    sharing = Sharing(
+    sharing = CompactSize(
         n_rows=len(taken),
         # Each array ends in an overlap of its own.
         row_bytes=line_bytes * (advance + overlap * (len(source.views) - 1) / source.shape[0] * is_series),
@@ -114,7 +116,7 @@ def _chunks_along(view: View, axes: tuple[int, ...]) -> np.ndarray:
 
 def _bands(view: View, chunk: int) -> tuple[int, int]:
     """The windows that begin in one chunk, and the first that begins a chunk, where that is the same all along."""
-    frame, taken = Frame(view), view.axes[0]
+    frame, taken = WindowGeometry(view), view.axes[0]
     array, step = frame.source.views[0], int(cast(Grid, frame.source.corners).step[0]) * taken.step
     if len(frame.source.views) > 1 or frame.axes != (0,) or step < 0 or chunk % step or array.band_rows != chunk:
         return 1, 0

@@ -11,20 +11,20 @@ import numpy as np
 
 from gpuslab.columns import chunks
 from gpuslab.columns.casts import converted
-from gpuslab.columns.column import Held, Job, Layout, array_in
+from gpuslab.columns.column import Job, Layout, ShuffleBuffer, array_in
 from gpuslab.columns.derived import Reader
 from gpuslab.columns.read_jobs import ROW_JOB_BYTES, naming_failures, read_jobs, read_now
-from gpuslab.columns.window_frame import Frame
+from gpuslab.columns.window_frame import WindowGeometry
 from gpuslab.columns.window_layout import layout_of
 from gpuslab.common import counters
 from gpuslab.common.rows import Rows, groups, is_run, pick, simplified
 from gpuslab.common.sizes import KiB, format_size
 from gpuslab.errors import warn_once
-from gpuslab.sources.flat import RowMajorFile
-from gpuslab.sources.leases import leased_array, may_be_leased
-from gpuslab.sources.memory import MemorySource
+from gpuslab.sources.formats.flat import RowMajorFile
+from gpuslab.sources.formats.ndarray import MemorySource
+from gpuslab.sources.storage.leases import leased_array, may_be_leased
 from gpuslab.sources.view import View
-from gpuslab.sources.windows import Windows
+from gpuslab.sources.wrappers.windows import Windows
 
 _WASTE_BYTES = 32 * KiB  # take as long to copy as another box does to set up
 _HELD_JOB_BYTES = 4 * ROW_JOB_BYTES  # neighbours share chunks, which two threads would both decode
@@ -33,12 +33,12 @@ _HELD_JOB_BYTES = 4 * ROW_JOB_BYTES  # neighbours share chunks, which two thread
 class WindowReader(Reader):
     def __init__(self, view: View) -> None:
         super().__init__(view)
-        self._frame = Frame(view)
+        self._frame = WindowGeometry(view)
 
     def layout(self) -> Layout:
         return layout_of(self.view)
 
-    def hold(self, stored_rows: np.ndarray, memory: np.ndarray) -> Held:
+    def hold(self, stored_rows: np.ndarray, memory: np.ndarray) -> ShuffleBuffer:
         return _HeldBoxes(self, self._frame, stored_rows, memory)
 
     def jobs(self, stored_rows: Rows, out: np.ndarray, keep_chunks: bool) -> Iterator[Job]:
@@ -106,7 +106,9 @@ class WindowReader(Reader):
 class _HeldBoxes:
     """The boxes around a shuffle window's rows, for as many as there is room."""
 
-    def __init__(self, reader: WindowReader, frame: Frame, stored_rows: np.ndarray, memory: np.ndarray) -> None:
+    def __init__(
+        self, reader: WindowReader, frame: WindowGeometry, stored_rows: np.ndarray, memory: np.ndarray
+    ) -> None:
         self._reader, self._frame, self._stored_rows, self._memory = reader, frame, stored_rows, memory
         numbers, self._corners = frame.locate(stored_rows)
         self._boxes = boxes = frame.boxes(numbers, self._corners, waste_bytes=0)
@@ -167,7 +169,7 @@ class _HeldBoxes:
 def warn_of_repeated_decoding(view: View) -> None:
     """Warns where a scan's pieces of windows can't share their chunks, since those are too large to remember."""
     if isinstance(view.source, Windows) and view.source.axes[0] == 0:
-        array = Frame(view).array(0)
+        array = WindowGeometry(view).array(0)
         band_bytes = min(array.band_rows, array.shape[0]) * array.row_bytes
         if array.band_rows > view.source.size[0] and not chunks.has_room(band_bytes):
             warn_once(
@@ -178,7 +180,7 @@ def warn_of_repeated_decoding(view: View) -> None:
             )
 
 
-def _are_stretches(frame: Frame, view: View) -> bool:
+def _are_stretches(frame: WindowGeometry, view: View) -> bool:
     """Whether each box of this array is one stretch of a local file."""
     return frame.axes == (0,) and isinstance(view.source, RowMajorFile) and view.has_whole_rows and is_run(view.axes[0])
 

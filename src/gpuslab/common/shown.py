@@ -18,11 +18,11 @@ def as_text(value: Any) -> str:
     return display("text").text_of(value)
 
 
-class ShownInJupyter:
+class ReprMixin:
     __slots__ = ()
 
     _repr_html_ = as_html
 
 
-class Shown(ShownInJupyter):
+class Shown(ReprMixin):
     __repr__ = as_text

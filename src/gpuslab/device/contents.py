@@ -9,7 +9,7 @@ import numpy as np
 from gpuslab.common.rows import Rows, as_vector, true_runs
 from gpuslab.device.backends.cpu import Backend, DeviceArray
 from gpuslab.device.cursors import PermutationCursor, ScanCursor
-from gpuslab.device.ledger import Need
+from gpuslab.device.ledger import SlabSpec
 from gpuslab.device.published import Published
 from gpuslab.device.resident import ResidentRows
 from gpuslab.device.route import Route
@@ -28,7 +28,9 @@ class SlabContents:
     A miss reads the rows that are asked for and no others, until misses on chunks prove frequent.
     """
 
-    def __init__(self, backend: Backend, published: Published, keeps_rows: bool, need: Need, plan: SlabPlan) -> None:
+    def __init__(
+        self, backend: Backend, published: Published, keeps_rows: bool, need: SlabSpec, plan: SlabPlan
+    ) -> None:
         self._backend, self._published = backend, published
         self.resident = ResidentRows(backend, need, plan if keeps_rows else NO_SLAB)
         self.nbytes = plan.resident_rows * plan.row_bytes if keeps_rows else 0

@@ -42,7 +42,7 @@ class Allowance:
         self.limit = limit
 
 
-class Need(NamedTuple):
+class SlabSpec(NamedTuple):
     n_rows: int
     row_shape: tuple[int, ...]
     dtype: np.dtype
@@ -56,7 +56,7 @@ class Need(NamedTuple):
         return self.n_rows * self.row_bytes
 
 
-class Entry:
+class LedgerEntry:
     """One slab's line in the ledger.
 
     `allocate(need, plan)` gives its contents, which have `close` and `nbytes`. Only the ledger refers to those for
@@ -64,7 +64,7 @@ class Entry:
     """
 
     def __init__(
-        self, ledger: Ledger, backend: Backend, need: Need, allowance: Allowance, allocate: Callable[..., Any]
+        self, ledger: Ledger, backend: Backend, need: SlabSpec, allowance: Allowance, allocate: Callable[..., Any]
     ) -> None:
         self._ledger = ledger
         self.backend, self.need, self.allowance, self.allocate = backend, need, allowance, allocate
@@ -101,7 +101,7 @@ class Ledger:
         self.lock = threading.RLock()
         self.generation = 0
         self.era = 0  # a slab that was last used in an era before another's birth gives way to it
-        self._entries: list[Entry] = []
+        self._entries: list[LedgerEntry] = []
         self._revision = 0
         self._clock = itertools.count(1)
         self._theanos_thread: int | None = None  # known from the first allocation on
@@ -133,16 +133,16 @@ class Ledger:
         self.invalidate()
 
     def add(
-        self, owner: object, backend: Backend, need: Need, allowance: Allowance, allocate: Callable[..., Any]
-    ) -> Entry:
+        self, owner: object, backend: Backend, need: SlabSpec, allowance: Allowance, allocate: Callable[..., Any]
+    ) -> LedgerEntry:
         """Ask for a share for as long as `owner` lives. Allocates nothing."""
-        entry = Entry(self, backend, need, allowance, allocate)
+        entry = LedgerEntry(self, backend, need, allowance, allocate)
         with self.lock:
             self._entries.append(entry)
         weakref.finalize(owner, self.remove, entry).atexit = False
         return entry
 
-    def remove(self, entry: Entry) -> None:
+    def remove(self, entry: LedgerEntry) -> None:
         """Any thread may call this. The memory goes back on Theano's, at once or at its next garbage collection."""
         entry.is_dead, entry.allocate = True, lambda need, plan: None  # which may have referred to the data
         if entry.contents is not None:  # what was refused may be granted now
@@ -170,7 +170,7 @@ class Ledger:
         while self._free_dead in gc.callbacks:
             gc.callbacks.remove(self._free_dead)
 
-    def change_need(self, entry: Entry, need: Need, whole: bool = False) -> None:
+    def change_need(self, entry: LedgerEntry, need: SlabSpec, whole: bool = False) -> None:
         with self.lock:
             entry.release()
             entry.need, entry.last_needed_whole = need, next(self._clock) if whole else 0
@@ -228,14 +228,14 @@ class Ledger:
         """It takes room for the next piece, and for the present one while resident rows are mixed in."""
         return self.device.overlaps and self.has_room_for(2 * nbytes)
 
-    def would_fit(self, entry: Entry) -> bool:
+    def would_fit(self, entry: LedgerEntry) -> bool:
         """One that wouldn't, and has nothing yet, has no share until it is used."""
         with self.lock:
             fits = entry.need.nbytes <= self._fresh_shares(entry)[entry]
             entry.is_dormant = not fits and entry.contents is None
             return fits
 
-    def largest_request(self, entry: Entry) -> int:
+    def largest_request(self, entry: LedgerEntry) -> int:
         """The most bytes that one array for this entry may have."""
         if entry.settled_at != (self._revision, settings.revision()):
             entry.largest_request = min(self.limit(entry.allowance), self.largest_allocation(entry.backend))
@@ -246,7 +246,7 @@ class Ledger:
             self._largest_allocation[backend] = backend.largest_allocation()
         return self._largest_allocation[backend]
 
-    def provide(self, entry: Entry, whole: bool = False, looks: bool = False) -> Any:
+    def provide(self, entry: LedgerEntry, whole: bool = False, looks: bool = False) -> Any:
         """The entry's contents, allocated now if need be.
 
         Args:
@@ -296,7 +296,7 @@ class Ledger:
         left = self._free_at_first_use() - room - 2 * batches if room else sys.maxsize
         return max(0, min(self.budget(), self._ceiling, left))
 
-    def _settle(self, entry: Entry) -> None:
+    def _settle(self, entry: LedgerEntry) -> None:
         """Where the device has less than it said, all slabs together make do with less."""
         if self._theanos_thread is None:
             self._measured = None  # another process may have come since the planning
@@ -319,7 +319,7 @@ class Ledger:
             message = f"The device refused a slab, so the slabs go on with {format_size(self._ceiling)} in all."
             warnings.warn(message, GpuslabWarning, stacklevel=2)
 
-    def _allocate(self, entry: Entry) -> int | None:
+    def _allocate(self, entry: LedgerEntry) -> int | None:
         """Gives a lower ceiling instead, where it is plain that the driver would refuse."""
         self.largest_request(entry)
         shares, need, backend = self._fresh_shares(entry), entry.need, entry.backend
@@ -340,7 +340,7 @@ class Ledger:
         entry.settled_at = (self._revision, settings.revision())
         return None
 
-    def _fresh_shares(self, entry: Entry) -> dict[Entry, int]:
+    def _fresh_shares(self, entry: LedgerEntry) -> dict[LedgerEntry, int]:
         entry.is_dormant = False
         for other in self._entries if entry.settled_at is None else ():
             if other.used_in_era < entry.made_in_era:  # perhaps this one's predecessor, which a notebook keeps alive
@@ -352,12 +352,12 @@ class Ledger:
             shares = self._shares()
         return shares
 
-    def _shares(self) -> dict[Entry, int]:
+    def _shares(self) -> dict[LedgerEntry, int]:
         self._free_dead()
         self._entries = [entry for entry in self._entries if not entry.is_dead or entry.contents is not None]
         left = budget = self.budget()
         allowed = {entry.allowance: self.limit(entry.allowance) for entry in self._entries}
-        shares: dict[Entry, int] = {}
+        shares: dict[LedgerEntry, int] = {}
         streaming = collections.defaultdict(list)
         for entry in sorted((e for e in self._entries if not e.is_dormant), key=lambda e: -e.last_needed_whole):
             if entry.last_needed_whole and entry.need.nbytes <= min(left, allowed[entry.allowance]):
@@ -366,7 +366,7 @@ class Ledger:
                 allowed[entry.allowance] -= shares[entry]
             else:
                 streaming[entry.allowance].append(entry)
-        wants: dict[Entry, int] = {}
+        wants: dict[LedgerEntry, int] = {}
         for allowance, entries in streaming.items():
             wants.update(zip(entries, divide(allowed[allowance], [entry.need.nbytes for entry in entries])))
         is_capped = any(want < entry.need.nbytes for entry, want in wants.items())
@@ -374,7 +374,7 @@ class Ledger:
         streamed = slab_shares(for_slabs, for_slabs - (budget - left), list(wants.values()), is_capped)
         return {**shares, **dict(zip(wants, streamed))}
 
-    def _make_room(self, allowance: Allowance | None, nbytes: int, shares: dict[Entry, int]) -> None:
+    def _make_room(self, allowance: Allowance | None, nbytes: int, shares: dict[LedgerEntry, int]) -> None:
         """Free the slabs that are furthest over their shares, until `nbytes` more fit the allowance and the budget."""
         limits = [(allowance, self.limit(allowance))] if allowance else []
         for payer, limit in [*limits, (None, max(self._beside_the_model(), sum(shares.values())))]:

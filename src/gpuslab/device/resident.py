@@ -10,7 +10,7 @@ from gpuslab.common import counters
 from gpuslab.common.row_set import RowSet
 from gpuslab.common.rows import Rows, as_vector, groups, is_run
 from gpuslab.device.backends.cpu import Backend, DeviceArray, Gather
-from gpuslab.device.ledger import Need
+from gpuslab.device.ledger import SlabSpec
 from gpuslab.planning.slab_size import SlabPlan
 
 
@@ -24,7 +24,7 @@ class ResidentRows:
         cells: The variables' storage, each of which holds an allocation. `get_value` would download it.
     """
 
-    def __init__(self, backend: Backend, need: Need, plan: SlabPlan) -> None:
+    def __init__(self, backend: Backend, need: SlabSpec, plan: SlabPlan) -> None:
         self._backend, self.rows_per_allocation = backend, plan.rows_per_allocation
         self.present = RowSet(plan.resident_rows)
         self.cells: list[list[DeviceArray]] = []

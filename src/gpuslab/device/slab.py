@@ -18,7 +18,7 @@ from gpuslab.common.rows import Rows, as_vector, is_run, simplified
 from gpuslab.device.backends.cpu import Backend, DeviceArray, Slots
 from gpuslab.device.contents import SlabContents, joined
 from gpuslab.device.cursors import PermutationCursor, ScanCursor
-from gpuslab.device.ledger import Allowance, Need, ledger
+from gpuslab.device.ledger import Allowance, SlabSpec, ledger
 from gpuslab.device.limits import require_whole_fits, too_large
 from gpuslab.device.published import Published, Run
 from gpuslab.device.resident import ResidentRows
@@ -188,10 +188,10 @@ class Slab:
     def _keeps_rows(self) -> bool:
         return not (self._may_change or self._cutter)
 
-    def _need(self, whole: bool = False) -> Need:
-        return Need(self._view.shape[0] if self._keeps_rows or whole else 0, self._view.shape[1:], self._view.dtype)
+    def _need(self, whole: bool = False) -> SlabSpec:
+        return SlabSpec(self._view.shape[0] if self._keeps_rows or whole else 0, self._view.shape[1:], self._view.dtype)
 
-    def _allocator(self) -> Callable[[Need, SlabPlan], SlabContents]:
+    def _allocator(self) -> Callable[[SlabSpec, SlabPlan], SlabContents]:
         return partial(SlabContents, self._backend, self._published, self._keeps_rows)
 
     def _renew_need(self) -> None:

@@ -10,15 +10,15 @@ import numpy as np
 
 from gpuslab.columns.borrowed import may_change
 from gpuslab.columns.dense import DenseColumn
-from gpuslab.columns.window_frame import Frame
+from gpuslab.columns.window_frame import WindowGeometry
 from gpuslab.common.rows import Rows, groups, pick
 from gpuslab.common.sizes import c_strides
 from gpuslab.device.backends.cpu import DeviceArray, Slots
 from gpuslab.device.resident import ResidentRows
 from gpuslab.errors import ArgumentError
-from gpuslab.sources.joined import Joined
 from gpuslab.sources.view import View
-from gpuslab.sources.windows import Windows
+from gpuslab.sources.wrappers.joined import Joined
+from gpuslab.sources.wrappers.windows import Windows
 
 if TYPE_CHECKING:
     from gpuslab.device.slab import Slab
@@ -39,7 +39,7 @@ class _Cut(NamedTuple):
 class _Arrays(Sequence[View]):
     """Some of the windows' arrays, converted as the windows are. None is kept, since each may hold a file open."""
 
-    def __init__(self, frame: Frame, casts: tuple[np.dtype, ...], numbers: list[int]) -> None:
+    def __init__(self, frame: WindowGeometry, casts: tuple[np.dtype, ...], numbers: list[int]) -> None:
         self._frame, self._casts, self._numbers = frame, casts, numbers
 
     def __len__(self) -> int:
@@ -53,7 +53,7 @@ def shapes_to_keep(view: View) -> list[tuple[int, ...]]:
     """The shapes of the arrays under these windows. None for other data, and where windows are better sent as rows."""
     if not (isinstance(view.source, Windows) and view.nbytes) or may_change(DenseColumn(view)):
         return []
-    frame = Frame(view)
+    frame = WindowGeometry(view)
     shapes = [frame.array(number).shape for number in range(len(view.source.views))]
     nbytes = sum(map(math.prod, shapes)) * view.narrowest().dtype.itemsize
     is_few = len({shape[1:] for shape in shapes}) <= _MOST_SHAPES
@@ -69,7 +69,7 @@ class _Stacks:
     """Where windows lie in their source, whose arrays are stacked end to end: one stack for each shape of a row."""
 
     def __init__(self, view: View, shapes: list[tuple[int, ...]]) -> None:
-        self._rows, self._frame = view.axes[0], Frame(view)
+        self._rows, self._frame = view.axes[0], WindowGeometry(view)
         self.window_shape = list(map(len, view.axes[1:]))
         self._stack_of, self._first_rows = np.zeros((2, len(shapes)), np.int64)  # of each array
         self.views: list[View] = []

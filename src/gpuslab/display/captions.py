@@ -7,12 +7,12 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from gpuslab.array.indexing import read_to_ram
+from gpuslab.array.opening import open_view
 from gpuslab.errors import ArgumentError, UnreadableError, WrongTypeError
-from gpuslab.loader.indexing import read_to_ram
-from gpuslab.loader.opening import open_view
 from gpuslab.sources.names import is_path, plain_text
+from gpuslab.sources.opening.strings import open_strings
 from gpuslab.sources.protocol import details_of
-from gpuslab.sources.strings import open_strings
 from gpuslab.sources.view import View
 
 _MOST_VALUES = 4  # of a label

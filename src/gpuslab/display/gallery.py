@@ -8,6 +8,8 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from gpuslab.array.indexing import read_to_ram
+from gpuslab.array.preview import sampled_rows
 from gpuslab.common.arguments import whole_number
 from gpuslab.common.sizes import MiB
 from gpuslab.display import html, panels
@@ -15,8 +17,6 @@ from gpuslab.display.captions import Captions
 from gpuslab.display.drawing import Figure
 from gpuslab.display.scales import Scale, declared_fills, scale_of
 from gpuslab.errors import ArgumentError, GpuslabError, NotInstalledError
-from gpuslab.loader.indexing import read_to_ram
-from gpuslab.loader.looking import sampled_rows
 from gpuslab.sources.view import View
 
 _USUAL_COUNT = {"images": 12, "signals": 6, "series": 2000, "table": 2000}

@@ -11,19 +11,19 @@ from typing import Any, Callable
 
 import numpy as np
 
+from gpuslab.array.contents import layout_warnings
 from gpuslab.common import settings
 from gpuslab.common.sizes import format_size
 from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.cards import visible_cards
 from gpuslab.device.windows import shapes_to_keep
 from gpuslab.display import html, text
-from gpuslab.loader.contents import layout_warnings
 from gpuslab.planning.budget import default_budget
 from gpuslab.sampling.bucket_sampler import BucketSampler
-from gpuslab.sources.composite import Shards
-from gpuslab.sources.derived import Derived
 from gpuslab.sources.protocol import details_of
 from gpuslab.sources.view import View
+from gpuslab.sources.wrappers.composite import Shards
+from gpuslab.sources.wrappers.derived import Derived
 
 _MOST_ATTRIBUTES = 8
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, Callable, Iterable
 from gpuslab.common.sizes import format_size
 
 if TYPE_CHECKING:
+    from gpuslab.array.contents import Contents
+    from gpuslab.array.reductions import Description
     from gpuslab.diagnosis.diagnose import Diagnosis
     from gpuslab.graph.estimate.report import Allocation, Estimate
-    from gpuslab.loader.contents import Contents
-    from gpuslab.loader.reductions import Description
     from gpuslab.tools.calculator import Plan
     from gpuslab.tools.installation import Checkup
     from gpuslab.tools.throughput import Throughput

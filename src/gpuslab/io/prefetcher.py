@@ -9,7 +9,7 @@ from typing import Callable, Iterable, Iterator, NamedTuple, Sequence, cast
 
 import numpy as np
 
-from gpuslab.columns.column import Column, Held, Job
+from gpuslab.columns.column import Column, Job, ShuffleBuffer
 from gpuslab.columns.dense import DenseColumn
 from gpuslab.columns.read_jobs import scatter_jobs
 from gpuslab.common.rows import Rows, as_vector
@@ -212,6 +212,6 @@ class Prefetcher:
         return itertools.chain([partial(_gather, bundle) for bundle in bundles if bundle], *jobs)
 
 
-def _gather(gathers: list[tuple[Held, np.ndarray, np.ndarray]]) -> None:
+def _gather(gathers: list[tuple[ShuffleBuffer, np.ndarray, np.ndarray]]) -> None:
     for held, slots, out in gathers:
         held.gather(slots, out)

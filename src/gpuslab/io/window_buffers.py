@@ -9,7 +9,7 @@ from typing import NamedTuple, Sequence
 import numpy as np
 
 from gpuslab.columns import chunks
-from gpuslab.columns.column import Column, Held
+from gpuslab.columns.column import Column, ShuffleBuffer
 from gpuslab.columns.held import hold
 from gpuslab.common.rows import as_vector, sorting_order
 from gpuslab.io.read_plan import ReadPlan
@@ -23,7 +23,7 @@ class Window(NamedTuple):
     stored_rows: np.ndarray  # ascending, as they lie in the buffers
     slots: np.ndarray  # where each of the request's rows is in the buffers
     buffers: dict[int, np.ndarray]  # of bytes, by the column's number
-    held: dict[int, Held]  # in those
+    held: dict[int, ShuffleBuffer]  # in those
     tasks: list[Task]  # the first fills the buffers, and all must finish before they are filled again
 
 

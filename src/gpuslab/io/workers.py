@@ -19,7 +19,7 @@ from typing import Callable, Iterable, Iterator, Protocol
 from gpuslab.columns.column import Job
 from gpuslab.common import cancellation, counters, settings
 from gpuslab.runtime import owned
-from gpuslab.sources.foreign import is_inside_foreign_array
+from gpuslab.sources.formats.foreign import is_inside_foreign_array
 
 SHORT_WAIT_SECONDS = 0.01  # of a planner or its consumer, between looks at whether waiting still makes sense
 _SECONDS_IDLE = 0.5

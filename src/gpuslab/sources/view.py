@@ -15,15 +15,15 @@ from gpuslab.common.sizes import format_size
 from gpuslab.errors import ArrayKeyError, RowIndexError, UnreadableError, WrongTypeError
 from gpuslab.pickles import stable_name
 from gpuslab.sources.absent import AbsentSource
-from gpuslab.sources.composite import Picked
-from gpuslab.sources.derived import Derived
-from gpuslab.sources.detect import open_source
+from gpuslab.sources.formats.ndarray import MemorySource
 from gpuslab.sources.holds import Hold
-from gpuslab.sources.memory import MemorySource
-from gpuslab.sources.missing import MissingCheck
 from gpuslab.sources.names import is_url, without_secrets
+from gpuslab.sources.opening.detect import open_source
 from gpuslab.sources.options import Location, Options
 from gpuslab.sources.protocol import Source
+from gpuslab.sources.wrappers.composite import Picked
+from gpuslab.sources.wrappers.derived import Derived
+from gpuslab.sources.wrappers.missing import MissingCheck
 
 
 @stable_name

@@ -139,9 +139,9 @@ def _opened(
     sources: tuple[Any, ...], dtype: Any, options: dict[str, Any]
 ) -> tuple[list[Array], list[int], list[str | None]]:
     """With the sizes of the sources of those that are windows, and the arguments that load those in files."""
+    from gpuslab.array.opening import open_view
     from gpuslab.device.windows import shapes_to_keep
-    from gpuslab.loader.opening import open_view
-    from gpuslab.sources.unpacking import is_unpacked
+    from gpuslab.sources.wrappers.unpacking import is_unpacked
 
     if options["shape"] is not None and options.get("stored_dtype") is None:
         raise ArgumentError("Give either files or a shape to plan for. A file of bare values needs stored_dtype= too.")

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuslab.array.lazy import LazyArray
+from gpuslab.array.opening import open_view
 from gpuslab.device.lookup import pygpu_context, theano_flag
+from gpuslab.epochs.batches import batches
 from gpuslab.errors import ArgumentError
-from gpuslab.loader.batches import batches
-from gpuslab.loader.lazy import LazyArray
-from gpuslab.loader.opening import open_view
 from gpuslab.planning.slab_size import PIECE_BYTES
-from gpuslab.sources.sparse import SparseMatrix
+from gpuslab.sources.formats.sparse import SparseMatrix
 
 _AS_FAST = 0.75  # a cold read at this share of the warm one's speed didn't wait for the disk
 

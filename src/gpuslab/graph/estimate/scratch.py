@@ -12,7 +12,7 @@ import theano.tensor as T
 from gpuslab.common.sizes import c_strides
 from gpuslab.graph.estimate.rules import positions_taken
 from gpuslab.graph.estimate.shapes import Lengths, Shapes, for_op
-from gpuslab.graph.steps import are_runs
+from gpuslab.graph.ops.steps import are_runs
 
 Scratch = Iterator["tuple[Lengths, str]"]  # shapes and dtypes
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuslab.errors import GpuslabError
 from gpuslab.framework import fw
-from gpuslab.graph.stock import is_stock
+from gpuslab.graph.rewrite.stock import is_stock
 
 Lengths = Tuple[int, ...]
 Rule = Callable[["Shapes", fw.Apply], Sequence[Lengths]]

@@ -14,9 +14,9 @@ from gpuslab.common import settings
 from gpuslab.common.rows import groups, sorting_order
 from gpuslab.common.sizes import MiB
 from gpuslab.io.reads import read_rows
-from gpuslab.sources.composite import Composite
-from gpuslab.sources.sparse import SparseMatrix
+from gpuslab.sources.formats.sparse import SparseMatrix
 from gpuslab.sources.view import View
+from gpuslab.sources.wrappers.composite import Composite
 from gpuslab.tools.writing.shuffling import shuffled_places
 
 _BYTES_OF_AN_ENTRY = 256  # with all its copies while it is being placed, and as much again to spare
@@ -98,9 +98,9 @@ def dense_pieces(view: View, seed: int | None, folder: Path) -> Iterator[np.ndar
 def _triples(source: Any, most: int, with_values: bool) -> Iterator[_Triples]:
     """In storage order, about `most` at a time."""
     if isinstance(source, Composite):
-        for leg in source.route(range(source.shape[0])):
-            for each in _triples(leg.source(), most, with_values) if len(leg.rows) else ():
-                yield each._replace(rows=each.rows + leg.positions[0])
+        for shard_read in source.split_by_shard(range(source.shape[0])):
+            for each in _triples(shard_read.source(), most, with_values) if len(shard_read.rows) else ():
+                yield each._replace(rows=each.rows + shard_read.positions[0])
         return
     read = {"coo": _of_coordinates, "dia": _of_diagonals}.get(source.format, _of_compressed)
     for rows, columns, values in read(source, most, with_values):

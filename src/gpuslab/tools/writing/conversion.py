@@ -13,24 +13,24 @@ from typing import Any, Callable, Container, Iterable, Iterator, Mapping, Sequen
 import numpy as np
 from tqdm import tqdm
 
+from gpuslab.array.contents import arrays_in
+from gpuslab.array.opening import open_view
 from gpuslab.columns.casts import checked_cast
 from gpuslab.columns.sparse_entries import Entries
 from gpuslab.common.sizes import GiB, format_size
 from gpuslab.errors import ArgumentError, UnreadableError
 from gpuslab.io.scan import scan
-from gpuslab.loader.contents import arrays_in
-from gpuslab.loader.opening import open_view
-from gpuslab.sources.annotations import class_names, is_categorical
-from gpuslab.sources.detect import files_and_keys
-from gpuslab.sources.meaning import default_fill, follows_default_fill, meaning_of
-from gpuslab.sources.missing import MissingCheck
+from gpuslab.sources.formats.sparse import is_sparse, marked_format
 from gpuslab.sources.names import in_natural_order, resolve, without_secrets
+from gpuslab.sources.opening.detect import files_and_keys
+from gpuslab.sources.opening.scalars import Scalar, read_scalar
+from gpuslab.sources.opening.text import is_text
 from gpuslab.sources.options import Options
 from gpuslab.sources.protocol import details_of
-from gpuslab.sources.scalars import Scalar, read_scalar
-from gpuslab.sources.sparse import is_sparse, marked_format
-from gpuslab.sources.text import is_text
 from gpuslab.sources.view import View
+from gpuslab.sources.wrappers.annotations import class_names, is_categorical
+from gpuslab.sources.wrappers.cf_encoding import default_fill, follows_default_fill, meaning_of
+from gpuslab.sources.wrappers.missing import MissingCheck
 from gpuslab.tools.writing.by_rows import dense_pieces, sparse_pieces
 from gpuslab.tools.writing.images import convert_images, is_image_folder
 from gpuslab.tools.writing.npz_sink import NpzFile

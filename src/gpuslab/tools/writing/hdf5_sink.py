@@ -13,8 +13,8 @@ import numpy as np
 from isal import isal_zlib
 
 from gpuslab.errors import NotInstalledError
-from gpuslab.sources.hdf5.handles import filter_plug_ins
-from gpuslab.sources.hdf5.streams import LIBRARY_LOCK
+from gpuslab.sources.formats.hdf5.handles import filter_plug_ins
+from gpuslab.sources.formats.hdf5.streams import LIBRARY_LOCK
 from gpuslab.tools.writing.sink import Layout, Sink
 
 

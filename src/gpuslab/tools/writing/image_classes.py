@@ -6,11 +6,11 @@ import os
 import re
 import unicodedata
 
+from gpuslab.array.contents import arrays_in
 from gpuslab.errors import ArgumentError
-from gpuslab.loader.contents import arrays_in
-from gpuslab.sources.annotations import class_names
 from gpuslab.sources.protocol import details_of
 from gpuslab.sources.view import View
+from gpuslab.sources.wrappers.annotations import class_names
 
 # What the parts of a dataset are called.
 _PARTS = {

@@ -9,12 +9,12 @@ from typing import Iterable, Iterator, Sequence
 import numpy as np
 from tqdm import tqdm
 
+from gpuslab.array.contents import arrays_in
 from gpuslab.columns.casts import checked_cast
 from gpuslab.common import settings
 from gpuslab.common.sizes import format_size
 from gpuslab.errors import ArgumentError, GpuslabError, TooLargeError, UnreadableError, warn_once
-from gpuslab.loader.contents import arrays_in
-from gpuslab.sources.magic import is_zarr
+from gpuslab.sources.storage.magic import is_zarr
 from gpuslab.sources.view import numeric_dtype
 from gpuslab.tools.writing.image_depth import Depth, Picture
 from gpuslab.tools.writing.image_files import ImageFiles, has_images, image_files

@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from gpuslab.sources.flat import bytes_of
-from gpuslab.sources.magic import NPY_MAGIC
+from gpuslab.sources.formats.flat import bytes_of
+from gpuslab.sources.storage.magic import NPY_MAGIC
 from gpuslab.tools.writing.sink import Layout, Sink
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from gpuslab.columns.sparse_entries import Entries
 from gpuslab.common.sizes import MiB
-from gpuslab.sources.flat import bytes_of
+from gpuslab.sources.formats.flat import bytes_of
 from gpuslab.sources.view import View
 
 

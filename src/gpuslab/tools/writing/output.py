@@ -20,8 +20,8 @@ from gpuslab.common.arguments import whole_number
 from gpuslab.common.locks import file_lock
 from gpuslab.common.sizes import MiB, format_size
 from gpuslab.errors import ArgumentError, ExistsError, GpuslabError, TooLargeError, WriteError
-from gpuslab.sources.magic import is_zarr
 from gpuslab.sources.names import is_path, is_url
+from gpuslab.sources.storage.magic import is_zarr
 from gpuslab.tools.writing.appending import Appender
 from gpuslab.tools.writing.sink import Container, Layout
 

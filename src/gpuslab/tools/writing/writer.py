@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
+from gpuslab.array.lazy import LazyArray
 from gpuslab.columns.casts import checked_cast
 from gpuslab.common.arguments import unnamed_in_errors, whole_number
 from gpuslab.errors import ArgumentError, GpuslabWarning, WrongTypeError
 from gpuslab.io.scan import scan
 from gpuslab.io.workers import is_own_thread
-from gpuslab.loader.lazy import LazyArray
 from gpuslab.sources.view import numeric_dtype
 from gpuslab.tools.writing.appending import Appender
 from gpuslab.tools.writing.output import Output

@@ -1,0 +1,1 @@
+"""What NumPy users hold: the lazy array, its private copy, its windows and sequences."""

@@ -1,0 +1,150 @@
+"""The memory of a private copy: address space for all of it, which is filled at its first write."""
+
+from __future__ import annotations
+
+import gc
+import mmap
+import threading
+import weakref
+from typing import Any, Callable, NamedTuple
+
+import numpy as np
+
+from gpuslab.array.lent_rows import LentRows
+from gpuslab.array.snapshot import Snapshot
+from gpuslab.columns.dense import DenseColumn
+from gpuslab.common.cached import cached_property
+from gpuslab.common.ram import require_ram
+from gpuslab.common.rows import as_slice
+from gpuslab.common.sizes import MiB
+from gpuslab.errors import ReadOnlyError, TooLargeError
+from gpuslab.io.reads import read_samples
+from gpuslab.sources.opening.large_npy import MAP_NORESERVE
+from gpuslab.sources.view import View
+
+_TRIM_BYTES = 64 * MiB
+_REMEDY = "To change data that is larger than RAM, write a new file with gpuslab.create."
+
+
+class Borrower:
+    """Whoever borrowed a part of the copy while it was lazy. It lives as long as the view that it was given."""
+
+    def __init__(self, part: Any, axes: tuple[range, ...]) -> None:
+        self.part, self.axes = part, axes
+        self.follow: Callable[[View], None] | None = None  # takes the real copy, once there is one
+
+
+class _Loan(NamedTuple):
+    rows: range
+    memory: weakref.ref[np.ndarray]  # lives as long as any view of the rows
+    given: weakref.ref[LentRows]
+
+
+class CopiedRows:
+    """What a private copy and its slices share.
+
+    Attributes:
+        snapshot: Where the values are until the first write. None from then on.
+        parts: The private copy and its slices, as far as they live. No other rows can be reached.
+    """
+
+    def __init__(self, view: View) -> None:
+        self._loans: list[_Loan] = []
+        self.snapshot: Snapshot | None = Snapshot(view)
+        self.parts: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.borrowers: weakref.WeakSet[Borrower] = weakref.WeakSet()
+        self.name, self.row_bytes, self._shape, self._dtype = str(view), view.row_bytes, view.shape, view.dtype
+        self._real: np.ndarray | None = None
+        self._lent_bytes = 0
+        self._lock = threading.RLock()
+
+    def __del__(self) -> None:
+        self._unlock_loans()
+
+    @cached_property
+    def _memory(self) -> mmap.mmap:
+        try:
+            return mmap.mmap(-1, max(1, self._shape[0] * self.row_bytes), mmap.MAP_PRIVATE | MAP_NORESERVE)
+        except OSError as error:
+            raise TooLargeError(f"There is no address space for a copy of {self.name}. {_REMEDY}") from error
+
+    def array(self) -> np.ndarray:
+        """All of it. Until it is real, each call gives a new object, which every view of it keeps alive."""
+        return self._real if self._real is not None else np.ndarray(self._shape, self._dtype, self._memory)
+
+    def lend(self, rows: range, choose: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """The view that `choose` takes of the array. It lies within these consecutive rows, and is read now."""
+        with self._lock:
+            array = self.array()
+            if self.snapshot is None:
+                return choose(array)
+            if self._lent_bytes > _TRIM_BYTES + len(self._loans) * mmap.PAGESIZE // 2:
+                self._trim()
+            require_ram(len(rows) * self.row_bytes, f"A copy of this much of {self.name}", _REMEDY)
+            self._fill(array, rows)
+            given = LentRows.of(choose(array), self)
+            self._loans.append(_Loan(rows, weakref.ref(array), weakref.ref(given)))
+            self._lent_bytes += max(mmap.PAGESIZE, len(rows) * self.row_bytes)
+            return given
+
+    def rows_in_reach(self) -> list[range]:
+        """Ascending runs of rows, the longest first, without those that lie within it."""
+        ascending = {rows if rows.step > 0 else rows[::-1] for rows in (part._rows for part in self.parts.values())}
+        longest = max(ascending, key=len, default=range(0))
+        is_run = longest.step == 1
+        return [
+            longest,
+            *(r for r in ascending - {longest} if r and not (is_run and r[0] in longest and r[-1] in longest)),
+        ]
+
+    def make_real(self) -> None:
+        """Reads all rows that can still be reached. From now on they may be written to."""
+        with self._lock:
+            if self.snapshot is None:
+                return
+            if not self.may_change():
+                gc.collect()  # a feed that has been dropped
+                self._require_no_borrower()
+            runs, array = self.rows_in_reach(), self.array()
+            require_ram(min(sum(map(len, runs)), len(array)) * self.row_bytes, f"Changing {self.name}", _REMEDY)
+            for rows in runs:
+                self._fill(array, rows)
+            self._real, self.snapshot = array, None
+            self._unlock_loans()
+            for borrower in list(self.borrowers):
+                if borrower.follow:
+                    borrower.follow(borrower.part._view)
+
+    def may_change(self) -> bool:
+        return all(borrower.follow for borrower in self.borrowers)
+
+    def _require_no_borrower(self) -> None:
+        if not self.may_change():
+            raise ReadOnlyError(
+                f"This copy of {self.name} was passed to a feed or to open before its first write, and they would miss "
+                "the change. Pass them numpy.asarray(copy) instead."
+            )
+
+    def _fill(self, array: np.ndarray, rows: range) -> None:
+        assert self.snapshot is not None
+        column = DenseColumn(self.snapshot.checked())
+        if rows and self.row_bytes and rows.step == 1:
+            read_samples(column, rows, array[as_slice(rows)])
+        elif rows and self.row_bytes:
+            array[as_slice(rows)] = read_samples(column, rows)
+
+    def _unlock_loans(self) -> None:
+        for loan in self._loans:
+            if (given := loan.given()) is not None:
+                given.flags.writeable = True
+        self._loans = []
+
+    def _trim(self) -> None:
+        """Frees the rows that are no longer lent, so that a loop over a large array takes bounded memory."""
+        self._loans = [loan for loan in self._loans if loan.memory() is not None]
+        self._lent_bytes, start = 0, 0
+        for rows in sorted([*(loan.rows for loan in self._loans), range(self._shape[0], 0)], key=lambda run: run.start):
+            first, end = -(-start * self.row_bytes // mmap.PAGESIZE), rows.start * self.row_bytes // mmap.PAGESIZE
+            if first < end:
+                self._memory.madvise(mmap.MADV_DONTNEED, first * mmap.PAGESIZE, (end - first) * mmap.PAGESIZE)
+            start = max(start, rows.stop)

@@ -1,0 +1,178 @@
+"""What `get_value` gives without `borrow=True`."""
+
+from __future__ import annotations
+
+import collections.abc
+import dataclasses
+import functools
+import operator
+import weakref
+from typing import Any, Iterator, NamedTuple
+
+import numpy as np
+
+from gpuslab.array import indexing
+from gpuslab.array.copied_rows import Borrower, CopiedRows
+from gpuslab.array.indexing import is_integer
+from gpuslab.array.lazy import LazyArray
+from gpuslab.array.lent_rows import WRITING_FUNCTIONS
+from gpuslab.array.snapshot import copied, viewing
+from gpuslab.common.sizes import MiB
+from gpuslab.pickles import stable_name
+from gpuslab.sources.view import View
+
+_BLOCK_BYTES = 4 * MiB
+_SAVING_FUNCTIONS = (np.save, np.savez, np.savez_compressed)
+
+
+class _Row(NamedTuple):
+    """One that indexing has handed out."""
+
+    number: int
+    array: weakref.ref[np.ndarray]
+
+
+@stable_name
+class PrivateCopy(LazyArray):
+    """An array that can be changed as an ndarray can, while the data that it was taken from stays as it is.
+
+    It is lazy until its first write, which reads it into RAM. Its slices and rows are views of it.
+    """
+
+    def __init__(self, view: View) -> None:
+        self._join(CopiedRows(view), (), range(view.shape[0]), view.shape, view.dtype)
+
+    def _join(self, copied: CopiedRows, slices: Any, rows: range, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self._copied, self._rows, self._shape, self._dtype = copied, rows, shape, dtype
+        self._slices: tuple[Any, ...] = slices  # that lead from the whole copy to this part of it
+        self._latest_rows: tuple[_Row, ...] = ()
+        self._displaced: tuple[int, _Row, np.ndarray] | None = None
+        copied.parts[id(self)] = self
+
+    @property
+    def _view(self) -> View:  # type: ignore[override]
+        if (snapshot := self._copied.snapshot) is None:
+            return viewing(self._writable(), True, (self.dtype,))
+        return functools.reduce(indexing.as_view, self._slices, snapshot.checked())  # type: ignore[arg-type]
+
+    def _borrowed_view(self) -> View:
+        view = self._view
+        if self._copied.snapshot is None:
+            return view
+        self._copied.borrowers.add(borrower := Borrower(self, view.axes))
+        return dataclasses.replace(view, borrower=borrower)
+
+    def _writable(self) -> np.ndarray:
+        self._copied.make_real()
+        return self._taken_from(self._copied.array())
+
+    def _taken_from(self, whole: np.ndarray) -> np.ndarray:
+        return functools.reduce(operator.getitem, self._slices, whole)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._dtype
+
+    def __repr__(self) -> str:
+        part = f"shape {self.shape} of " if self._slices else ""
+        return f"<gpuslab lazy array: {part}a private copy of {self._copied.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PrivateCopy, (self._view if self._copied.snapshot and not self._view.hold else copied(self._view),)
+
+    def __getitem__(self, index: Any) -> Any:
+        self._displaced = None
+        if is_integer(index) and self._copied.snapshot is None and -len(self) <= index < len(self):
+            result = self._writable()[index]  # the quick way, for a shuffle
+        else:
+            result = self._indexed(index)
+        is_row = is_integer(index) and self.ndim > 1
+        self._latest_rows = (*self._latest_rows[-1:], _Row(index, weakref.ref(result))) if is_row else ()
+        return result
+
+    def _indexed(self, index: Any) -> Any:
+        entries = indexing.normalised(index, self.shape)
+        if any(isinstance(entry, np.ndarray) for entry in entries):
+            return indexing.read_indexed(self._view, entries)
+        first = next(entry for entry in entries if entry is not None and entry is not Ellipsis)
+        if isinstance(first, int):
+            first = int(indexing.checked(np.asarray(first), len(self)))
+        rows = self._rows[slice(first, first + 1) if isinstance(first, int) else first]
+        blank = np.broadcast_to(np.zeros((), self.dtype), self.shape)
+        if (sliced := indexing.as_view(viewing(blank, False, (self.dtype,)), entries)) is not None:
+            part = object.__new__(PrivateCopy)
+            part._join(self._copied, (*self._slices, tuple(entries)), rows, sliced.shape, self.dtype)
+            return part
+        if not isinstance(chosen := blank[tuple(entries)], np.ndarray):
+            return indexing.read_indexed(self._view, entries)
+        return self._as_ndarray(rows, tuple(entries), chosen.nbytes)
+
+    def _as_ndarray(self, rows: range, index: Any, nbytes: int) -> np.ndarray:
+        """A view that lies in these rows of the whole copy. Where it would take far more of them, read-only values."""
+        shared, run = self._copied, range(min(rows[0], rows[-1]), max(rows[0], rows[-1]) + 1) if rows else range(0)
+        is_compact = len(run) < 2 or len(run) * shared.row_bytes <= 2 * nbytes + _BLOCK_BYTES
+        is_all = is_compact and len(rows) == len(self) and sum(map(len, shared.rows_in_reach())) <= len(rows)
+        if is_all and shared.may_change():
+            shared.make_real()  # which reads no more
+        if shared.snapshot is None or is_compact:
+            return shared.lend(run, lambda whole: self._taken_from(whole)[index])
+        values = np.asarray(LazyArray(self._view)[index])
+        values.flags.writeable = False
+        return values
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """NumPy shuffles all but an ndarray by `a[i], a[j] = a[j], a[i]`, which on views would lose row i."""
+        array, rows, displaced = self._writable(), self._latest_rows, self._displaced
+        self._latest_rows, self._displaced = (), None
+        if is_integer(index):
+            if displaced and displaced[0] == index and displaced[1].array() is value:
+                is_untouched = np.asarray(value).tobytes() == array[index].tobytes()
+                value = displaced[2] if is_untouched else value
+            elif len(rows) == 2 and rows[0].array() is value and rows[1].number == index:
+                self._displaced = rows[0].number, rows[1], array[index].copy()
+        array[index] = value
+
+    def __iter__(self) -> Iterator[Any]:
+        row_bytes, band = max(1, self._copied.row_bytes), self._view.band_rows
+        step = band * max(1, _BLOCK_BYTES // (band * row_bytes))
+        for start in range(0, len(self), step):
+            yield from np.asanyarray(self[start : start + step])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy or (dtype is not None and dtype != self.dtype):
+            return super().__array__(dtype)
+        return self._as_ndarray(self._rows, ..., self.nbytes)
+
+    def __array_function__(self, function: Any, types: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """Some of NumPy's functions write to real ndarrays only."""
+        if function in WRITING_FUNCTIONS and arguments and isinstance(arguments[0], PrivateCopy):
+            arguments = (arguments[0]._writable(), *arguments[1:])
+        if function in _SAVING_FUNCTIONS:  # they empty their file first, and the rows may lie in it
+            arguments = tuple(map(_read, arguments))
+            options = {name: _read(value) for name, value in options.items()}
+        if isinstance(options.get("out"), PrivateCopy):
+            options = {**options, "out": options["out"]._writable()}
+        others = tuple(kind for kind in types if kind is not PrivateCopy)
+        return np.empty(0).__array_function__(function, others, arguments, options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("flat", "flags", "strides", "view"):
+            return getattr(np.asarray(self), name)
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("flat", "imag", "real"):
+            setattr(self._writable(), name, value)
+        else:
+            object.__setattr__(self, name, value)
+
+
+def _read(value: Any) -> Any:
+    return np.asarray(value) if isinstance(value, LazyArray) else value
+
+
+collections.abc.Sequence.register(PrivateCopy)  # or NumPy warns that a shuffle may give duplicates

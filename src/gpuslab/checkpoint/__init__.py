@@ -1,0 +1,1 @@
+"""`gpuslab.Checkpoint`, its files, and saving after SIGTERM."""

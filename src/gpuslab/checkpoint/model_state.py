@@ -1,0 +1,131 @@
+"""The shared variables that training changes, as named arrays and back."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import json
+from typing import Any, Iterable, Mapping
+
+import numpy as np
+
+from gpuslab.checkpoint.read_variables import is_small, small_ones
+from gpuslab.checkpoint.state_shapes import changing_axes
+from gpuslab.common.arguments import kind_of
+from gpuslab.errors import ArgumentError, WrongTypeError
+
+_READ = " (read)"  # ends the name of a variable that the functions only read
+
+
+class ModelState:
+    """A variable is known by its name, and by its place among those of that name in the order of their making."""
+
+    def __init__(self, functions: Iterable[Any], extra: Iterable[Any]) -> None:
+        updates, inputs = [], []
+        for function in functions:
+            if not hasattr(function, "maker"):
+                raise WrongTypeError(f"A {kind_of(function)} is not a compiled function. Pass those in a list.")
+            updates += [(each.variable, each.update) for each in function.maker.inputs if each.update is not None]
+            inputs += [each.variable for each in function.maker.inputs if hasattr(each.variable, "container")]
+        variables = [*(variable for variable, _ in updates), *extra]
+        for variable in variables:
+            if not hasattr(variable, "container") or as_array(variable).dtype.kind not in "biufc":
+                raise WrongTypeError(f"{variable} can't be saved: it is no shared array or random stream.")
+        self._read = list(set(inputs) - set(variables))
+        self.variables = {**_by_name(variables), **_by_name(small_ones(self._read), _READ)}
+        self._updates = updates
+        arrays_read = {name: each for name, each in self.variables.items() if name.endswith(_READ) and each.ndim}
+        self._first_values = {name: np.array(as_array(each)) for name, each in arrays_read.items()}
+        # A state's shape may change with each batch, but the same program makes it in the same shape.
+        self.first_shapes = {name: list(as_array(each).shape) for name, each in self.variables.items()}
+
+    def arrays(self, instead: Mapping[str, np.ndarray]) -> Iterable[tuple[str, np.ndarray]]:
+        """One at a time, since each may be a download."""
+        for name, variable in self._to_save().items():
+            array = instead[name] if name in instead else as_array(variable)
+            # An array that the run leaves alone is the program's data, which its user may correct.
+            if name not in self._first_values or array.tobytes() != self._first_values[name].tobytes():
+                yield name, array
+
+    def _to_save(self) -> dict[str, Any]:
+        """A variable that starts small may have been given data since."""
+        small = set(small_ones(self._read))
+        return {name: each for name, each in self.variables.items() if not name.endswith(_READ) or each in small}
+
+    def has_become_data(self, name: str) -> bool:
+        return name.endswith(_READ) and not is_small(self.variables[name])
+
+    def require_match(self, saved: Mapping[str, np.ndarray], first_shapes: Mapping[str, Any], where: str) -> None:
+        """A program may gain or lose a variable that is only read, unless that renumbers others of its name."""
+        on_both_sides = set(map(_without_number, first_shapes)) & set(map(_without_number, self.variables))
+        changes = []
+        for name in dict.fromkeys([*saved, *self.variables]):
+            if name.endswith(_READ) and _without_number(name) not in on_both_sides:
+                continue
+            if name not in self.variables:
+                changes.append(f"{name} was {_kind(saved[name])} and is absent")
+            elif not self.has_become_data(name):
+                now = as_array(self.variables[name])
+                if name not in saved and name not in first_shapes:
+                    changes.append(f"{name} was absent and is {_kind(now)}")
+                elif name in saved and not self._fits(name, saved[name], now, first_shapes.get(name)):
+                    changes.append(f"{name} was {_kind(saved[name])} and is {_kind(now)}")
+        if changes:
+            raise ArgumentError(f"{where} is of another model: {'; '.join(changes[:8])}. Use a new directory.")
+
+    def _fits(self, name: str, then: np.ndarray, now: np.ndarray, first_shape: list[int] | None) -> bool:
+        if (then.dtype, then.ndim) != (now.dtype, now.ndim):
+            return False
+        if then.shape == now.shape or first_shape == self.first_shapes[name]:
+            return True
+        differing = {axis for axis in range(now.ndim) if now.shape[axis] not in (0, then.shape[axis])}
+        return not differing or differing <= changing_axes(self.variables[name], self._updates)
+
+    def load(self, saved: Mapping[str, np.ndarray]) -> None:
+        for name, variable in self._to_save().items():
+            # Setting an equal value would only part the variable from an array that it has borrowed.
+            if name not in saved or (name.endswith(_READ) and np.array_equal(saved[name], as_array(variable))):
+                continue
+            array = saved[name]
+            if isinstance(variable.container.storage[0], np.random.RandomState):
+                generator = np.random.RandomState()
+                generator.set_state(
+                    ("MT19937", array[:-3].astype(np.uint32), int(array[-3]), int(array[-2]), array[-1])
+                )
+                variable.set_value(generator, borrow=True)
+            elif isinstance(stream := variable.container.storage[0], np.random.Generator):
+                stream = copy.deepcopy(stream)
+                stream.bit_generator.state = json.loads(array.tobytes())
+                variable.set_value(stream, borrow=True)
+            else:
+                variable.set_value(array, borrow=True)
+
+
+def _by_name(variables: Iterable[Any], ending: str = "") -> dict[str, Any]:
+    seen: collections.Counter[str] = collections.Counter()
+    named = {}
+    for variable in sorted(dict.fromkeys(variables), key=lambda each: int(each.auto_name.rpartition("_")[2])):
+        name = str(variable.name or "unnamed")
+        seen[name] += 1
+        named[f"{name} #{seen[name]}{ending}"] = variable
+    return named
+
+
+def _without_number(name: str) -> str:
+    return name.rpartition("#")[0] + _READ * name.endswith(_READ)
+
+
+def _kind(array: np.ndarray) -> str:
+    return f"{array.dtype} {array.shape}"
+
+
+def as_array(variable: Any) -> np.ndarray:
+    value = variable.get_value(borrow=True)
+    if isinstance(value, np.random.RandomState):
+        _, keys, *rest = value.get_state()
+        return np.array([*keys, *rest], np.float64)  # which holds each of them exactly
+    if isinstance(value, np.random.Generator):  # PyTensor's; padded, since a change of shape means another model
+        return np.frombuffer(
+            json.dumps(value.bit_generator.state, default=np.ndarray.tolist).ljust(8192).encode(), "u1"
+        )
+    return np.asarray(value)

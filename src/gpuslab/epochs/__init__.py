@@ -1,0 +1,1 @@
+"""`gpuslab.batches`, and the epochs and states that it shares with `Feed`."""

@@ -1,0 +1,1 @@
+"""`gpuslab.Feed`: shuffled epochs for a compiled function."""

@@ -1,0 +1,1 @@
+"""gpuslab's Ops."""

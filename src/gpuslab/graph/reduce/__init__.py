@@ -1,0 +1,1 @@
+"""Passes over whole sets, a piece at a time."""

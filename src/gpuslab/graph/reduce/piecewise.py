@@ -1,0 +1,167 @@
+"""The Op that passes over a whole set, by calling a compiled function on one piece after another."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+import weakref
+from typing import Any, NamedTuple, Sequence
+
+import numpy as np
+
+from gpuslab.common.ram import require_ram
+from gpuslab.device.backends.choice import backend_for
+from gpuslab.device.limits import too_large_to_gather
+from gpuslab.framework import fw
+from gpuslab.graph.estimate.forecast import forecast
+from gpuslab.graph.ops.slab_ops import Fetch
+from gpuslab.graph.reduce.piece_size import PieceSize
+from gpuslab.graph.reduce.statistics import ResultCache
+from gpuslab.graph.reduce.totals import Total
+from gpuslab.graph.rewrite.static_shapes import limit_of
+from gpuslab.graph.variable.dataset import Dataset
+from gpuslab.pickles import stable_name
+
+
+def placed(variable: fw.Variable) -> fw.Variable:
+    """Weights and their gradients stay on the device. Lengths and indices are of use on the host."""
+    is_real = isinstance(variable.type, fw.TensorType) and variable.ndim and variable.dtype.startswith("float")
+    if is_real and backend_for().is_gpu:
+        return fw.core.gpuarray.basic_ops.as_gpuarray_variable(variable, None)
+    return variable
+
+
+@stable_name
+class Result(NamedTuple):
+    """One output of a pass, which is made of `n_parts` outputs of each piece."""
+
+    type: fw.TensorType
+    joined_by: str | int  # a kind of `Total`, or the axis that has a value for each row
+    n_parts: int
+    needed_by: str = ""  # the Op that takes those rows back to the device
+
+
+class _Rows:
+    """A result with a value for each row, so far. Its parts are the rows, and their laps."""
+
+    def __init__(self, result: Result, share: float, limit: int) -> None:
+        self._result, self._share, self._limit = result, share, limit
+        self.parts: list[np.ndarray] = []
+        self._done = 0
+
+    def add(self, parts: Sequence[Any]) -> None:
+        rows, laps, axis = np.asarray(parts[0]), max(1, int(parts[1])), int(self._result.joined_by)
+        if not self.parts:
+            self.parts = [self._room_for(rows, axis)]
+        before, after, count = rows.shape[:axis], rows.shape[axis + 1 :], rows.shape[axis] // laps
+        whole = self.parts[0].reshape(math.prod(before) * laps, self.parts[0].shape[axis] // laps, *after)
+        whole[:, self._done : self._done + count] = rows.reshape(len(whole), count, *after)
+        self._done += count
+
+    def _room_for(self, rows: np.ndarray, axis: int) -> np.ndarray:
+        shape = [round(length / self._share) if k == axis else length for k, length in enumerate(rows.shape)]
+        nbytes = math.prod(shape) * rows.itemsize
+        if self._result.needed_by and nbytes > self._limit:
+            raise too_large_to_gather(nbytes, self._limit, self._result.needed_by)
+        require_ram(nbytes, f"A result of shape {tuple(shape)}", "Take it in slices, and store each before the next.")
+        return np.empty(shape, rows.dtype)
+
+
+@stable_name
+class Pass:
+    """The function of one piece, and how its outputs are joined.
+
+    The function takes the piece's first and last unit, the number of units, and what is the same for all pieces.
+    A unit is the smallest share of the rows that is a whole number of rows in each array.
+    """
+
+    def __init__(self, inputs: list[Any], outputs: list[Any], results: list[Result], n_lengths: int) -> None:
+        fetches = [node.op for node in fw.nodes_of(outputs) if isinstance(node.op, Fetch)]
+        self.datasets: list[Dataset] = list(dict.fromkeys(op.handle.dataset for op in fetches))
+        self.outputs, self.results, self.n_lengths = outputs, results, n_lengths
+        self.function = fw.core.function(inputs, outputs, on_unused_input="ignore", name="gpuslab piece")
+        self.function.trust_input = True
+        fw.keep_with(self.function.maker.fgraph, self.datasets)
+        self.size = PieceSize(self.function, inputs, outputs, self.datasets)
+        self._remembered: ResultCache | None = None
+
+    def remember(self, sources: list[Dataset], in_a_step: bool) -> None:
+        """Keeps the results between calls. They must depend on these datasets alone."""
+        self._remembered = ResultCache(list(dict.fromkeys(sources)), in_a_step)
+
+    def first_piece(self, inputs: Sequence[Any]) -> list[Any]:
+        """The function's arguments, from the Op's inputs or their shapes."""
+        n_units = functools.reduce(math.gcd, map(int, inputs[: self.n_lengths]))
+        fixed = [np.asarray(x) if isinstance(x, (np.generic, int, float)) else x for x in inputs[self.n_lengths :]]
+        return [*map(_scalar, (0, self.size.units(n_units, fixed), n_units)), *fixed]
+
+    def run(self, inputs: Sequence[Any], types: Sequence[Any]) -> list[Any]:
+        compute = functools.partial(self._compute, inputs, types)
+        return self._remembered.values(compute) if self._remembered else compute()
+
+    def _compute(self, inputs: Sequence[Any], types: Sequence[Any]) -> list[Any]:
+        _, size, n_units, *fixed = self.first_piece(inputs)
+        share, limit = size / n_units if n_units else 1, limit_of(self.datasets)
+        if all(dataset.manners.exemption for dataset in self.datasets):  # plain Theano knows no budget
+            limit = sys.maxsize
+        joiners = [
+            Total(result.joined_by) if isinstance(result.joined_by, str) else _Rows(result, share, limit)
+            for result in self.results
+        ]
+        for start in range(0, max(1, n_units), max(1, size)):  # no rows at all make one empty piece
+            parts = self.function(_scalar(start), _scalar(min(start + size, n_units)), n_units, *fixed)
+            for joiner, result in zip(joiners, self.results):
+                joiner.add(parts[: result.n_parts])
+                del parts[: result.n_parts]
+        values = [joiner.parts[0] for joiner in joiners]
+        with np.errstate(over="ignore"):
+            return list(map(_as_type, values, types))
+
+
+def _as_type(value: Any, kind: Any) -> Any:
+    is_on_device = not isinstance(value, (np.ndarray, np.generic)) and value.dtype == kind.dtype
+    return value if is_on_device else kind.filter(np.asarray(value).astype(kind.dtype, copy=False))
+
+
+def _scalar(number: Any) -> np.ndarray:
+    return np.array(number, np.int64)
+
+
+@stable_name
+@fw.runs_in_python
+class Piecewise(fw.Op):
+    """Inputs: the lengths of the arrays that are cut, then the values that are the same for all pieces."""
+
+    def __init__(self, work: Pass) -> None:
+        self._work = weakref.ref(work)  # as with `Handle`, the graph keeps it alive
+
+    @property
+    def work(self) -> Pass:
+        work = self._work()
+        assert work is not None
+        return work
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Piecewise, (self.work,)
+
+    def make_node(self, *inputs: fw.Variable) -> fw.Apply:
+        outputs = [
+            placed(result.type()).type() if isinstance(result.joined_by, str) else result.type()
+            for result in self.work.results
+        ]
+        return fw.Apply(self, list(inputs), outputs)
+
+    def prepare_node(self, node: fw.Apply, storage_map: Any, compute_map: Any, impl: Any) -> None:
+        if storage_map and hasattr(node, "fgraph"):
+            forecast().watch(node.fgraph, storage_map)
+
+    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
+        for output, value in zip(outputs, self.work.run(inputs, [each.type for each in node.outputs])):
+            output[0] = value
+
+    def do_constant_folding(self, *place: Any) -> bool:
+        return False
+
+    def __str__(self) -> str:
+        return f"Piecewise{{{', '.join(map(str, self.work.datasets))}}}"

@@ -1,0 +1,1 @@
+"""The one rewrite, which moves each choice of rows down to its dataset."""

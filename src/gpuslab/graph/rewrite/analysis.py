@@ -1,0 +1,189 @@
+"""Which variables of a graph can be computed some rows at a time."""
+
+from __future__ import annotations
+
+import math
+from typing import Callable, Iterator, Mapping, NamedTuple, Sequence
+
+from gpuslab.framework import fw
+from gpuslab.graph.ops.lazy_ops import Data
+from gpuslab.graph.ops.steps import row_numbers
+from gpuslab.graph.reduce.totals import ARGMAX
+from gpuslab.graph.rewrite.rowwise import Split, splits
+from gpuslab.graph.rewrite.scan.splits import ScanSplit, scan_splits
+from gpuslab.graph.rewrite.selections import Selection, selection_of
+from gpuslab.graph.rewrite.static_shapes import StaticShapes, datasets_under, limit_of
+
+Variables = Sequence[fw.Variable]
+
+
+def rebuilt(
+    outputs: Variables,
+    rule: Callable[[fw.Apply, Variables], Variables | None] = lambda node, inputs: None,
+    replacing: dict[fw.Variable, fw.Variable] | None = None,
+) -> list[fw.Variable]:
+    """A graph in which `rule` has replaced the nodes that it gives outputs for. Unaffected nodes are shared."""
+    new = dict(replacing or {})
+    for node in fw.nodes_of(outputs, list(new)):
+        inputs = [new.get(variable, variable) for variable in node.inputs]
+        new.update(zip(node.outputs, rule(node, inputs) or with_inputs(node, inputs)))
+    return [new.get(variable, variable) for variable in outputs]
+
+
+def with_inputs(node: fw.Apply, inputs: Variables) -> Variables:
+    unchanged = all(new is old for new, old in zip(inputs, node.inputs))
+    return node.outputs if unchanged else node.clone_with_new_inputs(inputs).outputs
+
+
+def in_order(
+    outputs: Variables, needs: Callable[[fw.Apply], Variables], is_done: Callable[..., bool]
+) -> Iterator[fw.Apply]:
+    """The nodes that aren't done, each after those that it needs. Graphs are deeper than Python's stack."""
+    seen, stack = set(), [(output.owner, False) for output in reversed(outputs)]
+    while stack:
+        node, is_ready = stack.pop()
+        if is_ready:
+            yield node
+        elif node is not None and node not in seen and not is_done(node):
+            seen.add(node)
+            stack += [(node, True), *((variable.owner, False) for variable in reversed(needs(node)))]
+
+
+class Lazy(NamedTuple):
+    """A variable any of whose rows follow from a few rows of datasets."""
+
+    axis: int
+    is_batch: bool = False
+    is_whole: bool = True  # it has a dataset's rows, or too many of them to be fetched at once
+    laps: int = 1  # how often the axis runs through the rows, as it does once (time, rows) is flattened
+
+
+class LazyVariables(dict):
+    """Maps each lazy variable under `outputs` to its `Lazy`. `given` are the lazy inputs of an inner graph."""
+
+    def __init__(self, outputs: Variables, given: Mapping[fw.Variable, Lazy] | None = None) -> None:
+        super().__init__(given or {})
+        self.known = StaticShapes()
+        self.nodes: dict[fw.Apply, None] = {}
+        self.splits: dict[fw.Apply, Split | ScanSplit] = {}
+        self.extend(outputs)
+
+    def extend(self, outputs: Variables) -> None:
+        for node in in_order(outputs, lambda node: node.inputs, self.nodes.__contains__):
+            self.nodes[node] = None
+            if isinstance(node.op, Data) or any(variable in self for variable in node.inputs):
+                found = zip(node.outputs, self._of_outputs(node))
+                self.update({output: lazy for output, lazy in found if lazy and not output.broadcastable[lazy.axis]})
+
+    def is_whole(self, variable: fw.Variable) -> bool:
+        return variable in self and self[variable].is_whole
+
+    def total_of(self, variable: fw.Variable) -> str | None:
+        """The kind of total, if the variable is a reduction over the rows of a whole set."""
+        way = self.splits[variable.owner].outputs[variable.index] if variable.owner in self.splits else None
+        return way if isinstance(way, str) else None
+
+    def selection(self, node: fw.Apply, inputs: Variables | None = None) -> Selection | None:
+        if not node.inputs or node.inputs[0] not in self or node in self.splits:
+            return None
+        lazy = self[node.inputs[0]]
+        selection = selection_of(node.op, inputs or node.inputs, lazy.axis)
+        return None if selection and selection.steps and lazy.laps > 1 else selection
+
+    def count_chosen(self, n_rows: int, selection: Selection) -> int | None:
+        shape = self.known.shape(row_numbers(fw.T.constant(n_rows, dtype="int64"), selection.steps))
+        return None if shape is None else shape[0]
+
+    def exceeds_the_budget(self, variable: fw.Variable, selection: Selection) -> bool:
+        """Whether the chosen rows of this variable are known to be too many to fetch at once."""
+        shape, nbytes = self.known.shape(variable), self.known.nbytes(variable)
+        if shape is None or not nbytes:
+            return False
+        n_rows = shape[self[variable].axis]
+        return nbytes // n_rows * (self.count_chosen(n_rows, selection) or 0) > limit_of(datasets_under([variable]))
+
+    def row_inputs(self, node: fw.Apply) -> list[int]:
+        """The places of the lazy inputs that this node needs only some rows of, to give some of its own."""
+        if node in self.splits:
+            return self._lined_up(node, self.splits[node])
+        return [0] if node.inputs and node.inputs[0] in self else []
+
+    def _lined_up(self, node: fw.Apply, split: Split | ScanSplit) -> list[int]:
+        pairs = enumerate(zip(node.inputs, split.inputs))
+        return [place for place, (variable, axis) in pairs if variable in self and self[variable].axis == axis]
+
+    def _of_outputs(self, node: fw.Apply) -> Sequence[Lazy | None]:
+        if isinstance(node.op, Data):
+            return [Lazy(0)]
+        first, is_whole = self.get(node.inputs[0]), any(map(self.is_whole, node.inputs))
+        if isinstance(node.op, fw.Reshape):
+            return [first and self._reshaped(node, first)]
+        if isinstance(node.op, fw.Scan):
+            ways: list[Split | ScanSplit] = list(scan_splits(node, self, LazyVariables)) if is_whole else []
+        else:
+            ways = [way for way in splits(node, is_whole) if self._suits(node, way)]
+        best = max(
+            ways, key=lambda way: (way.scatters, len(self._lined_up(node, way)), way.counter is not None), default=None
+        )
+        if first and (selection := self.selection(node)) and not (best and 0 in self._lined_up(node, best)):
+            return [self._selected(node, first, selection)]
+        if best is None or not (cut := [self[node.inputs[place]] for place in self._lined_up(node, best)]):
+            return []
+        is_batch, laps = any(lazy.is_batch for lazy in cut), max(lazy.laps for lazy in cut)
+        is_whole = any(lazy.is_whole for lazy in cut) and not is_batch
+        reduces = any(isinstance(way, str) for way in best.outputs)
+        # A batch's model begins at its first product, and its graph is left as Theano's own rewrites expect it.
+        if (reduces and not is_whole) or (is_batch and fw.is_dot(node)) or (laps > 1 and ARGMAX in best.outputs):
+            return []
+        self.splits[node] = best
+        return [None if isinstance(axis, str) else Lazy(axis, is_batch, is_whole, laps) for axis in best.outputs]
+
+    def _suits(self, node: fw.Apply, split: Split) -> bool:
+        """Whether its inputs have the same rows. An `arange` that is too short chooses the first ones instead."""
+        if type(node.op).__name__ == "IfElse":  # its branches may be sets of different sizes
+            one, other = map(self.known.shape, node.inputs[1:])
+            return one is not None and one == other
+        if split.scatters:
+            array, values = node.inputs[:2]
+            is_on_rows = self.is_whole(array) and (self[array].axis, self[array].laps) == (split.inputs[0], 1)
+            return is_on_rows and not self.is_whole(values)
+        if split.counter is None:
+            return True
+        places = (0, split.counter)
+        shapes, axes = [self.known.shape(node.inputs[k]) for k in places], [split.inputs[k] for k in places]
+        if None in axes or not any(map(self.is_whole, node.inputs)):
+            return False
+        if None in shapes:
+            is_scores = any(map(fw.is_dot, fw.nodes_of(node.inputs[:1]))) or node.inputs[0] not in self
+            roots = fw.roots_of([node.inputs[split.counter]])
+            return is_scores and not any(is_argument(root) and root.ndim == 0 for root in roots)
+        return len({shape[axis] for shape, axis in zip(shapes, axes)}) == 1  # type: ignore[index]
+
+    def _selected(self, node: fw.Apply, first: Lazy, selection: Selection) -> Lazy | None:
+        if selection.row_axis is None:
+            return None
+        is_whole = first.is_whole
+        if is_whole and selection.chooses_few:
+            is_whole = self.exceeds_the_budget(node.inputs[0], selection)
+        return Lazy(selection.row_axis, first.is_batch or (selection.is_batch and not is_whole), is_whole, first.laps)
+
+    def _reshaped(self, node: fw.Apply, first: Lazy) -> Lazy | None:
+        """Rows that aren't outermost must stay as many, and today's lengths tell which axis they go to."""
+        if first.axis == 0 and first.laps == 1:
+            if not first.is_whole and (self.known.nbytes(node.outputs[0]) or 0) > limit_of(
+                datasets_under(node.inputs[:1])
+            ):
+                first = Lazy(0)  # the new shape tells that it was no batch
+            return first if node.outputs[0].ndim else None
+        old, new = self.known.shape(node.inputs[0]), self.known.shape(node.outputs[0])
+        if not first.is_whole or not old or not new or 0 in old or (n_rows := old[first.axis] // first.laps) < 2:
+            return None
+        outer = math.prod(old[: first.axis]) * first.laps
+        for axis, length in enumerate(new):
+            if length % n_rows == 0 and math.prod(new[: axis + 1]) == outer * n_rows:
+                return first._replace(axis=axis, laps=length // n_rows)
+        return None
+
+
+def is_argument(root: fw.Variable) -> bool:
+    return not isinstance(root, fw.Constant) and not hasattr(root, "container") and hasattr(root, "ndim")

@@ -1,0 +1,1 @@
+"""The rewrite's work on `scan`."""

@@ -1,0 +1,70 @@
+"""gpuslab's one rewrite, which every function goes through. Importing this module registers it."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Collection
+
+from gpuslab.errors import ReadOnlyError
+from gpuslab.framework import fw
+from gpuslab.graph.estimate.forecast import forecast
+from gpuslab.graph.ops.lazy_ops import Indexes, data_of
+from gpuslab.graph.reduce.extremes import with_maxima_by_position, with_true_minima
+from gpuslab.graph.reduce.passes import served_from_slabs
+from gpuslab.graph.reduce.preparation import with_composites_expanded, with_fewer_passes
+from gpuslab.graph.reduce.stabilising import with_stable_reductions
+from gpuslab.graph.rewrite.analysis import Variables, rebuilt
+from gpuslab.graph.rewrite.scan.closures import datasets_in, with_scans_rewritten, without_unused_scan_outputs
+from gpuslab.graph.rewrite.scan.totals import with_totals_outside_scans
+from gpuslab.graph.rewrite.stock_graph import with_stock_ops
+from gpuslab.graph.rewrite.transposing import with_batches_on_any_axis, with_long_rows_turned, with_time_major_sets
+from gpuslab.graph.variable.containers import dataset_of
+from gpuslab.graph.variable.dataset import Dataset
+from gpuslab.graph.variable.residence import NeededWhole, make_resident, may_become_resident
+from gpuslab.sources.opening.shard_order import require_same_shard_order
+
+
+def rewrite(outputs: Variables, kept: list[Any], movable: Collection[Dataset]) -> Variables:
+    """`kept` is given what the new Ops refer to weakly. The `movable` datasets may raise `NeededWhole`."""
+    outputs = with_composites_expanded(with_batches_on_any_axis(with_long_rows_turned(with_stock_ops(outputs))))
+    outputs = with_time_major_sets(with_totals_outside_scans(without_unused_scan_outputs(outputs)))
+    outputs = with_scans_rewritten(outputs, partial(rewrite, kept=kept, movable=movable))
+    kept += datasets_in(fw.nodes_of(outputs))
+    outputs = with_maxima_by_position(with_true_minima(with_stable_reductions(outputs)))
+    return served_from_slabs(with_fewer_passes(outputs), kept, movable)
+
+
+def _uses_datasets(graph: Any) -> bool:
+    if any(hasattr(variable.tag, "gpuslab_stand_in") for variable in graph.inputs):  # a feed's
+        forecast().watch(graph)
+    nodes = list(graph.apply_nodes)
+    return any([*map(dataset_of, graph.inputs), *datasets_in(nodes), *(isinstance(n.op, Indexes) for n in nodes)])
+
+
+def _serve_datasets(graph: Any) -> Variables:
+    for place in (graph.update_mapping or {}).values():
+        _prepare_update(graph.inputs[place])
+    require_same_shard_order(each.root.view for each in map(dataset_of, graph.inputs) if each)
+    while True:
+        paged = {variable: dataset for variable in graph.inputs if (dataset := dataset_of(variable))}
+        movable = {paged[each]: each.container for each in paged if may_become_resident(each.container)}
+        data = {each: each.type.filter_variable(data_of(paged[each], each.type)) for each in paged}
+        kept: list[Any] = []
+        try:
+            outputs = rewrite(rebuilt(graph.outputs, replacing=data), kept, movable)
+        except NeededWhole as needed:
+            make_resident(movable[needed.dataset])
+        else:
+            fw.keep_with(graph, kept)
+            return outputs
+
+
+def _prepare_update(variable: fw.Variable) -> None:
+    if (dataset := dataset_of(variable)) is None:
+        return
+    if not may_become_resident(variable.container):
+        raise ReadOnlyError(dataset.manners.refusal_to_update(variable.name, dataset.view))
+    make_resident(variable.container)
+
+
+fw.rewrite_first("gpuslab_serve_datasets", _uses_datasets, _serve_datasets)

@@ -1,0 +1,61 @@
+"""What the arguments of `theano.shared` settle for a variable's whole life."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from gpuslab.errors import ArgumentError, WrongTypeError
+from gpuslab.pickles import stable_name
+from gpuslab.sources.view import View
+
+
+@stable_name
+@dataclasses.dataclass(frozen=True)
+class SharedOptions:
+    """A dataset's, and those of its constant slices."""
+
+    strict: bool = False
+    allow_downcast: bool | None = None
+    on_host: bool = False
+    exemption: str | None = None  # where gpuslab.auto made the variable: the setting that would have kept it from that
+
+    def require_castable(self, value: Any, view: View, dtype: str) -> None:
+        """As Theano's `TensorType.filter` does. `view` is `value`, opened."""
+        is_listed = isinstance(value, (list, tuple, range)) and view.location is None
+        if self.strict and (is_listed or view.dtype != dtype):
+            given = f"a {type(value).__name__}" if is_listed else view
+            raise WrongTypeError(f"This variable was made with strict=True, and takes arrays of {dtype}, not {given}.")
+        if self.allow_downcast or view.nbytes == 0 or np.can_cast(view.dtype, dtype):
+            return
+        if not is_listed or not (self.allow_downcast is None or _keeps_values(np.asarray(value), dtype)):
+            raise WrongTypeError(
+                f"A variable of {dtype} can't take {view} without losing precision. Make the variable with "
+                f"allow_downcast=True, or convert: set_value(gpuslab.open(data, dtype={dtype!r}))."
+            )
+
+    def refusal_to_update(self, name: str | None, view: View) -> str:
+        what = f"{name!r}, {view}," if name else view
+        if self.exemption:
+            remedy = (
+                "gpuslab.auto took it for data, and it is too large to be an ordinary shared variable. To try that all "
+                f"the same, set {self.exemption} in the environment."
+            )
+        else:
+            remedy = "Use theano.shared for what the model changes, or swap the data between calls with set_value."
+        return (
+            f"{what} can't be updated: it is a read-only dataset, of which only some rows are on the device. {remedy}"
+        )
+
+
+def _keeps_values(values: np.ndarray, dtype: str) -> bool:
+    with np.errstate(all="ignore"):
+        return np.array_equal(values.real.astype(dtype), values, equal_nan=values.dtype.kind in "fc")
+
+
+def is_host(target: str | None) -> bool:
+    if target not in ("cpu", None):
+        raise ArgumentError(f"target={target!r} is not 'cpu' or None. gpuslab uses Theano's default context only.")
+    return target == "cpu"

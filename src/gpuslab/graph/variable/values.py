@@ -1,0 +1,84 @@
+"""`get_value` and `set_value` of a dataset."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from gpuslab.array.lazy import BorrowedValue, LazyArray
+from gpuslab.array.opening import open_view
+from gpuslab.array.private_copy import PrivateCopy
+from gpuslab.array.snapshot import can_be_held, can_change, copied, held, is_affordable, is_small
+from gpuslab.device.backends.choice import backend_for
+from gpuslab.errors import ReadOnlyError, TooLargeError, WrongTypeError
+from gpuslab.graph.variable.dataset import Dataset
+from gpuslab.graph.variable.options import SharedOptions
+from gpuslab.sources.view import View
+
+
+def value_of(dataset: Dataset, borrow: bool) -> Any:
+    """A private copy, or with `borrow` a read-only view."""
+    view, manners = dataset.view, dataset.manners
+    if not manners.exemption:
+        return BorrowedValue(view) if borrow else PrivateCopy(view)
+    # A program written for Theano expects an ndarray, and may write to it: a download, or the variable's own array.
+    if borrow and is_on_host(view, manners):
+        if view.plain_array is None or not view.is_borrowed:
+            return BorrowedValue(view)
+        for copy in list(dataset.copies):  # which would hold the array read-only
+            with contextlib.suppress(TooLargeError, ReadOnlyError):
+                copy.make_real()
+        return view.plain_array
+    if is_small(view):
+        return LazyArray(view).copy()
+    if borrow and can_change(view) and not can_be_held(view):
+        return BorrowedValue(view)
+    private = PrivateCopy(view)
+    dataset.copies.add(private._copied)
+    return private
+
+
+def assign(dataset: Dataset, kind: Any, value: Any, borrow: bool) -> None:
+    """Gives the dataset of a variable of the type `kind` other data."""
+    manners = dataset.manners
+    view = open_view(value, borrow=borrow or bool(manners.exemption))
+    manners.require_castable(value, view, kind.dtype)
+    if view.nbytes == 0 and len(view.shape) != kind.ndim:  # [] or [[]], to free the memory
+        view = open_view(empty_array(kind))
+    require_shape(view, kind)
+    if manners.exemption and not borrow:
+        view = as_theano_keeps(view, manners)
+    dataset.swap(view.astype(kind.dtype))
+
+
+def empty_array(kind: Any) -> np.ndarray:
+    """The smallest array of a tensor type."""
+    return np.zeros([int(flag) for flag in kind.broadcastable], kind.dtype)
+
+
+def require_shape(view: View, kind: Any) -> None:
+    pattern = kind.broadcastable
+    if len(pattern) != len(view.shape) or any(flag and length != 1 for flag, length in zip(pattern, view.shape)):
+        raise WrongTypeError(
+            f"{view} doesn't suit a variable of {len(pattern)} dimensions with broadcastable={pattern}. "
+            "The rank must match, and a broadcastable axis must have length 1."
+        )
+
+
+def is_on_host(view: View, manners: SharedOptions) -> bool:
+    return manners.on_host or not backend_for(view.dtype).is_gpu
+
+
+def as_theano_keeps(view: View, manners: SharedOptions) -> View:
+    """A copy of all that the program could change, or else a hold on it: `borrow=False` under gpuslab.auto."""
+    view = dataclasses.replace(view, borrower=None)
+    if not (can_change(view) or (view.source.borrowed and view.in_memory is not None)):
+        return view
+    if is_affordable(view):
+        return copied(view, borrowed=is_on_host(view, manners))  # there, get_value(borrow=True) lends it
+    if can_change(view) and not can_be_held(view):
+        raise TooLargeError(f"{view} is writable, and too large to be copied. Open it read-only, or pass borrow=True.")
+    return held(view) if can_change(view) else view

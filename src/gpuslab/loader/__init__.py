@@ -1,1 +1,0 @@
-"""What NumPy users hold: the lazy array, sequences, and epochs of batches."""

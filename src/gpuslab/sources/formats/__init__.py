@@ -1,0 +1,1 @@
+"""A source for each way of storing an array."""

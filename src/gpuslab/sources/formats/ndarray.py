@@ -1,0 +1,158 @@
+"""An ndarray or memmap that the user holds."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import sys
+from typing import Any, Sequence, cast
+
+import numpy as np
+
+from gpuslab.pickles import stable_name
+from gpuslab.sources.absent import AbsentSource
+from gpuslab.sources.holds import is_writable_unless_held
+from gpuslab.sources.protocol import Details
+from gpuslab.sources.storage import mapped
+from gpuslab.sources.storage.files import OpenFile
+from gpuslab.sources.storage.versions import FileVersion, Versions
+from gpuslab.sources.wrappers.derived import Derived
+
+
+@stable_name
+class MemorySource:
+    chunks = None
+
+    def __init__(self, array: np.ndarray, borrowed: bool = True) -> None:
+        self.array = np.asarray(array)
+        self.shape = self.array.shape
+        self.dtype = self.array.dtype
+        self.borrowed = borrowed
+        self.aliases = _aliases_of(array)
+        self.mapping = _mapping_under(array)
+        self.name = "an ndarray" if self.mapping is None else f"a memmap of {self.mapping.filename}"
+        self._version: FileVersion | None = None
+        if self.mapping is not None and self.mapping.mode in ("r", "c"):
+            self._note_version()
+
+    def _note_version(self) -> None:
+        if self._version is None and self.mapping is not None and self.mapping.filename:
+            # It may have been deleted or renamed since it was mapped.
+            with contextlib.suppress(OSError), open(self.mapping.filename, "rb") as file:
+                self._version = FileVersion.with_checksum(file.fileno(), Versions(checksum_bytes=1))
+
+    def as_of_now(self) -> MemorySource:
+        """The same array, for which any later change of its file is an error, whatever the memmap's mode."""
+        source = object.__new__(MemorySource)
+        vars(source).update(vars(self))
+        source._note_version()
+        return source
+
+    def read(self, start: int, stop: int, out: np.ndarray) -> None:
+        self.gather(slice(start, stop), out)
+
+    def gather(self, rows: slice | np.ndarray, out: np.ndarray) -> None:
+        if self.mapping is not None:
+            self.copy_mapped(self.array, rows, out)
+        elif isinstance(rows, np.ndarray) and self.array.flags.c_contiguous and self.array.flags.aligned:
+            np.take(self.array, rows, axis=0, out=out, mode="clip")  # "raise" would go through a buffer
+        else:
+            out[...] = self.array[rows]  # take would first copy the whole array
+
+    def copy_mapped(self, part: np.ndarray, rows: slice | np.ndarray, out: np.ndarray) -> None:
+        """`part` is any view of this memmap."""
+        mapped.copy_rows(part, rows, out)
+        self.require_file_unchanged()
+
+    def require_file_unchanged(self) -> None:
+        """Raises if a memmap's file was written to. A writable one changes it itself, and any keeps a replaced one."""
+        assert self.mapping is not None
+        mapped.require_mapped(cast(mmap.mmap, self.mapping.base), self.mapping.offset + self.mapping.nbytes)
+        if self._version:
+            path = str(self.mapping.filename)
+            try:
+                status = os.stat(path)
+            except OSError:
+                return
+            if status.st_ino == self._version.inode and not self._version.describes(status):
+                with open(path, "rb") as file:
+                    self._version = self._version.confirmed(file.fileno(), path)
+
+    def permuted(self, order: Sequence[int]) -> MemorySource:
+        permuted = MemorySource(self.array.transpose(order), self.borrowed)
+        permuted._version = self._version
+        return permuted
+
+    def details(self) -> Details:
+        return Details(other_files=[] if self.mapping is None else [str(self.mapping.filename)])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        mapping = self.mapping
+        # A copy-on-write map holds changes that its file doesn't.
+        if mapping is None or mapping.mode == "c" or not mapping.filename or not os.path.exists(mapping.filename):
+            return MemorySource, (self.array, self.borrowed)
+        offset = mapping.offset + self.array.ctypes.data - mapping.ctypes.data
+        end = mapping.offset + mapping.nbytes
+        return _map_again, (os.fspath(mapping.filename), end, self.shape, self.dtype, offset, self.array.strides)
+
+
+def array_under(source: Any) -> MemorySource | None:
+    while not isinstance(source, MemorySource) and source is not None:
+        source = getattr(source, "inner", None)
+    return source
+
+
+def is_writable(source: Any) -> bool:
+    """Whether a borrowed source can be written to. An ndarray can be marked otherwise at any time."""
+    if isinstance(source, Derived):
+        return any(map(is_writable, source.borrowed_sources))
+    held = array_under(source)
+    return held is None or any(map(is_writable_unless_held, held.aliases))
+
+
+def is_of_ndarrays(source: Any) -> bool:
+    """Whether all that the user holds of a borrowed source is ndarrays."""
+    if isinstance(source, Derived):
+        return all(map(is_of_ndarrays, source.borrowed_sources))
+    return array_under(source) is not None
+
+
+def aliases_under(source: Any) -> list[np.ndarray]:
+    """The ndarrays whose flags decide `is_writable`."""
+    if isinstance(source, Derived):
+        return [array for each in source.borrowed_sources for array in aliases_under(each)]
+    held = array_under(source)
+    return [] if held is None else held.aliases
+
+
+def _aliases_of(array: Any) -> list[np.ndarray]:
+    """The array, and those that it is a view of if the program may have them: a read-only view changes with them."""
+    found, is_reachable = [array], False
+    while getattr(array, link := "obj" if isinstance(array, memoryview) else "base", None) is not None:
+        is_reachable |= sys.getrefcount(getattr(array, link)) > 2  # the view's reference, and the argument's
+        array = getattr(array, link)
+        if is_reachable and isinstance(array, np.ndarray):
+            found.append(array)
+    return found
+
+
+def _mapping_under(array: Any) -> np.memmap | None:
+    """The memmap that `array` is a view of. Only that one's `offset` is right: its slices inherit it unchanged."""
+    while isinstance(array, np.ndarray):
+        if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
+            return array
+        array = array.base
+    return None
+
+
+@stable_name
+def _map_again(
+    path: str, end: int, shape: tuple[int, ...], dtype: np.dtype, offset: int, strides: tuple[int, ...]
+) -> MemorySource | AbsentSource:
+    try:
+        OpenFile(path).require_size(end)
+    except OSError as error:
+        recipe = _map_again, (path, end, shape, dtype, offset, strides)
+        return AbsentSource(f"a memmap of {path}", shape, dtype, error, recipe)
+    return MemorySource(np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r"), offset, strides))

@@ -1,0 +1,1 @@
+"""gpuslab's own reader of Zarr, formats 2 and 3."""

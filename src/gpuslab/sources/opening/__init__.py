@@ -1,0 +1,1 @@
+"""From a path or an object to a source."""

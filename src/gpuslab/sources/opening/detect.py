@@ -1,0 +1,246 @@
+"""From what the user passed to the source that reads it."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+import sys
+from typing import Any, cast
+
+import numpy as np
+
+from gpuslab.common.arguments import kind_of
+from gpuslab.errors import ArgumentError, MissingFileError, NoKeysError, UnreadableError, WrongTypeError
+from gpuslab.sources.formats.foreign import ForeignSource, is_array_like
+from gpuslab.sources.formats.ndarray import MemorySource
+from gpuslab.sources.formats.npy import SavedArrays
+from gpuslab.sources.formats.npy_header import refuse_small_floats
+from gpuslab.sources.formats.sliceable import SliceableSource
+from gpuslab.sources.formats.sparse import ScipyMatrix, SparseMatrix, is_scipy_sparse, marked_format, matrix_in_group
+from gpuslab.sources.formats.variables import VariableSource
+from gpuslab.sources.names import is_path, is_url, resolve, without_secrets_in
+from gpuslab.sources.opening.file_notes import FileNotes
+from gpuslab.sources.opening.keys import no_such_key
+from gpuslab.sources.opening.stored import open_stored, shards_in
+from gpuslab.sources.options import WHERE_PACKED, Location, Opened, Options
+from gpuslab.sources.protocol import Source
+from gpuslab.sources.storage.magic import is_zarr
+from gpuslab.sources.storage.versions import Versions
+from gpuslab.sources.wrappers.axes import permuted
+from gpuslab.sources.wrappers.composite import Picked, Shards
+from gpuslab.sources.wrappers.fields import FieldSource
+from gpuslab.sources.wrappers.relabelling import Classes
+from gpuslab.sources.wrappers.shard_check import ShardCheck
+from gpuslab.sources.wrappers.unpacking import is_unpacked, unpacked
+
+_FOR_FILES = "key split stored_dtype shape offset"
+
+
+def open_source(data: Any, options: Options) -> tuple[Opened, Location | None]:
+    if is_path(data) or (isinstance(data, (list, tuple)) and data and all(map(is_path, data))):
+        return _open_named([data] if is_path(data) else data, options)
+    if type(data).__module__.startswith("anndata") and hasattr(data, "group"):  # a backed sparse matrix
+        data = data.group
+    if _is_instance(data, "h5py", "Group") and options.key is None:
+        from gpuslab.sources.formats.hdf5.conventions import require_data
+
+        require_data(data, f"{without_secrets_in(data.file.filename)}:{data.name}")
+    is_group = _is_instance(data, "h5py", "Group") or _is_instance(data, "zarr", "Group")
+    if is_group and not (options.key is None and marked_format(data.attrs)):
+        if options.key is None or options.key not in data:
+            raise no_such_key(str(data), str(options.key), list(data))
+        return open_source(data[options.key], dataclasses.replace(options, key=None))
+    opened, path = _adopt(data, options)
+    return _arranged(opened, options), Location(path, dataclasses.replace(options, key=opened.key)) if path else None
+
+
+def files_and_keys(names: Any, key: str | None) -> tuple[list[str], set[str | None]]:
+    """The files or stores that paths, patterns and folders stand for, and the keys after their colons."""
+    paths: list[str] = []
+    resolved = list(map(resolve, names))
+    for found, own_key in resolved:
+        paths += _files_of(found, own_key or key) if isinstance(found, str) else found
+    return paths, {own_key for _, own_key in resolved}
+
+
+def _open_named(names: Any, options: Options) -> tuple[Opened, Location]:
+    paths, keys = files_and_keys(names, options.key)
+    if keys != {None}:
+        if len(keys) > 1 or options.key is not None:
+            kind = ArgumentError if len(keys) > 1 else NoKeysError
+            raise kind("More than one key is given. Give one: after the colon, or as key=.")
+        options = dataclasses.replace(options, key=keys.pop())
+    try:
+        return _open_paths(paths, options)
+    except MissingFileError:
+        if len(paths) > 1 or not is_url(paths[0]):
+            raise
+        from gpuslab.sources.opening.remote_shards import shards_behind
+
+        if not (paths := shards_behind(paths[0], options.storage_options)):
+            raise
+    return _open_paths(paths, options)
+
+
+def _open_paths(paths: list[str], options: Options) -> tuple[Opened, Location]:
+    versions, remarks = Versions(), {path: FileNotes() for path in paths}
+    if len(paths) == 1:
+        opened = _arranged(open_stored(paths[0], options, versions, remarks[paths[0]]), options)
+        return opened, Location(paths[0], dataclasses.replace(options, key=opened.key or None))
+
+    first = open_stored(paths[0], options, versions, remarks[paths[0]])
+    key, name, agreement = first.key, first.source.name, ShardCheck(first.source, _axis_of(first.source, options))
+    classes, checked = Classes(), {paths[0]}
+    del first
+
+    def open_shard(path: str) -> Source:
+        opened = open_stored(path, options, versions, remarks[path])
+        if re.sub(r"\d+", "0", opened.key or "") != re.sub(r"\d+", "0", key or ""):  # shards may be numbered inside too
+            raise UnreadableError(
+                f"{opened.source.name} is no shard of the same array as {name}: it has another name. Open them apart."
+            )
+        if options.is_checked and path not in checked:
+            other = ShardCheck(opened.source, _axis_of(opened.source, options))
+            agreement.require_same_labels(other)
+            if not options.unpack:
+                agreement.require_same_packing(other)
+            checked.add(path)
+        if options.is_checked:
+            opened = opened._replace(source=classes.relabelled(opened.source))
+        source, _, rows = _arranged(opened, options)
+        return source if rows is None else cast(Source, Picked(source, rows))
+
+    def may_widen(source: Source) -> bool:
+        return options.unpack in (True, WHERE_PACKED) or is_unpacked(source) or bool(classes.names)
+
+    shards = Shards(paths, open_shard, may_widen)
+    shards.classes = classes.names
+    is_shared = key and not re.search(r"\d", key)
+    return Opened(cast(Source, shards)), Location(
+        tuple(paths), dataclasses.replace(options, key=key) if is_shared else options
+    )
+
+
+def _axis_of(source: Any, options: Options) -> int:
+    """The samples' axis among the stored ones."""
+    rank = len(getattr(source, "shape", (0,)))
+    if not isinstance(options.axis, (int, np.integer)) or (rank and not -rank <= options.axis < rank):
+        raise ArgumentError(f"axis={options.axis!r} is not an axis of {source.name}, which has {rank} axes.")
+    return int(options.axis % (rank or 1))
+
+
+def _files_of(path: str, key: str | None) -> list[str]:
+    is_store = is_zarr(path) or (key and is_zarr(f"{path}/{key}"))  # a group may lack metadata of its own
+    return shards_in(path) if os.path.isdir(path) and not is_store else [path]
+
+
+def _arranged(opened: Opened, options: Options) -> Opened:
+    source, axis = opened.source, options.axis
+    if isinstance(source, SavedArrays):
+        return opened._replace(source=source.joined(lambda each: _arranged(Opened(each), options).source))
+    if not source.shape:
+        raise WrongTypeError(f"{source.name} is a single value, not an array of rows. Use theano.shared for it.")
+    if options.field is not None:
+        source = FieldSource(source, options.field)
+    refuse_small_floats(source)
+    rank = len(source.shape)
+    if not isinstance(axis, (int, np.integer)) or not -rank <= axis < rank:
+        raise ArgumentError(f"axis={axis!r} is not an axis of {source.name}, which has shape {source.shape}.")
+    if axis % rank and opened.rows is not None:
+        raise ArgumentError("A split is of the first axis. Leave axis= out.")
+    source = permuted(source, [axis % rank, *(k for k in range(rank) if k != axis % rank)])
+    if isinstance(source, SparseMatrix):
+        if options.unpack is True:
+            options.refuse("unpack", f"{source.name} is a sparse matrix, which is never packed; dtype= gives floats")
+        if not options.any_sparse_format:
+            source.require_rows()
+        return opened._replace(source=source)
+    return opened._replace(source=unpacked(source, options.unpack))
+
+
+def _adopt(data: Any, options: Options) -> tuple[Opened, str | None]:
+    """With the path, if the array is a stored one."""
+    is_hdf5 = _is_instance(data, "h5py", "Dataset") or _is_instance(data, "h5py", "Group")
+    options.refuse(_FOR_FILES.replace("split", "" if is_hdf5 else "split"), f"This {kind_of(data)} is an array")
+    if is_hdf5:
+        from gpuslab.sources.formats.hdf5.finding import adopt_dataset
+
+        return adopt_dataset(data, options)
+    if _is_instance(data, "zarr", "Array"):
+        return _adopt_zarr(data, options)
+    if _is_instance(data, "zarr", "Group"):
+        return _adopt_zarr_matrix(data, options)
+    if is_scipy_sparse(data):
+        return Opened(cast(Source, ScipyMatrix(data))), None
+    refuse_masks(data)
+    if isinstance(data, np.ndarray):
+        return Opened(MemorySource(data)), None
+    if is_array_like(data):
+        return Opened(VariableSource(data, options.unpack) if options.unpack else ForeignSource(data)), None
+    if isinstance(data, (list, tuple, range)) or hasattr(data, "__array__"):
+        try:
+            return Opened(MemorySource(np.asarray(data))), None
+        except ValueError as error:
+            raise WrongTypeError(f"This {kind_of(data)} is not a rectangular array: {error}") from error
+    raise WrongTypeError(f"A {kind_of(data)} can't be read. Pass an array, or the path of a file of arrays.")
+
+
+def refuse_masks(data: Any, is_item: bool = False) -> None:
+    """netCDF4 gives masked arrays also where nothing is masked, and a list of those loses nothing."""
+    if isinstance(data, np.ma.MaskedArray) and (not is_item or np.ma.is_masked(data)):
+        raise WrongTypeError("A masked array would lose its mask. Pass array.filled(value).")
+    for item in data if isinstance(data, (list, tuple)) else ():
+        if isinstance(item, (list, tuple, np.ma.MaskedArray)):
+            refuse_masks(item, is_item=True)
+
+
+def is_stored_array(value: Any) -> bool:
+    return _is_instance(value, "h5py", "Dataset") or _is_instance(value, "zarr", "Array")
+
+
+def _is_instance(value: Any, module: str, class_name: str) -> bool:
+    """`isinstance` without the import: a value can't come from a library that nobody imported."""
+    return isinstance(value, getattr(sys.modules.get(module), class_name, ()))
+
+
+def _adopt_zarr_matrix(group: Any, options: Options) -> tuple[Opened, str | None]:
+    folders = []
+
+    def part(key: str) -> Source | None:
+        if not _is_instance(array := group.get(key), "zarr", "Array"):
+            return None
+        opened, folder = _adopt_zarr(array, options)
+        folders.append(folder)
+        return opened.source
+
+    matrix = matrix_in_group(f"the zarr group /{group.path}", group.attrs, part)
+    return Opened(cast(Source, matrix)), os.path.dirname(str(folders[0])) if all(folders) else None
+
+
+def _adopt_zarr(array: Any, options: Options) -> tuple[Opened, str | None]:
+    from gpuslab.sources.formats.zarr.array import open_zarr
+    from gpuslab.sources.formats.zarr.codecs import OBJECT_CODECS
+    from gpuslab.sources.formats.zarr.stores import Folder
+
+    store, name = getattr(array, "chunk_store", array.store), f"the zarr array /{array.path}"
+    is_local_fsspec = type(getattr(store, "fs", None)).__name__ == "LocalFileSystem"
+    place = "path" if is_local_fsspec else {"DirectoryStore": "path", "LocalStore": "root"}.get(type(store).__name__)
+    if place and is_zarr(folder := os.path.abspath(os.path.join(getattr(store, place), array.path))):
+        try:
+            opened = open_zarr(Folder(folder, not array.read_only), options, borrowed=not array.read_only)
+        except UnreadableError:
+            pass  # zarr-python may know a codec that gpuslab doesn't
+        else:
+            if opened.source.shape != array.shape:
+                raise UnreadableError(
+                    f"{name} says that its shape is {array.shape}, but it is {opened.source.shape} in the store: its "
+                    "metadata is stale, or consolidated too early. Pass the path."
+                )
+            if opened.source.chunks == array.chunks:  # a seed's order follows the chunks that zarr names
+                return opened, folder
+    options.refuse("strict", f"zarr reads {name} itself, and fills absent chunks")
+    codecs = [*(array.filters or ()), *(getattr(array, "compressors", None) or [getattr(array, "_compressor", None)])]
+    if any(getattr(codec, "codec_id", None) in OBJECT_CODECS for codec in codecs):
+        raise WrongTypeError("This zarr array stores Python objects, which gpuslab never loads. Save it as numbers.")
+    return Opened(SliceableSource(array, name, array.chunks, not array.read_only)), None

@@ -1,0 +1,119 @@
+"""Telling a stored array's format by its content, and opening it."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Callable, Iterator
+
+from gpuslab.errors import UnreadableError
+from gpuslab.sources.formats import npy
+from gpuslab.sources.names import in_natural_order, is_url
+from gpuslab.sources.opening.file_notes import FileNotes
+from gpuslab.sources.opening.refusals import refusal, zip_refusal
+from gpuslab.sources.options import Opened, Options
+from gpuslab.sources.storage.files import File, OpenFile
+from gpuslab.sources.storage.magic import NPY_MAGIC, ZARR_METADATA, ZIP_MAGICS, is_hdf5, is_zarr
+from gpuslab.sources.storage.versions import Versions
+
+ENTRY_POINTS = "gpuslab.formats"
+_HEAD_BYTES = 4096
+
+
+def open_stored(path: str, options: Options, versions: Versions, remarks: FileNotes) -> Opened:
+    """If `versions` has seen the path before, it must hold the same data."""
+    stored = file_or_store(path, options, versions)
+    return _open_file(stored, options, remarks) if isinstance(stored, File) else _open_store(stored, options)
+
+
+def file_or_store(path: str, options: Options, versions: Versions) -> Any:
+    if is_url(path):
+        from gpuslab.sources.storage.remote.objects import open_url
+
+        return open_url(path, options.storage_options, versions)
+    if os.path.isdir(path):
+        from gpuslab.sources.formats.zarr.stores import Folder
+
+        return Folder(path, versions=versions)
+    if os.path.isfile(path) or not os.path.exists(path):
+        return OpenFile(path, versions)
+    raise UnreadableError(f"{path} is a pipe or a device, and rows are read out of order. Save it to a file.")
+
+
+def _open_store(store: Any, options: Options) -> Opened:
+    from gpuslab.sources.formats.zarr.array import open_zarr
+
+    options.refuse("split stored_dtype shape offset", f"{store.name} is a Zarr store")
+    try:
+        return open_zarr(store, options)
+    except OSError as error:
+        if isinstance(error, UnreadableError):
+            raise
+        raise UnreadableError(f"{store.name} can't be read: {error}.") from error
+
+
+def _open_file(file: File, options: Options, remarks: FileNotes) -> Opened:
+    if options.stored_dtype is not None:
+        options.refuse("key split", f"{file.path} is read as bare values")
+        return Opened(npy.open_raw(file, options))
+    options.refuse("shape offset", "Without stored_dtype=, this is not read as a file of bare values")
+    head = file.read(0, _HEAD_BYTES)
+    if head.startswith(NPY_MAGIC):
+        return npy.open_npy(file, options, remarks)
+    if head.startswith(ZIP_MAGICS):
+        return _open_zip(file, options, remarks)
+    if is_hdf5(file):
+        from gpuslab.sources.formats.hdf5.finding import open_hdf5
+
+        return open_hdf5(file, options)
+    for plug_in in () if file.is_remote else _plug_ins():
+        if (source := plug_in(file.path, options.key)) is not None:
+            options.refuse("split", f"{file.path} has no splits")
+            return Opened(source, options.key)
+    raise refusal(file.path, head)
+
+
+def _open_zip(file: File, options: Options, remarks: FileNotes) -> Opened:
+    from gpuslab.sources.formats.npz import open_npz
+    from gpuslab.sources.formats.zarr.stores import Zipped
+    from gpuslab.sources.storage.zips import Archive
+
+    archive = Archive(file)
+    if any(name.rpartition("/")[2] in ZARR_METADATA for name in archive.members):
+        return _open_store(Zipped(archive), options)
+    if not any(name.endswith(".npy") for name in archive.members):
+        raise zip_refusal(file.path, list(archive.members))
+    options.refuse("split", f"{file.path} is an npz file")
+    return open_npz(archive, options.key, remarks)
+
+
+def _plug_ins() -> Iterator[Callable[[str, str | None], Any]]:
+    import importlib.metadata
+
+    for distribution in importlib.metadata.distributions():
+        yield from (entry.load() for entry in distribution.entry_points if entry.group == ENTRY_POINTS)
+
+
+def shards_in(folder: str) -> list[str]:
+    return one_kind_of_shards(folder, [os.path.join(folder, name) for name in os.listdir(folder)], _holds_arrays)
+
+
+def one_kind_of_shards(folder: str, entries: list[str], holds_arrays: Callable[[str], bool]) -> list[str]:
+    """The entries that end as its arrays do. So a README is left out, but a damaged shard is not."""
+    by_ending: dict[str, list[str]] = {}
+    for path in entries:
+        if not (name := os.path.basename(path)).startswith((".", "_")):
+            by_ending.setdefault(os.path.splitext(name)[1].lower().rstrip("0123456789"), []).append(path)
+    kinds = [paths for paths in by_ending.values() if any(map(holds_arrays, paths))] or list(by_ending.values())
+    if not kinds:
+        raise UnreadableError(f"{folder} is a folder with neither Zarr metadata nor arrays. Check the path.")
+    if len(kinds) > 1:
+        raise UnreadableError(f"{folder} is a folder of several kinds of file. Name the shards: '{folder}/*.npy'.")
+    return in_natural_order(kinds[0])
+
+
+def _holds_arrays(path: str) -> bool:
+    return starts_as_arrays(OpenFile(path)) if os.path.isfile(path) else is_zarr(path)
+
+
+def starts_as_arrays(file: File) -> bool:
+    return file.read(0, 8).startswith((NPY_MAGIC, *ZIP_MAGICS)) or is_hdf5(file)

@@ -1,0 +1,1 @@
+"""The bytes under the formats: local files, zip files and their versions."""

@@ -1,0 +1,1 @@
+"""Objects behind a URL: their clients, their versions, and the disk cache."""

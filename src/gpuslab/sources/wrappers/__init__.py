@@ -1,0 +1,1 @@
+"""Sources over other sources: shards, transposed axes, fields and CF packing."""

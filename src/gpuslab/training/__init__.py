@@ -1,1 +1,0 @@
-"""Keeping a run alive: checkpoints and restarts."""
