@@ -143,7 +143,7 @@ def _with_stats(entry: Entry, view: View) -> Entry:
         note = f"--stats is left out, since {reason}. gpuslab.open(...)[start:stop].describe() reads a part."
         return entry._replace(warnings=(*entry.warnings, note))
     if exceeds(count, _LONG_READ):
-        chunks = f", in {count:,} chunks" * bool(source.chunks)
+        chunks = f", in {count:,} chunks" if source.chunks else ""
         message = f"--stats reads all {format_size(view.nbytes)} of {source.name}{chunks}. That takes a while."
         warn_once(message, about=f"the statistics of {source.name}")
     return entry._replace(stats=_overall(view))

@@ -112,13 +112,13 @@ def _grid(lengths: np.ndarray, size: list[int], step: list[int], first: View) ->
     if sum(map(math.prod, lengths.tolist())) > sys.maxsize // 2 ** len(size):
         raise TooLargeError(f"{first} has too many windows to number. Take a slice of it.")
     if not len(grid := Grid(lengths, size, step)):
-        others = ", nor any other of the sources" * (len(lengths) > 1)
+        others = ", nor any other of the sources" if len(lengths) > 1 else ""
         raise ArgumentError(f"A window of size {tuple(size)} doesn't fit {first}{others}. Check size= and axis=.")
     return grid
 
 
 def _checked_corners(at: Any, lengths: np.ndarray, size: list[int], views: Sequence[View], number: int) -> np.ndarray:
-    wanted = f"at= must hold integers of shape (n, {len(size)})" + ", for each source" * (len(views) > 1)
+    wanted = f"at= must hold integers of shape (n, {len(size)})" + (", for each source" if len(views) > 1 else "")
     try:
         corners = np.asarray(LazyArray(open_view(at)) if is_path(at) else at)
     except ValueError as error:

@@ -100,7 +100,9 @@ def _workspace(figures: Figures, log: Excerpt) -> Iterator[str]:
         if requested and requested > unused > 0
         else ""
     )
-    yield f"Use a smaller batch{share}." + " gpuslab.max_batch_size(fn) gives the largest that fits." * is_theano
+    yield f"Use a smaller batch{share}." + (
+        " gpuslab.max_batch_size(fn) gives the largest that fits." if is_theano else ""
+    )
     if is_theano and log.find("scan"):
         yield "Memory grows with rows times length. Bound it with Feed(max_tokens=...), as feed.check(fn) advises."
     if is_theano:
@@ -140,7 +142,9 @@ def _context_lost(figures: Figures, log: Excerpt) -> Iterator[str]:
 def _host(figures: Figures, log: Excerpt) -> Iterator[str]:
     yield "Leave the data on disk: gpuslab.load(path) or gpuslab.open(path), in place of numpy.load."
     if figures.op:
-        yield f"{figures.op} ran on the host. Use a smaller batch" + ", and float32." * (figures.dtype == "float64")
+        yield f"{figures.op} ran on the host. Use a smaller batch" + (
+            ", and float32." if figures.dtype == "float64" else ""
+        )
     yield "Use fewer workers, less pinned memory or a lower GPUSLAB_HOST_MEMORY, or ask the scheduler for more RAM."
 
 

@@ -59,7 +59,7 @@ class Captions:
         if len(values) == 1 and isinstance(entries[0], int) and 0 <= entries[0] < len(self._classes):
             entries = [self._classes[entries[0]]]
         words = [f"{v:g}" if isinstance(v, float) else plain_text(v) for v in entries]
-        return " ".join(" ".join(words).split()) + " \N{HORIZONTAL ELLIPSIS}" * (len(values) > _MOST_VALUES)
+        return " ".join(" ".join(words).split()) + (" \N{HORIZONTAL ELLIPSIS}" if len(values) > _MOST_VALUES else "")
 
 
 def _is_one_hot(values: np.ndarray) -> bool:

@@ -113,7 +113,7 @@ class Gallery:
         stored = [self._stored_rows[row] for row in rows.tolist()]
         if self._kind in ("series", "table"):
             return self._figure_of_columns(rows, stored)
-        magnitudes = "magnitudes" * (self._view.dtype.kind == "c")
+        magnitudes = "magnitudes" if self._view.dtype.kind == "c" else ""
         if self._kind == "images":
             values, channels, note = _as_images(self._read(rows), self._places)
         else:
@@ -126,12 +126,14 @@ class Gallery:
 
     def _figure_of_columns(self, rows: np.ndarray, stored: list[int]) -> Figure:
         (columns, scales), n_rows, size = self._columns(rows), self._view.shape[0], math.prod(self._shape)
-        left_out = f"; the first {len(columns)} of {size:,} columns, so slice it for others" * (size > len(columns))
+        left_out = (
+            f"; the first {len(columns)} of {size:,} columns, so slice it for others" if size > len(columns) else ""
+        )
         names = [f"column {number}" for number in _flat(self._places)[: len(columns)]]
         labels = self._captions.labels_of(rows)
         if self._kind == "table":
             return panels.histograms(columns, scales, names, labels, f"{len(rows):,} of {n_rows:,} rows{left_out}")
-        total = f" of {n_rows:,}" * (self._stored_rows == range(n_rows))
+        total = f" of {n_rows:,}" if self._stored_rows == range(n_rows) else ""
         note = f"rows {stored[0]:,} to {stored[-1]:,}{total}{left_out}"
         times = self._stored_rows[rows[0] : rows[-1] + 1]
         return panels.series(columns, times, scales, names if self._shape else [""], labels, note)
@@ -173,7 +175,7 @@ def _as_signals(rows: np.ndarray, places: list[range]) -> tuple[np.ndarray, rang
     """(rows, channels, time), where time is the longest axis; the numbers along those two; and what is left out."""
     time = int(np.argmax(rows.shape[1:]))
     values = np.moveaxis(rows, 1 + time, -1).reshape(len(rows), -1, len(places[time]))
-    note = f"the first {_MOST_STACKED} of {values.shape[1]:,} channels" * (values.shape[1] > _MOST_STACKED)
+    note = f"the first {_MOST_STACKED} of {values.shape[1]:,} channels" if values.shape[1] > _MOST_STACKED else ""
     return values[:, :_MOST_STACKED], _flat(places[:time] + places[time + 1 :]), places[time], note
 
 
@@ -196,8 +198,9 @@ def _as_images(rows: np.ndarray, places: list[range]) -> tuple[np.ndarray, range
         is_channels_first = rows.ndim == 5 and lengths[0] <= _MOST_CHANNELS < min(lengths[1:])
         axis = 2 if is_channels_first else 3 if rows.ndim == 4 and lengths[2] < lengths[0] == lengths[1] else 1
         slices = places.pop(axis - 1)
-        total = f" of {len(slices)}" * (slices == range(len(slices)))
-        notes += [f"slice {slices[len(slices) // 2]}{total}"] * (len(slices) > 1)
+        total = f" of {len(slices)}" if slices == range(len(slices)) else ""
+        if len(slices) > 1:
+            notes.append(f"slice {slices[len(slices) // 2]}{total}")
         rows = np.moveaxis(rows, axis, 0)[len(slices) // 2]
     rows, channels = (rows[:, None], range(1)) if rows.ndim == 3 else (rows, places[0])
     if rows.shape[3] <= _MOST_CHANNELS and rows.shape[3] <= rows.shape[1] > 1:

@@ -51,12 +51,12 @@ def images(values: np.ndarray, captions: Sequence[str], scales: Sequence[Scale],
             aspect = "auto" if is_stretched(values[row, k]) else "equal"
             shades = _MANY_CLASSES if len(scales[k].classes) > _MOST_GREYS else _GREYS
             axes.imshow(image, cmap=shades, vmin=0, vmax=1, aspect=aspect, interpolation_stage="rgba")
-            channel = f"\nchannel {channels[k]}" + f": {scales[k]._replace(classes=())}" * (not is_shared)
+            channel = f"\nchannel {channels[k]}" + (f": {scales[k]._replace(classes=())}" if not is_shared else "")
             axes.set_title(captions[row] + channel * (n_panels > 1), fontsize=9 if n_panels == 1 else 8)
             axes.set_axis_off()
         ends = "dark to light" if any(len(scale.classes) > _MOST_GREYS for scale in scales) else "black to white"
         span = f"{ends} is {scales[0] if is_shared else 'the range above each channel'}"
-        clipped = "values beyond are clipped" * any(scale.is_clipping for scale in scales)
+        clipped = "values beyond are clipped" if any(scale.is_clipping for scale in scales) else ""
         _headed(figure, [span, clipped, note], scales, is_missing)
     return figure
 
@@ -90,15 +90,18 @@ def signals(
                 for k, (channel, scale) in enumerate(zip(signal, scales)):
                     shares = np.ma.masked_invalid(scale.shares(channel))
                     swings = (shares - np.ma.median(shares)).filled(np.nan)
-                    clipped.update([channels[k]] * bool((abs(swings) > _MOST_SWING).any()))
+                    clipped.update([channels[k]] if (abs(swings) > _MOST_SWING).any() else [])
                     is_missing |= _line(axes, k - swings.clip(-_MOST_SWING, _MOST_SWING), times, level=k)
                 ticks = range(0, n_channels, -(-n_channels // 16))
                 axes.set(ylim=(n_channels - 0.3, -0.7), ylabel="channel")
                 axes.set_yticks(ticks, [str(channels[k]) for k in ticks])
             axes.set_title(caption, fontsize=9, loc="left")
-        listed = ", ".join(map(str, sorted(clipped)[:_MOST_NAMED])) + " and more" * (len(clipped) > _MOST_NAMED)
-        notes = ["each channel is centred, and has its own scale" * (n_channels > 1), note]
-        notes += [f"peaks are clipped in channel {listed}"] * bool(clipped)
+        listed = ", ".join(map(str, sorted(clipped)[:_MOST_NAMED])) + (
+            " and more" if len(clipped) > _MOST_NAMED else ""
+        )
+        notes = ["each channel is centred, and has its own scale" if n_channels > 1 else "", note]
+        if clipped:
+            notes.append(f"peaks are clipped in channel {listed}")
         _headed(figure, notes, scales, is_missing)
     return figure
 
@@ -152,8 +155,8 @@ def histograms(
                 # Bins must be wider than the rounding of their edges.
                 offset = present.min() if np.ptp(present) < 1e-6 * abs(present.min()) else 0
                 axes.hist(present - offset, bins=24)
-                axes.set_xlabel(f"+ {offset:.17g}" * bool(offset), fontsize=8)
-            missing = f", {len(column) - len(present):,} missing" * (len(present) < len(column))
+                axes.set_xlabel(f"+ {offset:.17g}" if offset else "", fontsize=8)
+            missing = f", {len(column) - len(present):,} missing" if len(present) < len(column) else ""
             fills = "".join(f" ({fill:g})" for fill in scale.fills[-1:] if fill in column)
             axes.set_title(f"{name}{missing}{fills}", fontsize=9)
         if labels:

@@ -66,12 +66,15 @@ def _chunk_facts(plan: Plan) -> list[tuple[str, str]]:
     if not (plan.batch_fits and plan.n_slabs):
         return []
     if plan.fits:
-        batches = f", in {counted(plan.batches_per_slab, 'batch', 'batches')}" * bool(size)
-        return [("Chunk", f"all {counted(n_rows, 'row')}{batches}"), ("Slab", slab + " and its batches" * bool(size))]
-    batches = f" ({counted(plan.batches_per_slab, 'batch', 'batches')} of {min(size or 0, n_rows):,})" * bool(size)
+        batches = f", in {counted(plan.batches_per_slab, 'batch', 'batches')}" if size else ""
+        return [
+            ("Chunk", f"all {counted(n_rows, 'row')}{batches}"),
+            ("Slab", slab + (" and its batches" if size else "")),
+        ]
+    batches = f" ({counted(plan.batches_per_slab, 'batch', 'batches')} of {min(size or 0, n_rows):,})" if size else ""
     nbytes = sum(min(array.shape[0], plan.rows_per_slab) * array.row_bytes for array in plan.arrays)
     nbytes = min(nbytes, plan.slab_bytes)  # windows may be held as their source
-    rest = f", and {format_size(plan.slab_bytes - nbytes)} of further rows" * (plan.slab_bytes > nbytes)
+    rest = f", and {format_size(plan.slab_bytes - nbytes)} of further rows" if plan.slab_bytes > nbytes else ""
     chunk = f"{counted(plan.rows_per_slab, 'row')}{batches}, {format_size(nbytes)}"
     return [("Chunk", chunk), ("Slab", f"{slab}.\nIt holds one chunk{rest}.")]
 
@@ -79,7 +82,7 @@ def _chunk_facts(plan: Plan) -> list[tuple[str, str]]:
 def _narrower_fact(plan: Plan) -> str:
     dtypes = dict.fromkeys(array.narrower.dtype for array in plan.arrays if array.narrower != array)
     saved = format_size(plan.dataset_bytes - plan.narrower_bytes)
-    chunks = f", and take {counted(plan.narrower_n_slabs, 'chunk')}" * (0 < plan.narrower_n_slabs < plan.n_slabs)
+    chunks = f", and take {counted(plan.narrower_n_slabs, 'chunk')}" if 0 < plan.narrower_n_slabs < plan.n_slabs else ""
     return f"{' and '.join(dtypes)} would save {saved}{chunks}, if the values fit {'them' if len(dtypes) > 1 else 'it'}"
 
 
@@ -90,7 +93,7 @@ def plan_facts(plan: Plan) -> list[tuple[str, str]]:
         *_chunk_facts(plan),
         ("Device", f"{plan.device}, {format_size(plan.total_bytes)}"),
         ("Host", f"up to {format_size(plan.host_bytes)} of RAM for reading ahead"),
-        *[("Narrower", _narrower_fact(plan))] * (plan.narrower_bytes < plan.dataset_bytes),
+        *([("Narrower", _narrower_fact(plan))] if plan.narrower_bytes < plan.dataset_bytes else []),
         ("Flags", f"THEANO_FLAGS={plan.theano_flags}"),
         ("Python", plan.code),
     ]
@@ -165,7 +168,7 @@ def contents_table(contents: Contents) -> tuple[list[list[str]], list[str]]:
         rows.append(
             [key, lengths(entry.shape), entry.dtype or "", size, lengths(entry.chunks), entry.compression or ""]
         )
-        absent = f"{entry.absent_chunks} chunks are absent, and read as the fill value." * bool(entry.absent_chunks)
+        absent = f"{entry.absent_chunks} chunks are absent, and read as the fill value." if entry.absent_chunks else ""
         stats = ", ".join(f"{name} {'-' if n is None else _figure(n)}" for name, n in (entry.stats or {}).items())
         notes += [f"{key}: {note}" for note in (stats, absent, *entry.warnings, entry.error) if note]
     return rows, notes
@@ -196,7 +199,7 @@ def description_table(description: Description) -> tuple[list[list[str]], list[s
         )
     ]
     note = f"These are the first {len(rows)} of {size:,}. The attributes, such as .mean, have all."
-    return rows, ["column" if len(shape) == 1 else "index", *description._fields], [note] * (size > len(rows))
+    return rows, ["column" if len(shape) == 1 else "index", *description._fields], [note] if size > len(rows) else []
 
 
 def conversion_text(conversion: Conversion) -> str:

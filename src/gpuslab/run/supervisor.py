@@ -95,7 +95,10 @@ def _usual_budget(card: NvidiaCard | None, diagnosis: Diagnosis) -> int:
 def _wait_for_card(least_free: int, held: contextlib.ExitStack) -> NvidiaCard:
     card = places.take_card(least_free, held)
     if card is None:
-        _say("waiting for a card that no other job has" + f", with {format_size(least_free)} free" * bool(least_free))
+        _say(
+            "waiting for a card that no other job has"
+            + (f", with {format_size(least_free)} free" if least_free else "")
+        )
     while card is None:
         _sleep(_SECONDS_BETWEEN_LOOKS)
         card = places.take_card(least_free, held)

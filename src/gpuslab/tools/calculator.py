@@ -183,7 +183,9 @@ def _code(arrays: list[Array], calls: list[str | None], sizes: Sizes, has_storag
         if call is None:
             zero = f"numpy.zeros((), {array.dtype!r})"
             lines.append(f"data = numpy.broadcast_to({zero}, {array.shape})  # or yours")
-        lines.append(f"{name} = gpuslab.load({call or 'data'})" + "  # add your storage_options" * has_storage_options)
+        lines.append(
+            f"{name} = gpuslab.load({call or 'data'})" + ("  # add your storage_options" if has_storage_options else "")
+        )
     if sizes.batch_size and sizes.max_batch_size and len({array.shape[0] for array in arrays}) == 1:
         size = min(sizes.batch_size, sizes.max_batch_size)
         lines.append(f"feed = gpuslab.Feed({', '.join(names)}, batch_size={size})")

@@ -68,7 +68,7 @@ def _read(array: LazyArray, batch_size: int, seconds: float, most_batches: int |
 
 
 def _upload(device: str | None) -> float | None:
-    with contextlib.suppress(*[ArgumentError] * (device is None)):
+    with contextlib.suppress(*([ArgumentError] if device is None else [])):
         context = pygpu_context(device or theano_flag("device") or "cuda")
         import pygpu
 

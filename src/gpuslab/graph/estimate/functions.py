@@ -94,7 +94,9 @@ def describe_memory(memory: Size | None) -> str:
     if memory is not None:
         return f"memory is {format_size(parse_size(memory, 'memory'))}"
     free, largest = ledger().free_without_slabs(), backend_for().largest_array()
-    return f"the device has {format_size(free)} free" + f", {format_size(largest)} in one piece" * (largest < free)
+    return f"the device has {format_size(free)} free" + (
+        f", {format_size(largest)} in one piece" if largest < free else ""
+    )
 
 
 def largest_with(holds: Callable[[int], bool], true_at: int, false_at: int, within: float = 0) -> int:

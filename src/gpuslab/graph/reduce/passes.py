@@ -34,7 +34,8 @@ def served_from_slabs(outputs: Variables, kept: list[Any], movable: Collection[D
     nodes: dict[int, list[fw.Apply]] = collections.defaultdict(list)  # by their depth
     targets: dict[int, list[fw.Variable]] = collections.defaultdict(list)
     for node in lazy.nodes:
-        nodes[needs.depth[node.outputs[0]]] += [node] * (node in needs.in_full)
+        if node in needs.in_full:
+            nodes[needs.depth[node.outputs[0]]].append(node)
         for output in filter(needs.by_pass.__contains__, node.outputs):
             targets[needs.depth[output]].append(output)
     for depth in sorted({*nodes, *targets}):

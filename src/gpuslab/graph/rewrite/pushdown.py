@@ -202,7 +202,7 @@ class Pushdown:
         else:
             assert isinstance(choice, Piece)
             piece = self._checked(
-                piece, choice, _SAME_LAYOUT, [(shape[0] % choice.n_units, 0)] * (choice.checks is None)
+                piece, choice, _SAME_LAYOUT, [(shape[0] % choice.n_units, 0)] if choice.checks is None else []
             )
             shape[0] = self._part(choice, shape[0]).count
         return piece.reshape(shape, ndim=len(shape))

@@ -199,8 +199,10 @@ def _from_the_end(variable: fw.Variable, axis: int, ndim: int) -> int | None:
 
 def _arange(node: fw.Apply) -> list[Split]:
     dtype = node.outputs[0].dtype
-    return [Split([], [0], lambda inputs, part: [(inputs[0] + inputs[2] * part.numbers).astype(dtype)])] * (
-        "int" in dtype
+    return (
+        [Split([], [0], lambda inputs, part: [(inputs[0] + inputs[2] * part.numbers).astype(dtype)])]
+        if "int" in dtype
+        else []
     )
 
 

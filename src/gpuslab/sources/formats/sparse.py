@@ -73,8 +73,8 @@ class SparseMatrix(Derived):
 
     def require_rows(self) -> None:
         if not self.has_rows:
-            turned = " whose columns are asked for as rows" * self.is_transposed
-            place = shlex.quote(self.name.rstrip("/").rstrip(":")) + " --axis 1" * self.is_transposed
+            turned = " whose columns are asked for as rows" if self.is_transposed else ""
+            place = shlex.quote(self.name.rstrip("/").rstrip(":")) + (" --axis 1" if self.is_transposed else "")
             raise WrongTypeError(
                 f"{self.name} is a sparse matrix in {self.format.upper()} format{turned}, so a row lies all over it. "
                 f"Run gpuslab convert {place} rows.npz, which stores it by rows (CSR), in bounded memory. A name that "

@@ -66,7 +66,9 @@ class CFEncoding(NamedTuple):
         return tests + ([] if self.high is None else [bounded > self.high])
 
     def __str__(self) -> str:
-        parts = [f"x * {self.scale} + {self.offset}"] * self.is_packed + [f"as {self.retyped}"] * bool(self.retyped)
+        parts = ([f"x * {self.scale} + {self.offset}"] if self.is_packed else []) + (
+            [f"as {self.retyped}"] if self.retyped else []
+        )
         parts += [f"{value} is missing" for value in self.missing]
         parts += [f"valid {word} {at}" for word, at in (("from", self.low), ("up to", self.high)) if at is not None]
         return f"{' and '.join(self.names)}: {', '.join(parts)}" if self.names else "plain values"
@@ -104,7 +106,11 @@ def meaning_of(details: Details, dtype: np.dtype, with_default_fill: bool = Fals
     high = None if high is None or high >= (widest.max if widest else math.inf) else high
     bounds = {} if low is None and high is None else bounds  # they exclude nothing
 
-    names = ["_Unsigned"] * is_retyped + [*packing] + [name for name, said in {**missing, **bounds}.items() if said]
+    names = (
+        (["_Unsigned"] if is_retyped else [])
+        + [*packing]
+        + [name for name, said in {**missing, **bounds}.items() if said]
+    )
     if "_FillValue" not in attributes:
         if with_default_fill or (names and reserves_default_fill(details, dtype)):
             name, value = DEFAULT_FILL, default_fill(dtype)

@@ -58,7 +58,7 @@ class Windows(Derived):
     ) -> None:
         first, sizes = views[0], dict(zip(axes, size))
         shape = (len(corners), *(sizes.get(axis, length) for axis, length in enumerate(first.shape)))
-        name = f"windows of {first.source.name}" + f" and {len(views) - 1:,} more" * (len(views) > 1)
+        name = f"windows of {first.source.name}" + (f" and {len(views) - 1:,} more" if len(views) > 1 else "")
         super().__init__(name, shape, first.dtype, views)
         self.axes, self.size, self.corners = axes, size, corners
 

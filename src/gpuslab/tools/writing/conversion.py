@@ -217,7 +217,7 @@ def _require_all_numbers(paths: Sequence[str], found: Mapping[Any, Any], options
         if key not in views and not is_text(paths, Options(key, storage_options=options.get("storage_options")))
     ]
     if failed:
-        more = f" So it is with {len(failed) - _MOST_NAMED:,} more." * (len(failed) > _MOST_NAMED)
+        more = f" So it is with {len(failed) - _MOST_NAMED:,} more." if len(failed) > _MOST_NAMED else ""
         advice = ""
         if views:
             place = without_secrets(paths[0]) if len(paths) == 1 else "PATTERN"

@@ -112,10 +112,11 @@ def _convert(
     output.publish()
     count = appenders[0].n_rows
     written = [Written(keys[0] * (not output.is_bare), folder, (count, *shape), dtype.name)]
-    written += [Written(keys[1], f"{len(files.classes):,} folders", (count,), "int32")] * bool(files.classes)
+    if files.classes:
+        written.append(Written(keys[1], f"{len(files.classes):,} folders", (count,), "int32"))
     classes = list(map(ImageClass, files.classes, counts))
     widened = f"{deepest[0]} has {deepest[1].name}, so white is {deepest[1].white:,} in all. --dtype uint8 gives 255."
-    notes = files.notes + [widened] * (len(depths) > 1)
+    notes = files.notes + ([widened] if len(depths) > 1 else [])
     return Conversion(str(output.path), written, [*(skipped or ()), *_strays(files)], classes, notes)
 
 
@@ -162,5 +163,5 @@ def _name_classes(output: Output, key: str, classes: list[str]) -> None:
 
 
 def _strays(files: ImageFiles) -> list[str]:
-    more = [f"{len(files.strays) - _MOST_NAMED:,} more such files"] * (len(files.strays) > _MOST_NAMED)
+    more = [f"{len(files.strays) - _MOST_NAMED:,} more such files"] if len(files.strays) > _MOST_NAMED else []
     return [f"{path}, which isn't named as an image is" for path in files.strays[:_MOST_NAMED]] + more

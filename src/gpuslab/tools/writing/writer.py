@@ -58,7 +58,7 @@ def create(
         raise ArgumentError(f"{path} takes no other key. Leave key= out.")
     key = (key or output.key or "").strip("/")
     if not isinstance(row_shape, Mapping):
-        return Writer(output, {"": _array(key or "data" * (output.format == "hdf5"), row_shape, dtype)})
+        return Writer(output, {"": _array(key or ("data" if output.format == "hdf5" else ""), row_shape, dtype)})
     dtypes: Any = dtype if isinstance(dtype, Mapping) else dict.fromkeys(row_shape, dtype)
     if not row_shape or set(dtypes) != set(row_shape) or not all(name and isinstance(name, str) for name in dtypes):
         raise ArgumentError("row_shape= and dtype= must have the same names, such as {'x': 784, 'y': ()}.")
@@ -147,7 +147,7 @@ class Writer:
             raise ArgumentError(f"Each array needs the same number of rows, but {counts}.")
 
     def _name(self, array: _Array) -> str:
-        return str(self._output.path) + f":/{array.key}" * (len(self._arrays) > 1)
+        return str(self._output.path) + (f":/{array.key}" if len(self._arrays) > 1 else "")
 
     def _as_rows(self, rows: Any, array: _Array) -> np.ndarray:
         if np.ma.is_masked(rows):

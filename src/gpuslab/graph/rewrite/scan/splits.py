@@ -150,4 +150,4 @@ def addends(node: fw.Apply) -> list[int]:
 def factors(node: fw.Apply, places: list[int]) -> list[int]:
     """A product is linear in any one of its inputs, and a quotient in its first."""
     name = scalar_op_of(node)
-    return places[:1] if fw.is_dot(node) or name == "Mul" else [0] * (name == "TrueDiv")
+    return places[:1] if fw.is_dot(node) or name == "Mul" else ([0] if name == "TrueDiv" else [])

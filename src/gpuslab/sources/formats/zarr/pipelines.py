@@ -26,7 +26,7 @@ def lengths(values: Sequence[Any], least: int, rank: int | None = None) -> tuple
 
 def format_2_decoder(codecs: Sequence[Named], dtype: np.dtype, shape: tuple[int, ...], order: str) -> ChunkDecoder:
     step = {"C": 1, "F": -1}[order]
-    packing, on_arrays = Plain(dtype, shape[::step]), [Transpose(tuple(range(len(shape)))[::-1])] * (step < 0)
+    packing, on_arrays = Plain(dtype, shape[::step]), [Transpose(tuple(range(len(shape)))[::-1])] if step < 0 else []
     return ChunkDecoder(shape, on_arrays, packing, _chain(codecs, packing.stored_size, dtype))
 
 
@@ -102,7 +102,8 @@ def _decoder(codecs: Sequence[Named], shape: tuple[int, ...], fill_value: np.nda
         name, configuration = codecs.pop(0)
         if name == "transpose":
             order = _order(configuration, len(stored_shape))
-            on_arrays += [Transpose(order)] * (list(order) != sorted(order))
+            if list(order) != sorted(order):
+                on_arrays.append(Transpose(order))
             stored_shape = tuple(stored_shape[axis] for axis in order)
         else:
             size = Plain(dtype, stored_shape).stored_size
