@@ -131,7 +131,7 @@ def test_an_interrupt_at_any_line(tmp_path, every):
         n_lines -= event == "line"
         if n_lines == 0:
             interrupt()
-        is_followed = "training" in frame.f_globals.get("__name__", "") or frame.f_code.co_name == "__call__"
+        is_followed = "gpuslab.checkpoint" in frame.f_globals.get("__name__", "") or frame.f_code.co_name == "__call__"
         return trace if is_followed and frame.f_code.co_name not in ("_close", "_locked", "_writing") else None
 
     def three_calls():

@@ -266,3 +266,11 @@ def test_compute_test_value_reads_a_few_rows(tmp_path, when):
         assert_same(scaled.tag.test_value, X[:3] / 256)
         assert_same(theano.function([i], direct)(2), X[20:30, :2])
     assert gpuslab.stats().bytes_read < X.nbytes / 2
+
+
+@theano_only
+def test_two_functions_with_open_slices():
+    x, i = gpuslab.load(X), T.lscalar()
+    functions = [theano.function([i], x[i : i + 2, [0, 1]]) for _ in range(2)]
+    assert_same([function(3) for function in functions], [X[3:5, :2]] * 2)
+    assert not hasattr(theano.tensor.NoneConst, "fgraph")

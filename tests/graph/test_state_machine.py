@@ -158,7 +158,10 @@ class Epochs:
         assert self.feed.epoch == self.epoch
 
     def leave_loop(self):
+        took_the_last = self.loop is not None and self.batch == len(self.feed)
         self.loop = None
+        if took_the_last and not self.was_swapped:
+            self.end_epoch()
 
 
 def frozen(dataset):

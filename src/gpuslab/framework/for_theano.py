@@ -34,7 +34,7 @@ from theano.tensor.subtensor import (
     Subtensor,
     get_idx_list,
 )
-from theano.tensor.type_other import MakeSlice, NoneTypeT, SliceConstant, SliceType
+from theano.tensor.type_other import MakeSlice, NoneConst, NoneTypeT, SliceConstant, SliceType
 
 from gpuslab.framework.c_snippets import c_thunk
 from gpuslab.framework.scan_parts import ScanParts
@@ -122,6 +122,9 @@ class _Rewriter(core.gof.Optimizer):
         flags = {"warn_float64": "ignore", "compute_test_value": "off", "traceback.limit": 0}
         with core.configparser.change_flags(**flags):
             outputs = self._rewrite(graph)
+        for node in set(core.gof.graph.io_toposort([], outputs or [])) - graph.apply_nodes:
+            # A slice's `None` is one constant for the whole process, and a graph owns what it takes.
+            node.inputs[:] = [each.clone() if each is NoneConst else each for each in node.inputs]
         for place, new in enumerate(outputs or ()):
             graph.change_input("output", place, new, reason=self._reason)
         graph.validate()
