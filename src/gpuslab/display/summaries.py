@@ -186,7 +186,7 @@ _VIEWS: dict[str, Callable[[Any], str]] = {
     "Diagnosis": _diagnosis,
     "Epochs": _epochs,
     "Estimate": _estimate,
-    "Looks": _dataset,
+    "PreviewMixin": _dataset,
     "Plan": _plan,
     "Sequences": _sequences,
 }
