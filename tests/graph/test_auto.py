@@ -171,7 +171,7 @@ def test_a_function_that_is_compiled_anew_keeps_its_ways(run):
     program = """
         import pickle
         x, i = shared(X), T.lscalar()
-        x, one = pickle.loads(pickle.dumps((x, theano.function([i], x[i].sum()))))
+        x, one = pickle.loads(pickle.dumps((x, theano.function([i], x[i]))))
         theano.function([], updates=[(x, x * 2)])()
         print(one(1), pickle.loads(pickle.dumps(one))(1), type(shared(X).get_value()))
         if theano.__name__ == "theano":

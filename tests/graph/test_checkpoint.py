@@ -221,6 +221,11 @@ def test_what_is_only_read_is_restored_unless_it_is_data(tmp_path):
         model(["rate", "rate"])[0].restore()
 
 
+def test_a_feeds_own_variables_are_not_saved(saved):
+    names = json.loads(zipfile.ZipFile(saved[-1]).read("checkpoint.json"))["variables"]
+    assert [name for name in names if name.endswith("(read)")] == ["unnamed #1 (read)"]  # the rate
+
+
 def test_a_small_array_is_restored_only_if_the_run_changed_it(tmp_path):
     def model(value):
         data, gate, total = theano.shared(np.full((9, 4), value)), theano.shared(np.ones(4)), theano.shared(0.0)

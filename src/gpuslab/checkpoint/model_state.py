@@ -31,7 +31,8 @@ class ModelState:
         for variable in variables:
             if not hasattr(variable, "container") or as_array(variable).dtype.kind not in "biufc":
                 raise WrongTypeError(f"{variable} can't be saved: it is no shared array or random stream.")
-        self._read = list(set(inputs) - set(variables))
+        of_feeds = {each for each in inputs if hasattr(each.tag, "gpuslab_stand_in")}  # which follow from its position
+        self._read = list(set(inputs) - set(variables) - of_feeds)
         self.variables = {**_by_name(variables), **_by_name(small_ones(self._read), _READ)}
         self._updates = updates
         arrays_read = {name: each for name, each in self.variables.items() if name.endswith(_READ) and each.ndim}

@@ -17,6 +17,7 @@ from pytensor.compile import Function
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import ViewOp
 from pytensor.compile.rewriting import inline_ofg_node
+from pytensor.compile.sharedvalue import shared
 from pytensor.graph.basic import Apply, Constant, Variable, clone
 from pytensor.graph.features import Feature
 from pytensor.graph.op import Op
@@ -52,7 +53,7 @@ def gpu_has_started() -> bool:
 
 
 def shared_on_host(array: Any, name: str) -> Any:
-    return core.shared(array, name=name, borrow=True)
+    return shared(array, name=name, borrow=True)
 
 
 def register_shared(kind: type, convert: Callable[..., Any]) -> None:

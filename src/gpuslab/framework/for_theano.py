@@ -13,6 +13,7 @@ import theano.tensor as T
 from theano import Apply, Constant, Op, OpFromGraph, Variable
 from theano.compile import Function
 from theano.compile.ops import Rebroadcast, Shape, Shape_i, SpecifyShape, ViewOp
+from theano.compile.sharedvalue import shared  # a program may put a wrapper under `theano.shared`
 from theano.gof import Container
 from theano.gof.graph import inputs as roots_of
 from theano.gof.graph import io_toposort
@@ -53,7 +54,7 @@ def gpu_has_started() -> bool:
 
 
 def shared_on_host(array: Any, name: str) -> Any:
-    variable = core.shared(array, name=name, borrow=True, target="cpu")
+    variable = shared(array, name=name, borrow=True, target="cpu")
     variable.tag.target = "cpu"  # or the optimizer uploads all of it in each call
     return variable
 
@@ -86,7 +87,7 @@ def precede_shared(take: Callable[..., Any]) -> None:
         def append(self, other: Any) -> None:
             self.insert(self.index(constructor) if constructor in self else len(self), other)
 
-    core.shared.constructors = Constructors(core.shared.constructors)
+    shared.constructors = Constructors(shared.constructors)
     core.compile.shared_constructor(constructor)
 
 

@@ -105,7 +105,7 @@ class Feed(Epochs[Any]):
 
     def _build_graph(self, dtypes: list[np.dtype]) -> None:
         self.index = index_variable()
-        self._first = fw.core.shared(np.int64(0), name="gpuslab first batch")
+        self._first = fw.shared(np.int64(0), name="gpuslab first batch")
         self.index.tag.gpuslab_stand_in = self._first.tag.gpuslab_stand_in = stand_ins.zero
         with fw.without_test_values():
             self.batch, self.slab = self._expressions(dtypes)
@@ -121,7 +121,7 @@ class Feed(Epochs[Any]):
         return min(self._sampler.batch_size, self._sampler.n_rows(Position()))
 
     def _expressions(self, dtypes: list[np.dtype]) -> tuple[tuple[fw.TensorVariable, ...], ...]:
-        size = fw.core.shared(np.int64(self._sampler.batch_size), name="gpuslab batch size")
+        size = fw.shared(np.int64(self._sampler.batch_size), name="gpuslab batch size")
         size.tag.gpuslab_stand_in = stand_ins.BatchSize(self._largest_rows)
         piece = batches_per_piece(self._largest_rows * sum(i.need.row_bytes for i in self._inputs), sys.maxsize)
         start, batch, slab = (self.index - self._first) * size, [], []

@@ -34,12 +34,11 @@ def _take(value: Any, **options: Any) -> Any:
     _watch_set_value()  # a GPU that has started since has a class of its own
     if not _is_array(value) or (caller := _caller()) is None:
         return None
-    importlib.import_module(
-        "gpuslab.graph.variable.shared"
-    )  # it must see the functions that a later `set_value` concerns
+    # It must see the functions that a later `set_value` concerns.
+    importlib.import_module("gpuslab.graph.variable.shared")
     if not _is_wanted(value, options.get("name")):
         # Theano would make no tensor of it, and the same program would then work on a small card only.
-        return fw.core.shared(value[...], **{**options, "borrow": True}) if is_stored_array(value) else None
+        return fw.shared(value[...], **{**options, "borrow": True}) if is_stored_array(value) else None
     if not _OPTIONS.issuperset(options) or options.get("target") not in ("cpu", None):
         return None
     try:
@@ -48,7 +47,7 @@ def _take(value: Any, **options: Any) -> Any:
             {"broadcastable": pattern} if fw.IS_THEANO else {"shape": [int(flag) or None for flag in pattern]}
         )
         empty = np.zeros([int(flag) for flag in pattern], np.dtype(value.dtype).name)
-        variable = fw.core.shared(empty, **options)
+        variable = fw.shared(empty, **options)
         _page(variable, value, bool(options.get("borrow")), options.get("allow_downcast"))
     except WrongTypeError:  # such as a masked array: the framework decides
         return None
@@ -147,7 +146,7 @@ def _shape_text(array: Any) -> str:
 def _caller() -> FrameType | None:
     """The frame that called `shared`. None for the framework or gpuslab, which update what they make."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    caller = next((frame.f_back for frame in frames if frame.f_code is _SHARED), None)
+    caller = next((frame.f_back for frame in frames if frame.f_code is fw.shared.__code__), None)
     package = caller.f_globals.get("__name__", "").partition(".")[0] if caller else None
     return None if package in (fw.core.__name__, "gpuslab") else caller
 
@@ -168,7 +167,6 @@ def _broadcast_pattern(shape: tuple[int, ...], options: dict[str, Any]) -> Any:
     return [length == 1 for length in lengths]
 
 
-_SHARED = fw.core.shared.__code__
 _watched: set[type] = set()
 fw.precede_shared(_take)
 _watch_set_value()

@@ -240,7 +240,7 @@ def _constant_slice(entries: tuple[Any, ...], ndim: int) -> tuple[slice | int, .
 
 def _shared_from_lazy_array(value: Any, **options: Any) -> Any:
     """Without this, `theano.shared(x.get_value()[:10])` would give a variable that is no tensor."""
-    return fw.core.shared(value.copy(), **{**options, "borrow": True})
+    return fw.shared(value.copy(), **{**options, "borrow": True})
 
 
 fw.register_shared(LazyArray, _shared_from_lazy_array)
