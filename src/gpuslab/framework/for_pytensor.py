@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import warnings
-import weakref
 from contextlib import nullcontext as without_test_values
 from functools import partial
 from types import FrameType
@@ -40,12 +39,11 @@ from pytensor.tensor.sharedvar import TensorSharedVariable
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, advanced_subtensor, get_idx_list
 
 from gpuslab.framework.scan_parts import ScanParts
-from gpuslab.framework.source_graph import SourceGraph
+from gpuslab.framework.source_graph import SourceGraph, attach_source, attached_source
 
 IS_THEANO = False
 PASSING_ON = (CheckAndRaise, SpecifyShape, ViewOp)
 REDUCTIONS = (CAReduce, Argmax)
-_source_graphs: weakref.WeakKeyDictionary[Any, SourceGraph] = weakref.WeakKeyDictionary()
 
 
 def gpu_has_started() -> bool:
@@ -83,17 +81,16 @@ def takes_any_rows(kind: Any) -> bool:
 
 
 def source_graph(maker: Any) -> SourceGraph | None:
-    pickled = getattr(maker.fgraph, "gpuslab_source", None)
-    return SourceGraph(*pickled) if pickled else _source_graphs.get(maker.fgraph)
+    return attached_source(maker.fgraph)
 
 
 def rewrite_first(name: str, applies: Callable[[Any], bool], rewrite: Callable[[Any], Sequence[Variable]]) -> None:
     class Rewriter(GraphRewriter):
         def apply(self, graph: Any) -> None:
-            _source_graphs[graph] = source = _copy_of(graph)  # rewrites work in place
             try:
-                if applies(graph):
-                    graph.gpuslab_source = tuple(source)  # for its pickles
+                is_rewritten = applies(graph)
+                attach_source(graph, _copy_of(graph), in_pickles=is_rewritten)  # rewrites work in place
+                if is_rewritten:
                     _drop_unused_scan_outputs(graph)
                     for place, new in enumerate(rewrite(graph)):
                         graph.change_node_input(*graph.get_output_client(place), new, reason=name)

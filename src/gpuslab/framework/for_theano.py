@@ -39,7 +39,7 @@ from theano.tensor.type_other import MakeSlice, NoneConst, NoneTypeT, SliceConst
 
 from gpuslab.framework.c_snippets import c_thunk
 from gpuslab.framework.scan_parts import ScanParts
-from gpuslab.framework.source_graph import SourceGraph
+from gpuslab.framework.source_graph import SourceGraph, attached_source
 
 IS_THEANO = True
 PASSING_ON = (Assert, Rebroadcast, SpecifyShape, ViewOp)
@@ -103,9 +103,9 @@ def takes_any_rows(kind: Any) -> bool:
 
 
 def source_graph(maker: Any) -> SourceGraph | None:
-    """None for a function's copy, whose maker has the rewritten graph only."""
-    if maker.accept_inplace:
-        return None
+    """A function's graph before any rewrite, if that is known."""
+    if maker.accept_inplace:  # a copy, whose maker has the rewritten graph only
+        return attached_source(maker.fgraph)
     updates = {place: spec.update for place, spec in enumerate(maker.inputs) if spec.update is not None}
     return SourceGraph([spec.variable for spec in maker.inputs], [spec.variable for spec in maker.outputs], updates)
 

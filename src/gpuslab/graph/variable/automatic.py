@@ -58,7 +58,7 @@ def _take(value: Any, **options: Any) -> Any:
 def _take_later(variable: Any, value: Any, borrow: bool) -> bool:
     """Pages a variable that `set_value` gives a large array, unless a function needs the variable whole."""
     from gpuslab.graph.variable.containers import dataset_of, hold_array
-    from gpuslab.graph.variable.recompiling import compile_in_place, functions_on, source_of
+    from gpuslab.graph.variable.recompiling import compile_in_place, functions_on
     from gpuslab.graph.variable.residence import stay_resident
 
     container = variable.container
@@ -68,7 +68,7 @@ def _take_later(variable: Any, value: Any, borrow: bool) -> bool:
     inputs = (pair for each in functions for pair in zip(each.maker.inputs, each.input_storage))
     specs = [spec for spec, cell in inputs if cell.storage is container.storage]
     is_own = all(spec.shared and spec.update is None for spec in specs)
-    if not is_own or any(source_of(each) is None for each in functions):
+    if not is_own or any(fw.source_graph(each.maker) is None for each in functions):
         stay_resident.add(container)
         return False
     before = container.storage[0]

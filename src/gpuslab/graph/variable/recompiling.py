@@ -9,23 +9,15 @@ from __future__ import annotations
 import copy
 import functools
 import gc
-import weakref
 from typing import Any, Callable, Mapping, Sequence
 
 from gpuslab.errors import ArgumentError
 from gpuslab.framework import fw
-from gpuslab.framework.source_graph import SourceGraph
+from gpuslab.framework.source_graph import attach_source
 from gpuslab.graph.rewrite.analysis import rebuilt
 from gpuslab.graph.variable.containers import dataset_of
 
 _OF_THE_RESULT = ("unpack_single", "return_none", "output_keys")
-_sources_of_copies: weakref.WeakKeyDictionary[Any, SourceGraph | None] = weakref.WeakKeyDictionary()
-
-
-def source_of(function: Any) -> SourceGraph | None:
-    """The function's graph before any rewrite, if that is known."""
-    maker = function.maker
-    return _sources_of_copies[maker] if maker in _sources_of_copies else fw.source_graph(maker)
 
 
 def functions_on(container: Any) -> list[Any]:
@@ -51,7 +43,7 @@ def _compiled_anew(
     function: Any, swap: Mapping[Any, fw.Variable], delete_updates: bool = False, keeps_state: bool = False
 ) -> Any:
     """`swap` has the variables to use in place of some containers. `keeps_state` shares the inputs that it updates."""
-    if (source := source_of(function)) is None:
+    if (source := fw.source_graph(function.maker)) is None:
         raise ArgumentError(
             f"The graph that {function.name or 'a function'} was compiled from is unknown, as in a pickled copy, "
             "so it can't be given another dataset. Compile it again with the function's givens, or use set_value."
@@ -99,9 +91,9 @@ def _swapping_datasets(ordinary_copy: Callable[..., Any]) -> Callable[..., Any]:
         variables, pairs = [spec.variable for spec in function.maker.inputs], swap or {}
         swaps_a_dataset = any(map(dataset_of, [*pairs, *pairs.values()]))
         # Theano's own copy may also run the Ops that work in place too early.
-        if not (swaps_a_dataset or (any(map(dataset_of, variables)) and source_of(function))):
+        if not (swaps_a_dataset or (any(map(dataset_of, variables)) and fw.source_graph(function.maker))):
             copied = ordinary_copy(function, share_memory, swap, delete_updates, name, profile)
-            _sources_of_copies[copied.maker] = source_of(function)
+            attach_source(copied.maker.fgraph, fw.source_graph(function.maker), in_pickles=False)
             return copied
         containers = [variable.container for variable in variables if hasattr(variable, "container")]
         for old, new in pairs.items():
