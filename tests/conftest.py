@@ -8,8 +8,8 @@ import pytest
 
 from gpuslab import runtime
 from gpuslab.io import workers
-from tests.compiler import compile_quickly
 from tests.support import RUNS_ALL, examples, threads_left
+from tests.support.compiler import compile_quickly
 
 compile_quickly()
 # A shell's background job ignores Ctrl-C, and so would the children that tests interrupt.
@@ -25,37 +25,31 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
-collect_ignore = [] if importlib.util.find_spec("pytensor") else ["test_other_frameworks.py"]
-
-ON_A_DEVICE = {"graph", "device"}
-OF_THE_BACKEND = {
-    "test_device_failures.py",
-    "test_feed.py",
-    "test_sequence_feed.py",
-    "test_slab.py",
-    "test_state_machine.py",
-    "test_cut_windows.py",
+# Some files can't even be imported without a package that only one of the environments has.
+NEEDED_BY = {
+    "pytensor": ["array/test_other_frameworks.py"],
+    "theano": [
+        "checkpoint/test_checkpoint.py",
+        "device/test_device_failures.py",
+        "graph/test_estimate.py",
+        "graph/test_released.py",
+    ],
+    "lasagne": ["examples", "sources/formats/test_formats.py", "sources/formats/test_netcdf.py", "*/test_remote*"],
 }
-WITH_SERVERS = {"test_remote.py", "test_remote_cache.py", "test_remote_faults.py", "test_remote_parts.py"}
-# Only environment.yml has their packages.
-NEED_MANY_PACKAGES = {"examples", "test_formats.py", "test_netcdf.py", *WITH_SERVERS}
-# Each tells from the parts of a file's path whether it runs.
-SELECTIONS = {
-    "graph": lambda parts: parts & ON_A_DEVICE,
-    "graph-and-examples": lambda parts: parts & {"examples", *ON_A_DEVICE},
-    "backend-and-servers": lambda parts: parts & {*OF_THE_BACKEND, *WITH_SERVERS},  # so that both lanes take as long
-    "host": lambda parts: parts & OF_THE_BACKEND or not parts & {*ON_A_DEVICE, *WITH_SERVERS},
-    "portable": lambda parts: not parts & NEED_MANY_PACKAGES,
+collect_ignore_glob = [
+    each for name, files in NEEDED_BY.items() if not importlib.util.find_spec(name) for each in files
+]
+MARKERS = {
+    "graph": "compiles functions, so it runs on each device",
+    "backend": "depends most on the device, so even the quick run has it on each",
+    "servers": "starts an S3, GCS or HTTP server",
+    "examples": "runs the docs, the examples and the notebooks",
 }
 
 
-def pytest_addoption(parser):
-    parser.addoption("--only", choices=SELECTIONS, help="the tests that depend on the device, or on Python")
-
-
-def pytest_ignore_collect(collection_path, config):
-    only, parts = config.getoption("--only"), set(collection_path.relative_to(config.rootpath).parts)
-    return (only and collection_path.is_file() and not SELECTIONS[only](parts)) or None
+def pytest_configure(config):
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -76,9 +70,22 @@ def fresh_runtime(monkeypatch):
     assert threads_left() == []
 
 
+@pytest.fixture(autouse=True)
+def strict_framework(request):
+    """Theano only logs a device that doesn't start and a rewrite that fails, and tests would then pass without them."""
+    if not request.node.get_closest_marker("graph"):
+        yield
+        return
+    from tests.support.framework import DEVICE, change_flags, theano
+
+    assert DEVICE == "cpu" or theano.gpuarray.pygpu_activated, f"device={DEVICE} did not start"
+    with change_flags(on_opt_error="raise", on_shape_error="raise"):
+        yield
+
+
 @pytest.fixture(scope="session")
 def nvml_folder(tmp_path_factory):
-    folder, source = tmp_path_factory.mktemp("nvml"), Path(__file__).with_name("fake_nvml.c")
+    folder, source = tmp_path_factory.mktemp("nvml"), Path(__file__).parent / "support/fake_nvml.c"
     subprocess.run(["g++", "-x", "c", "-shared", "-fPIC", source, "-o", folder / "libnvidia-ml.so.1"], check=True)
     return folder
 

@@ -16,6 +16,8 @@ from tests.device import modelled_steps
 from tests.simulated_card import Card
 from tests.support import assert_same, command_line, run_python, sample, slow, write_npy
 
+pytestmark = pytest.mark.graph
+
 MiB = 2**20
 LARGE = np.broadcast_to(np.arange(2**20, dtype="float32")[:, None], (2**20, 256))  # 1 GiB that takes no RAM
 

@@ -19,6 +19,8 @@ from tests.device.card_programs import pinned_copy, trainer, unpin
 from tests.simulated_card import Card
 from tests.support import assert_same, read_only, sample
 
+pytestmark = pytest.mark.graph
+
 N, B = 4000, 100  # a batch is past what the driver takes without a wait
 X = sample((N, 256))
 KINDS = pytest.mark.parametrize("kind", ["load", "Feed"])

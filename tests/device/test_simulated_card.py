@@ -15,6 +15,8 @@ from gpuslab.device.backends.cuda.driver import NO_TIMING, NON_BLOCKING, Driver
 from tests.device.card_programs import pinned_copy, unpin
 from tests.simulated_card import Card
 
+pytestmark = pytest.mark.graph
+
 BYTES, STEPS = 2**20, 12
 WAITS = ["the host waits for the last copy", "the copy waits for the last reader", "the kernel waits for the copy"]
 

@@ -11,6 +11,8 @@ from benchmarks.step import Contest, Model, functions_entered
 from gpuslab.device.backends.cuda.driver import Driver
 from tests.simulated_card import Card
 
+pytestmark = pytest.mark.graph
+
 # A piece is one batch here, as it is for photographs, so every step of a stream pays for a piece.
 ONE_BATCH = Model(columns=40_000, batch_rows=4, n_steps=192)
 MANY_BATCHES = Model(columns=256, batch_rows=16, n_steps=1024)

@@ -17,8 +17,9 @@ import zarr
 from PIL import Image
 
 import gpuslab
-from tests import servers
-from tests.support import command_line, sample
+from tests.support import command_line, sample, servers
+
+pytestmark = pytest.mark.examples
 
 CHECKOUT = Path(__file__).parents[2]
 PAGES = [CHECKOUT / "README.md", CHECKOUT / "CONTRIBUTING.md", *sorted(CHECKOUT.glob("docs/*.md"))]

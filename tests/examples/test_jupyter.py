@@ -15,6 +15,8 @@ from jupyter_client.manager import start_new_kernel
 import gpuslab
 from tests.support import Spent, assert_same, ragged, sample, write_zarr2
 
+pytestmark = pytest.mark.examples
+
 NOTEBOOKS = sorted(Path(__file__).parents[2].glob("notebooks/*.ipynb"))
 HOSTILE = '<script>"&'
 

@@ -9,6 +9,8 @@ import pytest
 
 from tests.examples.test_programs import CHECKOUT, run
 
+pytestmark = pytest.mark.examples
+
 PROGRAM = CHECKOUT / "examples/larger_than_the_card.py"
 BUDGET = 400_000  # bytes; the training set has 8,640,000 and the validation set 1,728,000
 PRINT_STATS = """

@@ -13,6 +13,8 @@ import gpuslab
 from examples import digits, forecaster, segmenter
 from tests.simulated_card import WITH_CARD
 
+pytestmark = pytest.mark.examples
+
 CHECKOUT = Path(__file__).parents[2]
 
 

@@ -10,6 +10,8 @@ from gpuslab.display.gallery import Gallery
 from tests.examples.test_jupyter import HOSTILE, Page
 from tests.support import assert_same, sample, write_hdf5, write_zarr2
 
+pytestmark = pytest.mark.examples
+
 RANDOM = np.random.RandomState(0)
 
 

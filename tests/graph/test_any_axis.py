@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import gpuslab
-from tests.graph.framework import T, scan, theano
 from tests.support import FORMATS, Spent, assert_same, sample, slow, wait_for_workers, write_npy
+from tests.support.framework import T, scan, theano
+
+pytestmark = pytest.mark.graph
 
 X = sample((6, 320, 4))
 TOKENS = sample((8 * 640 + 3,), "int16")

@@ -7,8 +7,10 @@ import textwrap
 
 import pytest
 
-from tests.graph.framework import DEVICE, theano, theano_only
 from tests.simulated_card import WITH_CARD
+from tests.support.framework import DEVICE, theano, theano_only
+
+pytestmark = pytest.mark.graph
 
 AUTO = ["-m", "gpuslab.auto"]
 FLAGS = f"{theano.__name__.upper()}_FLAGS"

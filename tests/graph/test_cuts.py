@@ -5,16 +5,19 @@ import pytest
 
 import gpuslab
 from gpuslab.graph.reduce.totals import Total
-from tests.graph.framework import DEVICE, IS_THEANO, T, scan, softmax, theano
 from tests.graph.test_whole_sets import assert_close
 from tests.support import assert_same, read_only
+from tests.support.framework import DEVICE, IS_THEANO, T, scan, softmax, theano
 
 RANDOM = np.random.RandomState(0)
 X, Y = read_only(RANDOM.randn(120, 6).astype("float32")), read_only(RANDOM.randint(0, 6, 120))
 BUDGETS = pytest.mark.parametrize("memory", [X.nbytes // 4, X.nbytes * 8], ids=["in pieces", "fits"])
 sigmoid = T.nnet.sigmoid if IS_THEANO else T.sigmoid
 
-pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the graphs are split alike on every device")
+pytestmark = [
+    pytest.mark.graph,
+    pytest.mark.skipif(DEVICE != "cpu", reason="the graphs are split alike on every device"),
+]
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int16", "int64", "uint8"])

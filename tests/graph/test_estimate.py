@@ -13,6 +13,8 @@ from gpuslab import runtime
 from gpuslab.device.ledger import ledger
 from tests.support import Spent, examples, read_only, run_python, sample, slow
 
+pytestmark = pytest.mark.graph
+
 MiB = 2**20
 ON_CPU = theano.config.device == "cpu"
 

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import gpuslab
-from tests.graph.framework import T, change_flags, scan, theano, theano_only
 from tests.support import Spent, assert_same, sample, slow, write_npy
+from tests.support.framework import T, change_flags, scan, theano, theano_only
+
+pytestmark = pytest.mark.graph
 
 X = sample((400, 12))
 Y = sample((400, 1), seed=1)

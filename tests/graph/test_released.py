@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 import gpuslab
-from tests.graph.framework import DEVICE, theano
 from tests.released import cases
 from tests.released.cases import DATA, RELEASES, STORED
 from tests.released.test_released import TODAY, VALUES, pickle_of
 from tests.support import assert_same
+from tests.support.framework import DEVICE, theano
+
+pytestmark = pytest.mark.graph
 
 
 @pytest.mark.parametrize("release", RELEASES)

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 import gpuslab
-from tests.graph.framework import DEVICE, IS_THEANO, T, change_flags, scan, theano, theano_only
 from tests.graph.test_whole_sets import assert_close
 from tests.support import read_only
+from tests.support.framework import DEVICE, IS_THEANO, T, change_flags, scan, theano, theano_only
+
+pytestmark = pytest.mark.graph
 
 X = read_only(np.random.RandomState(0).rand(400, 3).astype("float32"))
 OpFromGraph = theano.compile.builders.OpFromGraph

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import gpuslab
-from tests.graph.framework import T, theano
 from tests.support import assert_same, sample, write_hdf5
+from tests.support.framework import T, theano
+
+pytestmark = pytest.mark.graph
 
 STORED = sample((60, 40), "int16")
 MEANT = np.where(STORED == 7, np.nan, STORED * 0.5).astype("float32")

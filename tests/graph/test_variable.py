@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 import gpuslab
-from tests.graph.framework import ON_NUMBA, T, on_device, scan, softmax, theano, theano_only
+from tests.sources.test_sources import DTYPES
 from tests.support import FORMATS, Spent, assert_same, read_only, run_python, sample, slow, write_npy
-from tests.test_sources import DTYPES
+from tests.support.framework import ON_NUMBA, T, on_device, scan, softmax, theano, theano_only
+
+pytestmark = pytest.mark.graph
 
 X = sample((200, 6))
 

@@ -9,8 +9,10 @@ import pytest
 import gpuslab
 from gpuslab.array import snapshot
 from gpuslab.graph.reduce.totals import ARGMAX, Total
-from tests.graph.framework import DEVICE, IS_THEANO, T, change_flags, ifelse, scan, softmax, theano, theano_only
 from tests.support import Spent, assert_same, sample, slow
+from tests.support.framework import DEVICE, IS_THEANO, T, change_flags, ifelse, scan, softmax, theano, theano_only
+
+pytestmark = pytest.mark.graph
 
 N = 403
 X = (sample((N, 24)) - 60) / 64

@@ -1,0 +1,358 @@
+import errno
+import json
+import os
+import random
+import resource
+import signal
+import subprocess
+import time
+import warnings
+import zipfile
+
+import numpy as np
+import pytest
+import theano
+import theano.tensor as T
+from theano.sandbox.rng_mrg import MRG_RandomStreams
+from theano.tensor.shared_randomstreams import RandomStreams
+
+import gpuslab
+from tests.support import command_line, python_command, run_python, sample, slow
+
+pytestmark = pytest.mark.graph
+
+DATA = sample((100, 6)) / 120
+
+
+class Run:
+    """Dropout, NumPy's noise, momentum and a learning rate that changes."""
+
+    def __init__(self, directory, width=5, **options):
+        self.feed = gpuslab.Feed(DATA, batch_size=8)
+        self.weights = theano.shared(sample((6, width)) / 120, name="weights")
+        velocity, self.rate = theano.shared(np.zeros((6, width), "float32")), theano.shared(np.float32(0.1))
+        hidden = T.dot(self.feed.batch[0], self.weights) + RandomStreams(1).normal((), dtype="float32")
+        loss = T.sqr(hidden * MRG_RandomStreams(2).binomial(hidden.shape, dtype="float32", nstreams=8)).mean()
+        step = np.float32(0.9) * velocity - self.rate * T.grad(loss, self.weights)
+        self.train = theano.function([self.feed.index], updates=[(velocity, step), (self.weights, self.weights + step)])
+        self.checkpoint = gpuslab.Checkpoint(directory, [self.train], self.feed, **options)
+
+    def finish(self, epochs=3, after_step=lambda: None):
+        while self.feed.epoch < epochs:
+            for index in self.feed:
+                self.train(index)
+                self.checkpoint.step()
+                after_step()
+            self.checkpoint.values.setdefault("validated", []).append(self.feed.epoch)
+            self.rate.set_value(self.rate.get_value() * np.float32(0.99))
+        return [self.weights.get_value().tobytes().hex(), self.checkpoint.values]
+
+
+def test_a_run_that_changes_its_data_in_place(tmp_path):
+    def checkpoint_on(data):
+        feed, total = gpuslab.Feed(data, batch_size=8), theano.shared(np.float32(0), name="total")
+        return gpuslab.Checkpoint(tmp_path, [], feed, extra=[total])
+
+    checkpoint = checkpoint_on(data := DATA.copy())
+    checkpoint.restore()
+    data[3] += 1
+    checkpoint.save()
+    assert checkpoint_on(data).restore()
+    with pytest.raises(gpuslab.GpuslabError, match="lacks the changes"):
+        checkpoint_on(DATA).restore()
+    with pytest.raises(gpuslab.GpuslabError, match="holds other values"):
+        checkpoint_on(DATA + 1).restore()
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return Run(tmp_path_factory.mktemp("unbroken")).finish()
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """The newest of three checkpoints is on the last batch of the third epoch."""
+    Run(tmp_path, every_steps=13).finish()
+    return sorted(tmp_path.glob("*.npz"))
+
+
+PROGRAM = """
+    import json, sys, gpuslab
+    from tests.checkpoint.test_checkpoint import Run
+    run = Run(sys.argv[1], every_steps=int(sys.argv[2]))
+    run.checkpoint.restore()
+    best = gpuslab.Checkpoint(sys.argv[1] + "/best", [run.train])  # must not take SIGTERM
+    print(json.dumps(run.finish(int(sys.argv[3]), lambda: print(run.checkpoint.steps, flush=True))))
+"""
+
+
+def start(*arguments, **variables):
+    variables = {**os.environ, "THEANO_GPU_IS_ALREADY_ACTIVE": "", **variables}
+    return subprocess.Popen(python_command(PROGRAM, *arguments), stdout=subprocess.PIPE, text=True, env=variables)
+
+
+@pytest.mark.parametrize("n_kills", [2, slow(20)] if theano.config.device == "cpu" else [2])
+def test_kills(tmp_path, n_kills):
+    moments = random.Random(0)
+    for _ in range(n_kills):
+        with start(tmp_path / "killed", 1, 100) as job:  # saving at every step, so most kills land in a save
+            job.stdout.readline()
+            time.sleep(moments.uniform(0, 0.03))
+            job.kill()
+        assert job.returncode == -signal.SIGKILL
+    result = run_python(PROGRAM, tmp_path / "killed", 50, 100).splitlines()[-1]
+    assert json.loads(result) == Run(tmp_path / "whole").finish(100)
+
+
+def test_sigterm_saves_at_the_next_step(tmp_path):
+    with start(tmp_path, 10**9, 10**9) as job:
+        job.stdout.readline()
+        job.terminate()
+        steps = 1 + len(job.stdout.readlines())
+    run = Run(tmp_path)
+    assert (job.returncode, run.checkpoint.restore(), run.checkpoint.steps) == (143, True, steps + 1)
+
+
+def test_a_save_on_the_last_batch_resumes_before_the_validation(saved, unbroken):
+    run = Run(saved[0].parent)
+    assert run.checkpoint.restore()
+    assert run.checkpoint.values == {"validated": [1, 2]}
+    assert run.finish() == unbroken
+
+
+def test_it_loads_on_another_device_and_budget(saved):
+    program = (
+        "import sys; from tests.checkpoint.test_checkpoint import Run\nrun = Run(sys.argv[1]); run.checkpoint.restore()"
+    )
+    flags = os.environ["THEANO_FLAGS"] + ",device=cpu"
+    there = run_python(program + "; print(run.finish()[0])", saved[0].parent, THEANO_FLAGS=flags, GPUSLAB_MEMORY="800")
+    assert there.strip() == np.load(saved[-1])["0.npy"].tobytes().hex()
+
+
+def test_any_damage_falls_back_or_is_harmless(saved, unbroken):
+    whole, run, fallbacks = saved[-1].read_bytes(), Run(saved[0].parent), 0
+    for at in range(0, len(whole), 211):
+        for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 16]) + whole[at + 1 :]):
+            saved[-1].write_bytes(damaged)
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", gpuslab.GpuslabWarning)
+                run.checkpoint.restore()
+            assert run.checkpoint.steps == (26 if caught else 39)
+            fallbacks += len(caught)
+            assert run.finish() == unbroken
+    assert fallbacks > len(whole) // 211
+
+
+def test_all_damaged_is_an_error(saved):
+    for path in saved:
+        path.write_bytes(b"")
+    with pytest.raises(gpuslab.GpuslabError, match="No checkpoint is whole"):
+        Run(saved[0].parent).checkpoint.restore()
+
+
+def test_a_failed_write_leaves_the_others_whole(saved, unbroken):
+    run, limits = Run(saved[0].parent), resource.getrlimit(resource.RLIMIT_FSIZE)
+    run.checkpoint.restore()
+    (saved[0].parent / ".partial").symlink_to("/dev/full")
+    with pytest.raises(OSError, match=r"No space left.*earlier ones are whole"):
+        run.checkpoint.save()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))  # and one that fails midway
+    try:
+        with pytest.raises(gpuslab.GpuslabError):
+            run.checkpoint.save()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert sorted(saved[0].parent.glob("[!.]*")) == saved
+    assert run.checkpoint.restore()
+    assert run.finish() == unbroken
+
+
+def test_a_changed_model_and_a_later_version_are_refused(saved):
+    run = Run(saved[0].parent, width=7)
+    with pytest.raises(ValueError, match=r"weights #1 was float32 \(6, 5\) and is float32 \(6, 7\)"):
+        run.checkpoint.restore()
+    assert run.feed.epoch == 0
+    with zipfile.ZipFile(saved[-1], "w") as archive:
+        archive.writestr("checkpoint.json", '{"version": 3}')
+    with pytest.raises(ValueError, match="Upgrade"):
+        run.checkpoint.restore()
+
+
+def test_the_last_few_are_kept(saved):
+    run = Run(saved[0].parent, every_seconds=0, keep=2)
+    run.checkpoint.restore()
+    run.finish(4)
+    assert [path.stem[-2:] for path in sorted(saved[0].parent.glob("*.npz"))] == ["15", "16"]
+
+
+@pytest.mark.parametrize("action", ["step", "save"])
+def test_a_trial_cannot_hide_another_runs_checkpoints(tmp_path, action):
+    early = Run(tmp_path)
+    assert not early.checkpoint.restore()
+    Run(tmp_path, every_steps=13).finish()
+    before = sorted(tmp_path.glob("*.npz"))
+    for trial in (early, Run(tmp_path, every_steps=1)):
+        with pytest.raises(gpuslab.GpuslabError, match="hasn't restored"):
+            getattr(trial.checkpoint, action)()
+    assert sorted(tmp_path.glob("*.npz")) == before
+
+
+def test_a_step_saves_every_ten_minutes_by_default(tmp_path, monkeypatch):
+    checkpoint, now = gpuslab.Checkpoint(tmp_path, []), time.monotonic()
+    for seconds, n_files in [(590, 0), (601, 1), (1190, 1), (1202, 2)]:
+        monkeypatch.setattr(time, "monotonic", lambda seconds=seconds: now + seconds)
+        checkpoint.step()
+        assert len(list(tmp_path.glob("*.npz"))) == n_files
+
+
+def test_what_is_only_read_is_restored_unless_it_is_data(tmp_path):
+    def model(names=("rate",), seed=0):
+        rates, total = [theano.shared(1.0, name) for name in names], theano.shared(0.0)
+        x, y = theano.shared(np.zeros((500, 100))), theano.shared(np.random.RandomState(seed).rand(500))
+        train = theano.function([], updates={total: total + sum(rates) + x[0, 0] + y[0]})
+        return gpuslab.Checkpoint(tmp_path, [train]), rates, y
+
+    checkpoint, (rate,), _ = model()
+    rate.set_value(0.25)
+    checkpoint.save()
+    checkpoint, rates, y = model(["decay", "rate"], seed=1)
+    assert checkpoint.restore()
+    assert [each.get_value() for each in rates] == [1, 0.25]
+    np.testing.assert_array_equal(y.get_value(), np.random.RandomState(1).rand(500))
+    with pytest.raises(gpuslab.GpuslabError, match=r"rate #2 \(read\) was absent"):
+        model(["rate", "rate"])[0].restore()
+
+
+def test_a_feeds_own_variables_are_not_saved(saved):
+    names = json.loads(zipfile.ZipFile(saved[-1]).read("checkpoint.json"))["variables"]
+    assert [name for name in names if name.endswith("(read)")] == ["unnamed #1 (read)"]  # the rate
+
+
+def test_a_small_array_is_restored_only_if_the_run_changed_it(tmp_path):
+    def model(value):
+        data, gate, total = theano.shared(np.full((9, 4), value)), theano.shared(np.ones(4)), theano.shared(0.0)
+        train = theano.function([], updates={total: total + (data * gate).sum()})
+        return gpuslab.Checkpoint(tmp_path, [train]), data, gate
+
+    checkpoint, _, gate = model(1.0)
+    gate.set_value(np.zeros(4))
+    checkpoint.save()
+    checkpoint, data, gate = model(2.0)
+    assert (checkpoint.restore(), data.get_value().mean(), gate.get_value().mean()) == (True, 2, 0)
+
+
+def test_a_save_after_a_loop_that_was_left_on_its_last_batch(tmp_path):
+    run = Run(tmp_path)
+    for _, index in zip(range(len(run.feed)), run.feed):
+        run.train(index), run.checkpoint.step()
+    run.checkpoint.save()
+    (run := Run(tmp_path)).checkpoint.restore()
+    assert (run.feed.epoch, len(list(run.feed))) == (1, 13)
+
+
+@pytest.mark.parametrize("n_failures", [1, 99])
+def test_a_read_error_is_no_damage(saved, monkeypatch, n_failures):
+    run, read, failures = Run(saved[0].parent), zipfile.ZipFile.read, iter(range(n_failures))
+
+    def failing(archive, name):
+        if next(failures, None) is not None:
+            raise OSError(errno.EIO, "Input/output error")
+        return read(archive, name)
+
+    monkeypatch.setattr(zipfile.ZipFile, "read", failing)
+    if n_failures == 1:
+        assert (run.checkpoint.restore(), run.checkpoint.steps) == (True, 39)
+    else:
+        with pytest.raises(gpuslab.GpuslabError, match="try again"):
+            run.checkpoint.restore()
+    assert sorted(saved[0].parent.glob("[!.]*")) == saved
+
+
+def test_a_killed_save_stops_no_later_run_where_there_is_no_flock(tmp_path):
+    program = """
+        import errno, fcntl, os, sys, zipfile, gpuslab
+
+        def flock(*arguments):
+            raise OSError(errno.ENOSYS, "Function not implemented")
+
+        fcntl.flock = flock
+        checkpoint = gpuslab.Checkpoint(sys.argv[1], [])
+        with gpuslab.create(sys.argv[1] + "/x.npy", (), "int8") as writer:
+            writer.append([1, 2])
+            if sys.argv[2] == "killed":
+                zipfile.ZipFile.writestr = lambda *arguments: os._exit(9)
+            checkpoint.save()
+    """
+    assert subprocess.run(python_command(program, tmp_path, "killed"), timeout=60).returncode == 9
+    assert subprocess.run(python_command(program, tmp_path, "whole"), timeout=60).returncode == 0
+    assert gpuslab.Checkpoint(tmp_path, []).restore()
+    assert np.load(tmp_path / "x.npy").tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(("n_trained", "every_steps"), [(1, None), (2, 9)])
+def test_an_interrupt_before_the_first_step_adds_no_step(tmp_path, n_trained, every_steps):
+    def train(directory, is_interrupted=False):
+        run = Run(tmp_path / directory, every_steps=every_steps)
+        run.checkpoint.restore()
+        try:
+            for count, index in enumerate(run.feed.steps(n_trained * (3 - run.checkpoint.steps)), 1):
+                run.train(index)
+                if count % n_trained == 0:
+                    if is_interrupted:
+                        raise KeyboardInterrupt
+                    run.checkpoint.step()
+        except KeyboardInterrupt:
+            with pytest.warns(gpuslab.GpuslabWarning, match="No checkpoint is written"):
+                run.checkpoint.save()
+        return run.weights.get_value()
+
+    train("resumed", is_interrupted=True)
+    np.testing.assert_array_equal(train("resumed"), train("unbroken"))
+
+
+def test_under_open_mpi_sigterm_saves_without_waiting_for_a_step(tmp_path):
+    program = """
+        import os, signal, sys, time, gpuslab
+        from gpuslab.checkpoint import termination
+        termination._WAIT_FOR_A_STEP = 600
+        checkpoint = gpuslab.Checkpoint(sys.argv[1], [])
+        checkpoint.step()
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(30)
+        os._exit(1)
+    """
+    variables = {**os.environ, "OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "1"}
+    assert subprocess.run(python_command(program, tmp_path), env=variables).returncode == 143
+    assert len(list(tmp_path.glob("*.npz"))) == 1
+
+
+def test_inside_a_slab_the_save_waits_for_its_end(tmp_path):
+    run = Run(tmp_path, every_steps=5)
+    for indices in run.feed.slabs():
+        for _ in indices:
+            run.checkpoint.save()
+            assert not list(tmp_path.glob("*.npz"))
+            run.checkpoint.step()
+    assert run.checkpoint.restore()
+    assert run.checkpoint.steps == run.feed.state_dict()["batch"] == 13
+
+
+def test_run_resumes_a_job_with_a_smaller_slab(tmp_path, unbroken):
+    program = """
+        import json, os, sys, gpuslab
+        from tests.checkpoint.test_checkpoint import Run
+        from tests.diagnosis.test_diagnosis import ALLOC
+        gpuslab.configure(memory="1MiB")
+        run = Run(sys.argv[1], every_steps=4)
+        is_first = not run.checkpoint.restore()
+        def fail():
+            if is_first and run.checkpoint.steps == 18:
+                print(gpuslab.stats().slab_bytes_peak)
+                sys.exit(ALLOC)
+        print(json.dumps([run.finish(3, fail), gpuslab.stats().slab_bytes_peak]))
+    """
+    # With the tests' own compile directory, which is warm.
+    job = ["env", f"THEANO_FLAGS={os.environ['THEANO_FLAGS']}", *python_command(program, tmp_path)]
+    first_peak, (result, peak) = map(json.loads, command_line("run", "--pause", 0, *job).stdout.splitlines())
+    assert result == unbroken
+    assert peak <= first_peak // 2

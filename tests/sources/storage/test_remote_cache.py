@@ -1,0 +1,316 @@
+"""The disk cache saves fetches, and never gives another version's bytes."""
+
+import itertools
+import os
+import subprocess
+import threading
+import time
+from concurrent.futures import CancelledError
+
+import filelock
+import numpy as np
+import pytest
+
+import gpuslab
+from gpuslab import runtime
+from gpuslab.io.workers import Task
+from gpuslab.sources.storage.remote import cached_file, disk_cache
+from tests.support import (
+    FORMATS,
+    assert_same,
+    python_command,
+    sample,
+    servers,
+    wait_for_workers,
+    write_hdf5,
+    write_npy,
+    write_zarr2,
+)
+
+pytestmark = pytest.mark.servers
+
+X = sample((1200, 500))  # 2.4 MB
+WRITERS = {
+    "npy": write_npy,
+    "hdf5": lambda folder, array: write_hdf5(folder, array, chunks=(50, 500), compression="gzip"),
+    "zarr": lambda folder, array: write_zarr2(folder, array, chunks=(50, 500), compressor=None),
+    "npz": FORMATS["npz, deflated"],
+}
+
+
+@pytest.fixture
+def web(tmp_path):
+    with servers.WebServer(tmp_path) as server:
+        server.tells = "tag"
+        yield server
+
+
+def new_run(folder, size="1GB"):
+    runtime.renew()
+    gpuslab.configure(cache=folder / "cache", cache_size=size)
+
+
+def entries(folder):
+    return list(folder.glob("cache/*/??/*"))
+
+
+def bytes_sent_for_an_epoch(web, array, expected=X, seed=0):
+    before, options = web.sent, {"batch_size": 64, "block_rows": 30, "window_rows": 300, "seed": seed}
+    for rows, values in gpuslab.batches(np.arange(len(expected)), array, **options):
+        assert_same(values, expected[rows])
+    return web.sent - before
+
+
+def backdated(path, seconds):
+    for each in [path, *path.rglob("*")]:
+        os.utime(each, (time.time() - seconds,) * 2)
+    return path
+
+
+@pytest.mark.parametrize("tells", ["tag", "time"])
+@pytest.mark.parametrize("format", WRITERS)
+def test_later_epochs_and_runs_fetch_nothing_until_the_object_changes(tmp_path, web, format, tells):
+    web.tells, url = tells, f"{web.url}/{backdated(WRITERS[format](tmp_path, X), 100).name}"
+    new_run(tmp_path)
+    array = gpuslab.open(url)
+    assert_same(array, X)
+    web.requests.clear()
+    bytes_sent_for_an_epoch(web, array, seed=1)
+    assert "GET" not in dict(web.requests) and len(web.requests) < 12  # a store has 24 chunks
+
+    new_run(tmp_path)
+    assert bytes_sent_for_an_epoch(web, gpuslab.open(url)) == 0
+
+    del array
+    backdated(WRITERS[format](tmp_path, X[::-1]), 50)
+    new_run(tmp_path)
+    bytes_sent_for_an_epoch(web, gpuslab.open(url), X[::-1])
+    assert bytes_sent_for_an_epoch(web, gpuslab.open(url), X[::-1]) == 0
+
+
+def test_a_time_that_is_too_recent_is_no_version(tmp_path, web):
+    web.tells = "time"
+    for values in (X, X + 1):
+        new_run(tmp_path)
+        assert_same(gpuslab.open(f"{web.url}/{write_npy(tmp_path, values).name}"), values)
+
+
+@pytest.mark.parametrize("format", ["npy", "zarr"])
+def test_an_object_that_is_replaced_and_put_back(tmp_path, web, format):
+    new_run(tmp_path)
+    url = f"{web.url}/{backdated(WRITERS[format](tmp_path, X), 100).name}"
+    array, web.tells = gpuslab.open(url), "tag time"
+    WRITERS[format](tmp_path, X + 1)
+    with pytest.raises(gpuslab.GpuslabError, match="after it was opened"):
+        array[-100:].copy()
+    backdated(WRITERS[format](tmp_path, X), 100)
+    assert_same(gpuslab.open(url), X)
+
+
+def test_a_full_cache_keeps_a_part_and_makes_room_for_the_next_run(tmp_path, web):
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache/notes").write_text("the user's own")
+    for format in ("npy", "zarr"):
+        new_run(tmp_path, size=X.nbytes // 2)
+        array = gpuslab.open(f"{web.url}/{WRITERS[format](tmp_path, X).name}")
+        assert_same(array, X)
+        before = web.sent
+        assert_same(array, X)
+        assert 0.45 < (web.sent - before) / X.nbytes < 0.7
+        assert sum(path.stat().st_size for path in entries(tmp_path)) <= X.nbytes // 2
+    assert (tmp_path / "cache/notes").exists()
+
+
+def test_damaged_entries_and_a_deleted_cache_cost_a_fetch(tmp_path, web):
+    new_run(tmp_path)
+    array = gpuslab.open(f"{web.url}/{write_npy(tmp_path, X).name}")
+    assert_same(array, X)
+    for number, path in enumerate([*entries(tmp_path), *tmp_path.glob("cache/*/bytes")]):
+        stored = path.read_bytes()
+        path.write_bytes([b"", stored[:-9], stored[:-9] + b"\xff" * 9, bytes(len(stored))][number % 4])
+    assert_same(array, X)
+    assert bytes_sent_for_an_epoch(web, array) == 0
+    subprocess.run(["rm", "-r", tmp_path / "cache"], check=True)
+    assert_same(array, X)
+    assert bytes_sent_for_an_epoch(web, array) == 0
+
+
+@pytest.fixture(scope="module")
+def large():
+    return np.arange(6001 * 777, dtype="i4").reshape(6001, 777)  # 18.7 MB, and no value twice
+
+
+def run_epoch(array, expected, **options):
+    """In blocks of 155 kB."""
+    options = {"batch_size": 64, "block_rows": 50, "window_rows": 2000, **options}
+    for rows, values in gpuslab.batches(np.arange(len(expected)), array, **options):
+        assert_same(values, expected[rows])
+
+
+@pytest.mark.parametrize("size", ["100MB", "2GB"])
+def test_a_shuffled_epoch_fills_it_with_few_requests(tmp_path, web, large, size):
+    new_run(tmp_path, size)
+    array = gpuslab.open(f"{web.url}/{write_npy(tmp_path, large).name}")
+    web.requests.clear()
+    run_epoch(array, large)
+    assert len(web.requests) == 5 and web.sent < large.nbytes + 2**19  # in place of 120
+
+
+def test_a_peek_takes_the_room_of_its_blocks(tmp_path, web, large):
+    new_run(tmp_path, "2GB")
+    array = gpuslab.open(f"{web.url}/{write_npy(tmp_path, large).name}")
+    for _ in range(2):
+        assert_same(array[3000], large[3000])
+        assert web.sent == 2**19 and sum(path.stat().st_size for path in entries(tmp_path)) < 2**20
+
+
+@pytest.mark.parametrize("part", [{"shard": (0, 8)}, {"rows": np.arange(6000).reshape(-1, 100)[::8].ravel()}])
+def test_a_small_part_is_fetched_by_the_block(tmp_path, web, large, part):
+    new_run(tmp_path)
+    run_epoch(gpuslab.open(f"{web.url}/{write_npy(tmp_path, large).name}"), large, window_rows=200, **part)
+    assert web.sent < large.nbytes / 2
+
+
+def test_data_past_its_size_is_fetched_side_by_side(tmp_path, web, large):
+    new_run(tmp_path, "70MB")
+    url = f"{web.url}/{write_npy(tmp_path, large).name}"
+    for number in range(4):
+        assert_same(gpuslab.open(f"{url}?copy={number}"), large)
+    gpuslab.configure(host_memory="32MiB")  # too little to hold the file
+    array, web.sent = gpuslab.open(url), 0
+    waiting, all_arrived = itertools.count(1), threading.Event()
+
+    def await_sixteen(path):
+        if next(waiting) == 16:
+            all_arrived.set()
+        return None if all_arrived.wait(20) else 400
+
+    web.fault = await_sixteen
+    run_epoch(array, large)
+    assert large.nbytes < web.sent < 3 * large.nbytes  # each read is rounded to the cache's blocks, and no further
+    assert sum(path.stat().st_size for path in entries(tmp_path)) <= 70e6
+
+
+def test_a_failure_ends_the_fetching(tmp_path, web, large, monkeypatch):
+    new_run(tmp_path)
+    gpuslab.configure(threads=2)  # both begin on the first window; a later one's failure would wait for its turn
+    monkeypatch.setattr(cached_file, "_STRETCH_BYTES", ())  # so that a job makes many short requests
+    array = gpuslab.open(f"{web.url}/{write_npy(tmp_path, large).name}")
+    count = itertools.count()
+    web.fault = lambda path: time.sleep(0.2) if next(count) else 400
+    with pytest.raises(gpuslab.GpuslabError, match="400"):
+        run_epoch(array, large)
+    wait_for_workers()
+    assert next(count) < 36  # of 72
+
+
+def test_an_object_that_is_replaced_for_one_request(tmp_path, web, large):
+    new_run(tmp_path)
+    path = write_npy(tmp_path, large)
+    array, saved = gpuslab.open(f"{web.url}/{path.name}"), path.read_bytes()
+    write_npy(tmp_path, large + 1)
+    web.requests.clear()
+    web.fault = lambda name: path.write_bytes(saved) and None if web.requests else None
+    with pytest.raises(gpuslab.GpuslabError, match="replaced"):
+        array[3000:3100].copy()
+    path.write_bytes(saved)
+    assert_same(array[3000:3100], large[3000:3100])
+
+
+def test_a_lock_that_is_never_released_is_awaited_once(tmp_path, web, monkeypatch):
+    new_run(tmp_path)
+    array = gpuslab.open(f"{web.url}/{WRITERS['zarr'](tmp_path, X).name}")
+    assert_same(array[0], X[0])
+    monkeypatch.setattr(disk_cache, "_SECONDS_FOR_THE_LOCK", 0.05)
+    with filelock.FileLock(next(tmp_path.glob("cache/*")) / "lock"):
+        waits, acquire = set(), filelock.FileLock.acquire
+        monkeypatch.setattr(filelock.FileLock, "acquire", lambda *a, **k: waits.add(a[0]) or acquire(*a, **k))
+        with pytest.warns(gpuslab.GpuslabWarning, match="can't be written"):
+            assert_same(array, X)
+    assert len(waits) == 1
+
+
+def test_a_cancelled_read_stops_waiting_for_the_lock(tmp_path, web, monkeypatch):
+    new_run(tmp_path)
+    array = gpuslab.open(f"{web.url}/{WRITERS['zarr'](tmp_path, X).name}")
+    assert_same(array[0], X[0])
+    with filelock.FileLock(next(tmp_path.glob("cache/*")) / "lock"):
+        is_waiting, acquire = threading.Event(), filelock.FileLock.acquire
+        monkeypatch.setattr(filelock.FileLock, "acquire", lambda *a, **k: is_waiting.set() or acquire(*a, **k))
+        task = Task([lambda: array[100].copy()], remote=True)
+        assert is_waiting.wait(60)
+        task.cancel()
+        with pytest.raises(CancelledError):
+            task.wait()
+    assert not disk_cache.disk_cache().is_failing  # as it is after a wait to the end
+    assert_same(array, X)
+
+
+def test_an_object_that_is_replaced_while_it_fills(tmp_path, web, large):
+    new_run(tmp_path)
+    url = f"{web.url}/{write_npy(tmp_path, large).name}"
+    array = gpuslab.open(url)
+    assert_same(array[:1500], large[:1500])
+    write_npy(tmp_path, large + 1)
+    with pytest.raises(gpuslab.GpuslabError, match="after it was opened"):
+        run_epoch(array, large)
+    run_epoch(gpuslab.open(url), large + 1)
+
+
+def damage(path, random):
+    size, kind = path.stat().st_size, random.integers(4)
+    with open(path, "r+b") as file:
+        if kind == 0:
+            path.unlink()
+        elif kind == 1:
+            file.truncate(random.integers(size + 1))
+        else:  # in the header and the checksums, or anywhere
+            file.seek(random.integers(200 if kind == 2 else size + 1))
+            file.write(random.bytes(3))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_drawn_reads_between_drawn_damage(tmp_path, web, large, seed):
+    random, size = np.random.default_rng(seed), ["9MB", "100MB", "2GB"][seed % 3]
+    url = f"{web.url}/{[write_npy, write_hdf5][seed % 2](tmp_path, large).name}"
+    for step in range(16):
+        if step % 8 == 0:
+            new_run(tmp_path, size)
+            array = gpuslab.open(url)
+        start = random.integers(len(large))
+        rows = slice(start, start + int(2 ** random.uniform(0, 12)))
+        assert_same(array[rows], large[rows])
+        if step % 3 == 2:
+            run_epoch(array, large, seed=step, block_rows=int(random.integers(20, 400)))
+        if found := entries(tmp_path):
+            damage(sorted(found)[random.integers(len(found))], random)
+
+
+def test_a_cache_that_cannot_be_written_warns(tmp_path, web):
+    (tmp_path / "cache").touch()
+    new_run(tmp_path)
+    with pytest.warns(gpuslab.GpuslabWarning, match="can't be written"):
+        assert_same(gpuslab.open(f"{web.url}/{write_npy(tmp_path, X).name}"), X)
+    with pytest.raises(ValueError, match="local folder"):
+        gpuslab.configure(cache="s3://bucket/cache")
+
+
+def test_processes_share_it_and_may_be_killed(tmp_path, web):
+    url, size = f"{web.url}/{WRITERS['zarr'](tmp_path, X).name}", X.nbytes * 3 // 4
+    program = """
+        import itertools, sys, gpuslab
+        for number in itertools.count():
+            print(int(gpuslab.open(f"{sys.argv[1]}?copy={number}").sum(dtype="f8")), flush=True)
+            gpuslab.runtime.renew()
+    """
+    variables = {**os.environ, "GPUSLAB_CACHE": str(tmp_path / "cache"), "GPUSLAB_CACHE_SIZE": str(size)}
+    children = [subprocess.Popen(python_command(program, url), env=variables, stdout=subprocess.PIPE) for _ in range(3)]
+    try:
+        assert {int(child.stdout.readline()) for child in children for _ in range(3)} == {int(X.sum(dtype="f8"))}
+    finally:
+        for child in children:
+            child.kill()
+            child.communicate()
+    assert 0 < sum(path.stat().st_size for path in entries(tmp_path)) <= size
+    new_run(tmp_path, size)
+    assert_same(gpuslab.open(f"{url}?copy=2"), X)
