@@ -12,7 +12,7 @@ import numpy as np
 
 from gpuslab.array.lent_rows import LentRows
 from gpuslab.array.snapshot import Snapshot
-from gpuslab.columns.dense import DenseColumn
+from gpuslab.columns.kinds import column_of
 from gpuslab.common.cached import cached_property
 from gpuslab.common.ram import require_ram
 from gpuslab.common.rows import as_slice
@@ -127,7 +127,7 @@ class CopiedRows:
 
     def _fill(self, array: np.ndarray, rows: range) -> None:
         assert self.snapshot is not None
-        column = DenseColumn(self.snapshot.checked())
+        column = column_of(self.snapshot.checked())
         if rows and self.row_bytes and rows.step == 1:
             read_samples(column, rows, array[as_slice(rows)])
         elif rows and self.row_bytes:

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuslab.columns.chunks import chunk_bytes
 from gpuslab.columns.column import Job
-from gpuslab.columns.read_jobs import read_now
+from gpuslab.columns.kinds import column_of
 from gpuslab.common.ram import require_ram
 from gpuslab.common.rows import checked
 from gpuslab.common.sizes import KiB, MiB, c_strides
@@ -105,7 +105,7 @@ class _Points:
         for axis, first, last in zip(self._picked, low, high):
             index.insert(axis, slice(first, last + 1))
         box = self._view.sliced(index)
-        values = read_now(box, range(box.shape[0]))
+        values = column_of(box).read_now(range(box.shape[0]))
         within = self._points[:, numbers] - np.array(low)[:, None]
         values = np.moveaxis(values, self._picked, range(len(low)))
         place = (numbers, *block)

@@ -42,7 +42,7 @@ class Layout(NamedTuple):
     band_rows: int  # rows that are decoded together
     band_offset: int  # the first row that starts a band
     in_ram: bool  # or as good for a shuffle
-    sharing: CompactSize | None = None
+    compact: CompactSize | None = None
 
 
 class ShuffleBuffer(Protocol):

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuslab.columns.casts import checked_cast
 from gpuslab.columns.column import Job, Layout
-from gpuslab.columns.read_jobs import read_now
+from gpuslab.columns.kinds import column_of
 from gpuslab.common import counters
 from gpuslab.common.rows import Rows, as_vector
 from gpuslab.common.sizes import format_size
@@ -37,7 +37,7 @@ class InOneArray:
 
     def read(self, places: np.ndarray, lengths: np.ndarray, out: np.ndarray) -> None:
         rows = np.arange(lengths.sum()) + np.repeat(places - (np.cumsum(lengths) - lengths), lengths)
-        read_now(self.view, rows, out)
+        column_of(self.view).read_now(rows, out)
 
 
 @stable_name

@@ -1,20 +1,22 @@
-"""Cutting a request for rows into jobs that threads can run side by side."""
+"""The jobs that read rows of a stored array, on several threads at once.
+
+A source is read in runs of rows, in whole chunks, or in tiles where a part of a large row is wanted. Each chunk is
+decoded once for a request.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
 import math
 from functools import partial
-from typing import Any, Iterator, Sequence, cast
+from typing import Any, Callable, Iterable, Iterator, Sequence, cast
 
 import numpy as np
 
 from gpuslab.columns import chunks
 from gpuslab.columns.casts import converted
 from gpuslab.columns.column import Job
-from gpuslab.columns.derived import reader_of
 from gpuslab.common import counters, settings
 from gpuslab.common.rows import (
     Rows,
@@ -24,7 +26,6 @@ from gpuslab.common.rows import (
     is_run,
     pick,
     runs_of,
-    simplified,
     sorting_order,
     split_by_block,
 )
@@ -36,8 +37,6 @@ from gpuslab.sources.formats.sliceable import SliceableSource
 from gpuslab.sources.protocol import ChunkSource, RowSource
 from gpuslab.sources.view import View
 from gpuslab.sources.wrappers.axes import is_rows_permuted
-from gpuslab.sources.wrappers.composite import Composite, ShardRead
-from gpuslab.sources.wrappers.derived import Derived
 from gpuslab.sources.wrappers.fields import FieldSource
 
 ROW_JOB_BYTES = 4 * MiB
@@ -49,16 +48,8 @@ _LARGEST_WHOLE_ROW_BYTES = 8 * KiB  # of one that is read whole for a part of it
 _REMOTE_GAP_BYTES = 32 * KiB  # cheaper to fetch than another request is to make
 
 
-def read_jobs(view: View, rows: Rows, out: np.ndarray, keep_chunks: bool = False) -> Iterator[Job]:
-    """Jobs that together fill the C-contiguous `out` with `view[rows]`, decoding each chunk once."""
-    if out.size == 0:
-        return iter(())
-    stored_rows = simplified(pick(view.axes[0], rows))
-    out = out.reshape(len(rows), *map(len, view.axes[1:]))
-    if isinstance(view.source, Composite):
-        return _composite_jobs(view, view.source, stored_rows, out, keep_chunks)
-    if isinstance(view.source, Derived):
-        return _derived_jobs(view, stored_rows, out, keep_chunks)
+def read_jobs(view: View, stored_rows: Rows, out: np.ndarray, keep_chunks: bool) -> Iterator[Job]:
+    """Jobs that together fill the C-contiguous `out` from a source that has a read of its own."""
     if _is_read_in_parts(view) and (reader := part_reader(view.source)):
         return _part_jobs(view, reader, stored_rows, out)
     if view.source.chunks is None:
@@ -67,17 +58,33 @@ def read_jobs(view: View, rows: Rows, out: np.ndarray, keep_chunks: bool = False
     return _chunk_jobs(view, stored_rows, out, keep_chunks)
 
 
-def read_now(view: View, rows: Rows, out: np.ndarray | None = None) -> np.ndarray:
-    """On this thread, for a job that needs another view's rows."""
-    if out is None:
-        out = np.empty((len(rows), *view.shape[1:]), view.dtype)
-    for job in read_jobs(view, rows, out, keep_chunks=True):
+def run_here(jobs: Iterable[Job]) -> None:
+    for job in jobs:
         job()
-    return out
+
+
+def job_slices(n_rows: int, row_bytes: float) -> Iterator[slice]:
+    """A slice of so many rows for each job."""
+    step = max(1, int(ROW_JOB_BYTES // max(1, row_bytes)))
+    return (slice(start, start + step) for start in range(0, n_rows, step))
+
+
+def fill_at(out: np.ndarray, positions: Rows, fill: Callable[[np.ndarray], object]) -> None:
+    """Fill `out[positions]` by a function that needs a C-contiguous array. A range must have the step 1."""
+    if isinstance(positions, range):
+        fill(out[as_slice(positions)])
+    else:
+        fill(block := np.empty((len(positions), *out.shape[1:]), out.dtype))
+        out[positions] = block
+
+
+def begins_read(starts: np.ndarray, stops: np.ndarray, largest_gap: float) -> np.ndarray:
+    """For each of some ascending stretches, whether it begins a read. The others share one, with the gaps between."""
+    return np.append(True, starts[1:] - stops[:-1] > largest_gap)
 
 
 def prepare_scatter(view: View, epoch_rows: int) -> bool:
-    """Gives whether `scatter_jobs` is the best way to read so many of its rows."""
+    """Whether `scatter_jobs` is the best way to read so many of its rows."""
     prepare = getattr(view.source, "prepare_scatter", None)
     if prepare is None or not view.is_verbatim or view.row_bytes < _SMALL_ROW_BYTES:
         return False
@@ -116,49 +123,6 @@ def naming_failures(view: View, stored_rows: Rows) -> Iterator[None]:
             raise
         rows = as_vector(stored_rows)
         raise UnreadableError(f"Can't read rows {rows.min()} to {rows.max()} of {view.source.name}: {error}") from error
-
-
-def _composite_jobs(view: View, source: Composite, stored_rows: Rows, out: np.ndarray, keep: bool) -> Iterator[Job]:
-    band = source.chunks[0] if source.chunks else 1
-    step = band * max(1, ROW_JOB_BYTES // (band * math.prod(source.shape[1:]) * source.dtype.itemsize))
-    for shard_read in source.split_by_shard(stored_rows):
-        for _, some, _ in split_by_block(shard_read.rows, step):
-            chosen = range(len(shard_read.rows))[some] if isinstance(some, slice) else some
-            part = ShardRead(
-                shard_read.source, pick(shard_read.rows, chosen), simplified(pick(shard_read.positions, chosen))
-            )
-            yield partial(_read_leg, view, pick(stored_rows, part.positions), part, out, keep)
-
-
-def _read_leg(view: View, stored_rows: Rows, shard_read: ShardRead, out: np.ndarray, keep: bool) -> None:
-    with naming_failures(view, stored_rows):
-        source = shard_read.source()
-    there = dataclasses.replace(view, source=source, axes=(range(source.shape[0]), *view.axes[1:]))
-    in_place = isinstance(shard_read.positions, range)
-    block = (
-        out[as_slice(cast(range, shard_read.positions))]
-        if in_place
-        else np.empty((len(shard_read.rows), *out.shape[1:]), out.dtype)
-    )
-    for job in read_jobs(there, shard_read.rows, block, keep):
-        job()
-    if not in_place:
-        out[shard_read.positions] = block
-
-
-def _derived_jobs(view: View, stored_rows: Rows, out: np.ndarray, keep: bool) -> Iterator[Job]:
-    reader = reader_of(view)
-    if reader.converts or view.casts == (view.source.dtype,):
-        return iter(reader.jobs(stored_rows, out, keep))
-
-    def read_and_convert(part: slice) -> None:
-        values = np.empty(out[part].shape, view.source.dtype)
-        for job in reader.jobs(stored_rows[part], values, keep_chunks=True):
-            job()
-        out[part] = converted(view, values, stored_rows[part])
-
-    step = max(1, ROW_JOB_BYTES // view.row_bytes)
-    return (partial(read_and_convert, slice(start, start + step)) for start in range(0, len(out), step))
 
 
 def _is_read_in_parts(view: View) -> bool:
@@ -214,18 +178,19 @@ def _row_jobs(view: View, stored_rows: Rows, out: np.ndarray) -> Iterator[Job]:
         # Many small rows: those in one stretch of the file share a read.
         vector = as_vector(stored_rows)
         for _, positions in groups(vector // step):
-            yield partial(_read_to_positions, view, vector[positions], out, positions)
+            yield partial(fill_at, out, positions, partial(_read_from_rows, view, vector[positions]))
         return
-    for start in range(0, len(stored_rows), step):
-        yield partial(_read_from_rows, view, stored_rows[start : start + step], out[start : start + step])
+    for part in job_slices(len(stored_rows), stored_row_bytes):
+        yield partial(_read_from_rows, view, stored_rows[part], out[part])
 
 
 def _remote_jobs(view: View, rows: np.ndarray, out: np.ndarray, row_bytes: int) -> Iterator[Job]:
     """A job for each request, so that all wait side by side. Rows that lie close together share one."""
     order = sorting_order(rows)
     ordered = rows[order]
-    is_far = (np.diff(ordered) - 1) * row_bytes > _REMOTE_GAP_BYTES
-    for positions in np.split(order, np.flatnonzero(is_far | (np.diff(ordered * row_bytes // ROW_JOB_BYTES) > 0)) + 1):
+    begins = begins_read(ordered, ordered + 1, _REMOTE_GAP_BYTES // row_bytes)
+    begins[1:] |= np.diff(ordered * row_bytes // ROW_JOB_BYTES) > 0
+    for positions in np.split(order, np.flatnonzero(begins)[1:]):
         yield partial(_read_span, view, rows[positions], out, positions)
 
 
@@ -241,12 +206,6 @@ def _read_span(view: View, stored_rows: np.ndarray, out: np.ndarray, positions: 
 def _columns(view: View, block: np.ndarray) -> np.ndarray:
     index = (slice(None), *map(as_slice, view.axes[1:]))
     return block[index]
-
-
-def _read_to_positions(view: View, stored_rows: Rows, out: np.ndarray, positions: Any) -> None:
-    block = np.empty((len(stored_rows), *out.shape[1:]), out.dtype)
-    _read_from_rows(view, stored_rows, block)
-    out[positions] = block
 
 
 def _read_from_rows(view: View, stored_rows: Rows, out: np.ndarray) -> None:
@@ -284,7 +243,7 @@ def _chunk_jobs(view: View, stored_rows: Rows, out: np.ndarray, keep: bool) -> I
 
 
 def _read_from_chunks(view: View, stored_rows: Any, parts: Sequence[Any], out: np.ndarray, keep: bool) -> None:
-    """Each part is a chunk's index, where its values go in `out`, and where they are in the chunk."""
+    """Fill `out`. Each part is a chunk's index, where its values go in `out`, and where they are in the chunk."""
     source = cast(ChunkSource, view.source)
     all_rows = slice(0, source.chunks[0], 1)
     in_place = view.is_verbatim and source.chunks[1:] == source.shape[1:]

@@ -12,7 +12,7 @@ import numpy as np
 
 from gpuslab import framework
 from gpuslab.columns.borrowed import are_as_noted, is_slow_on_demand, may_change, write_flags
-from gpuslab.columns.dense import DenseColumn
+from gpuslab.columns.kinds import column_of
 from gpuslab.common import counters
 from gpuslab.common.rows import Rows, as_vector, is_run, simplified
 from gpuslab.device.backends.cpu import Backend, DeviceArray, Slots
@@ -168,7 +168,7 @@ class Slab:
 
     def _show(self, view: View) -> None:
         self._requested, self._view = view, view.narrowest()
-        self._column = column = DenseColumn(self._view)
+        self._column = column = column_of(self._view)
         self._flags, self._may_change = write_flags(column), may_change(column)
         self._cutter = cutter_for(view, partial(Slab, backend=self._backend, allowance=self._allowance))
         self._widen = None if view.dtype == self._view.dtype else _copier(view.dtype)

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
-from gpuslab.columns.borrowed import may_change
-from gpuslab.columns.dense import DenseColumn
-from gpuslab.columns.window_frame import WindowGeometry
+from gpuslab.array.snapshot import can_change
+from gpuslab.columns.windows.geometry import WindowGeometry
 from gpuslab.common.rows import Rows, groups, pick
 from gpuslab.common.sizes import c_strides
 from gpuslab.device.backends.cpu import DeviceArray, Slots
@@ -51,7 +50,7 @@ class _Arrays(Sequence[View]):
 
 def shapes_to_keep(view: View) -> list[tuple[int, ...]]:
     """The shapes of the arrays under these windows. None for other data, and where windows are better sent as rows."""
-    if not (isinstance(view.source, Windows) and view.nbytes) or may_change(DenseColumn(view)):
+    if not (isinstance(view.source, Windows) and view.nbytes) or can_change(view):
         return []
     frame = WindowGeometry(view)
     shapes = [frame.array(number).shape for number in range(len(view.source.views))]

@@ -11,6 +11,7 @@ import numpy as np
 from gpuslab.columns.borrowed import are_as_noted
 from gpuslab.columns.column import Column
 from gpuslab.columns.dense import DenseColumn
+from gpuslab.columns.kinds import column_of
 from gpuslab.epochs.fingerprints import Fingerprint
 from gpuslab.epochs.loop import Epochs
 from gpuslab.epochs.reads import epoch_reads
@@ -38,7 +39,7 @@ class batches(Epochs[Arrays]):
         vars(self).update(state)
         if "_itinerary" in state:  # of version 0.1
             self._sampler = state["_itinerary"]
-            self._columns = [getattr(column, "_column", None) or DenseColumn(column) for column in state["_columns"]]
+            self._columns = [getattr(column, "_column", None) or column_of(column) for column in state["_columns"]]
             views = [column.view for column in self._columns]
             self._variables = {views.index(view): variable for variable, view in state["_variables"]}
             self._fingerprints = list(map(Fingerprint, self._columns or [None] * len(self._arrays)))  # or closed

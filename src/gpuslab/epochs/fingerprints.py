@@ -18,6 +18,7 @@ from isal.isal_zlib import crc32
 
 from gpuslab.columns.column import Column
 from gpuslab.columns.dense import DenseColumn
+from gpuslab.columns.kinds import column_of
 from gpuslab.columns.ragged import RaggedColumn
 from gpuslab.common.sizes import KiB, MiB
 from gpuslab.errors import GpuslabError, UnreadableError
@@ -60,7 +61,7 @@ class Fingerprint:
             return self._value
         if self._value is None and self._reopen:
             with contextlib.suppress(GpuslabError, OSError):
-                self._value = fingerprint(DenseColumn(self._reopen()))
+                self._value = fingerprint(column_of(self._reopen()))
         if self._value is None:
             message = "A closed feed's data has changed or can't be read, so no state can tell that data from other."
             raise UnreadableError(f"{message} Call state_dict() before close().")
@@ -69,7 +70,7 @@ class Fingerprint:
     def follow(self, view: View) -> None:
         """Be that of other data from now on."""
         if self._column is not None and self._column.view is not view:
-            self._column, self._value = DenseColumn(view), None
+            self._column, self._value = column_of(view), None
 
     def close(self) -> None:
         """Let go of the data. A file is opened again if the value is asked for, which few programs do."""

@@ -12,7 +12,7 @@ from typing import Any, Callable, Generic, Iterator, Mapping, Protocol, Sequence
 from gpuslab.array.opening import open_view
 from gpuslab.array.sequences import Sequences
 from gpuslab.columns.column import Column
-from gpuslab.columns.dense import DenseColumn
+from gpuslab.columns.kinds import column_of
 from gpuslab.common.arguments import unnamed_in_errors, whole_number
 from gpuslab.common.shown import ReprMixin
 from gpuslab.epochs import state
@@ -106,7 +106,7 @@ class Epochs(Generic[Item], ReprMixin):
             raise WrongTypeError("A feed can't follow a plain shared variable. Pass its get_value(), or use load.")
         options: dict[str, Any] = {"unpack": for_several_arrays(unpack), "storage_options": storage_options}
         self._columns: Sequence[Column] = [
-            a._column if isinstance(a, Sequences) else DenseColumn(open_view(a, **options)) for a in arrays
+            a._column if isinstance(a, Sequences) else column_of(open_view(a, **options)) for a in arrays
         ]
         require_same_shard_order(column.view for column in self._columns if column.view)
         self._variables = {k: array for k, array in enumerate(arrays) if hasattr(array, "set_value")}
@@ -206,7 +206,7 @@ class Epochs(Generic[Item], ReprMixin):
         blocking = self._sampler.order.blocking
         settings = {**self._settings, **{name: getattr(blocking, name) for name in self._given_sizes}}
         columns = [
-            DenseColumn(self._variables[k]._view) if k in self._variables else c for k, c in enumerate(self._columns)
+            column_of(self._variables[k]._view) if k in self._variables else c for k, c in enumerate(self._columns)
         ]
         sampler, position = state.restored(saved, self._sampler, settings, columns)
         require_windows_fit(self._columns, sampler, position)

@@ -45,7 +45,7 @@ def epoch_reads(
     plan = plan_windows(columns, window_rows, batch_rows, order.shuffle, may_scatter, not has_transform, epoch_rows)
     # What is read for an epoch that never comes is lost. So the second is read only once the first has ended, and
     # where a window costs requests or much decoding, each only once it is begun.
-    decodes_more = ReadMethod.BUFFERED in plan.methods and bool(order.draws or lead.layout.sharing)
+    decodes_more = ReadMethod.BUFFERED in plan.methods and bool(order.draws or lead.layout.compact)
     plan = plan._replace(last_awaited_epoch=math.inf if decodes_more or is_remote(columns) else position.epoch + 1)
     return sampler.requests(position, window_rows, lead.view.band_start if lead.view else lambda rows: rows), plan
 
@@ -59,10 +59,10 @@ def _sequential_rows(columns: Sequence[Column], lead: Column, n_rows: int) -> in
     """Whole bands of the leading column, or else the largest part of one that fits."""
     row_bytes = max(1, sum(column.narrowest().layout.row_bytes for column in columns))
     band, usual = min(lead.layout.band_rows, n_rows), min(_SEQUENTIAL_BYTES, settings.host_memory() // 8) // row_bytes
-    if sharing := lead.layout.sharing:  # some blocks, as far as they can be held
-        held_bytes = sum(c.layout.sharing.row_bytes if c.layout.sharing else c.layout.row_bytes for c in columns)
+    if compact := lead.layout.compact:  # some blocks, as far as they can be held
+        held_bytes = sum(c.layout.compact.row_bytes if c.layout.compact else c.layout.row_bytes for c in columns)
         fitting = int(settings.host_memory() / 3 / held_bytes)
-        return max(1, min(_SEQUENTIAL_BLOCKS * sharing.block_rows, fitting, _SEQUENTIAL_ROWS, n_rows))
+        return max(1, min(_SEQUENTIAL_BLOCKS * compact.block_rows, fitting, _SEQUENTIAL_ROWS, n_rows))
     if band <= max(1, usual) or lead.view is None:
         return max(band, min(usual, _SEQUENTIAL_ROWS, n_rows))
     return part_of_band(lead.view, band, row_bytes, allowance([lead], band * row_bytes))

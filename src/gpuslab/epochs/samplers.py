@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuslab.columns.column import Column
 from gpuslab.columns.ragged import RaggedColumn
-from gpuslab.columns.window_layout import places_of
+from gpuslab.columns.windows.layout import places_of
 from gpuslab.common import settings
 from gpuslab.common.arguments import whole_number
 from gpuslab.common.ranks import launched_shard
@@ -139,16 +139,16 @@ def _warn_if_chunked(view: View | None) -> None:
 
 
 def _warn_if_poorly_mixed(column: Column, sampler: Sampler) -> None:
-    view, sharing = column.view, column.layout.sharing
-    if view is None or not (view.band_rows > 1 or sharing):
+    view, compact = column.view, column.layout.compact
+    if view is None or not (view.band_rows > 1 or compact):
         return
     blocking, window = sampler.order.blocking, sampler.largest_window(Position())
-    window = blocking.window_rows if sharing else window
+    window = blocking.window_rows if compact else window
     # A subset has fewer rows in each block, so more blocks in a window.
     density = min(1.0, sampler.order.n_rows / view.shape[0])
     blocks = window / max(1.0, blocking.block_rows * density)
     is_series = isinstance(view.source, Windows) and not sampler.order.places
-    if sharing and is_series and blocks < BLOCKS_NEEDED and blocking.block_rows * density > 1:
+    if compact and is_series and blocks < BLOCKS_NEEDED and blocking.block_rows * density > 1:
         warn_once(
             f"{view.source.name} are shuffled in blocks of {blocking.block_rows:,} that overlap, and a window mixes "
             f"only {max(1, round(blocks))} of them, where {BLOCKS_NEEDED} are needed. Pass "
@@ -156,7 +156,7 @@ def _warn_if_poorly_mixed(column: Column, sampler: Sampler) -> None:
             "which decodes more.",
             about=f"shuffling {view.source.name}",
         )
-    elif not sharing and blocking.block_rows > 1 and blocks < BLOCKS_NEEDED:
+    elif not compact and blocking.block_rows > 1 and blocks < BLOCKS_NEEDED:
         warn_once(
             f"{view.source.name} can't be shuffled well: its chunks span {view.band_rows:,} rows, so a window of "
             f"{window:,} rows mixes only {max(1, round(blocks))} of them, where {BLOCKS_NEEDED} are needed. Run "

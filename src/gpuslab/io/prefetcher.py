@@ -69,7 +69,9 @@ class Prefetcher:
         self._pinner, self._recycles = pinner, recycles
         self._remote, self._pool = is_remote(columns), owned(BufferPool)
         self._pool.hold(self, plan.wanted_bytes, plan.held_bytes)
-        buffered = {k: c.narrowest() for k, c in enumerate(columns) if plan.methods[k] is ReadMethod.BUFFERED}
+        buffered = {
+            k: cast(DenseColumn, c).narrowest() for k, c in enumerate(columns) if plan.methods[k] is ReadMethod.BUFFERED
+        }
         sizes = buffer_sizes(columns, plan.methods, plan.window_rows) if buffered else []
         self._windows = WindowBuffers(buffered, sizes, plan, self._remote) if buffered else None
         self._begun: collections.deque[tuple[Request, Window | None]] = collections.deque()  # and not wholly queued

@@ -99,7 +99,7 @@ def _is_best_fetched_whole(columns: Sequence[Column], methods: Sequence[ReadMeth
     buffered = [column for column, method in zip(columns, methods) if method is ReadMethod.BUFFERED]
     if not any(is_remote([column]) and column.layout.band_rows == 1 for column in buffered):
         return False
-    if any(column.layout.sharing or column.is_borrowed for column in buffered):
+    if any(column.layout.compact or column.is_borrowed for column in buffered):
         return False
     n_rows = columns[0].shape[0]
     nbytes = sum(buffer_sizes(columns, methods, n_rows))
@@ -107,7 +107,7 @@ def _is_best_fetched_whole(columns: Sequence[Column], methods: Sequence[ReadMeth
 
 
 def require_window_fits(columns: Sequence[Column], window_rows: int) -> None:
-    plain = [column for column in columns if not column.layout.sharing]  # the others hold what there is room for
+    plain = [column for column in columns if not column.layout.compact]  # the others hold what there is room for
     nbytes = sum(buffer_sizes(plain, [_method(column, shuffled=True) for column in plain], window_rows))
     if nbytes > settings.host_memory():
         raise TooLargeError(
@@ -119,7 +119,7 @@ def require_window_fits(columns: Sequence[Column], window_rows: int) -> None:
 
 def _method(column: Column, shuffled: bool) -> ReadMethod:
     layout = column.layout
-    if layout.sharing:
+    if layout.compact:
         return ReadMethod.BUFFERED
     lies_in_blocks = shuffled and not layout.in_ram and layout.row_bytes < GOOD_READ_BYTES
     is_buffered = layout.band_rows > 1 if column.view and column.view.source.chunks else lies_in_blocks
@@ -129,13 +129,13 @@ def _method(column: Column, shuffled: bool) -> ReadMethod:
 def buffer_sizes(columns: Sequence[Column], methods: Sequence[ReadMethod], window_rows: int) -> list[int]:
     """The bytes of each column's buffer for a window."""
     layouts = [c.narrowest().layout if m is ReadMethod.BUFFERED else None for c, m in zip(columns, methods)]
-    sizes = [window_rows * layout.row_bytes if layout and not layout.sharing else 0 for layout in layouts]
-    sharings = {k: layout.sharing for k, layout in enumerate(layouts) if layout and layout.sharing}
+    sizes = [window_rows * layout.row_bytes if layout and not layout.compact else 0 for layout in layouts]
+    compacts = {k: layout.compact for k, layout in enumerate(layouts) if layout and layout.compact}
     # What shared rows take depends on which are drawn. A buffer's pages cost nothing until they are used.
-    usual = {k: _SPARE * each.held_bytes(window_rows, each.block_rows, 1) + 1 for k, each in sharings.items()}
+    usual = {k: _SPARE * each.held_bytes(window_rows, each.block_rows, 1) + 1 for k, each in compacts.items()}
     total, in_all = settings.host_memory() - sum(sizes), sum(usual.values())
     room = max(0, min(max(in_all, total * _SHARED_WINDOW[0]), total * _SHARED_WINDOW[1]))
-    for k, each in sharings.items():
+    for k, each in compacts.items():
         most = _SPARE * min(window_rows * each.lone_bytes, each.whole_bytes)
         sizes[k] = int(min(most, room * usual[k] / in_all))
     return sizes

@@ -9,7 +9,7 @@ from typing import Iterator
 import numpy as np
 
 from gpuslab.columns.column import Column, Job
-from gpuslab.columns.dense import DenseColumn
+from gpuslab.columns.kinds import column_of
 from gpuslab.common import counters
 from gpuslab.common.rows import Rows
 from gpuslab.io.read_plan import is_remote
@@ -18,7 +18,7 @@ from gpuslab.sources.view import View
 
 
 def read_rows(view: View, rows: Rows) -> np.ndarray:
-    return read_samples(DenseColumn(view), rows)
+    return read_samples(column_of(view), rows)
 
 
 def read_samples(column: Column, rows: Rows, out: np.ndarray | None = None) -> np.ndarray:

@@ -8,7 +8,8 @@ from typing import Iterator, Sequence
 import numpy as np
 
 from gpuslab.columns.dense import DenseColumn
-from gpuslab.columns.windows import warn_of_repeated_decoding
+from gpuslab.columns.kinds import column_of
+from gpuslab.columns.windows.column import warn_of_repeated_decoding
 from gpuslab.common import settings
 from gpuslab.io.buffer_pool import BufferPool, Pinner
 from gpuslab.io.prefetcher import Prefetcher
@@ -24,7 +25,7 @@ _DEPTH = 4
 
 def scan(view: View, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, np.ndarray]]:
     """Rows `start` to `stop` as (first row, values), each valid until the next is asked for."""
-    return scan_column(DenseColumn(view), start, view.shape[0] if stop is None else stop)
+    return scan_column(column_of(view), start, view.shape[0] if stop is None else stop)
 
 
 def scan_column(column: DenseColumn, start: int, stop: int) -> Iterator[tuple[int, np.ndarray]]:

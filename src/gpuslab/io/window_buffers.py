@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuslab.columns import chunks
 from gpuslab.columns.column import Column, ShuffleBuffer
-from gpuslab.columns.held import hold
+from gpuslab.columns.dense import DenseColumn
 from gpuslab.common.rows import as_vector, sorting_order
 from gpuslab.io.read_plan import ReadPlan
 from gpuslab.io.workers import Task
@@ -30,7 +30,7 @@ class Window(NamedTuple):
 class WindowBuffers:
     """Keeps the latest windows of some columns. `sizes` has the bytes of a buffer for each column."""
 
-    def __init__(self, columns: dict[int, Column], sizes: Sequence[int], plan: ReadPlan, remote: bool) -> None:
+    def __init__(self, columns: dict[int, DenseColumn], sizes: Sequence[int], plan: ReadPlan, remote: bool) -> None:
         self._columns, self._sizes, self._n_windows, self._remote = columns, sizes, plan.n_windows, remote
         self._all_rows = np.arange(plan.window_rows) if plan.holds_all_rows else None
         self._is_borrowed = any(column.is_borrowed for column in columns.values())
@@ -52,7 +52,7 @@ class WindowBuffers:
             buffers = {k: np.empty(self._sizes[k], np.uint8) for k in self._columns}
         largest = max(column.layout.row_bytes for column in self._columns.values())
         held = {
-            k: hold(column, stored_rows, buffers[k], keep_chunks=_is_wanted_again(column, largest))
+            k: column.shuffle_buffer(stored_rows, buffers[k], keep_chunks=_is_wanted_again(column, largest))
             for k, column in self._columns.items()
         }
         task = Task(itertools.chain.from_iterable(each.jobs() for each in held.values()), False, earlier, self._remote)

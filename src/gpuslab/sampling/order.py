@@ -56,7 +56,7 @@ def default_blocking(
     layouts: Sequence[Layout], n_rows: int, world: int, block_rows: int | None, window_rows: int | None
 ) -> Blocking:
     lead, row_bytes = leading_layout(layouts), max(1, sum(layout.row_bytes for layout in layouts))
-    if lead.sharing:
+    if lead.compact:
         return _blocking_of_shared(layouts, n_rows, world, block_rows, window_rows)
     bands = 1 if lead.in_ram else -(-GOOD_READ_BYTES // max(1, lead.band_rows * lead.row_bytes))
     if window_rows is None:
@@ -80,22 +80,22 @@ def _blocking_of_shared(
 ) -> Blocking:
     """The same rules, by the bytes that are held and not by those of the rows."""
     lead = leading_layout(layouts)
-    sharing = lead.sharing
-    assert sharing is not None
-    density = min(1, max(1, n_rows) / max(1, sharing.n_rows))
+    compact = lead.compact
+    assert compact is not None
+    density = min(1, max(1, n_rows) / max(1, compact.n_rows))
 
     def held(count: float, block: int) -> float:
         return 1 + sum(
-            e.sharing.held_bytes(count, block, density) if e.sharing else count * e.row_bytes for e in layouts
+            e.compact.held_bytes(count, block, density) if e.compact else count * e.row_bytes for e in layouts
         )
 
     if block_rows is None and n_rows <= (window_rows or _MOST_WINDOW_ROWS) and held(n_rows, 1) <= _WINDOW_BYTES[0]:
         return Blocking(1, 0, window_rows or _MOST_WINDOW_ROWS)
     most_rows = min(window_rows or _MOST_WINDOW_ROWS // (_BLOCKS_WANTED // BLOCKS_NEEDED), n_rows // world)
-    wanted = min(sharing.enough_rows, most_rows / sharing.fewest_blocks)
-    block = block_rows or max(1, int(min(sharing.block_rows, wanted / density)))
+    wanted = min(compact.enough_rows, most_rows / compact.fewest_blocks)
+    block = block_rows or max(1, int(min(compact.block_rows, wanted / density)))
     while not (block_rows or window_rows) and block > 1:
-        if held(block * density, block) * sharing.fewest_blocks <= _WINDOW_BYTES[1]:
+        if held(block * density, block) * compact.fewest_blocks <= _WINDOW_BYTES[1]:
             break
         block -= -(-block // 16)
     if block_rows is None and block >= lead.band_rows:

@@ -10,14 +10,13 @@ import numpy as np
 
 from gpuslab import framework
 from gpuslab.columns.ragged import pad_sequences
+from gpuslab.columns.windows.geometry import copy_windows
 from gpuslab.common.ram import available_ram
 from gpuslab.errors import GpuslabError
 from gpuslab.io.buffer_pool import Pinner
 
 if TYPE_CHECKING:
     from gpuslab.device.backends.cuda.page_locks import PageLock
-
-_COPIED_ALONE_BYTES = 8192
 
 DeviceArray = Any  # a GpuArray, or an ndarray on the CPU back end
 Fence = int  # the number of a transfer; 0 where there is nothing to wait for
@@ -169,11 +168,7 @@ class Backend:
         extent = sum((length - 1) * abs(stride) for length, stride in zip(shape, strides))
         steps = [size, *(size * stride for stride in strides)]
         each: np.ndarray = np.ndarray((source.size - extent, *shape), source.dtype, source, -before * size, steps)
-        if rows[0].nbytes < _COPIED_ALONE_BYTES:
-            rows[places] = each[starts + before]
-        else:
-            for place, start in zip(places.tolist(), (starts + before).tolist()):
-                rows[place] = each[start]
+        copy_windows(each, (starts + before)[:, None], rows, places)
 
     def pad(
         self, destination: DeviceArray, mask: DeviceArray, source: DeviceArray, lengths: np.ndarray, time_major: bool

@@ -9,8 +9,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from gpuslab.columns.borrowed import may_change
-from gpuslab.columns.dense import DenseColumn
+from gpuslab.array.snapshot import can_change
 from gpuslab.device import published
 from gpuslab.device.backends.choice import backend_for, gpu_backend
 from gpuslab.device.backends.cpu import CPU, Backend
@@ -157,7 +156,7 @@ class FetchRun(Fetch, _Lends):
         """Whether, with today's data, the card copies its rows from an array that the user may write to."""
         with contextlib.suppress(IndexError):  # a slice of columns that aren't there yet
             view = self.handle.dataset.view
-            return self.backend.overlaps and view.in_memory is not None and may_change(DenseColumn(view))
+            return self.backend.overlaps and view.in_memory is not None and can_change(view)
         return False
 
 

@@ -9,7 +9,7 @@ from typing import Any, Iterator, NamedTuple
 import numpy as np
 
 from gpuslab.columns.casts import converted
-from gpuslab.columns.sparse_entries import Entries, checked_indices, extents, make_dense, summed
+from gpuslab.columns.sparse.entries import Entries, checked_indices, extents, make_dense, summed
 from gpuslab.common import settings
 from gpuslab.common.rows import groups, sorting_order
 from gpuslab.common.sizes import MiB

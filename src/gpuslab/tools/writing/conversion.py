@@ -16,7 +16,7 @@ from tqdm import tqdm
 from gpuslab.array.contents import arrays_in
 from gpuslab.array.opening import open_view
 from gpuslab.columns.casts import checked_cast
-from gpuslab.columns.sparse_entries import Entries
+from gpuslab.columns.sparse.entries import Entries
 from gpuslab.common.sizes import GiB, format_size
 from gpuslab.errors import ArgumentError, UnreadableError
 from gpuslab.io.scan import scan

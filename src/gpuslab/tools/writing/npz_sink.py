@@ -10,7 +10,7 @@ from typing import IO, Any, Iterable
 
 import numpy as np
 
-from gpuslab.columns.sparse_entries import Entries
+from gpuslab.columns.sparse.entries import Entries
 from gpuslab.common.sizes import MiB
 from gpuslab.sources.formats.flat import bytes_of
 from gpuslab.sources.view import View

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple, cast
+from typing import Iterable, NamedTuple, cast
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
+from gpuslab.columns.read_jobs import begins_read
 from gpuslab.common.rows import Rows, as_slice, as_vector
 from gpuslab.common.sizes import KiB
 from gpuslab.sources.view import View
@@ -16,7 +18,7 @@ _COPIED_ALONE_BYTES = 8 * KiB  # smaller windows are cut together, through a tem
 
 
 class Boxes(NamedTuple):
-    """Each is the smallest that holds some windows of one array."""
+    """Parts of the arrays, each the smallest that holds some windows of one array."""
 
     order: np.ndarray  # of the windows, box after box
     edges: np.ndarray  # where each box's begin among those, and where the last one's end
@@ -29,7 +31,7 @@ class Boxes(NamedTuple):
 
 
 class WindowGeometry:
-    """The view may take a part of each window. `span` is that part's extent along the windowed axes."""
+    """Where a view's windows lie. The view may take a part of each, whose extent along the windowed axes is `span`."""
 
     def __init__(self, view: View) -> None:
         self.source = source = cast(Windows, view.source)
@@ -43,6 +45,8 @@ class WindowGeometry:
         others = (length for axis, length in enumerate(self._lengths) if axis not in self.axes)
         self.point_bytes = math.prod(others) * source.dtype.itemsize  # of one position along the windowed axes
         self.span_bytes = int(self.span.prod()) * self.point_bytes
+        self._span_shape = self.shape_of(self.span)
+        self._taken = (..., *(slice(None, None, step) for step in self.steps))  # of a span
 
     def locate(self, stored_rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """The number of each row's array, and where its span begins."""
@@ -50,7 +54,7 @@ class WindowGeometry:
         return numbers, corners + self._offset
 
     def array(self, number: int) -> View:
-        """Without the parts of its other axes that the view leaves out."""
+        """One of the arrays, without the parts of its other axes that the view leaves out."""
         return self.source.views[number].sliced(self._others)
 
     def box(self, number: int, low: np.ndarray, high: np.ndarray) -> View:
@@ -59,13 +63,13 @@ class WindowGeometry:
             index[axis] = slice(start, stop)
         return self.source.views[number].sliced(index)
 
-    def shape_of(self, extent: Any) -> tuple[int, ...]:
+    def shape_of(self, extent: Iterable[int]) -> tuple[int, ...]:
         """The shape of a box with these lengths along the windowed axes."""
         extents = dict(zip(self.axes, map(int, extent)))
         return tuple(extents.get(axis, length) for axis, length in enumerate(self._lengths))
 
     def boxes(self, numbers: np.ndarray, corners: np.ndarray, waste_bytes: int, most_bytes: int | None = None) -> Boxes:
-        """Windows share a box, which runs along the last axis, if that wastes at most `waste_bytes` for each."""
+        """The boxes of these windows. They share one, along the last axis, if it wastes at most `waste_bytes` each."""
         span, along = self.span, corners[:, -1]
         keys = [numbers, *(corners[:, :-1] // span[:-1]).T]
         line_bytes = self.span_bytes // int(span[-1])
@@ -73,7 +77,7 @@ class WindowGeometry:
             keys.append(along // max(2 * span[-1], most_bytes // line_bytes))
         order = np.lexsort((along, *keys[::-1]))
         corners = corners[order]
-        begins = np.append(True, np.diff(corners[:, -1]) > span[-1] + waste_bytes // line_bytes)
+        begins = begins_read(corners[:, -1], corners[:, -1] + span[-1], waste_bytes // line_bytes)
         for key in keys:
             begins[1:] |= np.diff(key[order]) != 0
         while True:
@@ -87,20 +91,20 @@ class WindowGeometry:
 
     def cut(self, array: np.ndarray, corners: np.ndarray, out: np.ndarray, positions: np.ndarray) -> None:
         """Fill `out[positions]` from an array or a box."""
-        if self.span_bytes < _COPIED_ALONE_BYTES and len(corners) > 4:
-            out[positions] = self.all_windows(array)[tuple(corners.T)]
-            return
-        steps, index = tuple(slice(None, None, step) for step in self.steps), [slice(None)] * array.ndim
-        span = self.span.tolist()
-        for position, corner in zip(positions.tolist(), corners.tolist()):
-            for axis, start, length in zip(self.axes, corner, span):
-                index[axis] = slice(start, start + length)
-            out[position] = array[tuple(index)][steps]
+        copy_windows(self.all_windows(array), corners, out, positions)
 
     def all_windows(self, array: np.ndarray) -> np.ndarray:
-        """By their corners."""
-        counts = [array.shape[axis] - length + 1 for axis, length in zip(self.axes, self.span.tolist())]
-        strides = [*(array.strides[axis] for axis in self.axes), *array.strides]
-        windows = np.lib.stride_tricks.as_strided(array, (*counts, *self.shape_of(self.span)), strides, writeable=False)
-        index: Any = (..., *(slice(None, None, step) for step in self.steps))
-        return windows[index]
+        """A view of all windows in an array or a box, which is indexed by their corners."""
+        shape, strides = array.shape, array.strides
+        counts = [shape[axis] - length + 1 for axis, length in zip(self.axes, self.span.tolist())]
+        steps = [strides[axis] for axis in self.axes]
+        return as_strided(array, (*counts, *self._span_shape), (*steps, *strides))[self._taken]
+
+
+def copy_windows(all_windows: np.ndarray, corners: np.ndarray, out: np.ndarray, positions: np.ndarray) -> None:
+    """Fill `out[positions]` with the windows at these corners. It is the host's one way to cut windows."""
+    if out[:1].nbytes < _COPIED_ALONE_BYTES and len(corners) > 4:
+        out[positions] = all_windows[tuple(corners.T)]
+    else:
+        for position, corner in zip(positions.tolist(), zip(*corners.T.tolist())):
+            out[position] = all_windows[corner]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from gpuslab.columns import chunks
 from gpuslab.columns.casts import converted
-from gpuslab.columns.read_jobs import read_now
+from gpuslab.columns.dense import DenseColumn
+from gpuslab.columns.read_jobs import begins_read
 from gpuslab.common import counters
 from gpuslab.common.rows import Rows, as_vector
 from gpuslab.common.sizes import KiB, MiB
@@ -38,12 +39,13 @@ def extents(matrix: SparseMatrix, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         with chunks.one_at_a_time(matrix, (number,)):
             if number not in matrix.checked_stretches:
                 around = range(pointers.shape[0])[max(0, number * _CHECKED_AT_ONCE - 1) :][: _CHECKED_AT_ONCE + 3]
-                values = _integers(matrix, "indptr", read_now(pointers, around))
+                values = _integers(matrix, "indptr", DenseColumn(pointers).read_now(around))
                 _require_pointers(matrix, around[:-1], values[:-1], values[1:])
                 matrix.checked_stretches.add(number)
     first, last = int(vector.min()), int(vector.max())
     if last - first < 8 * len(vector):
-        values = read_now(pointers, range(first, last + 2))[_positions(vector - first, vector - first + 2)]
+        between = DenseColumn(pointers).read_now(range(first, last + 2))
+        values = between[_positions(vector - first, vector - first + 2)]
     else:
         values = _stretches(pointers, vector, vector + 2)
     values = _integers(matrix, "indptr", values).astype(np.int64, copy=False)
@@ -63,7 +65,7 @@ def _require_pointers(matrix: SparseMatrix, rows: Rows, starts: np.ndarray, stop
 
 
 def _integers(matrix: SparseMatrix, key: str, values: np.ndarray) -> np.ndarray:
-    """Some programs write them as floats."""
+    """Positions as integers. Some programs write them as floats."""
     if values.dtype.kind != "f":
         return values
     if (is_wrong := ~(np.abs(values) < 2**62) | (values != np.floor(values))).any():
@@ -81,9 +83,14 @@ def checked_indices(matrix: SparseMatrix, key: str, values: np.ndarray, length: 
 
 
 def read_entries(
-    view: View, matrix: SparseMatrix, rows: Rows, starts: np.ndarray, stops: np.ndarray, room: Any = (None, None)
+    view: View,
+    matrix: SparseMatrix,
+    rows: Rows,
+    starts: np.ndarray,
+    stops: np.ndarray,
+    room: tuple[np.ndarray | None, np.ndarray | None] = (None, None),
 ) -> Entries:
-    """In the view's columns, numbered as there, and through its casts. `room` may take the columns and the values."""
+    """These rows' entries in the view's columns and dtype. `room` may take the columns and the values."""
     (data, indices, _), taken = matrix.views, view.axes[1]
     counts = stops - starts
     values = _stretches(data, starts, stops, room[1])
@@ -109,20 +116,20 @@ def _stretches(view: View, starts: np.ndarray, stops: np.ndarray, out: np.ndarra
     if array is not None:
         counters.count_read(total * array.itemsize)
         return _joined([array], starts, stops)[0].astype(view.dtype, copy=False)
+    read_now = DenseColumn(view).read_now
     out = np.empty(total, view.dtype) if out is None or out.dtype != view.dtype else out
     if len(starts) > 1 and view.is_remote and not view.source.chunks:
-        gaps = (starts[1:] - stops[:-1]) * view.dtype.itemsize
-        for some in np.split(np.arange(len(starts)), np.flatnonzero((gaps < 0) | (gaps > REMOTE_GAP_BYTES)) + 1):
+        begins = begins_read(starts, stops, REMOTE_GAP_BYTES // view.dtype.itemsize)
+        begins[1:] |= starts[1:] < stops[:-1]
+        for some in np.split(np.arange(len(starts)), np.flatnonzero(begins)[1:]):
             first = int(starts[some[0]])
-            (values,) = _joined(
-                [read_now(view, range(first, stops[some[-1]]))], starts[some] - first, stops[some] - first
-            )
+            (values,) = _joined([read_now(range(first, stops[some[-1]]))], starts[some] - first, stops[some] - first)
             out[done : done + len(values)], done = values, done + len(values)
         return out
     if len(starts) > 1 and total < _LONG_IN_A_FILE * len(starts):
-        return read_now(view, _positions(starts, stops), out)
+        return read_now(_positions(starts, stops), out)
     for start, stop in zip(starts.tolist(), stops.tolist()):
-        read_now(view, range(start, stop), out[done : done + stop - start])
+        read_now(range(start, stop), out[done : done + stop - start])
         done += stop - start
     return out
 
@@ -150,7 +157,7 @@ def _places(counts: np.ndarray, columns: np.ndarray, width: int) -> np.ndarray:
 
 
 def _has_repeats(counts: np.ndarray, columns: np.ndarray, width: int) -> bool:
-    """Needs no sort, which would take longer than all else."""
+    """Whether a row has a column twice. It needs no sort, which would take longer than all else."""
     edges, is_rising = np.append(0, counts.cumsum()), np.empty(len(columns) + 1, bool)
     np.greater(columns[1:], columns[:-1], out=is_rising[1:-1])
     is_rising[edges] = True
@@ -187,8 +194,3 @@ def make_dense(columns: np.ndarray, values: np.ndarray, starts: np.ndarray, stop
         places, flat = _places(counts[rows], some_columns, width), out[rows].reshape(-1)
         flat.view(np.uint8)[...] = 0
         flat[places] = some_values
-
-
-def make_all_dense(entries: Entries, out: np.ndarray) -> None:
-    stops = entries.counts.cumsum()
-    make_dense(entries.columns, entries.values, stops - entries.counts, stops, out)

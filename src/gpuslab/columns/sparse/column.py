@@ -1,21 +1,23 @@
-"""Reading the rows of a sparse matrix, or of shards that all are. They stay sparse until they go into a batch."""
+"""The column of a sparse matrix, or of shards that all are. Rows stay sparse until they go into a batch."""
 
 from __future__ import annotations
 
 import math
 import threading
 from functools import partial
-from typing import Any, Iterator, cast
+from typing import Any, Iterable, Iterator, cast
 
 import numpy as np
 
 from gpuslab.columns import chunks
-from gpuslab.columns.column import CompactSize, Job, Layout, array_in
-from gpuslab.columns.derived import Reader
-from gpuslab.columns.read_jobs import ROW_JOB_BYTES, naming_failures, read_now
-from gpuslab.columns.sparse_entries import REMOTE_GAP_BYTES, extents, make_all_dense, make_dense, read_entries
+from gpuslab.columns.column import CompactSize, Job, Layout, ShuffleBuffer, array_in
+from gpuslab.columns.dense import DenseColumn
+from gpuslab.columns.nested import ShardedColumn
+from gpuslab.columns.read_jobs import ROW_JOB_BYTES, fill_at, job_slices, naming_failures
+from gpuslab.columns.sparse.entries import REMOTE_GAP_BYTES, extents, make_dense, read_entries
 from gpuslab.common import settings
-from gpuslab.common.rows import Rows, as_vector, sorting_order
+from gpuslab.common.cached import cached_property
+from gpuslab.common.rows import Rows, as_vector, pick, sorting_order
 from gpuslab.common.sizes import KiB, format_size
 from gpuslab.errors import warn_once
 from gpuslab.sources.formats.sparse import SparseMatrix
@@ -29,8 +31,8 @@ _BLOCK_CHUNKS = 8  # rows don't end where chunks do, so a block decodes one chun
 _FEWEST_BLOCKS = 32
 
 
-class SparseReader(Reader):
-    converts = True
+class SparseColumn(DenseColumn):
+    """The dense rows of a sparse matrix. Its casts are applied to the stored values alone."""
 
     def __init__(self, view: View) -> None:
         super().__init__(view)
@@ -42,29 +44,32 @@ class SparseReader(Reader):
         chunk_entries = max((part.source.chunks or (0,))[0] for part in self._first.views[:2])
         self._chunk_bytes = chunk_entries * self._entry_bytes
 
+    @cached_property
     def layout(self) -> Layout:
-        if self.view.in_ram:
-            return super().layout()
+        if self.in_ram:
+            return Layout(self.view.row_bytes, 1, 0, in_ram=True)
         block_rows = math.ceil(max(_BLOCK_BYTES, _BLOCK_CHUNKS * self._chunk_bytes) / self._row_bytes)
         lone_bytes = math.ceil(2 * self._row_bytes)  # chosen rows may be fuller than the average
-        sharing = CompactSize(self.view.shape[0], self._row_bytes, 0, lone_bytes, block_rows, _FEWEST_BLOCKS)
-        return super().layout()._replace(sharing=sharing)
+        compact = CompactSize(self.shape[0], self._row_bytes, 0, lone_bytes, block_rows, _FEWEST_BLOCKS)
+        return Layout(self.view.row_bytes, 1, 0, False, compact)
 
-    def jobs(self, stored_rows: Rows, out: np.ndarray, keep_chunks: bool) -> Iterator[Job]:
+    def read_jobs(self, rows: Rows, out: np.ndarray, keep_chunks: bool) -> Iterable[Job]:
+        if isinstance(self.view.source, Composite):
+            return ShardedColumn(self.view, SparseColumn).read_jobs(rows, out, keep_chunks)
+        return super().read_jobs(rows, out, keep_chunks)
+
+    def _jobs(self, stored_rows: Rows, out: np.ndarray, keep_chunks: bool) -> Iterator[Job]:
         self._first.require_rows()
         self._warn_of_large_chunks()
         rows, row_bytes = as_vector(stored_rows), self._row_bytes + self.view.row_bytes
         if not (self._chunk_bytes or self.view.is_remote):
-            step = max(1, int(ROW_JOB_BYTES / row_bytes))
-            for start in range(0, len(rows), step):
-                yield partial(self._read, rows[start : start + step], out[start : start + step])
-            return
-        order = None if (rows[1:] >= rows[:-1]).all() else sorting_order(rows)
-        for part in self.cuts(rows if order is None else rows[order], row_bytes):
-            if order is None:
-                yield partial(self._read, rows[part], out[part])
-            else:
-                yield partial(self._read_to_positions, rows[order[part]], out, order[part])
+            yield from (partial(self._read, rows[part], out[part]) for part in job_slices(len(rows), row_bytes))
+        elif (rows[1:] >= rows[:-1]).all():
+            yield from (partial(self._read, rows[part], out[part]) for part in self._cuts(rows, row_bytes))
+        else:
+            order = sorting_order(rows)
+            for part in self._cuts(rows[order], row_bytes):
+                yield partial(fill_at, out, order[part], partial(self._read, rows[order[part]]))
 
     def _warn_of_large_chunks(self) -> None:
         nbytes, name = sum(chunks.chunk_bytes(part.source) for part in self._first.views[:2]), self._first.name
@@ -76,7 +81,7 @@ class SparseReader(Reader):
                 about=f"repeated decoding of {name}",
             )
 
-    def cuts(self, rows: np.ndarray, row_bytes: float) -> Iterator[slice]:
+    def _cuts(self, rows: np.ndarray, row_bytes: float) -> Iterator[slice]:
         """Slices of ordered rows, one for each job. A gap costs up to a chunk, and on a server another request."""
         most = ROW_JOB_BYTES if self.view.is_remote else self._chunk_bytes
         gaps = np.maximum(np.abs(np.diff(rows, prepend=rows[:1])) - 1, 0) * self._row_bytes
@@ -90,16 +95,13 @@ class SparseReader(Reader):
         return map(slice, edges, edges[1:])
 
     def _read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        make_all_dense(read_entries(self.view, self._first, rows, *extents(self._first, rows)), out)
+        counts, columns, values = read_entries(self.view, self._first, rows, *extents(self._first, rows))
+        stops = counts.cumsum()
+        make_dense(columns, values, stops - counts, stops, out)
 
-    def _read_to_positions(self, rows: np.ndarray, out: np.ndarray, positions: np.ndarray) -> None:
-        block = np.empty((len(rows), out.shape[1]), out.dtype)
-        self._read(rows, block)
-        out[positions] = block
-
-    def hold(self, stored_rows: np.ndarray, memory: np.ndarray) -> _HeldEntries:
+    def shuffle_buffer(self, rows: np.ndarray, memory: np.ndarray, keep_chunks: bool) -> ShuffleBuffer:
         self._warn_of_large_chunks()
-        return _HeldEntries(self, stored_rows, memory)
+        return _EntryBuffer(self, rows, memory)
 
     def shard_reads(self, rows: np.ndarray) -> Iterator[ShardRead]:
         """The matrices that hold these rows, which are in order, in parts of a job's size."""
@@ -110,27 +112,28 @@ class SparseReader(Reader):
             else [ShardRead(lambda: source, rows, range(len(rows)))]
         )
         for shard_read in whole:
-            for part in self.cuts(as_vector(shard_read.rows), self._row_bytes):
+            for part in self._cuts(as_vector(shard_read.rows), self._row_bytes):
                 yield ShardRead(shard_read.source, shard_read.rows[part], as_vector(shard_read.positions[part]))
 
 
-class _HeldEntries:
-    """The entries of a window's rows, in the order that their jobs found room."""
+class _EntryBuffer:
+    """A shuffle buffer of stored values, in the order that their jobs found room. Other rows are read when gathered."""
 
-    def __init__(self, reader: SparseReader, stored_rows: np.ndarray, memory: np.ndarray) -> None:
-        self._reader, self._view, self._rows = reader, reader.view, stored_rows
-        capacity = len(memory) // (self._view.dtype.itemsize + reader.index_dtype.itemsize) // 8 * 8  # aligns both
+    def __init__(self, column: SparseColumn, rows: np.ndarray, memory: np.ndarray) -> None:
+        self._column, self._view, self._rows = column, column.view, rows
+        self._stored_rows = as_vector(pick(column.view.axes[0], rows))
+        capacity = len(memory) // (self._view.dtype.itemsize + column.index_dtype.itemsize) // 8 * 8  # aligns both
         self._values = array_in(memory, (capacity,), self._view.dtype)
-        self._columns = array_in(memory[self._values.nbytes :], (capacity,), reader.index_dtype)
-        self._starts, self._stops = np.full((2, len(stored_rows)), -1)
+        self._columns = array_in(memory[self._values.nbytes :], (capacity,), column.index_dtype)
+        self._starts, self._stops = np.full((2, len(rows)), -1)
         self._used, self._lock = 0, threading.Lock()
 
     def jobs(self) -> Iterator[Job]:
-        return (partial(self._load, shard_read) for shard_read in self._reader.shard_reads(self._rows))
+        return (partial(self._load, shard_read) for shard_read in self._column.shard_reads(self._stored_rows))
 
     def _load(self, shard_read: ShardRead) -> None:
-        with naming_failures(self._view, self._rows[shard_read.positions]):
-            matrix: Any = shard_read.source()
+        with naming_failures(self._view, self._stored_rows[shard_read.positions]):
+            matrix = cast(SparseMatrix, shard_read.source())
         starts, stops = extents(matrix, shard_read.rows)
         ends = (stops - starts).cumsum()
         with self._lock:
@@ -142,7 +145,7 @@ class _HeldEntries:
         counts, columns, values = read_entries(
             self._view,
             matrix,
-            self._rows[slots],
+            self._stored_rows[slots],
             starts[:n_rows],
             stops[:n_rows],
             (self._columns[part], self._values[part]),
@@ -152,9 +155,7 @@ class _HeldEntries:
         self._starts[slots], self._stops[slots] = ends - counts, ends
 
     def gather(self, slots: np.ndarray, out: np.ndarray) -> None:
-        starts = self._starts[slots]
+        starts, out = self._starts[slots], out.reshape(len(slots), len(self._view.axes[1]))
         make_dense(self._columns, self._values, starts, self._stops[slots], out)
         if len(absent := np.flatnonzero(starts < 0)):
-            rows = self._view.axes[0]
-            values = read_now(self._view, (self._rows[slots[absent]] - rows.start) // rows.step)
-            out[absent] = values.reshape(len(absent), out.shape[1])
+            out[absent] = self._column.read_now(self._rows[slots[absent]]).reshape(len(absent), out.shape[1])

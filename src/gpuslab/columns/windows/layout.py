@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from gpuslab.columns.column import CompactSize, Layout
-from gpuslab.columns.window_frame import WindowGeometry
+from gpuslab.columns.windows.geometry import WindowGeometry
 from gpuslab.common.rows import as_vector, pick
 from gpuslab.common.sizes import GOOD_READ_BYTES
 from gpuslab.pickles import stable_name
@@ -19,7 +19,7 @@ from gpuslab.sources.wrappers.windows import Grid, Windows
 _MOST_DECODED_TWICE = 0.35  # at a block's end, as a share of the block
 _NEGLIGIBLE = 128  # the same waste counts for nothing where the windows are so many times larger
 _MOST_REPEATS = 32  # of a value among the windows of a block, where a true shuffle would have nothing to decode
-# In a shuffle's window. Where there are chunks, shorter blocks would decode them many times over.
+# In a shuffle buffer. Where there are chunks, shorter blocks would decode them many times over.
 _FEWEST_FLAT_BLOCKS, _FEWEST_CROP_BLOCKS, _FEWEST_SERIES_BLOCKS = 16, 8, 6
 
 
@@ -28,7 +28,7 @@ class LocalityKey:
     """Numbers for a view's windows, such that those with close numbers overlap.
 
     A beam is the windows whose corners lie within one window's size on all axes but the last. The numbers run along one
-    beam after another, and are about as many as the windows.
+    beam after another, and are about as many as the windows. They depend on the corners, and not on the storage.
     """
 
     def __init__(self, source: Windows, taken: range) -> None:
@@ -65,7 +65,7 @@ class LocalityKey:
 
 
 def places_of(view: View | None) -> LocalityKey | None:
-    """None where the rows' own numbers are in the order of storage."""
+    """The key by which a shuffle takes its blocks. None where the rows' own numbers are in the order of storage."""
     source = view and view.source
     return (
         LocalityKey(source, view.axes[0]) if view and isinstance(source, Windows) and not _is_series(source) else None
@@ -77,35 +77,39 @@ def _is_series(source: Windows) -> bool:
 
 
 def layout_of(view: View) -> Layout:
-    frame, taken = WindowGeometry(view), view.axes[0]
-    source, first = frame.source, frame.source.views[0]
+    geometry, taken = WindowGeometry(view), view.axes[0]
+    source, first = geometry.source, geometry.source.views[0]
     is_flat = first.source.chunks is None and not (isinstance(first.source, Derived) or source.is_remote)
     in_any_order = Layout(view.row_bytes, 1, 0, in_ram=True)
-    if source.in_ram or not view.nbytes or (is_flat and len(frame.axes) > 1 and frame.span_bytes >= GOOD_READ_BYTES):
+    if (
+        source.in_ram
+        or not view.nbytes
+        or (is_flat and len(geometry.axes) > 1 and geometry.span_bytes >= GOOD_READ_BYTES)
+    ):
         return in_any_order
 
-    places, size, chunks = LocalityKey(source, taken), np.array(source.size), _chunks_along(first, frame.axes)
+    places, size, chunks = LocalityKey(source, taken), np.array(source.size), _chunks_along(first, geometry.axes)
     is_series = _is_series(source)
-    advance = min(places.advance * (abs(taken.step) if isinstance(source.corners, Grid) else 1), frame.span[-1])
-    line_bytes = math.prod((places.section - size[:-1] + frame.span[:-1]).tolist()) * frame.point_bytes
-    if is_flat and frame.span[-1] > _MOST_REPEATS * advance:
+    advance = min(places.advance * (abs(taken.step) if isinstance(source.corners, Grid) else 1), geometry.span[-1])
+    line_bytes = math.prod((places.section - size[:-1] + geometry.span[:-1]).tolist()) * geometry.point_bytes
+    if is_flat and geometry.span[-1] > _MOST_REPEATS * advance:
         return in_any_order
-    overlap = max(0, frame.span[-1] - advance)
+    overlap = max(0, geometry.span[-1] - advance)
     band_rows, band_offset = _bands(view, int(chunks[-1])) if is_series else (1, 0)
     decoded_twice = -(-overlap // chunks[-1]) * chunks[-1] if band_rows > 1 else overlap + chunks[-1] - 1
     fewest_rows = GOOD_READ_BYTES / (advance * line_bytes)
     block_rows = max(fewest_rows, decoded_twice / advance / _MOST_DECODED_TWICE)
-    sharing = CompactSize(
+    compact = CompactSize(
         n_rows=len(taken),
         # Each array ends in an overlap of its own.
         row_bytes=line_bytes * (advance + overlap * (len(source.views) - 1) / source.shape[0] * is_series),
         run_bytes=int(line_bytes * overlap),
-        lone_bytes=frame.span_bytes,
+        lone_bytes=geometry.span_bytes,
         block_rows=math.ceil(block_rows / band_rows) * band_rows,
         fewest_blocks=_FEWEST_FLAT_BLOCKS if is_flat else _FEWEST_SERIES_BLOCKS if is_series else _FEWEST_CROP_BLOCKS,
-        enough_rows=max(fewest_rows, _NEGLIGIBLE * decoded_twice * line_bytes / frame.span_bytes),
+        enough_rows=max(fewest_rows, _NEGLIGIBLE * decoded_twice * line_bytes / geometry.span_bytes),
     )
-    return Layout(view.row_bytes, band_rows, band_offset, False, sharing)
+    return Layout(view.row_bytes, band_rows, band_offset, False, compact)
 
 
 def _chunks_along(view: View, axes: tuple[int, ...]) -> np.ndarray:
@@ -116,9 +120,9 @@ def _chunks_along(view: View, axes: tuple[int, ...]) -> np.ndarray:
 
 def _bands(view: View, chunk: int) -> tuple[int, int]:
     """The windows that begin in one chunk, and the first that begins a chunk, where that is the same all along."""
-    frame, taken = WindowGeometry(view), view.axes[0]
-    array, step = frame.source.views[0], int(cast(Grid, frame.source.corners).step[0]) * taken.step
-    if len(frame.source.views) > 1 or frame.axes != (0,) or step < 0 or chunk % step or array.band_rows != chunk:
+    geometry, taken = WindowGeometry(view), view.axes[0]
+    array, step = geometry.source.views[0], int(cast(Grid, geometry.source.corners).step[0]) * taken.step
+    if len(geometry.source.views) > 1 or geometry.axes != (0,) or step < 0 or chunk % step or array.band_rows != chunk:
         return 1, 0
-    start = int(frame.locate(taken[:1])[1][0, 0])
+    start = int(geometry.locate(taken[:1])[1][0, 0])
     return chunk // step, -((start - array.band_start(start)) // step) % (chunk // step)

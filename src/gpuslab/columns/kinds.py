@@ -1,0 +1,36 @@
+"""The choice of a view's column.
+
+Windows and sparse matrices are sources too, so that slices, casts, pickles and every tool take them as any array. A new
+kind of sample whose samples have one shape is such a source, a subclass of `DenseColumn`, and a case here.
+"""
+
+from __future__ import annotations
+
+from gpuslab.columns.dense import DenseColumn
+from gpuslab.columns.nested import FoldedColumn, JoinedColumn, ShardedColumn
+from gpuslab.columns.sparse.column import SparseColumn
+from gpuslab.columns.windows.column import WindowColumn
+from gpuslab.pickles import stable_name
+from gpuslab.sources.formats.sparse import is_sparse
+from gpuslab.sources.view import View
+from gpuslab.sources.wrappers.composite import Composite
+from gpuslab.sources.wrappers.folded import Folded
+from gpuslab.sources.wrappers.joined import Joined
+from gpuslab.sources.wrappers.windows import Windows
+
+
+@stable_name
+def column_of(view: View) -> DenseColumn:
+    """The column whose samples are this view's rows. Making it reads nothing."""
+    source = view.source
+    if is_sparse(source):
+        return SparseColumn(view)
+    if isinstance(source, Composite):
+        return ShardedColumn(view, column_of)
+    if isinstance(source, Joined):
+        return JoinedColumn(view, column_of)
+    if isinstance(source, Folded):
+        return FoldedColumn(view, column_of)
+    if isinstance(source, Windows):
+        return WindowColumn(view, column_of)
+    return DenseColumn(view)

@@ -1,0 +1,1 @@
+"""The column whose samples are the rows of a sparse matrix."""

@@ -1,0 +1,1 @@
+"""The column whose samples are windows of other arrays."""
