@@ -3,42 +3,97 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Iterator, cast
+import threading
+import time
+from typing import Any, Iterator
 
 import numpy as np
 
 import gpuslab
 from gpuslab.common.arguments import kind_of
+from gpuslab.common.counters import Counters
 from gpuslab.common.rows import as_vector
 from gpuslab.common.sizes import MiB, Size
 from gpuslab.display.drawing import Figure, drawing
 from gpuslab.display.html import BLUE, GREEN, ORANGE, RED
 from gpuslab.epochs.loop import Epochs
 from gpuslab.errors import WrongTypeError
+from gpuslab.runtime import owned
 from gpuslab.sampling.bucket_sampler import BucketSampler
 from gpuslab.sampling.epoch_sampler import Position
 from gpuslab.sampling.streams import subset_of
-from gpuslab.tools.timeline import Recording
 
 __all__ = ["memory", "shuffle_quality", "timeline"]
 
 _MOST_ROWS, _MOST_DOTS, _CLASSES = 200_000, 15_000, 10
+_BINS = 256  # of a timeline
+_RECORDED = ("reading", "waiting", "uploading")
 
 
-class timeline(Recording):
-    """Records the run inside a `with` block, and shows it. `verdict` says in one line what limits it."""
+class timeline:
+    """A record of where the time goes inside a `with` block. It shows itself as a figure.
+
+    Attributes:
+        seconds: The totals of reading (over all threads), waiting, uploading and computing, which is all the rest.
+        verdict: One line on what limits the run.
+    """
+
+    def __init__(self) -> None:
+        self._bins = np.zeros((len(_RECORDED), _BINS))
+        self._width, self._lock = 1e-4, threading.Lock()
+        self._started, self._ended = time.perf_counter(), 0.0
 
     def __enter__(self) -> timeline:
-        self._start()
+        self._started = time.perf_counter()
+        owned(Counters).recorders.append(self._record)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._stop()
+        owned(Counters).recorders.remove(self._record)
+        self._ended = time.perf_counter()
+
+    def _record(self, activity: str, started: float, ended: float) -> None:
+        start, end = max(0, started - self._started), max(0, ended - self._started)
+        with self._lock:
+            self._cover(end)
+            row = self._bins[_RECORDED.index(activity)]
+            for number in range(int(start / self._width), int(end / self._width) + 1):
+                row[number] += min(end, (number + 1) * self._width) - max(start, number * self._width)
+
+    def _cover(self, seconds: float) -> None:
+        """Widen the bins until they reach this far, so that a long run takes no more memory."""
+        while seconds >= self._width * _BINS:
+            merged = self._bins.reshape(len(_RECORDED), -1, 2).sum(2)
+            self._bins, self._width = np.hstack([merged, np.zeros_like(merged)]), 2 * self._width
+
+    def _binned(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """The bins' edges, and each activity's seconds in them."""
+        elapsed = (self._ended or time.perf_counter()) - self._started
+        with self._lock:
+            self._cover(elapsed)
+            edges = np.append(np.arange(0, elapsed, self._width), elapsed)
+            spent = dict(zip(_RECORDED, self._bins[:, : len(edges) - 1].copy()))
+        return edges, {**spent, "computing": (np.diff(edges) - spent["waiting"] - spent["uploading"]).clip(0)}
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        return {activity: float(bins.sum()) for activity, bins in self._binned()[1].items()}
+
+    @property
+    def verdict(self) -> str:
+        seconds = self.seconds
+        total = sum(seconds.values()) - seconds["reading"]
+        waiting, uploading, computing = (seconds[name] / total for name in ("waiting", "uploading", "computing"))
+        if waiting >= max(uploading, computing):
+            return f"Reading limits this run: it waits for data {waiting:.0%} of the time. See gpuslab bench."
+        if uploading >= computing:
+            return f"Uploading limits this run, with {uploading:.0%} of the time. Store a narrower dtype."
+        return f"Computing limits this run, with {computing:.0%} of the time; the data takes {1 - computing:.0%}."
 
     def figure(self) -> Figure:
         edges, spent = self._binned()
         with drawing(9, 3.2) as figure:
-            lanes: Any = figure.subplots(len(spent), sharex=True)
+            lanes = figure.subplots(len(spent), sharex=True, squeeze=False)[:, 0]
             for axes, (activity, seconds), colour in zip(lanes, spent.items(), (GREEN, RED, ORANGE, BLUE)):
                 axes.stairs((seconds / np.diff(edges)).clip(0, 1), edges, fill=True, color=colour)
                 axes.set(ylim=(0, 1), xlim=(0, edges[-1]), yticks=[])
@@ -55,10 +110,10 @@ class timeline(Recording):
 
 
 def shuffle_quality(feed: Epochs[Any]) -> Figure:
-    """The rows of an epoch's first batches, and how well they would mix ten sorted classes. Reads nothing."""
+    """A figure of the rows in an epoch's first batches, and of how they would mix ten sorted classes. Reads nothing."""
     if not isinstance(feed, Epochs):
         raise WrongTypeError(f"Pass a gpuslab.Feed or gpuslab.batches, not a {kind_of(feed)}.")
-    batches, n_rows, order = list(_first_batches(feed)), cast(Any, feed._arrays[0])["shape"][0], feed._sampler.order
+    batches, n_rows, order = list(_first_batches(feed)), feed._arrays[0]["shape"][0], feed._sampler.order
     random = np.random.default_rng(0)
     true = [random.choice(order.n_rows, len(rows), replace=False) for rows in batches]
     subset = subset_of(order, feed.epoch)
@@ -95,7 +150,7 @@ def _entropy(classes: np.ndarray) -> float:
 
 
 def memory(fn: Any, *examples: Any, memory: Size | None = None) -> Figure:
-    """Estimated peak memory against the batch size. The arguments are those of `max_batch_size`."""
+    """A figure of the estimated peak memory against the batch size. Arguments are as for `max_batch_size`."""
     largest = gpuslab.max_batch_size(fn, *examples, memory=memory)
     from gpuslab.graph.estimate.functions import describe_memory, estimate_with_rows
 

@@ -7,8 +7,7 @@ from typing import Any
 import click
 
 import gpuslab
-from gpuslab.cli.flags import with_flags
-from gpuslab.cli.printing import json_option, show
+from gpuslab.cli.printing import json_option, show, with_flags
 from gpuslab.cli.source_options import source_options
 from gpuslab.common.sizes import parse_shape
 

@@ -10,7 +10,7 @@ import click
 
 import gpuslab
 from gpuslab.cli import data, running
-from gpuslab.cli.flags import with_flags
+from gpuslab.cli.printing import with_flags
 from gpuslab.errors import WriteError
 
 

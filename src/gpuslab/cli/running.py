@@ -6,7 +6,7 @@ import io
 import os
 import stat
 import sys
-from typing import Any, BinaryIO, cast
+from typing import BinaryIO, cast
 
 import click
 
@@ -55,7 +55,7 @@ def _piped_input() -> BinaryIO | None:
     show_default=True,
     help="Seconds before the first restart; it doubles.",
 )
-def run(command: tuple[str, ...], **options: Any) -> int:
+def run(command: tuple[str, ...], wait_for: str | None, restarts: int, pause: float) -> int:
     """Run a job on the card with most free memory, and restart it after a device failure.
 
     The exit status is the job's. With a gpuslab.Checkpoint the job goes on where it was.
@@ -67,4 +67,4 @@ def run(command: tuple[str, ...], **options: Any) -> int:
     """
     from gpuslab.run.supervisor import supervise
 
-    return supervise(command, **options)
+    return supervise(command, wait_for=wait_for, restarts=restarts, pause=pause)

@@ -8,7 +8,7 @@ import runpy
 import sys
 from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 _USAGE = """usage: python -m gpuslab.auto (SCRIPT | -m MODULE) [ARGUMENT ...]
 
@@ -17,7 +17,7 @@ free memory, or than GPUSLAB_AUTO_MIN (such as 100MB). GPUSLAB_AUTO_SKIP lists n
 
 
 def run_as_python(arguments: list[str]) -> None:
-    """`arguments` are those that would follow `python`."""
+    """Run the script or module that `arguments` name. They are those that would follow `python`."""
     if arguments[:1] in (["-h"], ["--help"]):
         print(_USAGE)
         return
@@ -44,7 +44,10 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _main_module(script: str) -> tuple[ModuleType, bytes]:
-    """It stays `__main__` to the end, unlike runpy's: threads and exit handlers pickle the script's classes too."""
+    """A new `__main__` for the script, and the script's source.
+
+    Unlike runpy's it stays to the end, since threads and exit handlers pickle the script's classes too.
+    """
     path = os.path.abspath(script)
     try:
         with open(path, "rb") as file:
@@ -60,10 +63,10 @@ def _main_module(script: str) -> tuple[ModuleType, bytes]:
 
 
 def _hide_own_frames() -> None:
-    """Python still reports the error and chooses the exit status, through any hook of the script's."""
+    """Leave gpuslab's frames out of the traceback. Python still reports the error, through the script's own hook."""
     report = sys.excepthook
 
-    def report_from_the_script(kind: Any, error: BaseException, frames: TracebackType | None) -> None:
+    def report_from_the_script(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
         while frames and _is_own(frames.tb_frame.f_globals):
             frames = frames.tb_next
         report(kind, error.with_traceback(frames), frames)
@@ -71,5 +74,5 @@ def _hide_own_frames() -> None:
     sys.excepthook = report_from_the_script
 
 
-def _is_own(variables: dict[str, Any]) -> bool:
+def _is_own(variables: dict[str, object]) -> bool:
     return getattr(variables.get("__spec__"), "name", None) in ("runpy", "gpuslab.auto", __name__)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+from typing import Any, Callable, TypeVar
 
 import click
 
 from gpuslab.common.sizes import parse_shape
 
+Command = TypeVar("Command", bound=Callable[..., object])
 
-def _json_object(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
+
+def _json_object(context: click.Context, parameter: click.Parameter, text: str | None) -> dict[str, Any] | None:
     try:
-        return text and dict(json.loads(text))
+        return dict(json.loads(text)) if text else None
     except (TypeError, ValueError):
         raise click.BadParameter("it must be a JSON object.") from None  # without the text, which may hold a secret
 
@@ -29,7 +31,7 @@ def _for_several_arrays(context: click.Context, parameter: click.Parameter, unpa
     return for_several_arrays(unpack)
 
 
-def source_options(command: Any) -> Any:
+def source_options(command: Command) -> Command:
     options = [
         click.option("--key", help="One array of the file; the same as PATH:/KEY."),
         click.option("--field", help="One field of a structured array."),

@@ -31,6 +31,8 @@ _ON_THE_HOST = (
 
 
 class Cause(NamedTuple):
+    """A kind of failure."""
+
     kind: str
     alternative: str | None = None  # that the log can't rule out
 
@@ -49,7 +51,7 @@ def cause_of(log: Excerpt, figures: Figures) -> Cause:
 
 
 def _failed_start(log: Excerpt) -> Cause:
-    """Theano wraps any failure of its first steps in the same words."""
+    """The cause of a failed start. Theano wraps any failure of its first steps in the same words."""
     for cause in () if log.find("initialization error") else (BUSY, CONTEXT_LOST):
         if inner := first_sign(FAILURES, log.text, cause):
             log.cite(*inner[:2])

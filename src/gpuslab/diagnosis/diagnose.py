@@ -1,4 +1,4 @@
-"""`gpuslab.diagnose`."""
+"""`gpuslab.diagnose`: from a log to the diagnosis of its first failure."""
 
 from __future__ import annotations
 

@@ -51,7 +51,7 @@ def fatal_part(output: str) -> str:
 
 
 def _signs(lines: list[str]) -> dict[int, str]:
-    """The causes that lines point to, by their numbers."""
+    """The cause that each line points to, by the line's number."""
     whole = squeeze("\n".join(lines))
     for table in (FAILURES, HINTS):
         present = [sign for sign in table if sign.literal in whole]
@@ -62,7 +62,7 @@ def _signs(lines: list[str]) -> dict[int, str]:
 
 
 def _new_tracebacks(lines: list[str]) -> list[int]:
-    """Where those begin that report a failure of their own."""
+    """The first lines of the tracebacks that report a failure of their own."""
     starts = [k for k, line in enumerate(lines) if _TRACEBACK.search(line)]
     return [
         start

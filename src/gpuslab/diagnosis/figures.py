@@ -65,6 +65,8 @@ _AT_START = {
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Figures:
+    """The numbers that a log gives for its failure. `Diagnosis` describes them."""
+
     backend: str | None = None
     requested_bytes: int | None = None
     free_bytes: int | None = None
@@ -99,8 +101,8 @@ def figures_in(log: Excerpt) -> Figures:
     else:
         state = {**_at_start(log, state.get("pool", 0)), **state}
     op, shapes, dtype, op_bytes = _op(log)
-    known = (state.get(name) for name in ("free", "total", "cached", "others"))
-    return Figures(backend, requested or op_bytes, *known, op, shapes, dtype)  # type: ignore[call-arg, arg-type]
+    free, total, cached, others = (state.get(name) for name in ("free", "total", "cached", "others"))
+    return Figures(backend, requested or op_bytes, free, total, cached, others, op, shapes, dtype)
 
 
 def _at_start(log: Excerpt, taken_since: int) -> dict[str, int]:
@@ -117,7 +119,7 @@ def _sizes(log: Excerpt, wording: str, or_earlier: bool = False) -> list[int]:
 
 
 def _bytes(size: str) -> int:
-    """These programs mean powers of 1024 whatever they write."""
+    """The bytes of a size in a log. The frameworks mean powers of 1024, whatever unit they write."""
     number = size.rstrip("kmgtpibyes")
     power = "bkmgtp".index(size[len(number) :][:1] or "b")
     return int(float(number.replace(",", "")) * 1024**power)
@@ -128,11 +130,11 @@ def _integers(text: str) -> tuple[int, ...]:
 
 
 def _op(log: Excerpt) -> tuple[str | None, tuple[tuple[int, ...], ...], str | None, int | None]:
-    """Its name, its inputs' shapes, its dtype, and the bytes of its output where those tell."""
+    """The failing Op's name, its inputs' shapes, its dtype, and the bytes of its output where those tell."""
     if tensor := log.find(r"(?:tensor|array) (?:with|of) shape [\[(]([\d,]*)[\])] and (?:data)? type (\w+)", cite=True):
         named = re.match(f"{_DTYPE}|{'|'.join(_C_TYPES)}", tensor[2])
         shape, dtype = _integers(tensor[1]), named and _C_TYPES.get(named[0], named[0])
-        return None, (shape,), dtype, dtype and _nbytes(shape, dtype)  # type: ignore[return-value]
+        return None, (shape,), dtype, _nbytes(shape, dtype) if dtype else None
     node = log.find(r"apply node that caused the error: ([a-z_][\w,]{0,80})", cite=True)
     if node is None:
         return None, (), None, None

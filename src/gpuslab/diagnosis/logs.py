@@ -1,4 +1,7 @@
-"""From a log of any size, as people have it, to the few lines around its first failure."""
+"""From a log of any size, as people have it, to the few lines around its first failure.
+
+The first failure counts as the cause, and only its own traceback gives figures.
+"""
 
 from __future__ import annotations
 
@@ -29,18 +32,18 @@ _EXCEPTION = pattern("(error|exception)(:|$)")
 
 
 def cleaned(text: str) -> str:
-    """Without colour codes, time stamps and other prefixes."""
+    """The text without colour codes, time stamps and other prefixes."""
     return _PREFIXES.sub("\n", "\n" + _COLOURS.sub("", text).replace("\r", "\n"))
 
 
 def squeeze(text: str) -> str:
-    """In the form that signs are matched in."""
+    """The text in lower case and without white space, as signs are matched."""
     kept = _RAISED.sub(r"\1~", text) if "MemoryError" in text else text
     return _NAMED.sub(b"%", kept.encode("ascii", "ignore").translate(None, _DROPPED)).lower().decode()
 
 
 class Excerpt:
-    """`text` is the first failure with its traceback, and `earlier` what precedes it. Both are squeezed."""
+    """A log's first failure. `text` has it with its traceback, and `earlier` what precedes it; both are squeezed."""
 
     def __init__(self, raw: str, is_certain: bool) -> None:
         self._raw = cleaned(raw)
@@ -89,7 +92,7 @@ class Excerpt:
 
 
 class Scanner:
-    """Takes a log in pieces of any size, and holds a bounded part of it."""
+    """A search for the first failure in a log, which is fed in pieces. It holds a bounded part of the log."""
 
     def __init__(self) -> None:
         self._pending: list[str] = []

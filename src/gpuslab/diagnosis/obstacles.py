@@ -10,6 +10,8 @@ from gpuslab.diagnosis.toolkits import OLDER_CARD, UNNAMEABLE
 
 
 class Obstacle(NamedTuple):
+    """One thing that keeps Theano off a card."""
+
     summary: str
     remedies: tuple[str, ...]
     repeats: bool = False  # the program itself is at fault

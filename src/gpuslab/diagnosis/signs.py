@@ -1,6 +1,7 @@
 """The wordings of failures, and the cause that each points to.
 
 They are matched in lower case and without white space, so that no line break can hide one. A space here is for the eye.
+They come from the frameworks' sources.
 Python's MemoryError is told from prose by its case: "~emoryerror" where it begins a line, "%emoryerror" elsewhere.
 """
 
@@ -169,12 +170,16 @@ def pattern(wording: str) -> re.Pattern[str]:
 
 
 class Sign(NamedTuple):
+    """One wording of a failure."""
+
     cause: str
     pattern: re.Pattern[str]
     literal: str  # that any match holds; looking for it is far quicker than matching
 
 
 class Found(NamedTuple):
+    """The place of a sign in a squeezed text."""
+
     start: int
     end: int
     cause: str

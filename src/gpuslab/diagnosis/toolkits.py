@@ -8,6 +8,8 @@ Version = Tuple[int, int]
 
 
 class Generation(NamedTuple):
+    """A generation of cards, and the CUDA versions that know it."""
+
     name: str
     capability: Version  # its lowest
     first_cuda: Version
@@ -55,8 +57,8 @@ def card_mismatch(capability: Version, nvrtc: Version | None) -> str | None:
 
 
 def driver_mismatch(driver: Version, nvrtc: Version) -> str | None:
-    """libgpuarray hands the driver PTX, so even a newer minor version is too new."""
-    if nvrtc <= driver:
+    """Why the driver can't read NVRTC's kernels, with the remedy. None where it can."""
+    if nvrtc <= driver:  # libgpuarray hands the driver PTX, so even a newer minor version is too new
         return None
     return (
         f"NVRTC {dotted(nvrtc)} is too new for the driver, which knows CUDA up to {dotted(driver)}. "

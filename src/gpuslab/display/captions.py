@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Sequence
+from typing import TYPE_CHECKING, Any, Sequence
 
 import numpy as np
 
@@ -15,11 +15,16 @@ from gpuslab.sources.opening.strings import open_strings
 from gpuslab.sources.protocol import details_of
 from gpuslab.sources.view import View
 
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
 _MOST_VALUES = 4  # of a label
 
 
 class Captions:
-    def __init__(self, labels: Any, n_rows: int) -> None:
+    """The captions of an array's rows. `labels` has one for each row: a list, an array, a path, or None."""
+
+    def __init__(self, labels: object, n_rows: int) -> None:
         self._labels, self._classes = None if labels is None else _opened(labels), []
         if isinstance(self._labels, View):
             with contextlib.suppress(OSError, TypeError):  # of a type that h5py can't read
@@ -34,13 +39,14 @@ class Captions:
     def labels_of(self, rows: np.ndarray) -> list[str] | None:
         if self._labels is None:
             return None
-        is_view = isinstance(self._labels, View)
-        labels = read_to_ram(self._labels, rows) if is_view else [self._labels[row] for row in rows.tolist()]
-        values = list(map(np.ravel, labels))
+        if isinstance(self._labels, View):
+            values = [np.ravel(label) for label in read_to_ram(self._labels, rows)]
+        else:
+            values = [np.ravel(self._labels[row]) for row in rows.tolist()]
         return list(map(self._text, map(np.flatnonzero, values) if all(map(_is_one_hot, values)) else values))
 
     def of(self, rows: np.ndarray, stored_rows: Sequence[int], width: int) -> list[str]:
-        """A label that is too long for `width` characters gets a line of its own, and loses its middle."""
+        """A caption for each row. A label that is too long for `width` gets a line of its own, and loses its middle."""
         if (labels := self.labels_of(rows)) is None:
             return [f"row {row:,}" for row in stored_rows]
         captions = []
@@ -66,7 +72,7 @@ def _is_one_hot(values: np.ndarray) -> bool:
     return len(values) > 1 and values.dtype.kind in "biuf" and np.count_nonzero(values) == 1 == values.sum()
 
 
-def _opened(labels: Any) -> Any:
+def _opened(labels: Any) -> View | Sequence[ArrayLike] | np.ndarray:
     kind = getattr(getattr(labels, "dtype", None), "kind", "")
     if isinstance(labels, (list, tuple)) or (kind and kind in "OUST"):
         return np.asarray(labels) if hasattr(labels, "iloc") else labels

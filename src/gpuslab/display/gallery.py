@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import math
-from typing import Any, Sequence
+from typing import TYPE_CHECKING, Sequence
 
 import numpy as np
 
 from gpuslab.array.indexing import read_to_ram
 from gpuslab.array.preview import sampled_rows
 from gpuslab.common.arguments import whole_number
+from gpuslab.common.rows import Rows
 from gpuslab.common.sizes import MiB
 from gpuslab.display import html, panels
 from gpuslab.display.captions import Captions
@@ -18,6 +19,9 @@ from gpuslab.display.drawing import Figure
 from gpuslab.display.scales import Scale, declared_fills, scale_of
 from gpuslab.errors import ArgumentError, GpuslabError, NotInstalledError
 from gpuslab.sources.view import View
+
+if TYPE_CHECKING:
+    import ipywidgets
 
 _USUAL_COUNT = {"images": 12, "signals": 6, "series": 2000, "table": 2000}
 _MOST_COLUMNS = 32  # a longer vector is a signal
@@ -28,7 +32,9 @@ _SMOOTH = 0.85  # the correlation of neighbouring rows, from which they are take
 class Gallery:
     """The figures of one array. Each takes its scales and its missing values from the rows that it draws."""
 
-    def __init__(self, view: View, n: int | None, shape: Sequence[int] | None, labels: Any, kind: str | None) -> None:
+    def __init__(
+        self, view: View, n: int | None, shape: Sequence[int] | None, labels: object, kind: str | None
+    ) -> None:
         view = view.unchecked()
         if not view.nbytes:
             raise ArgumentError(f"{view} has nothing to show.")
@@ -49,7 +55,7 @@ class Gallery:
             raise ArgumentError(f"n={n} is more than a figure shows ({_MOST_PANELS}). Use browse().")
 
     def _room_of_a_row(self) -> int:
-        """How many plain panels it takes."""
+        """The number of plain panels that one row takes."""
         row = np.broadcast_to(np.uint8(0), (1, *self._shape))
         if self._kind == "signals":
             return 3 if row.size // max(self._shape) > _MOST_CHANNELS else 1
@@ -58,7 +64,7 @@ class Gallery:
                 row = self._read(range(1))
         return _as_images(row, self._places)[0].shape[1] if self._kind == "images" else 1
 
-    def _read(self, rows: Any) -> np.ndarray:
+    def _read(self, rows: Rows) -> np.ndarray:
         values = read_to_ram(self._view, rows).reshape(len(rows), *self._shape)
         return np.abs(values) if values.dtype.kind == "c" else values
 
@@ -96,12 +102,12 @@ class Gallery:
                 votes.append(is_alone or np.mean(np.diff(values) ** 2) < 2 * (1 - _SMOOTH) * values.var())
         return sum(votes) > len(votes) / 2
 
-    def _columns(self, rows: Any) -> tuple[np.ndarray, list[Scale]]:
+    def _columns(self, rows: Rows) -> tuple[np.ndarray, list[Scale]]:
         columns = self._read(rows).reshape(len(rows), -1).T[:_MOST_COLUMNS]
         return columns, [scale_of(column, self._fills) for column in columns]
 
     def sample(self, seed: int) -> Figure:
-        """A figure of random rows, or of a series the stretch that the seed numbers."""
+        """A figure of random rows. For a series, the seed is the number of the stretch that is drawn."""
         if self._kind != "series":
             return self.figure(sampled_rows(self._view, self.n, seed))
         return self._page(whole_number(seed, "seed", 0) % -(-self._view.shape[0] // self.n) * self.n)
@@ -138,7 +144,8 @@ class Gallery:
         times = self._stored_rows[rows[0] : rows[-1] + 1]
         return panels.series(columns, times, scales, names if self._shape else [""], labels, note)
 
-    def pager(self) -> Any:
+    def pager(self) -> ipywidgets.VBox:
+        """A widget with a slider, which shows a page of rows at a time."""
         try:
             import ipywidgets
         except ImportError as error:
@@ -172,15 +179,15 @@ def _flat(places: Sequence[range]) -> range:
 
 
 def _as_signals(rows: np.ndarray, places: list[range]) -> tuple[np.ndarray, range, range, str]:
-    """(rows, channels, time), where time is the longest axis; the numbers along those two; and what is left out."""
-    time = int(np.argmax(rows.shape[1:]))
+    """The rows as (rows, channels, time), the numbers of the channels and times, and a note on what is left out."""
+    time = int(np.argmax(rows.shape[1:]))  # the longest axis
     values = np.moveaxis(rows, 1 + time, -1).reshape(len(rows), -1, len(places[time]))
     note = f"the first {_MOST_STACKED} of {values.shape[1]:,} channels" if values.shape[1] > _MOST_STACKED else ""
     return values[:, :_MOST_STACKED], _flat(places[:time] + places[time + 1 :]), places[time], note
 
 
 def _has_alpha(rows: np.ndarray) -> bool:
-    """A fourth channel that is mostly opaque or clear. Otherwise four channels are bands or slices."""
+    """Whether a fourth channel is mostly opaque or clear. Otherwise four channels are bands or slices."""
     if (
         rows.ndim != 4
         or rows.shape[-1] != 4
@@ -191,7 +198,7 @@ def _has_alpha(rows: np.ndarray) -> bool:
 
 
 def _as_images(rows: np.ndarray, places: list[range]) -> tuple[np.ndarray, range, str]:
-    """(rows, panels, height, width), with a last axis for a colour image; the panels' numbers; what is left out."""
+    """The rows as (rows, panels, height, width[, colours]), the panels' numbers, and a note on what is left out."""
     notes, places, has_alpha = [], list(places), _has_alpha(rows)
     while rows.ndim > 4 or (rows.ndim == 4 and min(rows.shape[1], rows.shape[3]) > _MOST_CHANNELS):
         lengths = rows.shape[1:]

@@ -48,7 +48,7 @@ def _label(text: str) -> str:
 def facts(pairs: Iterable[tuple[str, object]], code: Sequence[str] = ()) -> str:
     """A table of the pairs that have a value. The labels in `code` get a fixed font."""
     return _table(
-        f'{_label(label)}<td style="{_CELL}{";font-family:monospace" * (label in code)}">{_text(value)}</td>'
+        f'{_label(label)}<td style="{_CELL}{";font-family:monospace" if label in code else ""}">{_text(value)}</td>'
         for label, value in pairs
         if value
     )
@@ -61,7 +61,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def bar(parts: Mapping[str, float], colours: Sequence[str]) -> str:
-    """With the parts' names as its legend."""
+    """A bar that is divided by the parts' sizes, with their names as its legend."""
     shown = [(name, size, colour) for (name, size), colour in zip(parts.items(), colours) if size > 0]
     total = sum(size for _, size, _ in shown)
     fills = "".join(f'<div style="width:{size / total:.2%};background:{colour}"></div>' for _, size, colour in shown)

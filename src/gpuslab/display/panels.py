@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Iterable, Sequence
+from typing import TYPE_CHECKING, Iterable, Literal, Sequence
 
 import numpy as np
 
 from gpuslab.display.drawing import Figure, drawing, matplotlib
 from gpuslab.display.html import BLUE, ORANGE
-from gpuslab.display.pooling import is_stretched, pooled_shares
 from gpuslab.display.scales import Scale
 from gpuslab.sources.names import in_natural_order
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _MOST_POINTS = 4000  # of a line
 _GREYS = matplotlib.colormaps["gray"].with_extremes(bad=ORANGE)
@@ -21,19 +23,19 @@ _PIXELS_AN_INCH = 86  # of a panel, less its margins
 _MOST_SWING = 2  # of a stacked line, in its usual ranges
 
 
-def _panels(figure: Figure, count: int, across: int) -> list[Any]:
+def _panels(figure: Figure, count: int, across: int) -> list[Axes]:
     return [figure.add_subplot(-(-count // across), across, number + 1) for number in range(count)]
 
 
 def _headed(figure: Figure, notes: Iterable[str], scales: Iterable[Scale] = (), is_missing: bool = False) -> None:
     fills = sorted({fill for scale in scales for fill in scale.fills if fill == fill})[:3]
     missing = " or ".join(["missing values are orange: NaN", *(f"{fill:.6g}" for fill in fills)])
-    if text := "; ".join(filter(None, [*notes, missing * is_missing])):
+    if text := "; ".join(filter(None, [*notes, missing if is_missing else ""])):
         figure.suptitle(text, fontsize=9, wrap=True)
 
 
 def images(values: np.ndarray, captions: Sequence[str], scales: Sequence[Scale], channels: range, note: str) -> Figure:
-    """`values` is (rows, panels, height, width), perhaps with a last axis of colours. Each panel has a scale."""
+    """A grid of images. `values` is (rows, panels, height, width), perhaps with colours last; a panel has a scale."""
     n_panels, is_missing = len(scales), False
     across = n_panels * max(1, min(len(values), 6 // n_panels))
     lines = 1 + any("\n" in caption for caption in captions) + (n_panels > 1)
@@ -44,15 +46,15 @@ def images(values: np.ndarray, captions: Sequence[str], scales: Sequence[Scale],
         for number, axes in enumerate(_panels(figure, len(values) * n_panels, across)):
             row, k = divmod(number, n_panels)
             pixels = side * _PIXELS_AN_INCH
-            image = pooled_shares(values[row, k], scales[k], int(pixels * shape), int(pixels)).clip(0, 1)
+            image = _pooled(values[row, k], scales[k], int(pixels * shape), int(pixels)).clip(0, 1)
             is_missing |= bool(np.isnan(image).any())
             if image.ndim == 3:
                 image[np.isnan(image).any(2)] = matplotlib.colors.to_rgba(ORANGE)[: image.shape[2]]
-            aspect = "auto" if is_stretched(values[row, k]) else "equal"
+            aspect: Literal["auto", "equal"] = "auto" if _is_stretched(values[row, k]) else "equal"
             shades = _MANY_CLASSES if len(scales[k].classes) > _MOST_GREYS else _GREYS
             axes.imshow(image, cmap=shades, vmin=0, vmax=1, aspect=aspect, interpolation_stage="rgba")
             channel = f"\nchannel {channels[k]}" + (f": {scales[k]._replace(classes=())}" if not is_shared else "")
-            axes.set_title(captions[row] + channel * (n_panels > 1), fontsize=9 if n_panels == 1 else 8)
+            axes.set_title(captions[row] + (channel if n_panels > 1 else ""), fontsize=9 if n_panels == 1 else 8)
             axes.set_axis_off()
         ends = "dark to light" if any(len(scale.classes) > _MOST_GREYS for scale in scales) else "black to white"
         span = f"{ends} is {scales[0] if is_shared else 'the range above each channel'}"
@@ -61,8 +63,38 @@ def images(values: np.ndarray, captions: Sequence[str], scales: Sequence[Scale],
     return figure
 
 
-def _line(axes: Any, line: np.ndarray, places: range, level: float | None = None) -> bool:
-    """Tells whether values are missing. Of a long line, each stretch's least and greatest are drawn."""
+def _pooled(image: np.ndarray, scale: Scale, most_height: int, most_width: int) -> np.ndarray:
+    """The image's shades at the size of its panel, with a trace of every pixel.
+
+    A block of pixels gives its mean, or in a mask its rarest class. A block with a missing value is missing.
+    """
+    steps = [-(-image.shape[0] // most_height), -(-image.shape[1] // most_width)]
+    down, across = steps if _is_stretched(image) else [max(steps)] * 2
+    if down == across == 1:
+        return scale.shares(image)
+    starts = np.arange(0, image.shape[1], across)
+    bands = (scale.shares(image[top : top + down]) for top in range(0, len(image), down))  # to bound the memory
+    if scale.classes:
+        return _rarest(bands, starts, len(scale.classes))
+    widths = np.diff(starts, append=image.shape[1]).reshape(-1, *[1] * (image.ndim - 2))
+    return np.stack([np.add.reduceat(band.mean(0), starts) / widths for band in bands])
+
+
+def _is_stretched(image: np.ndarray) -> bool:
+    return max(image.shape[:2]) > 4 * min(image.shape[:2])
+
+
+def _rarest(bands: Iterable[np.ndarray], starts: np.ndarray, n_classes: int) -> np.ndarray:
+    shades = np.append(np.linspace(0, 1, n_classes), np.nan)
+    numbers = [np.nan_to_num(band * (n_classes - 1), nan=n_classes).round().astype(np.uint8) for band in bands]
+    counts = sum(np.bincount(band.ravel(), minlength=len(shades)) for band in numbers)
+    by_rarity = np.append(n_classes, np.argsort(np.asarray(counts)[:-1]))  # the missing first
+    ranks = np.argsort(by_rarity)
+    return np.stack([shades[by_rarity[np.minimum.reduceat(ranks[band].min(0), starts)]] for band in numbers])
+
+
+def _line(axes: Axes, line: np.ndarray, places: range, level: float | None = None) -> bool:
+    """Draw a line, and tell whether values are missing. A long one shows each stretch's least and greatest value."""
     starts = np.arange(0, len(line), -(-2 * len(line) // _MOST_POINTS) if len(line) > _MOST_POINTS else 1)
     times, is_missing = places.start + starts * places.step, np.logical_or.reduceat(np.isnan(line), starts)
     ends = [np.fmin.reduceat(line, starts), np.fmax.reduceat(line, starts)] if len(starts) < len(line) else [line]
@@ -72,15 +104,16 @@ def _line(axes: Any, line: np.ndarray, places: range, level: float | None = None
     width = 0.9 if level is None else 0.6
     axes.plot(times.repeat(len(ends)), np.stack(ends, 1).ravel(), linewidth=width, markersize=3, color=BLUE, **marks)
     if is_missing.any():
-        place = {"transform": axes.get_xaxis_transform()} if level is None else {}
-        axes.scatter(times[is_missing], np.full(is_missing.sum(), level or 0.03), s=20, c=ORANGE, marker="|", **place)
+        transform = axes.get_xaxis_transform() if level is None else axes.transData
+        heights = np.full(is_missing.sum(), level or 0.03)
+        axes.scatter(times[is_missing], heights, s=20, c=ORANGE, marker="|", transform=transform)
     return bool(is_missing.any())
 
 
 def signals(
     values: np.ndarray, captions: Sequence[str], scales: Sequence[Scale], channels: range, times: range, note: str
 ) -> Figure:
-    """`values` is (rows, channels, time). Several channels are stacked, each at its own scale."""
+    """A panel of lines for each row. `values` is (rows, channels, time), and channels are stacked."""
     across, n_channels, is_missing, clipped = min(2, len(values)), len(scales), False, set()
     with drawing(9, 0.2 + max(1.5, 0.9 + 0.11 * n_channels) * -(-len(values) // across)) as figure:
         for axes, signal, caption in zip(_panels(figure, len(values), across), values, captions):
@@ -120,7 +153,7 @@ def _coded(labels: Sequence[str]) -> tuple[np.ndarray, dict[int, str]]:
 def series(
     columns: np.ndarray, rows: range, scales: Sequence[Scale], names: Sequence[str], labels: list[str] | None, note: str
 ) -> Figure:
-    """Each column over its rows, and below them the labels."""
+    """A line for each column over its rows, and below them the labels."""
     is_missing, count = False, len(columns) + bool(labels)
     with drawing(9, 1.2 + max(0.5, 1.5 / count**0.5) * count) as figure:
         panels = figure.subplots(count, sharex=True, squeeze=False)[:, 0]

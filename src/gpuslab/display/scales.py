@@ -19,6 +19,8 @@ _FEW_CLASSES, _MOST_CLASSES = 8, 64
 
 
 class Scale(NamedTuple):
+    """The values at the two ends of a panel's shades, and those that count as missing."""
+
     low: float
     high: float
     fills: tuple[float, ...]  # stand for missing values
@@ -26,13 +28,13 @@ class Scale(NamedTuple):
     is_clipping: bool = False  # some values lie beyond `low` and `high`
 
     def with_nans(self, values: np.ndarray) -> np.ndarray:
-        """Floats, with NaN for all that is missing."""
+        """The values as floats, with NaN for those that are missing."""
         wide = values.astype(float)
         is_there = (np.abs(wide) < _HUGE) & ~np.isin(wide, self.fills)
         return np.where(is_there, values if values.dtype == np.float32 else wide, np.nan)
 
     def shares(self, values: np.ndarray) -> np.ndarray:
-        """0 at `low`, and 1 at `high`."""
+        """Each value's place on the scale: 0 at `low`, and 1 at `high`."""
         if self.classes:
             values = self.with_nans(values)
             return np.where(np.isnan(values), np.nan, np.searchsorted(self.classes, values) / (len(self.classes) - 1))

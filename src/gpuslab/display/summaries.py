@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import math
 import sys
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
 import numpy as np
 
@@ -25,10 +25,21 @@ from gpuslab.sources.view import View
 from gpuslab.sources.wrappers.composite import Shards
 from gpuslab.sources.wrappers.derived import Derived
 
+if TYPE_CHECKING:
+    from gpuslab.array.contents import Contents
+    from gpuslab.array.preview import PreviewMixin
+    from gpuslab.array.reductions import Description
+    from gpuslab.array.sequences import Sequences
+    from gpuslab.diagnosis.diagnose import Diagnosis
+    from gpuslab.epochs.loop import Epochs
+    from gpuslab.graph.estimate.report import Estimate
+    from gpuslab.tools.calculator import Plan
+
 _MOST_ATTRIBUTES = 8
 
 
 def _fit(view: View) -> str:
+    """A few words on whether the view fits the device's budget."""
     budget = settings.memory()
     if budget is None and ("theano" in sys.modules or "pytensor" in sys.modules):
         budget = default_budget(backend_for().free_bytes())
@@ -50,13 +61,14 @@ def _part(view: View) -> str | None:
         return None
     entries = []
     for axis, (taken, length) in enumerate(zip(view.axes, view.source.shape)):
-        run = f"{taken.start}:{taken.stop if taken.stop >= 0 else ''}{f':{taken.step}' * (taken.step != 1)}"
+        run = f"{taken.start}:{taken.stop if taken.stop >= 0 else ''}"
+        run += f":{taken.step}" if taken.step != 1 else ""
         entries.append(str(taken[0]) if axis in view.dropped else ":" if taken == range(length) else run)
     return f"[{', '.join(entries)}] of {text.lengths(view.source.shape)}"
 
 
 def _layout(view: View) -> str:
-    """The view's own rows and values, cut where its chunks or its files end."""
+    """A picture of the view's rows and values, cut where its chunks or its files end."""
     source, lengths = view.source, list(map(len, view.axes))
     edges = source.edges if isinstance(source, Shards) else [0, source.shape[0]]
     files = [rows for start, stop in zip(edges, edges[1:]) if (rows := _within(view.axes[0], int(start), int(stop)))]
@@ -68,7 +80,8 @@ def _layout(view: View) -> str:
         bands = sum(_n_chunks(rows, source.chunks[0]) for rows in files)
         caption = f"in {text.counted(bands * math.prod(map(_n_chunks, view.axes[1:], source.chunks[1:])), 'chunk')}"
     if isinstance(source, Shards):
-        caption = f"{f'{caption}, ' * bool(source.chunks)}in {text.counted(len(files), 'file')}"
+        in_files = f"in {text.counted(len(files), 'file')}"
+        caption = f"{caption}, {in_files}" if source.chunks else in_files
     whole, cell = ((shape[0], math.prod(shape[1:])) for shape in (lengths, cells))
     return html.grid(whole, cell, (96, 168), f"{caption}; rows go down")
 
@@ -84,7 +97,7 @@ def _n_chunks(taken: range, size: int) -> int:
     return min(len(taken), abs(taken[-1] // size - taken[0] // size) + 1) if taken else 0
 
 
-def _dataset(dataset: Any) -> str:
+def _dataset(dataset: PreviewMixin) -> str:
     view, details = dataset._view, details_of(dataset._view.source)
     attributes = []
     for name in itertools.islice(details.attributes, _MOST_ATTRIBUTES):
@@ -103,7 +116,7 @@ def _dataset(dataset: Any) -> str:
     return html.card(view.source.name, html.side_by_side(_layout(view), html.facts(facts)), notes)
 
 
-def _sequences(sequences: Any) -> str:
+def _sequences(sequences: Sequences) -> str:
     spread = np.percentile(sequences.lengths, [0, 50, 100]) if len(sequences) else None
     facts = [
         ("Shape", text.lengths(sequences.shape)),
@@ -114,39 +127,37 @@ def _sequences(sequences: Any) -> str:
     return html.card(f"Sequences in {sequences._elements.name}", html.facts(facts))
 
 
-def _plan(plan: Any) -> str:
+def _plan(plan: Plan) -> str:
     parts = {f"{name} {format_size(nbytes)}": nbytes for name, nbytes in text.card_parts(plan).items()}
     memory = html.bar(parts, [html.BLUE, html.ORANGE, html.RED, f"{html.GREY}66"])
     n_rows = max(array.shape[0] for array in plan.arrays)
     caption = f"the data, in {text.counted(plan.n_slabs, 'chunk')}"
-    chunks = html.grid((1, n_rows), (1, plan.rows_per_slab), (16, 858), caption) * bool(
-        plan.batch_fits and plan.n_slabs
+    chunks = (
+        html.grid((1, n_rows), (1, plan.rows_per_slab), (16, 858), caption) if plan.batch_fits and plan.n_slabs else ""
     )
     facts = html.facts(text.plan_facts(plan), code=["Flags", "Python"])
     return html.card(text.plan_verdict(plan), memory, chunks, facts)
 
 
-def _contents(contents: Any) -> str:
+def _contents(contents: Contents) -> str:
     rows, notes = text.contents_table(contents)
     return html.card(contents.path, html.table(text.CONTENTS_HEADERS, rows), "".join(map(html.paragraph, notes)))
 
 
-def _description(description: Any) -> str:
+def _description(description: Description) -> str:
     rows, headers, notes = text.description_table(description)
     return html.card("Statistics, without NaNs", html.table(headers, rows), *map(html.paragraph, notes))
 
 
-def _epochs(epochs: Any) -> str:
+def _epochs(epochs: Epochs[Any]) -> str:
     sampler, done, settings = epochs._sampler, epochs._position.batch, epochs._settings
     blocking, draws, shuffle = sampler.order.blocking, sampler.order.draws, settings["shuffle"]
-    order = f"blocks of {blocking.block_rows:,} rows, mixed in windows of {blocking.window_rows:,}"
-    order = (
-        "by buckets of like lengths"
-        if isinstance(sampler, BucketSampler)
-        else order
-        if blocking.block_rows > 1
-        else "a true shuffle"
-    )
+    if isinstance(sampler, BucketSampler):
+        order = "by buckets of like lengths"
+    elif blocking.block_rows > 1:
+        order = f"blocks of {blocking.block_rows:,} rows, mixed in windows of {blocking.window_rows:,}"
+    else:
+        order = "a true shuffle"
     bounds = [f"{sampler.batch_size:,} rows", settings["max_tokens"] and f"{settings['max_tokens']:,} tokens"]
     facts = [
         ("Arrays", "\n".join(f"{text.lengths(array['shape'])} {array['dtype']}" for array in epochs._arrays)),
@@ -160,7 +171,7 @@ def _epochs(epochs: Any) -> str:
     return html.card(f"{type(epochs).__name__}, in epoch {epochs.epoch}", progress, html.facts(facts))
 
 
-def _estimate(estimate: Any) -> str:
+def _estimate(estimate: Estimate) -> str:
     call = estimate.peak_bytes - estimate.shared_bytes
     parts = {
         f"shared variables {format_size(estimate.shared_bytes)}": estimate.shared_bytes,
@@ -174,12 +185,13 @@ def _estimate(estimate: Any) -> str:
     return html.card(text.estimate_verdict(estimate), html.bar(parts, [html.BLUE, html.ORANGE]), largest, *notes)
 
 
-def _diagnosis(diagnosis: Any) -> str:
+def _diagnosis(diagnosis: Diagnosis) -> str:
     return html.card(
         f"{diagnosis.kind}: {diagnosis.summary}", html.facts(text.diagnosis_facts(diagnosis), ["Evidence"])
     )
 
 
+# By name, since importing some of these classes would import Theano.
 _VIEWS: dict[str, Callable[[Any], str]] = {
     "Contents": _contents,
     "Description": _description,
@@ -192,5 +204,5 @@ _VIEWS: dict[str, Callable[[Any], str]] = {
 }
 
 
-def html_of(value: Any) -> str:
+def html_of(value: object) -> str:
     return next(_VIEWS[kind.__name__] for kind in type(value).__mro__ if kind.__name__ in _VIEWS)(value)

@@ -147,7 +147,7 @@ def lengths(shape: Iterable[int | None] | None) -> str:
 
 
 def _printable(text: str) -> str:
-    """Names come from files, and must not steer the terminal."""
+    """The text with control characters escaped, since names from files must not steer the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
@@ -160,7 +160,7 @@ def _figure(value: float) -> str:
 
 
 def contents_table(contents: Contents) -> tuple[list[list[str]], list[str]]:
-    """Its rows, and the notes below it."""
+    """The rows of the table of a file's arrays, and the notes below it."""
     rows, notes = [], []
     for entry in contents.arrays:
         key = entry.key or "(the array)"
@@ -186,7 +186,7 @@ def contents_text(contents: Contents) -> str:
 
 
 def description_table(description: Description) -> tuple[list[list[str]], list[str], list[str]]:
-    """Its rows, its headers, and the notes below it."""
+    """The rows and headers of the table of statistics, and the notes below it."""
     shape, size = description.min.shape, description.min.size
     rows = [
         [
@@ -231,7 +231,7 @@ def estimate_verdict(estimate: Estimate) -> str:
         f"Peak {format_size(estimate.peak_bytes)}, of which {format_size(estimate.shared_bytes)} is shared variables."
     )
     guessed = f" It may be higher, since these shapes are guessed: {', '.join(estimate.unknown)}."
-    return verdict + guessed * bool(estimate.unknown)
+    return verdict + guessed if estimate.unknown else verdict
 
 
 def estimate_text(estimate: Estimate) -> str:
@@ -255,5 +255,5 @@ _TEXTS: dict[str, Callable[[Any], str]] = {
 }
 
 
-def text_of(report: Any) -> str:
+def text_of(report: object) -> str:
     return _printable(_TEXTS[type(report).__name__](report))

@@ -10,7 +10,7 @@ _SPARE = 32  # this fraction stays free while datasets stream, so that a small l
 
 
 def default_budget(free_bytes: int) -> int:
-    """What is free, less headroom for the model: a quarter, at least 512 MiB, at most half."""
+    """The budget: the free memory less the model's headroom, which is a quarter, at least 512 MiB, at most half."""
     return free_bytes - max(free_bytes // 4, min(512 * MiB, free_bytes // 2))
 
 
@@ -20,7 +20,7 @@ def with_margin(model_bytes: int) -> int:
 
 
 def slab_shares(budget: int, left: int, wants: Sequence[int], is_capped: bool = False) -> list[int]:
-    """Each dataset's slab, out of what is `left` of the budget. `is_capped`: some want less than they hold."""
+    """The bytes of each dataset's slab, out of what is `left`. With `is_capped`, some want less than their data."""
     if is_capped or sum(wants) > left:
         left -= budget // _SPARE
     return divide(max(0, left), wants)

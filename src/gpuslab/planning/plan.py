@@ -18,6 +18,8 @@ _NARROWER = {"float64": "float32", "float32": "float16", "int64": "int32", "int3
 
 @stable_name
 class Array(NamedTuple):
+    """An array's name, shape and dtype, without its values."""
+
     name: str
     shape: tuple[int, ...]
     dtype: str  # as it is held on the device
@@ -37,6 +39,8 @@ class Array(NamedTuple):
 
 @stable_name
 class Card(NamedTuple):
+    """A device's name and memory."""
+
     name: str
     total_bytes: int
     free_bytes: int
@@ -75,7 +79,10 @@ class Sizes:
 def plan_sizes(
     arrays: Sequence[Array], card: Card, batch_size: int | None, reserve: int | None, n_values: Sequence[int] = ()
 ) -> Sizes:
-    """`n_values` has, for each array that is windows, the size of the source that they can be cut from, and else 0."""
+    """The sizes of a run on these arrays and this card.
+
+    `n_values` has, for each array that is windows, the size of the source that they can be cut from, and else 0.
+    """
     budget = default_budget(card.free_bytes) if reserve is None else max(0, card.free_bytes - reserve)
     largest = min(card.largest_allocation, LARGEST_ALLOCATION)
 
@@ -118,7 +125,7 @@ def plan_sizes(
 
 
 def n_allocations(arrays: Sequence[Array], n_values: Sequence[int], card: Card) -> int:
-    """The most that any of these arrays lies in, if all of it is on the device."""
+    """The most allocations that any of these arrays takes, if all of it is on the device."""
     largest = min(card.largest_allocation, LARGEST_ALLOCATION)
     stored = (
         a

@@ -15,6 +15,8 @@ SMALL_BATCH_BYTES = 128 * KiB  # below this, a transfer's latency counts as much
 
 
 class SlabPlan(NamedTuple):
+    """The layout of one dataset's slab."""
+
     resident_rows: int  # the dataset's first rows, which stay once uploaded
     window_rows: int  # room for the pieces in which a scan passes through the other rows
     rows_per_allocation: int

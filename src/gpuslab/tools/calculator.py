@@ -6,7 +6,7 @@ import dataclasses
 import math
 import os
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any, Sequence, Union
 
 import numpy as np
 
@@ -20,6 +20,11 @@ from gpuslab.planning.plan import Array, Card, Sizes, n_allocations, plan_sizes
 from gpuslab.sources.names import is_path, without_secrets
 from gpuslab.sources.options import OPEN_ARGUMENTS, Options, for_several_arrays
 from gpuslab.sources.view import numeric_dtype
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+Shape = Union[Sequence[int], int, str]
 
 _LEAST_OUTSIDE_THE_POOL = 256 * MiB  # for the CUDA context, cuBLAS and kernels
 _FEWEST_BYTES = 300_000  # a count below this is more likely one of GB or MiB
@@ -50,9 +55,9 @@ class Plan(Sizes, Shown):
 def plan(
     *sources: Any,
     size: Size | None = None,
-    row: Any = None,
-    shape: Any = None,
-    dtype: Any = None,
+    row: Shape | None = None,
+    shape: Shape | None = None,
+    dtype: DTypeLike | None = None,
     batch_size: int | None = None,
     memory: Size | None = None,
     reserve: Size | None = None,
@@ -117,15 +122,17 @@ def plan(
     )
 
 
-def _require_unit(name: str, size: Any) -> None:
-    is_bare = isinstance(size, str) and re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*", size)
-    if is_bare and 0 < (number := float(size)) < _FEWEST_BYTES:
+def _require_unit(name: str, size: Size | None) -> None:
+    if not isinstance(size, str) or not re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*", size):
+        return
+    if 0 < (number := float(size)) < _FEWEST_BYTES:
         meant = f"{number:g}{'GB' if number < 500 else 'MiB'}"  # nvidia-smi counts in MiB
         meant = f"{number:.0%}" if number < 1 and name != "size" else meant
         raise ArgumentError(f"{name}={size.strip()} has no unit, and so counts bytes. Did you mean {meant}?")
 
 
-def _imagined(size: Size | None, row: Any, shape: Any, dtype: Any) -> Array:
+def _imagined(size: Size | None, row: Shape | None, shape: Shape | None, dtype: DTypeLike | None) -> Array:
+    """The array of data that doesn't exist yet."""
     name = numeric_dtype(dtype or "float32").name
     if size is None:
         return Array("data", parse_shape(shape), name)
@@ -136,9 +143,9 @@ def _imagined(size: Size | None, row: Any, shape: Any, dtype: Any) -> Array:
 
 
 def _opened(
-    sources: tuple[Any, ...], dtype: Any, options: dict[str, Any]
+    sources: tuple[Any, ...], dtype: DTypeLike | None, options: dict[str, Any]
 ) -> tuple[list[Array], list[int], list[str | None]]:
-    """With the sizes of the sources of those that are windows, and the arguments that load those in files."""
+    """For each source: its array, the number of values under it if it is windows, and the arguments that load it."""
     from gpuslab.array.opening import open_view
     from gpuslab.device.windows import shapes_to_keep
     from gpuslab.sources.wrappers.unpacking import is_unpacked
@@ -157,6 +164,7 @@ def _opened(
 
 
 def _arguments(source: Any, options: dict[str, Any]) -> str | None:
+    """The text of `load`'s arguments for a source, or None if it isn't in files."""
     paths = source if isinstance(source, (list, tuple)) and source else [source]
     if not all(map(is_path, paths)):
         return None

@@ -102,7 +102,10 @@ def cuda_findings() -> Iterator[Finding]:
 
 
 def _library_version(library: str) -> Version | None:
-    """None where it doesn't tell, and an OSError where it doesn't load. A broken one can crash the process."""
+    """The library's CUDA version, or None if it doesn't tell. Raises an OSError if it doesn't load.
+
+    A child process asks, since a broken library can crash one.
+    """
     start = f"from ctypes import *; library, a, b = CDLL({library!r}), c_int(), c_int(); print('loaded', flush=True)"
     command = [sys.executable, "-I", "-S", "-c", f"{start}; {_VERSION_PROGRAMS[library]}"]
     try:
@@ -116,6 +119,7 @@ def _library_version(library: str) -> Version | None:
 
 
 def _obstacles(card: NvidiaCard, nvrtc: Version | None) -> Iterator[str]:
+    """The reasons why Theano can't use this card, each with its remedy."""
     if card.is_prohibited:
         yield (
             "It is in the prohibited compute mode. "

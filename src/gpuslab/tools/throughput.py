@@ -23,7 +23,7 @@ _AS_FAST = 0.75  # a cold read at this share of the warm one's speed didn't wait
 
 
 class Throughput(NamedTuple):
-    """Speeds are in bytes of rows a second."""
+    """What `gpuslab bench` measured. The bytes are those of decoded rows."""
 
     rows_per_second: float
     cold_bytes_per_second: float
@@ -32,8 +32,8 @@ class Throughput(NamedTuple):
     limit: str  # "disk", "decoding" or "upload"
 
 
-def measure(source: Any, batch_size: int, seconds: float, device: str | None, **options: Any) -> Throughput:
-    """Reads shuffled batches out of the page cache's reach, then the very same batches again."""
+def measure(source: str, batch_size: int, seconds: float, device: str | None, **options: Any) -> Throughput:
+    """The speeds of some shuffled batches from the disk, of the same ones from the page cache, and of an upload."""
     view = open_view(source, **options)
     if not view.nbytes:
         raise ArgumentError(f"{view} has nothing to read.")
@@ -57,6 +57,7 @@ def evict(path: str | Path) -> None:
 
 
 def _read(array: LazyArray, batch_size: int, seconds: float, most_batches: int | None) -> tuple[float, int]:
+    """The bytes a second of a shuffled read, and its number of batches."""
     started, nbytes, count = time.perf_counter(), 0, 0
     with batches(array, batch_size=batch_size, progress=False) as epoch:
         for (batch,) in itertools.islice(epoch, most_batches):
@@ -68,6 +69,7 @@ def _read(array: LazyArray, batch_size: int, seconds: float, most_batches: int |
 
 
 def _upload(device: str | None) -> float | None:
+    """The bytes a second of an upload, or None if no device is named and none is found."""
     with contextlib.suppress(*([ArgumentError] if device is None else [])):
         context = pygpu_context(device or theano_flag("device") or "cuda")
         import pygpu
