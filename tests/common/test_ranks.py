@@ -1,17 +1,12 @@
-import os
-import pty
-import shlex
-import subprocess
-import sys
-
 import pytest
 
 import gpuslab
 from gpuslab.device.sharing import own_share
-from tests.support import python_command, run_python
+from tests.support import run_python
 
 SLURM = {"SLURM_JOB_ID": 7, "SLURM_PROCID": 0, "SLURM_NTASKS": 8}
 SRUN = {**SLURM, "SLURM_STEP_ID": 0, "SLURM_PROCID": 1, "SLURM_STEP_NUM_TASKS": 3, "SLURM_STEP_TASKS_PER_NODE": "2,1"}
+TERMINAL = {**SRUN, "SLURM_PROCID": 0, "SLURM_PTY_PORT": 4000}
 # The variables, the shard that they mean, and the ranks on this machine.
 LAUNCHERS = {
     "none": ({}, (0, 1), 1),
@@ -21,6 +16,9 @@ LAUNCHERS = {
     "a batch script": (SLURM, (0, 1), 1),
     "salloc's shell": ({**SLURM, "SLURM_STEP_ID": 4294967290}, (0, 1), 1),
     "salloc's shell, signed": ({**SLURM, "SLURM_STEP_ID": -6}, (0, 1), 1),
+    "srun --pty": (TERMINAL, (0, 1), 1),
+    "srun --pty with its PMI": ({**TERMINAL, "PMI_RANK": 0, "PMI_SIZE": 3}, (0, 1), 1),
+    "mpirun under srun --pty": ({**TERMINAL, "PMI_RANK": 1, "PMI_SIZE": 2, "MPI_LOCALNRANKS": 2}, (1, 2), 2),
     "a card for each task": ({**SRUN, "SLURM_GPUS_PER_TASK": 1}, (1, 3), 2),
     "torchrun under srun": ({**SRUN, "RANK": 5, "WORLD_SIZE": 12, "LOCAL_WORLD_SIZE": 4}, (5, 12), 4),
 }
@@ -90,39 +88,11 @@ def test_ranks_share_only_their_own_mig_instance(cards):
     assert [share_of_a_card(**ranks, CUDA_VISIBLE_DEVICES=f"MIG-0000000{k}") for k in (2, 3)] == [600, 1200]
 
 
-# Starts a task as Slurm does: below a slurmstepd, in a new session, and with --pty on a terminal.
-STEP_DAEMON = """
-    import os, subprocess, sys
-    with open("/proc/self/comm", "w") as name:
-        name.write("slurmstepd")
-    take_terminal = (lambda: os.open(sys.argv[1], os.O_RDWR)) if sys.argv[1] else None
-    subprocess.run(sys.argv[2:], start_new_session=True, preexec_fn=take_terminal, check=True)
-"""
-SHARD = [sys.executable, "-c", "from gpuslab.common.ranks import *; print(launched_shard(), ranks_on_this_machine())"]
-
-
-def typed(*command):
-    return ["bash", "--norc", "-ic", f"{shlex.join(command)}; exit"]
-
-
-@pytest.mark.parametrize(
-    ("task", "expected"),
-    [
-        (typed(*SHARD), "(0, 1) 1"),
-        (typed("setsid", "--wait", *SHARD), "(0, 1) 1"),
-        (typed("env", "PMI_RANK=0", "PMI_SIZE=8", *SHARD), "(0, 1) 1"),
-        ([*SHARD[:2], "import sys; sys.ps1 = '>>> '; " + SHARD[2]], "(0, 1) 1"),
-        (typed("env", "PMI_RANK=1", "PMI_SIZE=2", "MPI_LOCALNRANKS=2", *SHARD), "(1, 2) 2"),
-        (typed(*python_command(STEP_DAEMON, "", *SHARD)), "(0, 8) 8"),
-        (SHARD, "(0, 8) 8"),
-    ],
-    ids=["typed", "a notebook's kernel", "srun's PMI", "Python's prompt", "mpirun", "a second srun", "the task itself"],
-)
-def test_srun_with_a_terminal(task, expected):
-    variables = {**os.environ, **{name: str(value) for name, value in EIGHT.items()}, "SLURM_PTY_PORT": "4000"}
-    ends = pty.openpty()
-    command = python_command(STEP_DAEMON, os.ttyname(ends[1]), *task)
-    done = subprocess.run(command, env=variables, stdin=ends[1], stdout=subprocess.PIPE, stderr=ends[1], timeout=120)
-    for end in ends:
-        os.close(end)
-    assert done.stdout.decode().strip() == expected
+@pytest.mark.parametrize("more", [{}, {"PMI_RANK": 1, "PMI_SIZE": 3}])
+def test_the_other_tasks_of_srun_with_a_terminal_are_refused(monkeypatch, more):
+    for name, value in {**TERMINAL, "SLURM_PROCID": 1, **more}.items():
+        monkeypatch.setenv(name, str(value))
+    with pytest.raises(ValueError, match="unset SLURM_PTY_PORT"):
+        gpuslab.batches(range(96), batch_size=96, shard="auto")
+    monkeypatch.delenv("SLURM_PTY_PORT")
+    assert len(gpuslab.batches(range(96), batch_size=1, shard="auto")) == 32
