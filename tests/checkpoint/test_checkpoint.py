@@ -1,7 +1,6 @@
 import errno
 import json
 import os
-import random
 import resource
 import signal
 import subprocess
@@ -17,6 +16,7 @@ from theano.sandbox.rng_mrg import MRG_RandomStreams
 from theano.tensor.shared_randomstreams import RandomStreams
 
 import gpuslab
+from gpuslab.checkpoint import files
 from tests.support import command_line, python_command, run_python, sample, slow
 
 pytestmark = pytest.mark.graph
@@ -76,41 +76,56 @@ def saved(tmp_path):
     return sorted(tmp_path.glob("*.npz"))
 
 
-PROGRAM = """
-    import json, sys, gpuslab
+def status_of(program, *arguments, **variables):
+    variables = {**os.environ, "THEANO_GPU_IS_ALREADY_ACTIVE": "", **variables}
+    return subprocess.run(python_command(program, *arguments), env=variables).returncode
+
+
+KILLED = """
+    import itertools, os, signal, sys
+    from gpuslab.checkpoint import files
+    from gpuslab.common import atomic
     from tests.checkpoint.test_checkpoint import Run
-    run = Run(sys.argv[1], every_steps=int(sys.argv[2]))
+    run, lines = Run(sys.argv[1], every_steps=1, keep=1), itertools.count()
     run.checkpoint.restore()
-    best = gpuslab.Checkpoint(sys.argv[1] + "/best", [run.train])  # must not take SIGTERM
-    print(json.dumps(run.finish(int(sys.argv[3]), lambda: print(run.checkpoint.steps, flush=True))))
+
+    def trace(frame, event, argument):
+        if frame.f_code in (files.write.__code__, atomic.publish.__code__, files.prune.__code__):
+            return signal.raise_signal(signal.SIGKILL) if next(lines) == int(sys.argv[2]) else trace
+
+    run.finish(3, lambda: sys.settrace(trace))
 """
 
 
-def start(*arguments, **variables):
-    variables = {**os.environ, "THEANO_GPU_IS_ALREADY_ACTIVE": "", **variables}
-    return subprocess.Popen(python_command(PROGRAM, *arguments), stdout=subprocess.PIPE, text=True, env=variables)
-
-
-@pytest.mark.parametrize("n_kills", [2, slow(20)] if theano.config.device == "cpu" else [2])
-def test_kills(tmp_path, n_kills):
-    moments = random.Random(0)
-    for _ in range(n_kills):
-        with start(tmp_path / "killed", 1, 100) as job:  # saving at every step, so most kills land in a save
-            job.stdout.readline()
-            time.sleep(moments.uniform(0, 0.03))
-            job.kill()
-        assert job.returncode == -signal.SIGKILL
-    result = run_python(PROGRAM, tmp_path / "killed", 50, 100).splitlines()[-1]
-    assert json.loads(result) == Run(tmp_path / "whole").finish(100)
-
-
-def test_sigterm_saves_at_the_next_step(tmp_path):
-    with start(tmp_path, 10**9, 10**9) as job:
-        job.stdout.readline()
-        job.terminate()
-        steps = 1 + len(job.stdout.readlines())
+@pytest.mark.parametrize("lines", [[12], slow(range(3, 60, 13))] if theano.config.device == "cpu" else [[12]])
+def test_a_kill_inside_a_save(tmp_path, unbroken, lines):
+    for line in lines:
+        assert status_of(KILLED, tmp_path, line) == -signal.SIGKILL
     run = Run(tmp_path)
-    assert (job.returncode, run.checkpoint.restore(), run.checkpoint.steps) == (143, True, steps + 1)
+    assert run.checkpoint.restore()
+    assert run.finish() == unbroken
+
+
+@pytest.mark.parametrize("thread", ["main", slow("another")] if theano.config.device == "cpu" else ["main"])
+def test_sigterm_saves_at_the_next_step(tmp_path, unbroken, thread):
+    program = """
+        import signal, sys, threading, gpuslab
+        from gpuslab.checkpoint import termination
+        from tests.checkpoint.test_checkpoint import Run
+        termination._WAIT_FOR_A_STEP = 3600
+        run = Run(sys.argv[1])
+        best = gpuslab.Checkpoint(sys.argv[1] + "/best", [run.train])  # must not take SIGTERM
+        if sys.argv[2] == "main":
+            run.finish(3, lambda: run.checkpoint.steps == 5 and signal.raise_signal(signal.SIGTERM))
+        for index in run.feed.steps(5):
+            run.train(index), run.checkpoint.step()
+        signal.raise_signal(signal.SIGTERM)
+        (thread := threading.Thread(target=run.finish)).start()
+        thread.join()
+    """
+    assert status_of(program, tmp_path, thread) == 143
+    run = Run(tmp_path)
+    assert (run.checkpoint.restore(), run.checkpoint.steps, run.finish()) == (True, 6, unbroken)
 
 
 def test_a_save_on_the_last_batch_resumes_before_the_validation(saved, unbroken):
@@ -260,12 +275,26 @@ def test_a_read_error_is_no_damage(saved, monkeypatch, n_failures):
         return read(archive, name)
 
     monkeypatch.setattr(zipfile.ZipFile, "read", failing)
+    monkeypatch.setattr(files, "_PAUSES", (0, 0, 0))
     if n_failures == 1:
         assert (run.checkpoint.restore(), run.checkpoint.steps) == (True, 39)
     else:
         with pytest.raises(gpuslab.GpuslabError, match="try again"):
             run.checkpoint.restore()
     assert sorted(saved[0].parent.glob("[!.]*")) == saved
+
+
+def test_a_checkpoint_that_a_live_run_prunes_during_a_restore(saved, monkeypatch):
+    live, reader, read = Run(saved[0].parent, keep=1), Run(saved[0].parent), files.read
+    live.checkpoint.restore()
+
+    def overtaken(path):
+        if path == saved[-1]:
+            live.checkpoint.step(), live.checkpoint.save()
+        return read(path)
+
+    monkeypatch.setattr(files, "read", overtaken)
+    assert (reader.checkpoint.restore(), reader.checkpoint.steps) == (True, 40)
 
 
 def test_a_killed_save_stops_no_later_run_where_there_is_no_flock(tmp_path):
@@ -275,7 +304,7 @@ def test_a_killed_save_stops_no_later_run_where_there_is_no_flock(tmp_path):
         def flock(*arguments):
             raise OSError(errno.ENOSYS, "Function not implemented")
 
-        fcntl.flock = flock
+        fcntl.flock = fcntl.lockf = os.lockf = flock
         checkpoint = gpuslab.Checkpoint(sys.argv[1], [])
         with gpuslab.create(sys.argv[1] + "/x.npy", (), "int8") as writer:
             writer.append([1, 2])
@@ -283,8 +312,7 @@ def test_a_killed_save_stops_no_later_run_where_there_is_no_flock(tmp_path):
                 zipfile.ZipFile.writestr = lambda *arguments: os._exit(9)
             checkpoint.save()
     """
-    assert subprocess.run(python_command(program, tmp_path, "killed"), timeout=60).returncode == 9
-    assert subprocess.run(python_command(program, tmp_path, "whole"), timeout=60).returncode == 0
+    assert [status_of(program, tmp_path, fate) for fate in ("killed", "whole")] == [9, 0]
     assert gpuslab.Checkpoint(tmp_path, []).restore()
     assert np.load(tmp_path / "x.npy").tolist() == [1, 2]
 
@@ -312,17 +340,16 @@ def test_an_interrupt_before_the_first_step_adds_no_step(tmp_path, n_trained, ev
 
 def test_under_open_mpi_sigterm_saves_without_waiting_for_a_step(tmp_path):
     program = """
-        import os, signal, sys, time, gpuslab
+        import signal, sys, threading, gpuslab
         from gpuslab.checkpoint import termination
-        termination._WAIT_FOR_A_STEP = 600
-        checkpoint = gpuslab.Checkpoint(sys.argv[1], [])
-        checkpoint.step()
-        os.kill(os.getpid(), signal.SIGTERM)
-        time.sleep(30)
-        os._exit(1)
+        termination._WAIT_FOR_A_STEP = 3600
+        checkpoint = gpuslab.Checkpoint(sys.argv[1], [], feed := gpuslab.batches([1, 2], batch_size=1))
+        for _ in feed:
+            checkpoint.step()
+        signal.raise_signal(signal.SIGTERM)
+        threading.Event().wait()
     """
-    variables = {**os.environ, "OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "1"}
-    assert subprocess.run(python_command(program, tmp_path), env=variables).returncode == 143
+    assert status_of(program, tmp_path, OMPI_COMM_WORLD_RANK="0", OMPI_COMM_WORLD_SIZE="1") == 143
     assert len(list(tmp_path.glob("*.npz"))) == 1
 
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -25,7 +26,7 @@ IN_PYTHON = theano.compile.mode.Mode("py" if DEVICE == "cpu" else "vm", "fast_co
 
 
 class Run:
-    """Two functions to a step, a history, and a validation that changes the model."""
+    """Two functions to a step, a history, and a validation that changes the learning rate and then the model."""
 
     def __init__(self, directory, mode=None, **options):
         self.feed = gpuslab.Feed(DATA, batch_size=8)
@@ -34,9 +35,7 @@ class Run:
         first = [(self.a, self.a * self.rate + batch.sum(0)), (self.b, self.b + self.a)]
         self.first = theano.function([self.feed.index], updates=first, mode=mode)
         self.second = theano.function([], updates=[(self.b, self.b * self.rate)], mode=mode)
-        self.checkpoint = gpuslab.Checkpoint(
-            directory, [self.first, self.second], self.feed, extra=self.rate, **options
-        )
+        self.checkpoint = gpuslab.Checkpoint(directory, [self.first, self.second], self.feed, **options)
 
     def finish(self, at=lambda place: None, slabs=False, stepped=True):
         while self.feed.epoch < 2:
@@ -51,9 +50,11 @@ class Run:
                         self.checkpoint.step()
                     at(f"stepped {index}")
             self.checkpoint.values.setdefault("validated", []).append(self.feed.epoch)
-            self.b.set_value(self.b.get_value() + 1)
-            at(f"validation {self.feed.epoch}")
             self.rate.set_value(self.rate.get_value() * np.float32(0.9))
+            at(f"validation {self.feed.epoch}")
+            if self.feed.epoch == 1:
+                self.b.set_value(self.b.get_value() + 1)
+                at("changed")
         at("end")
         return self.a.get_value().tolist(), self.b.get_value().tolist(), self.checkpoint.values
 
@@ -83,22 +84,25 @@ def warnings_given():
 
 # Where the exception comes, when save() is called, how the loop runs, and the batches on disk. None: a refusal.
 INTERRUPTS = [
-    ("before 7", "except", {}, 7),
-    ("before 7", "later", {}, 7),
-    ("before 0", "except", {}, 0),
+    ("stepped 7", "except", {}, 8),
+    ("stepped 7", "later", {}, 8),  # as after a break
+    ("before 0", "except", {}, None),
+    ("before 7", "except", {}, None),
+    ("before 7", "later", {}, None),
     ("between 7", "except", {}, None),
     ("between 7", "later", {}, None),
-    ("between 0", "later", {}, None),
+    ("trained 0", "except", {}, None),
     ("trained 7", "except", {}, None),
-    ("trained 7", "later", {}, 8),  # as after a break
+    ("trained 7", "later", {}, None),
     ("validation 1", "except", {}, 5),
-    ("before 7", "except", {"slabs": True}, 7),
-    ("before 7", "later", {"slabs": True}, 7),
-    ("before 5", "later", {"slabs": True}, 5),
-    ("between 7", "later", {"slabs": True}, None),
-    ("before 7", "except", {"stepped": False}, 7),
+    ("changed", "except", {}, None),
+    ("validation 1", "except", {"slabs": True}, 5),
+    ("changed", "except", {"slabs": True}, None),
+    ("stepped 7", "except", {"slabs": True}, None),
+    ("stepped 7", "later", {"slabs": True}, None),
+    ("trained 7", "later", {"slabs": True, "stepped": False}, None),
     ("between 7", "except", {"stepped": False}, None),
-    ("trained 7", "except", {"stepped": False}, 8),
+    ("trained 7", "later", {"stepped": False}, 8),
 ]
 
 
@@ -134,7 +138,7 @@ def test_an_interrupt_at_any_line(tmp_path, every):
         if n_lines == 0:
             interrupt()
         is_followed = "gpuslab.checkpoint" in frame.f_globals.get("__name__", "") or frame.f_code.co_name == "__call__"
-        return trace if is_followed and frame.f_code.co_name not in ("_close", "_locked", "_writing") else None
+        return trace if is_followed and frame.f_code.co_name != "_writing" else None
 
     def three_calls():
         checkpoint.restore()
@@ -145,7 +149,7 @@ def test_an_interrupt_at_any_line(tmp_path, every):
     for line in range(1, 10**6, every):
         (directory := tmp_path / str(line)).mkdir()
         (directory / "checkpoint-00000001.npz").write_bytes(stored)
-        checkpoint = gpuslab.Checkpoint(directory, [run.first, run.second], run.feed, extra=run.rate, every_steps=1)
+        checkpoint = gpuslab.Checkpoint(directory, [run.first, run.second], run.feed, every_steps=1)
         n_lines, run.checkpoint = line, checkpoint
         with warnings_given():
             try:
@@ -161,20 +165,91 @@ def test_an_interrupt_at_any_line(tmp_path, every):
     assert line > 300
 
 
-@pytest.mark.parametrize("place", ["before 7", "trained 7"])
-@pytest.mark.parametrize("stepped", [True, False])
-def test_a_save_in_the_loops_body(tmp_path, unbroken, place, stepped):
+@pytest.mark.parametrize(
+    ("place", "stepped", "waits"),
+    [("stepped 7", True, False), ("before 7", True, True), ("between 7", True, True), ("trained 7", False, False)],
+)
+def test_a_save_in_the_loops_body_waits_for_the_batchs_step(tmp_path, unbroken, place, stepped, waits):
     run = Run(tmp_path)
-    run.finish(lambda here: here == place and run.checkpoint.save(), stepped=stepped)
-    assert resumed(tmp_path) == (7 + (place == "trained 7"), unbroken)
+    with warnings_given() as was_refused:
+        run.finish(lambda here: here == place and run.checkpoint.save(), stepped=stepped)
+    assert (was_refused(), resumed(tmp_path)) == (waits, (8, unbroken))
 
 
-def test_values_are_those_of_the_last_step_and_of_the_handler(tmp_path):
-    checkpoint = gpuslab.Checkpoint(tmp_path, [])
-    checkpoint.values.update(losses=list(range(99)), counts={"seen": 1})
+def save_after_an_interrupt(checkpoint):
+    """Whether it wrote a checkpoint."""
+    with warnings_given() as was_refused:
+        try:
+            interrupt()
+        except KeyboardInterrupt:
+            checkpoint.save()
+    return not was_refused()
+
+
+def counter(directory, feed=None):
+    """Its function fails for a negative argument."""
+    count, x = theano.shared(0.0), T.dscalar()
+    train = theano.function([x], updates=[(count, count + T.arange(1.0)[T.cast(T.lt(x, 0), "int64")] + x)])
+    return count, train, gpuslab.Checkpoint(directory, train, feed)
+
+
+@pytest.mark.parametrize("n_batches", [2, 4])
+def test_batches_as_the_feed(tmp_path, n_batches):
+    def run(is_interrupted):
+        feed = gpuslab.batches(np.arange(4.0), batch_size=1)
+        count, train, checkpoint = counter(tmp_path, feed)
+        assert checkpoint.restore() != is_interrupted
+        for (x,) in itertools.islice(feed, n_batches if is_interrupted else None):
+            train(x[0]), checkpoint.step()
+        assert save_after_an_interrupt(checkpoint) if is_interrupted else count.get_value() == 6
+
+    run(is_interrupted=True)
+    run(is_interrupted=False)
+
+
+@pytest.mark.parametrize("feed", [None, "unused"])
+def test_only_a_feed_that_is_used_tells_that_no_step_is_under_way(tmp_path, feed):
+    _, train, checkpoint = counter(tmp_path, feed and gpuslab.batches([1], batch_size=1))
+    train(1), checkpoint.step(), train(1)
+    assert not save_after_an_interrupt(checkpoint)
+    assert not list(tmp_path.glob("*.npz"))
     checkpoint.step()
+    assert (checkpoint.restore(), checkpoint.steps) == (True, 2)
+
+
+def test_a_function_that_was_cut_off_stops_a_later_save(tmp_path):
+    _, train, checkpoint = counter(tmp_path)
+    with pytest.raises(IndexError):
+        train(-1)
+    with pytest.warns(gpuslab.GpuslabWarning, match="hasn't returned"):
+        checkpoint.save()
+    assert not list(tmp_path.glob("*.npz"))
+    checkpoint.step()
+    assert list(tmp_path.glob("*.npz"))
+
+
+def test_a_restore_that_was_cut_off_stops_a_later_save(tmp_path, monkeypatch):
+    count, _, checkpoint = counter(tmp_path)
+    checkpoint.save()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(count, "set_value", lambda value, borrow: interrupt())
+        checkpoint.restore()
+    with pytest.raises(gpuslab.GpuslabError, match="hasn't restored"):
+        checkpoint.save()
+
+
+def test_the_framework_is_left_as_it_is(tmp_path):
+    count, train, _ = counter(tmp_path)
+    assert not any(hasattr(method, "__wrapped__") for method in (type(train).__call__, type(count).set_value))
+
+
+def test_between_epochs_values_are_those_of_the_last_step_and_of_the_handler(tmp_path):
+    checkpoint = gpuslab.Checkpoint(tmp_path, [], feed := gpuslab.batches([1, 2], batch_size=1))
+    checkpoint.values.update(losses=list(range(20_000)), counts={"seen": 1})
+    for _ in feed:
+        checkpoint.step()
     try:
-        checkpoint.values["losses"].append(0)
+        checkpoint.values["losses"].clear()
         checkpoint.values["counts"]["seen"] += 1
         interrupt()
     except KeyboardInterrupt:
@@ -182,21 +257,7 @@ def test_values_are_those_of_the_last_step_and_of_the_handler(tmp_path):
         checkpoint.save()
     checkpoint = gpuslab.Checkpoint(tmp_path, [])
     checkpoint.restore()
-    assert checkpoint.values == {"losses": list(range(99)), "counts": {"seen": 1}, "why": "interrupted"}
-
-
-@pytest.mark.parametrize(("length", "is_saved"), [(120, True), (20_000, False)])
-def test_a_history_that_is_cleared_after_the_last_step(tmp_path, length, is_saved):
-    checkpoint = gpuslab.Checkpoint(tmp_path, [])
-    checkpoint.values["losses"] = losses = list(range(length))
-    checkpoint.step()
-    with warnings_given() as was_refused:
-        try:
-            losses.clear(), interrupt()
-        except KeyboardInterrupt:
-            checkpoint.save()
-    assert was_refused() != is_saved == checkpoint.restore()
-    assert checkpoint.values["losses"] == list(range(length * is_saved))
+    assert checkpoint.values == {"losses": list(range(20_000)), "counts": {"seen": 1}, "why": "interrupted"}
 
 
 class TestOrdinarySavesWriteThePresentState:
@@ -208,23 +269,21 @@ class TestOrdinarySavesWriteThePresentState:
         states = [(r.feed.state_dict(), r.b.get_value().tolist(), r.rate.get_value()) for r in (run, restored)]
         assert states[0] == states[1]
 
-    @pytest.mark.parametrize("error", [StopIteration, LookupError])
-    def test_in_a_handler_that_changes_the_model(self, run, error):
+    def test_in_a_handler_of_stop_iteration(self, run):
         for index in run.feed:
             run.first(index), run.second(), run.checkpoint.step()
         try:
-            raise error
-        except error:
-            run.rate.set_value(np.float32(0.25))
+            raise StopIteration
+        except StopIteration:
+            run.b.set_value(np.ones(3, "float32"))
             run.checkpoint.save()
 
-    def test_after_a_break_before_the_decay(self, run):
-        for index in run.feed:
-            run.first(index), run.second()
-            if index == 3:
-                break
-            run.rate.set_value(run.rate.get_value() / 2), run.checkpoint.step()
-        run.checkpoint.save()
+    def test_in_a_run_that_lies_inside_a_handler(self, run):
+        try:
+            raise LookupError
+        except LookupError:
+            run.finish()
+            run.checkpoint.save()
 
     def test_where_a_function_runs_in_some_steps_only(self, run):
         for index in itertools.islice(run.feed, 4):
@@ -235,21 +294,16 @@ class TestOrdinarySavesWriteThePresentState:
         for index in run.feed:
             with contextlib.suppress(AssertionError):
                 run.first(index if index < 4 else 99), run.second()
+            run.checkpoint.step()
         run.checkpoint.save()
-
-    def test_with_a_copy_of_the_function(self, run):
-        copy = run.first.copy()
-        for index in run.feed:
-            (copy if index > 2 else run.first)(index)
-            if index == 3:
-                run.checkpoint.save()
-                break
 
 
 def test_a_save_that_another_threads_step_overtakes(tmp_path, monkeypatch):
     run, write = Run(tmp_path, IN_PYTHON), np.lib.format.write_array
     with monkeypatch.context() as patch, pytest.warns(gpuslab.GpuslabWarning, match="another thread"):
-        patch.setattr(np.lib.format, "write_array", lambda *given, **more: (write(*given, **more), run.second()))
+        patch.setattr(
+            np.lib.format, "write_array", lambda *given, **more: (write(*given, **more), next(iter(run.feed), 0))
+        )
         run.checkpoint.save()
     assert not list(tmp_path.glob("*.npz"))
     run.checkpoint.step()
@@ -274,15 +328,16 @@ def started(program, *arguments, **variables):
 
 
 TERMINATED = """
-    import os, signal, sys, time
+    import signal, sys, threading
     from gpuslab.checkpoint import termination
     from tests.checkpoint.test_checkpoint_safety import Run
-    termination._WAIT_FOR_A_STEP = termination._WAIT_INSIDE_A_STEP = 0.1
     directory, place, slabs = sys.argv[1:]
+    termination._WAIT_FOR_A_STEP, termination._LONGEST_WAIT = 3600 if place == "end" else 0, 0
     def at(here):
         if here == place:
-            os.kill(os.getpid(), signal.SIGTERM)
-            time.sleep(0 if here == "end" else 60)
+            signal.raise_signal(signal.SIGTERM)
+            if here != "end":
+                threading.Event().wait()
     Run(directory).finish(at, slabs == "True")
     print("ran on")
 """
@@ -293,38 +348,59 @@ TERMINATED = """
     [
         ("validation 1", False, 5),
         slow("end", False, 10),
-        slow("before 0", False, 0),
-        slow("stepped 7", True, 8),
+        slow("stepped 7", False, 8),
+        slow("validation 1", True, 5),
+        slow("changed", False, 0),
         slow("between 7", False, 0),
     ],
 )
 def test_sigterm_where_no_step_follows(tmp_path, unbroken, place, slabs, n_batches):
     with started(TERMINATED, tmp_path, place, slabs) as job:
         output, errors = job.communicate()
-    assert (job.returncode, output) == (143, "ran on\n" * (place == "end"))
-    assert ("GpuslabWarning" in errors) == (place == "between 7")
+    assert (job.returncode, output) == ((0, "ran on\n") if place == "end" else (143, ""))
+    assert ("GpuslabWarning" in errors) == (n_batches == 0)
     assert resumed(tmp_path) == (n_batches, unbroken)
 
 
 def test_sigterm_ends_a_job_that_swallows_the_exit_and_saves_its_latest_checkpoint_only(tmp_path):
     program = """
-        import os, signal, sys, time, gpuslab
+        import signal, sys, threading, gpuslab
         from gpuslab.checkpoint import termination
-        termination._WAIT_FOR_A_STEP = termination._WAIT_FOR_THE_EXIT = 0.1
-        *earlier, latest = [gpuslab.Checkpoint(sys.argv[1], []) for _ in range(3)]
-        for checkpoint in [*earlier, latest]:
-            checkpoint.step()
-        os.kill(os.getpid(), signal.SIGTERM)
-        for _ in range(60):
-            try:
-                time.sleep(1)
-            except BaseException:
-                pass
-        print("ran on")
+        termination._WAIT_FOR_A_STEP = termination._WAIT_FOR_THE_EXIT = 0
+        feed = gpuslab.batches([1], batch_size=1)
+        checkpoints = [gpuslab.Checkpoint(sys.argv[1], [], feed) for _ in range(3)]
+        for _ in feed:
+            for checkpoint in checkpoints:
+                checkpoint.step()
+        try:
+            signal.raise_signal(signal.SIGTERM)
+            threading.Event().wait()
+        except SystemExit:
+            threading.Event().wait()
     """
     with started(program, tmp_path) as job:
         assert job.communicate()[0] == ""
     assert (job.returncode, len(list(tmp_path.glob("*.npz")))) == (-signal.SIGTERM, 1)
+
+
+def test_sigterm_waits_for_each_stepped_checkpoint(tmp_path):
+    program = """
+        import signal, sys, gpuslab
+        from gpuslab.checkpoint import termination
+        termination._WAIT_FOR_A_STEP = 3600
+        checkpoints = [gpuslab.Checkpoint(f"{sys.argv[1]}/{name}", []) for name in "ab"]
+        for count in range(9):
+            if count == 3:
+                signal.raise_signal(signal.SIGTERM)
+            for checkpoint in checkpoints:
+                checkpoint.step()
+    """
+    with started(program, tmp_path) as job:
+        assert "GpuslabWarning" not in job.communicate()[1]
+    assert job.returncode == 143
+    for name in "ab":
+        checkpoint = gpuslab.Checkpoint(tmp_path / name, [])
+        assert (checkpoint.restore(), checkpoint.steps) == (True, 4)
 
 
 HOLDER = """
@@ -338,14 +414,13 @@ HOLDER = """
 """
 
 
-def may_step(directory, shard=None, seed=0):
-    checkpoint = gpuslab.Checkpoint(directory, [], gpuslab.batches([1, 2, 3, 4], batch_size=1, shard=shard, seed=seed))
+def may_step(directory, shard=None):
+    checkpoint = gpuslab.Checkpoint(directory, [], gpuslab.batches([1, 2, 3, 4], batch_size=1, shard=shard))
     try:
-        if not seed:
-            checkpoint.restore()
+        checkpoint.restore()
         checkpoint.step()
     except OSError as error:
-        assert "Another run" in str(error)
+        assert re.search(r"Another run .*: process \d+ on", str(error))
         return False
     return True
 
@@ -354,7 +429,6 @@ def test_a_live_run_keeps_its_directory_and_a_dead_one_does_not(tmp_path):
     with started(HOLDER, tmp_path, (0, 2)) as holder:
         assert holder.stdout.readline()
         assert [may_step(tmp_path, shard) for shard in (None, (0, 2), (1, 3), (1, 2))] == [False, False, False, True]
-        assert not may_step(tmp_path, (1, 2), seed=1)
         (damaged := tmp_path / "checkpoint-00000002.npz").write_bytes(b"")
         with pytest.warns(gpuslab.GpuslabWarning, match="damaged"):
             assert gpuslab.Checkpoint(tmp_path, []).restore()
@@ -368,13 +442,22 @@ def test_a_live_run_keeps_its_directory_and_a_dead_one_does_not(tmp_path):
         first.step()
 
 
-def test_jobs_with_ranks_are_told_apart(tmp_path, monkeypatch):
-    with started(HOLDER, tmp_path, None, RANK="0", WORLD_SIZE="2", MASTER_PORT="7") as holder:
+def test_a_launchers_ranks_share_a_directory(tmp_path, monkeypatch):
+    with started(HOLDER, tmp_path, None, RANK="0", WORLD_SIZE="2") as holder:
         assert holder.stdout.readline()
-        monkeypatch.setenv("WORLD_SIZE", "2")
-        for rank, port, is_allowed in [("1", "7", True), ("1", "8", False), ("0", "7", False)]:
-            monkeypatch.setenv("RANK", rank), monkeypatch.setenv("MASTER_PORT", port)
+        for rank, world, is_allowed in [("0", "2", False), ("1", "3", False), ("1", "2", True)]:
+            monkeypatch.setenv("RANK", rank), monkeypatch.setenv("WORLD_SIZE", world)
             assert may_step(tmp_path) == is_allowed
+
+
+def test_jobs_with_other_seeds_are_told_apart(tmp_path):
+    with started(HOLDER, tmp_path, (0, 2)) as holder:
+        assert holder.stdout.readline()
+        for path in tmp_path.glob("*.npz"):
+            path.unlink()
+        feed = gpuslab.batches([1, 2, 3, 4], batch_size=1, shard=(1, 2), seed=1)
+        with pytest.raises(OSError, match="Another run"):
+            gpuslab.Checkpoint(tmp_path, [], feed).step()
 
 
 # A state's first shape and its update. The layer is frozen, so only the state tells its size.

@@ -3,42 +3,41 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import numbers
 import os
-import threading
+import sys
 import time
 import warnings
 import weakref
 from pathlib import Path
-from typing import Any, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Iterable, Iterator, Mapping, TypeVar, cast
+
+import numpy as np
 
 from gpuslab.checkpoint import files
-from gpuslab.checkpoint.directory_lock import DirectoryLock
-from gpuslab.checkpoint.model_state import ModelState
-from gpuslab.checkpoint.step_watch import SavePoint, StepWatch
+from gpuslab.checkpoint.directory_lock import DirectoryLock, Member
+from gpuslab.checkpoint.last_step import LastStep, has_moved
+from gpuslab.checkpoint.model_state import CompiledFunction, ModelState, SharedVariable
 from gpuslab.checkpoint.termination import termination
-from gpuslab.checkpoint.values import as_json, noted
 from gpuslab.common.arguments import kind_of, whole_number
-from gpuslab.common.locks import file_lock
 from gpuslab.epochs.loop import Epochs
-from gpuslab.errors import (
-    ArgumentError,
-    GpuslabError,
-    GpuslabWarning,
-    UnreadableError,
-    WriteError,
-    WrongTypeError,
-)
+from gpuslab.errors import ArgumentError, GpuslabError, GpuslabWarning, UnreadableError, WriteError, WrongTypeError
+from gpuslab.sampling.epoch_sampler import Position
+
+if TYPE_CHECKING:
+    from gpuslab.graph.feed.feed import Feed
+
+Item = TypeVar("Item")
 
 _DEFAULT_SECONDS = 600
+_NO_POSITION = Position()  # of a run without a feed
 
-# Of each directory. A notebook may keep an earlier one alive, whose state SIGTERM must not save as the newest.
+# A notebook may keep a directory's earlier checkpoint alive, whose state SIGTERM must not save as the newest.
 _stepped_last: weakref.WeakValueDictionary[Path, Checkpoint] = weakref.WeakValueDictionary()
 
 
-class _ChangedMeanwhileError(Exception):
-    """The model was written to while it was being saved."""
+class _NotExactError(Exception):
+    """The state at hand might not resume exactly. The message gives the reason."""
 
 
 class Checkpoint:
@@ -67,12 +66,12 @@ class Checkpoint:
     def __init__(
         self,
         directory: str | os.PathLike[str],
-        functions: Any,
+        functions: CompiledFunction | Iterable[CompiledFunction],
         feed: Epochs[Any] | None = None,
         *,
         every_steps: int | None = None,
         every_seconds: float | None = None,
-        extra: Iterable[Any] = (),
+        extra: SharedVariable | Iterable[SharedVariable] = (),
         keep: int = 3,
     ) -> None:
         if feed is not None and not isinstance(feed, Epochs):
@@ -83,35 +82,28 @@ class Checkpoint:
         self._expects_steps = every_steps is not None or every_seconds is not None
         self._every_seconds = every_seconds if self._expects_steps else _DEFAULT_SECONDS
         self._keep = whole_number(keep, "keep", 1)
-        functions = _listed(functions)
-        self._model = ModelState(functions, _listed(extra))
-        self._feed = feed
+        self._model = ModelState(_listed(functions), _listed(extra))
+        self._feed, self._member = feed, Member.of(feed)
         self._directory = Path(directory).expanduser().absolute()
         try:
             self._directory.mkdir(parents=True, exist_ok=True)
-            self._lock = file_lock(self._directory / ".lock")
-            with self._lock:  # fails now, not at the first save, if the directory can't be written to
-                self._there_at_first = files.checkpoints_in(self._directory)
+            self._lock = DirectoryLock.of(self._directory)  # fails now, not at the first save, if it is read-only
+            self._there_at_first = files.checkpoints_in(self._directory)
         except OSError as error:
             raise WriteError(f"Checkpoints can't be kept in {self._directory}: {error}. Choose another.") from error
         self._there_at_restore: list[Path] = []
-        self._has_claimed = False
-        self._values: dict[str, Any] = {}
-        self._values_at_the_error: tuple[SavePoint, Any] | None = None
+        self._values: files.Json = {}
         self.steps = 0
-        self._claim = DirectoryLock(self._directory, feed)
-        self._watch = StepWatch(self._model, functions, feed)
-        self._saved_at, self._saved_steps = time.monotonic(), 0
-        self._is_stepped = self._is_retired = self._is_busy = self._is_due = False
-        self._thread = threading.current_thread()
+        self._last_step: LastStep | None = None
+        self._has_claimed = self._is_stepped = self._is_busy = False
+        self._mark_whole()
+        self._mark_saved(self._position())
         termination.hold_for(self)
 
     @property
     def values(self) -> dict[str, Any]:
-        # What an except block adds is saved too, though the state is that of the last step.
-        last = self._watch.last_exact() if self._watch.is_handling_an_error() else None
-        if last and (self._values_at_the_error is None or self._values_at_the_error[0] is not last):
-            self._values_at_the_error = last, noted(self._values)
+        if self._last_step and (error := self._new_error()):
+            self._last_step.note_handler(error, self._values)
         return self._values
 
     @values.setter
@@ -122,29 +114,21 @@ class Checkpoint:
         """Go on from the newest whole checkpoint. Gives False, and does nothing, where there is none yet."""
         if self._feed is not None:
             self._feed._note_first_fingerprints()
-        was_half_restored, self._watch.is_half_restored = self._watch.is_half_restored, True
-        try:
-            with self._locked():
-                is_restored = self._load_newest()
-        except GpuslabError:  # raised before anything has changed
-            self._watch.is_half_restored = was_half_restored
-            raise
-        self._watch.is_half_restored = was_half_restored and not is_restored
-        return is_restored
-
-    def _load_newest(self) -> bool:
+        there = files.checkpoints_in(self._directory)
         damaged: dict[Path, Exception] = {}
-        for path in reversed(files.checkpoints_in(self._directory)):
+        for path in reversed(there):
             try:
                 self._load(path)
+            except FileNotFoundError:  # a live run has pruned it
+                return self.restore()
             except files.DamagedError as error:
                 damaged[path] = error
                 continue
-            self._there_at_restore = files.checkpoints_in(self._directory)
             for other, reason in damaged.items():
-                if not self._claim.rival():
-                    other.rename(other.with_suffix(".damaged"))  # or it would count as one of those kept
-                warnings.warn(f"{reason}. Going on from {path.name}.", GpuslabWarning, stacklevel=3)
+                if not self._lock.is_held_elsewhere():
+                    files.set_aside(other)
+                warnings.warn(f"{reason}. Going on from {path.name}.", GpuslabWarning, stacklevel=2)
+            self._there_at_restore = there
             return True
         if damaged:
             reasons = "; ".join(map(str, damaged.values()))
@@ -152,166 +136,189 @@ class Checkpoint:
         return False
 
     def _load(self, path: Path) -> None:
-        """Changes nothing unless all of it fits."""
+        """Load one checkpoint. The model and the feed stay as they are unless all of it fits."""
         manifest, arrays = files.read(path)
         self._model.require_match(arrays, manifest["first_shapes"], str(path))
+        if self._feed is not None and manifest["feed"] is None:
+            raise ArgumentError(f"{path} was saved without a feed. Restore it without one.")
+        # A run whose restore() is cut off counts as one that hasn't restored, and so can't save.
+        self._last_step, self._has_claimed, self._there_at_restore = None, False, []
+        self._there_at_first.append(path)
         if self._feed is not None:
-            if manifest["feed"] is None:
-                raise ArgumentError(f"{path} was saved without a feed. Restore it without one.")
             self._feed.load_state_dict(manifest["feed"])
         self._model.load(arrays)
+        self._model.forget_cut_off_calls()
         self._values.update(manifest["values"])
-        self.steps = self._saved_steps = manifest["steps"]
-        self._saved_at = time.monotonic()
-        self._watch.end_restore(self.steps, self._values)
+        self.steps = manifest["steps"]
+        self._mark_whole()
+        self._mark_saved(self._position())
 
     def step(self) -> None:
-        """Call it after each training step. The first call fails if the directory is another run's."""
-        self._expects_steps = True
-        if not self._is_stepped or self._is_retired:
+        """Call it when all work on a batch is done. The first call fails if the directory is another run's."""
+        self._expects_steps, self._last_step = True, None
+        if _stepped_last.get(self._directory) is not self or not self._has_claimed:
             with self._writing():
-                self._take_the_directory()
-            if earlier := _stepped_last.get(self._directory):
-                earlier._is_retired = True
-            _stepped_last[self._directory], self._is_retired = self, False
+                self._claim_directory()
             if self._feed is not None:
                 self._feed.state_dict()  # reads the data's fingerprint, which a signal's handler must not wait for
-        self.steps, self._is_stepped, self._thread = self.steps + 1, True, threading.current_thread()
-        self._watch.end_step(self.steps, self._values)
+            _stepped_last[self._directory] = self
+        if not self._new_error():
+            self._model.forget_cut_off_calls()  # the run has gone on from whatever they left
+        self.steps, self._is_stepped, self._known_error = self.steps + 1, True, sys.exc_info()[1]
+        if self._feed is not None and self._feed._after_item is not None:  # inside a range of `slabs`
+            cast("Feed", self._feed)._at_range_end = self._end_step
+        else:
+            self._end_step()
         if (
-            termination.requested_at is not None
-            or self._is_due
+            self._is_due
+            or termination.waits_for(self)
             or (self._every_steps and self.steps % self._every_steps == 0)
             or (self._every_seconds is not None and time.monotonic() - self._saved_at >= self._every_seconds)
         ):
             self.save()
 
-    def _take_the_directory(self) -> None:
-        """A checkpoint that doesn't continue the newest one would hide it from the next run, and then prune it."""
-        if not self._has_claimed and self._not_restored() and not self._claim.rival():
-            raise WriteError(
-                f"{self._directory} holds checkpoints that this run hasn't restored, up to "
-                f"{self._not_restored()[-1].name}. Call restore() before training, or use another directory."
-            )
-        self._claim.take()
-        self._has_claimed = True
-
-    def _not_restored(self) -> list[Path]:
-        """Another run's checkpoints. In a job with ranks, those that appear after its start are its own."""
-        there = files.checkpoints_in(self._directory)
-        of_others = [path for path in there if path in self._there_at_first or not self._claim.is_of_a_rank]
-        return [path for path in of_others if path not in self._there_at_restore]
+    def _end_step(self) -> None:
+        follows_a_batch = self._position() is not self._whole_at  # or the feed doesn't tell when a step begins
+        self._mark_whole()
+        if self._feed is not None and follows_a_batch:
+            self._last_step = LastStep(self._feed, self._model, self._values)
 
     def save(self) -> None:
         """Write a checkpoint now, or inside a range of `feed.slabs()` when the next range is asked for.
 
-        After an exception it holds the state of the last `step`. Where no state would resume exactly, because a step
-        was cut off, it warns and writes nothing.
+        In an `except` block it holds the state of the last `step`, if the feed has handed out no batch since. Where
+        the run may be in the middle of a step, it warns and writes nothing, and the next `step` saves.
         """
-        if self._feed is None or self._watch.is_handling_an_error():
+        if self._feed is None or self._new_error():
             self._save()
         else:
             self._feed._when_served(self._save)
 
     def _save(self) -> None:
-        has_failed, n_writes = self._watch.is_handling_an_error(), self._watch.n_writes
-        moment = None if has_failed and self._is_stepped else self._watch.present(self.steps, self._values)
-        if has_failed and not self._is_stepped:
-            if not self._has_claimed and not self._watch.has_trained and self._not_restored():
-                moment = None  # the exception came before restore()
-            elif self._watch.has_trained and self._may_lack_a_step():
-                moment = None
-        if moment and not has_failed and self._feed is not None and moment.position is self._feed._position:
-            moment.position = self._feed._resuming_at()
         try:
-            if moment:
-                self._write(moment, n_writes)
-                self._watch.note(self.steps, self._values, moment.position)
-            elif self._is_stepped and (moment := self._watch.last_exact()):
-                self._write(moment, n_writes)
+            if self._new_error():
+                self._write_last_step(may_read=True)
             else:
-                self._keep_the_last("a step or restore() was cut off, and the present state might not resume exactly")
-        except _ChangedMeanwhileError:
-            self._keep_the_last("another thread changed the model meanwhile, so the next step() saves")
-        termination.proceed(self)
-
-    def _may_lack_a_step(self) -> bool:
-        """Whether the first `step` may be owed. A program that goes on to a second batch without one has none."""
-        return self._expects_steps or self.steps > 0 or not self._watch.is_past_the_first_batch
-
-    def _seconds_to_a_clear_state(self) -> float | None:
-        return None if self._last_step() else self._watch.step_seconds if self._is_stepped else math.inf
-
-    def _last_step(self) -> SavePoint | None:
-        trains_meanwhile = self._thread is not threading.current_thread() and self._thread.is_alive()
-        return None if trains_meanwhile else self._watch.last_exact()
-
-    def _save_last_step(self) -> None:
-        """After SIGTERM. One that is never stepped, such as that of the best model, saves only when it is told to."""
-        if not self._is_stepped and not self._last_step():
-            self._keep_the_last("after SIGTERM neither step() nor save() came")
-        if not self._is_stepped or self._is_retired or self.steps == self._saved_steps:
-            return
-        if moment := self._last_step():
-            self._write(moment, self._watch.n_writes, may_read=False)
-            if self._feed is not None and self._save in (waiting := self._feed._after_item or []):
-                waiting.remove(self._save)
+                self._write_present()
+        except _NotExactError as reason:
+            self._keep_the_last(str(reason))
         else:
-            self._keep_the_last("after SIGTERM no step() came, and the model has changed since the last one")
+            termination.proceed(self)
+
+    def _save_before_exit(self, is_last_chance: bool) -> bool:
+        is_replaced = self._is_stepped and _stepped_last.get(self._directory) is not self
+        if is_replaced or (self._feed is not None and self._is_at(self._saved_steps, self._saved_position)):
+            return True
+        try:
+            self._write_last_step(may_read=False)
+        except _NotExactError as reason:
+            if is_last_chance:
+                self._keep_the_last(f"SIGTERM can't wait longer, and {reason}")
+            return False
+        return True
+
+    def _write_present(self) -> None:
+        feed = self._feed
+        if feed is not None and feed._item_start is not None and feed._position is not self._whole_at:
+            if feed._position.batch - feed._item_start.batch > 1:
+                raise _NotExactError("a loop over slabs() was left inside a range")
+            if self._expects_steps or self.steps:  # else save() is the program's only word that a batch is done
+                raise _NotExactError("the feed's last batch has had no step() yet. Call step() before save() or break")
+        self._write(_NO_POSITION if feed is None else feed._resuming_at(), self._values, {}, may_read=True)
+        if self._position() is not self._whole_at:
+            self._mark_whole()
+
+    def _write_last_step(self, may_read: bool) -> None:
+        if self._feed is None:
+            raise _NotExactError("without a feed, nothing tells whether a step is under way")
+        if (last := self._last_step) is None:
+            raise _NotExactError("the latest work on the model hasn't ended with a step() on a batch of the feed")
+        if obstacle := last.obstacle():
+            raise _NotExactError(obstacle)
+        self._write(last.position, last.values(self._values, self._new_error()), last.read_variables, may_read)
+
+    def _write(self, position: Position, values: files.Json, instead: Mapping[str, np.ndarray], may_read: bool) -> None:
+        """Write the model, with the arrays `instead` in place of those variables' own."""
+        if self._is_busy:
+            raise _NotExactError("another save is under way")
+        with self._writing():
+            contents: files.Json = {
+                "steps": self.steps,
+                "values": files.as_json(values),
+                "feed": None if self._feed is None else self._feed._state_for_checkpoint(position, may_read),
+                "first_shapes": self._model.first_shapes,
+            }
+            self._claim_directory()
+            arrays = self._whole_arrays(instead, contents["steps"], position)
+            files.write(self._directory, contents, arrays, self._member.rank)
+            self._mark_saved(position)
+            files.prune(self._directory, self._keep)
+
+    def _whole_arrays(
+        self, instead: Mapping[str, np.ndarray], steps: int, position: Position
+    ) -> Iterator[tuple[str, np.ndarray]]:
+        """The model's arrays, ending in an error unless all of them are of this step."""
+        if self._model.has_unfinished_call():
+            raise _NotExactError("a call of a training function hasn't returned, so its updates may be half done")
+        yield from self._model.arrays(instead)
+        if self._model.has_unfinished_call() or not self._is_at(steps, position):
+            raise _NotExactError("another thread has trained meanwhile")
 
     def _keep_the_last(self, reason: str) -> None:
         self._is_due = True
         kept = "".join(f" {path} stays the newest." for path in files.checkpoints_in(self._directory)[-1:])
         warnings.warn(f"No checkpoint is written: {reason}.{kept}", GpuslabWarning, stacklevel=4)
 
-    def _write(self, moment: SavePoint, n_writes: int, may_read: bool = True) -> None:
-        with self._writing():
-            contents = {
-                "steps": moment.steps,
-                "values": {**as_json(moment.values), **self._values_set_since_the_error(moment)},
-                "feed": None
-                if self._feed is None or moment.position is None
-                else self._feed._state_for_checkpoint(moment.position, may_read),
-                "first_shapes": self._model.first_shapes,
-            }
-            self._take_the_directory()
-            arrays = self._unchanged_arrays(moment, n_writes)
-            files.write(self._directory, contents, arrays, self._claim.rank)
-            self._saved_at, self._saved_steps, self._is_due = time.monotonic(), moment.steps, False
-            for old in files.checkpoints_in(self._directory)[: -self._keep]:
-                old.unlink(missing_ok=True)
+    def _claim_directory(self) -> None:
+        """Take the lock, unless a new checkpoint would hide another run's from the next run, and then prune them."""
+        there = files.checkpoints_in(self._directory)
+        if self._member.world > 1:  # those that have appeared since are the other ranks'
+            there = [path for path in there if path in self._there_at_first]
+        if not self._has_claimed and (unrestored := [path for path in there if path not in self._there_at_restore]):
+            if self._member.world == 1 and self._lock.is_held_elsewhere():
+                raise WriteError(self._lock.refusal())
+            raise WriteError(
+                f"{self._directory} holds checkpoints that this run hasn't restored, up to {unrestored[-1].name}. "
+                "Call restore() before training, or use another directory."
+            )
+        self._lock.take(self._member)
+        self._has_claimed = True
 
-    def _unchanged_arrays(self, moment: SavePoint, n_writes: int) -> Iterator[tuple[str, Any]]:
-        yield from self._model.arrays(moment.overwritten)
-        if self._watch.n_writes != n_writes:
-            raise _ChangedMeanwhileError
+    def _position(self) -> Position:
+        """The feed's position, which is a new object after each batch."""
+        return _NO_POSITION if self._feed is None else self._feed._position
 
-    def _values_set_since_the_error(self, moment: SavePoint) -> dict[str, Any]:
-        if self._values_at_the_error is None or self._values_at_the_error[0] is not moment:
-            return {}
-        then = as_json(self._values_at_the_error[1])
-        return {key: value for key, value in as_json(self._values).items() if key not in then or then[key] != value}
+    def _is_at(self, steps: int, position: Position) -> bool:
+        """Whether there has been neither a step nor a batch since this state."""
+        return self.steps == steps and (self._feed is None or not has_moved(self._feed, position))
 
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        try:
-            self._is_busy = True
-            with self._lock:
-                yield
-        finally:
-            self._is_busy = False
+    def _mark_whole(self) -> None:
+        """Note that no step is under way, and that an error in flight is no news: a run may lie in an `except`."""
+        self._last_step, self._whole_at, self._known_error = None, self._position(), sys.exc_info()[1]
+
+    def _mark_saved(self, position: Position) -> None:
+        self._saved_steps, self._saved_position = self.steps, position
+        self._saved_at, self._is_due = time.monotonic(), False
+
+    def _new_error(self) -> BaseException | None:
+        """The exception that the caller is handling, if it may have cut a step off."""
+        error = sys.exc_info()[1]
+        return None if error is self._known_error or isinstance(error, StopIteration) else error
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         try:
-            with self._locked():
-                yield
+            self._is_busy = True
+            yield
         except GpuslabError:
             raise
         except OSError as error:
             message = f"A checkpoint can't be written to {self._directory}: {error}. The earlier ones are whole."
             raise WriteError(message) from error
+        finally:
+            self._is_busy = False
 
 
-def _listed(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, Iterable) and not hasattr(given, "get_value") else [given]
+def _listed(given: Item | Iterable[Item]) -> list[Item]:
+    is_several = isinstance(given, Iterable) and not hasattr(given, "get_value")
+    return list(cast("Iterable[Item]", given)) if is_several else [cast("Item", given)]

@@ -1,123 +1,91 @@
-"""Which live processes save in a directory. Each holds the lock of a small file there that says who it is."""
+"""The file lock by which one run claims a directory of checkpoints."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
-import json
 import os
 import socket
-import uuid
 import weakref
+import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from gpuslab.common.locks import NO_FLOCK
+from gpuslab.common.locks import NO_LOCKS
 from gpuslab.common.ranks import launched_shard
 from gpuslab.epochs.loop import Epochs
 from gpuslab.errors import ArgumentError, WriteError
 
-_JOB_NAMES = [
-    "MASTER_ADDR",
-    "MASTER_PORT",
-    "OMPI_MCA_ess_base_jobid",
-    "PMIX_NAMESPACE",
-    "PMI_JOBID",
-    "PMI_KVSNAME",
-    "SLURM_JOB_ID",
-    "SLURM_STEP_ID",
-    "TORCHELASTIC_RUN_ID",
-]
-_INNER_LAUNCHERS = {"RANK", "OMPI_COMM_WORLD_RANK", "MPI_LOCALNRANKS"}  # whose ranks may lie in several Slurm steps
-_INSTANCE = uuid.uuid4().hex  # containers on one host may share a name and a process id
-_claims: weakref.WeakSet[DirectoryLock] = weakref.WeakSet()
+_MOST_RANKS, _N_STRETCHES = 2**20, 2000  # which keeps a lock's offset within 31 bits
+
+
+class Member(NamedTuple):
+    """A process's place in its job. Two jobs with the same `world` and `seed` collide at their equal ranks."""
+
+    rank: int = 0
+    world: int = 1
+    seed: int | None = None  # of a sharded feed
+
+    @classmethod
+    def of(cls, feed: Epochs[Any] | None) -> Member:
+        if feed is not None and feed._sampler.world > 1:
+            return cls(feed._sampler.rank, feed._sampler.world, feed._sampler.order.seed)
+        with contextlib.suppress(ArgumentError):
+            return cls(*launched_shard())
+        return cls()
 
 
 class DirectoryLock:
-    """One run's right to save in a directory. It ends with this object or its process. Hold the directory's lock."""
+    """A POSIX record lock on `.lock`. It ends with this object or its process, and a forked worker doesn't inherit it.
 
-    def __init__(self, directory: Path, feed: Epochs[Any] | None) -> None:
-        self._directory = directory
-        place = _place_in_a_job(feed)
-        self.rank, self.is_of_a_rank = place["rank"], place["job"]["world"] > 1
-        self._run = {"host": socket.gethostname(), "pid": os.getpid(), "instance": _INSTANCE, **place}
-        self._path = directory / f".run-{uuid.uuid4().hex}"
-        self._descriptors: list[int] = []
-        weakref.finalize(self, _close, self._descriptors).atexit = False  # an exit handler may still save
-        _claims.add(self)
+    Closing any descriptor of the file would end it too, so a process has one for each directory: use `of`.
+    """
 
-    def rival(self) -> dict[str, Any] | None:
-        """A live run that has claimed the directory, and is neither this one nor another rank of its job."""
-        for path in self._directory.glob(".run-*"):
-            with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-                if _lock(file.fileno(), fcntl.LOCK_SH):
-                    with contextlib.suppress(PermissionError):  # another user's, in a sticky directory
-                        path.unlink()
-                elif not _belong_together(self._run, run := json.load(file)):
-                    return run
-        return None
+    def __init__(self, path: Path) -> None:
+        self._directory = path.parent
+        self._descriptor = os.open(path, os.O_RDWR)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False  # an exit handler may still save
 
-    def take(self) -> None:
-        if self._descriptors and self._path.exists():
-            return
-        if rival := self.rival():
-            raise WriteError(
-                f"Another run saves its checkpoints in {self._directory}: process {rival['pid']} on {rival['host']}. "
-                "End it first, or use another directory."
-            )
-        _close(self._descriptors)
-        self._path = self._directory / f".run-{uuid.uuid4().hex}"  # after a fork, the old one is the parent's
-        self._descriptors.append(descriptor := os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666))
-        os.write(descriptor, json.dumps(self._run).encode())
-        os.fsync(descriptor)  # for other machines
-        _lock(descriptor, fcntl.LOCK_EX)
+    @classmethod
+    def of(cls, directory: Path) -> DirectoryLock:
+        path = directory / ".lock"
+        path.touch()
+        status = path.stat()
+        key = status.st_dev, status.st_ino
+        lock = _locks[key] = _locks.get(key) or cls(path)
+        return lock
 
+    def take(self, member: Member) -> None:
+        """Claim the directory for the member's job.
 
-def _place_in_a_job(feed: Epochs[Any] | None) -> dict[str, Any]:
-    """The rank, and what all ranks of the job have in common."""
-    rank, world = 0, 1
-    job: dict[str, Any] = {}
-    with contextlib.suppress(ArgumentError):
-        rank, world = launched_shard()
-    if world > 1:
-        job = {name: os.environ[name] for name in _JOB_NAMES if name in os.environ}
-        if _INNER_LAUNCHERS.intersection(os.environ):
-            job.pop("SLURM_STEP_ID", None)
-        if job.get("MASTER_ADDR", "").startswith(("localhost", "127.", "0.0.0.0")):  # other machines use its name
-            del job["MASTER_ADDR"]
-    if feed is not None and feed._sampler.world > 1:
-        job.update(seed=feed._sampler.order.seed, shards=feed._sampler.world)
-        if world == 1:
-            rank, world = feed._sampler.rank, feed._sampler.world
-    return {"rank": rank, "job": {**job, "world": world}}
+        Each job has a stretch of the file, with a byte for each rank. A rank locks its own byte for itself, and shares
+        the lock of all other jobs' stretches. So only the other ranks of its job can lock theirs.
+        """
+        start = (1 + zlib.crc32(f"{member.world} {member.seed}".encode()) % _N_STRETCHES) * _MOST_RANKS
+        try:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, start + member.rank)
+            fcntl.lockf(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, start, 0)
+            fcntl.lockf(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 0, start + _MOST_RANKS)  # to the end
+        except (BlockingIOError, PermissionError):
+            fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
+            raise WriteError(self.refusal()) from None
+        except OSError as error:
+            if error.errno not in NO_LOCKS:
+                raise
+        os.pwrite(self._descriptor, f"process {os.getpid()} on {socket.gethostname()}\n".encode(), 0)
+
+    def is_held_elsewhere(self) -> bool:
+        """Whether another live process has claimed the directory."""
+        try:
+            os.lockf(self._descriptor, os.F_TEST, 0)
+        except OSError as error:
+            return error.errno not in NO_LOCKS
+        return False
+
+    def refusal(self) -> str:
+        """The message for a run that finds the directory claimed."""
+        holder = os.pread(self._descriptor, 512, 0).decode(errors="replace").partition("\n")[0]
+        return f"Another run saves its checkpoints in {self._directory}: {holder}. End it, or use another directory."
 
 
-def _belong_together(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    if all(one[name] == other[name] for name in ("instance", "pid")):
-        return True
-    return one["rank"] != other["rank"] and all(other["job"].get(name, own) == own for name, own in one["job"].items())
-
-
-def _lock(descriptor: int, kind: int) -> bool:
-    """False if a live process holds it."""
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno not in NO_FLOCK and not isinstance(error, BlockingIOError):
-            raise
-        return error.errno in NO_FLOCK
-    return True
-
-
-def _close(descriptors: list[int]) -> None:
-    while descriptors:
-        os.close(descriptors.pop())
-
-
-def _leave_to_the_parent() -> None:
-    """A forked worker would hold the locks on after its run's death."""
-    for claim in _claims:
-        _close(claim._descriptors)
-
-
-os.register_at_fork(after_in_child=_leave_to_the_parent)
+_locks: weakref.WeakValueDictionary[tuple[int, int], DirectoryLock] = weakref.WeakValueDictionary()

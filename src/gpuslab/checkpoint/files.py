@@ -1,7 +1,12 @@
-"""A directory of checkpoints. Each is an npz file: a JSON manifest and one npy member a variable, all under CRC-32."""
+"""A directory of checkpoints. Each is an npz file: a JSON manifest and one npy member a variable, all under CRC-32.
+
+`checkpoint.json` has `version`, `steps`, `values`, the `feed`'s state, the names of the `variables`, and their
+`first_shapes` when the `Checkpoint` was made. `0.npy`, `1.npy`, ... hold the variables. Nothing is pickled.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import io
 import json
@@ -9,12 +14,14 @@ import re
 import time
 import zipfile
 from pathlib import Path
-from typing import Any, Iterable
+from typing import Any, Dict, Iterable
 
 import numpy as np
 
 from gpuslab.common.atomic import publish
-from gpuslab.errors import ArgumentError, UnreadableError
+from gpuslab.errors import ArgumentError, UnreadableError, WrongTypeError
+
+Json = Dict[str, Any]
 
 VERSION = 2  # version 1 lacks "first_shapes"
 _MANIFEST = "checkpoint.json"
@@ -22,11 +29,19 @@ _PAUSES = (0, 0.2, 1)  # seconds before each attempt to read
 
 
 class DamagedError(Exception):
-    pass
+    """A checkpoint's bytes are not those that were written."""
+
+
+def as_json(values: Json) -> Json:
+    """A deep copy of `checkpoint.values`, as a restored run gets them."""
+    try:
+        return json.loads(json.dumps(values, default=lambda value: value.tolist()))
+    except (AttributeError, TypeError, ValueError) as error:
+        raise WrongTypeError(f"checkpoint.values must hold JSON values or NumPy's: {error}") from error
 
 
 def checkpoints_in(directory: Path) -> list[Path]:
-    """The oldest first."""
+    """The directory's checkpoints, the oldest first."""
     return sorted(
         (path for path in directory.glob("*") if re.fullmatch(r"checkpoint-\d+\.npz", path.name)), key=_number
     )
@@ -36,8 +51,8 @@ def _number(path: Path) -> int:
     return int(path.stem.rpartition("-")[2])
 
 
-def write(directory: Path, contents: dict[str, Any], arrays: Iterable[tuple[str, np.ndarray]], rank: int) -> None:
-    """Hold the directory's lock. Where that is none, each rank still has its own unfinished file."""
+def write(directory: Path, contents: Json, arrays: Iterable[tuple[str, np.ndarray]], rank: int) -> None:
+    """Add a checkpoint. Ranks may write at once: each has its own unfinished file, and either may take the name."""
     path = directory / f"checkpoint-{max(map(_number, checkpoints_in(directory)), default=0) + 1:08}.npz"
     partial, names = directory / (f".partial-{rank}" if rank else ".partial"), []
     try:
@@ -56,18 +71,31 @@ def write(directory: Path, contents: dict[str, Any], arrays: Iterable[tuple[str,
         partial.unlink(missing_ok=True)
 
 
-def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def prune(directory: Path, keep: int) -> None:
+    for old in checkpoints_in(directory)[:-keep]:
+        old.unlink(missing_ok=True)
+
+
+def set_aside(damaged: Path) -> None:
+    """Rename a damaged checkpoint, so that it doesn't count as one of those kept."""
+    with contextlib.suppress(FileNotFoundError):  # another rank was first
+        damaged.rename(damaged.with_suffix(".damaged"))
+
+
+def read(path: Path) -> tuple[Json, dict[str, np.ndarray]]:
     """The manifest and the arrays. A file that the storage fails to give isn't damaged."""
     for seconds in _PAUSES:
         time.sleep(seconds)
         try:
             return _read(path)
         except OSError as error:
+            if isinstance(error, FileNotFoundError) and path not in checkpoints_in(path.parent):
+                raise
             failure = error
     raise UnreadableError(f"{path} can't be read: {failure}. It is left as it is, so try again.") from failure
 
 
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def _read(path: Path) -> tuple[Json, dict[str, np.ndarray]]:
     with open(path, "rb") as file:
         try:
             archive = zipfile.ZipFile(file)

@@ -5,59 +5,112 @@ from __future__ import annotations
 import collections
 import copy
 import json
-from typing import Any, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Iterable, Mapping, Protocol, Sequence
 
 import numpy as np
+from isal.isal_zlib import crc32
 
-from gpuslab.checkpoint.read_variables import is_small, small_ones
 from gpuslab.checkpoint.state_shapes import changing_axes
 from gpuslab.common.arguments import kind_of
 from gpuslab.errors import ArgumentError, WrongTypeError
+from gpuslab.graph.variable.containers import dataset_of
+
+if TYPE_CHECKING:
+    from gpuslab.framework import fw
 
 _READ = " (read)"  # ends the name of a variable that the functions only read
+_MOST_READ_BYTES = 2**16  # of such a variable; a larger one is data
+
+
+class SharedVariable(Protocol):
+    """What a checkpoint uses of Theano's or PyTensor's shared variable."""
+
+    name: str | None
+    auto_name: str  # "auto_" and a number that counts the variables made
+    ndim: int
+    container: fw.Container
+
+    def get_value(self, borrow: bool) -> object: ...
+
+    def set_value(self, new_value: object, borrow: bool) -> None: ...
+
+
+class CompiledFunction(Protocol):
+    """What a checkpoint uses of the result of `function`."""
+
+    maker: Any
+    input_storage: Sequence[fw.Container]
 
 
 class ModelState:
-    """A variable is known by its name, and by its place among those of that name in the order of their making."""
+    """The variables that some functions update, the small ones that they read, and `extra`.
 
-    def __init__(self, functions: Iterable[Any], extra: Iterable[Any]) -> None:
+    A variable is known by its name, and by its place among those of that name in the order of their making.
+    """
+
+    def __init__(self, functions: Iterable[CompiledFunction], extra: Iterable[SharedVariable]) -> None:
         updates, inputs = [], []
+        self._arguments: list[fw.Container] = []  # of the functions that have updates
         for function in functions:
             if not hasattr(function, "maker"):
                 raise WrongTypeError(f"A {kind_of(function)} is not a compiled function. Pass those in a list.")
             updates += [(each.variable, each.update) for each in function.maker.inputs if each.update is not None]
             inputs += [each.variable for each in function.maker.inputs if hasattr(each.variable, "container")]
+            if any(each.update is not None for each in function.maker.inputs):
+                self._arguments += [each for each in function.input_storage if each.required]
         variables = [*(variable for variable, _ in updates), *extra]
         for variable in variables:
             if not hasattr(variable, "container") or as_array(variable).dtype.kind not in "biufc":
                 raise WrongTypeError(f"{variable} can't be saved: it is no shared array or random stream.")
         of_feeds = {each for each in inputs if hasattr(each.tag, "gpuslab_stand_in")}  # which follow from its position
         self._read = list(set(inputs) - set(variables) - of_feeds)
-        self.variables = {**_by_name(variables), **_by_name(small_ones(self._read), _READ)}
+        self.variables = {**_by_name(variables), **_by_name(_small_ones(self._read), _READ)}
         self._updates = updates
         arrays_read = {name: each for name, each in self.variables.items() if name.endswith(_READ) and each.ndim}
         self._first_values = {name: np.array(as_array(each)) for name, each in arrays_read.items()}
         # A state's shape may change with each batch, but the same program makes it in the same shape.
         self.first_shapes = {name: list(as_array(each).shape) for name, each in self.variables.items()}
 
+    def has_unfinished_call(self) -> bool:
+        """Whether a function is running, or was left by an exception: it lets go of its arguments when it returns."""
+        return any(each.storage[0] is not None for each in self._arguments)
+
+    def forget_cut_off_calls(self) -> None:
+        for each in self._arguments:
+            each.storage[0] = None
+
+    def copy_read_variables(self) -> dict[str, np.ndarray]:
+        return {name: np.array(as_array(each)) for name, each in self._to_save().items() if name.endswith(_READ)}
+
+    def checksum(self) -> int:
+        """The CRC-32 of all variables but those that are only read."""
+        checksum = 0
+        for name, variable in self.variables.items():
+            if not name.endswith(_READ):
+                checksum = crc32(np.ravel(as_array(variable)).view(np.uint8).data, checksum)
+        return checksum
+
     def arrays(self, instead: Mapping[str, np.ndarray]) -> Iterable[tuple[str, np.ndarray]]:
-        """One at a time, since each may be a download."""
+        """The names and arrays to save. They come one at a time, since each may be a download."""
         for name, variable in self._to_save().items():
             array = instead[name] if name in instead else as_array(variable)
             # An array that the run leaves alone is the program's data, which its user may correct.
             if name not in self._first_values or array.tobytes() != self._first_values[name].tobytes():
                 yield name, array
 
-    def _to_save(self) -> dict[str, Any]:
-        """A variable that starts small may have been given data since."""
-        small = set(small_ones(self._read))
+    def _to_save(self) -> dict[str, SharedVariable]:
+        """The variables, less those that started small and have been given data since."""
+        small = set(_small_ones(self._read))
         return {name: each for name, each in self.variables.items() if not name.endswith(_READ) or each in small}
 
-    def has_become_data(self, name: str) -> bool:
-        return name.endswith(_READ) and not is_small(self.variables[name])
+    def _has_become_data(self, name: str) -> bool:
+        return name.endswith(_READ) and not _is_small(self.variables[name])
 
-    def require_match(self, saved: Mapping[str, np.ndarray], first_shapes: Mapping[str, Any], where: str) -> None:
-        """A program may gain or lose a variable that is only read, unless that renumbers others of its name."""
+    def require_match(self, saved: Mapping[str, np.ndarray], first_shapes: Mapping[str, list[int]], where: str) -> None:
+        """Refuse another model's arrays.
+
+        A program may gain or lose a variable that is only read, unless that renumbers others of its name.
+        """
         on_both_sides = set(map(_without_number, first_shapes)) & set(map(_without_number, self.variables))
         changes = []
         for name in dict.fromkeys([*saved, *self.variables]):
@@ -65,7 +118,7 @@ class ModelState:
                 continue
             if name not in self.variables:
                 changes.append(f"{name} was {_kind(saved[name])} and is absent")
-            elif not self.has_become_data(name):
+            elif not self._has_become_data(name):
                 now = as_array(self.variables[name])
                 if name not in saved and name not in first_shapes:
                     changes.append(f"{name} was absent and is {_kind(now)}")
@@ -102,7 +155,27 @@ class ModelState:
                 variable.set_value(array, borrow=True)
 
 
-def _by_name(variables: Iterable[Any], ending: str = "") -> dict[str, Any]:
+def _small_ones(variables: Sequence[SharedVariable]) -> list[SharedVariable]:
+    """The small variables, less labels beside large data: restored without it, they would belong to other rows."""
+    large = [_shape(each) for each in variables if not _is_small(each)]
+    lengths = {shape[0] for shape in large if shape}
+    return [each for each in variables if _is_small(each) and not lengths.intersection(_shape(each)[:1])]
+
+
+def _is_small(variable: SharedVariable) -> bool:
+    """Whether it holds a small array. A dataset doesn't, since its container holds no values."""
+    held = variable.container.storage[0]
+    if not hasattr(held, "flags") or np.dtype(held.dtype).kind not in "biufc":  # no array of the host or the device
+        return False
+    return not dataset_of(variable) and 0 < held.size * np.dtype(held.dtype).itemsize <= _MOST_READ_BYTES
+
+
+def _shape(variable: SharedVariable) -> tuple[int, ...]:
+    dataset = dataset_of(variable)
+    return tuple(dataset.view.shape if dataset else getattr(variable.container.storage[0], "shape", ()))
+
+
+def _by_name(variables: Iterable[SharedVariable], ending: str = "") -> dict[str, SharedVariable]:
     seen: collections.Counter[str] = collections.Counter()
     named = {}
     for variable in sorted(dict.fromkeys(variables), key=lambda each: int(each.auto_name.rpartition("_")[2])):
@@ -120,7 +193,8 @@ def _kind(array: np.ndarray) -> str:
     return f"{array.dtype} {array.shape}"
 
 
-def as_array(variable: Any) -> np.ndarray:
+def as_array(variable: SharedVariable) -> np.ndarray:
+    """The variable's value. A `RandomState` becomes its keys and its three numbers, and a `Generator` its JSON."""
     value = variable.get_value(borrow=True)
     if isinstance(value, np.random.RandomState):
         _, keys, *rest = value.get_state()

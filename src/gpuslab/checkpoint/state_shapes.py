@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import TYPE_CHECKING, Sequence
 
 from gpuslab import framework
 
+if TYPE_CHECKING:
+    from gpuslab.framework.for_theano import Variable
 
-def changing_axes(variable: Any, updates: Sequence[tuple[Any, Any]]) -> set[int]:
-    """`updates` are all the model's pairs of a variable and its new value."""
+
+def changing_axes(variable: Variable, updates: Sequence[tuple[Variable, Variable]]) -> set[int]:
+    """The axes whose length can change. `updates` are all the model's pairs of a variable and its new value."""
     fw = framework.fw
     tensors = [(each, new) for each, new in updates if hasattr(each.type, "broadcastable")]
     shape_of = fw.symbolic_shapes([new for _, new in tensors])
-    seen: set[Any] = set()
+    seen: set[object] = set()
 
-    def axis_changes(array: Any, axis: int) -> bool:
+    def axis_changes(array: Variable, axis: int) -> bool:
         if (array, axis) in seen or isinstance(array, fw.Constant):
             return False
         seen.add((array, axis))
@@ -25,7 +28,7 @@ def changing_axes(variable: Any, updates: Sequence[tuple[Any, Any]]) -> set[int]
         # A gradient's shape may be written in terms of the batch, but what is added to a weight has the weight's.
         return any(axis_changes(new, axis) for each, new in tensors if each is array and array not in _alike(new))
 
-    def length_changes(length: Any) -> bool:
+    def length_changes(length: Variable) -> bool:
         if length.owner is None or length in seen:
             return length.owner is None and not isinstance(length, fw.Constant)
         seen.add(length)
@@ -38,7 +41,7 @@ def changing_axes(variable: Any, updates: Sequence[tuple[Any, Any]]) -> set[int]
                 return axis_changes(whole.inputs[0], int(inputs[-1].data) % whole.inputs[0].ndim)
         return not isinstance(op, fw.Shape) and any(map(length_changes, inputs))
 
-    def is_joined(array: Any, axis: int) -> bool:
+    def is_joined(array: Variable, axis: int) -> bool:
         joins = (each.owner for each in _alike(array) if each.owner and isinstance(each.owner.op, fw.Join))
         return any(
             (fw.join_axis(node) or 0) % array.ndim == axis and any(variable in _alike(part) for part in node.inputs)
@@ -52,8 +55,8 @@ def changing_axes(variable: Any, updates: Sequence[tuple[Any, Any]]) -> set[int]
     return set(filter(changes, range(getattr(variable, "ndim", 0))))
 
 
-def _alike(array: Any) -> set[Any]:
-    """It, and the arrays that it is made of element by element."""
+def _alike(array: Variable) -> set[Variable]:
+    """The array, and the arrays that it is made of element by element."""
     fw, found, waiting = framework.fw, set(), [array]
     while waiting:
         found.add(array := waiting.pop())

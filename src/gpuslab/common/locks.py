@@ -6,16 +6,22 @@ import errno
 import fcntl
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # what such a file system answers
 
 
-def file_lock(path: Path, **options: Any) -> Any:
-    """filelock's own stand-in for `flock` is a file that outlives a killed run, and would stop all later ones."""
+def file_lock(path: Path, timeout: float = -1, thread_local: bool = True) -> BaseFileLock | _NoLock:
+    """filelock's lock, or one that does nothing where there is no `flock`.
+
+    filelock's own stand-in is a file that outlives a killed run, and would stop all later ones.
+    """
     from filelock import FileLock
 
-    return FileLock(path, **options) if _has_flock(path.parent) else _NoLock()
+    return FileLock(path, timeout, thread_local=thread_local) if _has_flock(path.parent) else _NoLock()
 
 
 def _has_flock(folder: Path) -> bool:
@@ -23,7 +29,7 @@ def _has_flock(folder: Path) -> bool:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
-        return error.errno not in NO_FLOCK
+        return error.errno not in NO_LOCKS
     finally:
         os.close(descriptor)
     return True

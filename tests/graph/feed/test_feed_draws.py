@@ -117,29 +117,30 @@ def test_a_checkpoint_resumes_exactly(tmp_path, place, saves):
             raise KeyboardInterrupt
 
     run = Run(tmp_path, every_steps=1 if saves == "at each step" else None)
-    with contextlib.suppress(KeyboardInterrupt):
+    is_refused = saves == "after the error" and place.startswith("before")  # a batch is out
+    refusal = pytest.warns(gpuslab.GpuslabWarning, match="No checkpoint") if is_refused else contextlib.nullcontext()
+    with refusal, contextlib.suppress(KeyboardInterrupt):
         try:
             run.finish(stop_at)
         finally:
             if saves == "after the error":
                 run.checkpoint.save()
     resumed = Run(tmp_path)
-    assert resumed.checkpoint.restore()
-    assert resumed.checkpoint.steps == run.checkpoint.steps
+    assert resumed.checkpoint.restore() != is_refused
+    assert resumed.checkpoint.steps == (0 if is_refused else run.checkpoint.steps)
     assert resumed.finish() == Run(tmp_path / "unbroken").finish()
 
 
 @theano_only
-def test_a_write_between_two_calls_of_steps_is_no_obstacle_to_a_save(tmp_path):
+def test_an_interrupt_between_two_calls_of_steps_saves_the_last_step(tmp_path):
     run = Run(tmp_path)
     for i in run.feed.steps(4):
         run.train(i)
         run.checkpoint.step()
-    run.train(i)
     try:
         raise KeyboardInterrupt
     except KeyboardInterrupt:
         run.checkpoint.save()
     resumed = Run(tmp_path)
-    resumed.checkpoint.restore()
+    assert (resumed.checkpoint.restore(), resumed.checkpoint.steps) == (True, 4)
     assert resumed.finish() == Run(tmp_path / "unbroken").finish()

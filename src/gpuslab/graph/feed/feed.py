@@ -54,6 +54,7 @@ class Feed(Epochs[Any]):
     index: fw.TensorVariable
     batch: tuple[fw.TensorVariable, ...]
     slab: tuple[fw.TensorVariable, ...]  # each array's rows of all the batches that `slabs` last gave
+    _at_range_end: Callable[[], None] | None = None  # a checkpoint's, called if the loop comes back from the range
 
     def __new__(cls, *arrays: Any, **options: Any) -> Feed:
         from gpuslab.graph.feed.sequence_feed import SequenceFeed
@@ -147,7 +148,11 @@ class Feed(Epochs[Any]):
             indices = self._hand_out(sys.maxsize)
             return indices, len(indices)
 
-        return self._pass(take)
+        for indices in self._pass(take):
+            self._at_range_end = None
+            yield indices
+            if self._at_range_end:
+                self._at_range_end()
 
     def rows(self, index: int) -> np.ndarray:
         """The dataset's row numbers in this batch."""
