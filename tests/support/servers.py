@@ -2,7 +2,6 @@
 
 import contextlib
 import gzip
-import hashlib
 import http.server
 import json
 import os
@@ -15,6 +14,7 @@ import time
 import urllib.parse
 
 import s3fs
+from isal.isal_zlib import crc32
 
 from gpuslab.sources.storage.remote import retries
 
@@ -33,7 +33,6 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             "/storage/v1/" in name,
         )
         fault = server.fault(name)
-        time.sleep(server.delay)
         server.requests.append((self.command, name))
         server.headers_seen.append(self.headers)
         if fault == "reset":
@@ -62,12 +61,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             body = file.read(stop - start) if self.command == "GET" else b""
         server.sent += len(body)
         if fault == "silence":
-            time.sleep(1)
+            self.rfile.read(1)  # until the client hangs up
         self.close_connection = fault in ("drop", "silence")
         status = 206 if asked and fault != "no ranges" else 200
         headers = {"Content-Range": f"bytes {start}-{stop - 1}/{size}"} if status == 206 else {}
         if "tag" in server.tells:
-            headers["ETag"] = "W/" * ("weak" in server.tells) + f'"{hashlib.md5(path.read_bytes()).hexdigest()}"'
+            headers["ETag"] = "W/" * ("weak" in server.tells) + f'"{crc32(path.read_bytes()):x}"'
         if "time" in server.tells:
             headers["Last-Modified"] = self.date_time_string(path.stat().st_mtime)
         self._answer(status, body[: len(body) // 2] if fault == "drop" else body, stop - start, headers)
@@ -104,7 +103,7 @@ class WebServer(http.server.ThreadingHTTPServer):
         self.absent, self.requests, self.headers_seen = 404, [], []
         self.tells = ""  # of an object: "tag", "weak tag", "time", or several
         self.lead = 0  # of its clock, in seconds
-        self.folder, self.fault, self.delay, self.sent = folder, lambda path: None, 0, 0
+        self.folder, self.fault, self.sent = folder, lambda path: None, 0
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 

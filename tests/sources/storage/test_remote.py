@@ -15,7 +15,6 @@ import zarr
 
 import gpuslab
 from gpuslab import GpuslabError
-from gpuslab.sources.storage.remote import s3_objects
 from tests import support
 from tests.support import FORMATS, assert_same, command_line, run_python, sample, servers, slow
 
@@ -216,32 +215,17 @@ def test_no_credential_is_shown(tmp_path, web, s3_port, monkeypatch, capsys):
     assert "hunter2" not in repr(shown) + notices
 
 
-@pytest.mark.parametrize("format", ["npy", "zarr 2"])
-def test_fsspecs_cache_saves_the_later_epochs(tmp_path, web, format):
-    url = f"simplecache::{web.url}/{FORMATS[format](tmp_path, X).name}"
-    options = {"simplecache": {"cache_storage": str(tmp_path / "cache")}}
-    assert_same(gpuslab.open(url, storage_options=options), X)
-    sent = web.sent
-    assert_same(gpuslab.open(url, storage_options=options), X)
-    assert web.sent == sent > 0
+@pytest.mark.parametrize("cache", ["simplecache", "filecache", "blockcache"])
+def test_fsspecs_caches_are_refused_for_gpuslabs_own(tmp_path, web, cache):
+    with pytest.raises(GpuslabError, match=rf"Leave out '{cache}::'.*configure\(cache=") as caught:
+        gpuslab.open(f"{cache}::{web.url}/{support.write_npy(tmp_path, X).name}?signature=hunter2")
+    assert "hunter2" not in str(caught.value) and not web.requests
 
 
-def test_s3_requests_after_the_first_do_without_s3fs(tmp_path, s3_port, monkeypatch):
-    """With a key that must be quoted for the signature, and across a renewal of what is copied from s3fs."""
+def test_an_s3_key_that_must_be_quoted(tmp_path, s3_port):
     url, options = f"s3://bucket/{tmp_path.name}/ä b+c~d=e&f%20(1).zarr", servers.s3_options(s3_port)
-    s3fs.S3FileSystem(**options).put(str(support.write_zarr2(tmp_path, X, chunks=(2, 5, 4))), url, recursive=True)
-    array, through_s3fs, original = gpuslab.open(url, storage_options=options), [], s3fs.S3FileSystem._call_s3
-
-    async def noting(system, method, *arguments, **named):
-        through_s3fs.extend([named["Key"]] if method == "get_object" else [])
-        return await original(system, method, *arguments, **named)
-
-    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", noting)
-    assert_same(array[:30], X[:30])
-    assert not through_s3fs
-    monkeypatch.setattr(s3_objects, "_SECONDS_A_COPY_LASTS", 0)
-    assert_same(array[30:], X[30:])
-    assert through_s3fs
+    s3fs.S3FileSystem(**options).put(str(support.write_zarr2(tmp_path, X, chunks=(20, 5, 4))), url, recursive=True)
+    assert_same(gpuslab.open(url, storage_options=options), X)
 
 
 def test_an_s3_object_that_fails_its_checksum_is_fetched_again(tmp_path, web, monkeypatch):

@@ -14,13 +14,18 @@ import pytest
 import gpuslab
 from gpuslab import runtime
 from gpuslab.io.workers import Task
-from gpuslab.sources.storage.remote import cached_file, disk_cache
+from gpuslab.sources.storage.remote import disk_cache
+from gpuslab.sources.storage.remote.endpoints import Endpoint
+from gpuslab.sources.storage.remote.files import BLOCK_BYTES, RemoteFile
+from gpuslab.sources.storage.targets import Targets
+from gpuslab.sources.storage.versions import Versions
 from tests.support import (
     FORMATS,
     assert_same,
     python_command,
     sample,
     servers,
+    slow,
     wait_for_workers,
     write_hdf5,
     write_npy,
@@ -52,6 +57,15 @@ def new_run(folder, size="1GB"):
 
 def entries(folder):
     return list(folder.glob("cache/*/??/*"))
+
+
+def remote_file(url):
+    endpoint = Endpoint(url, None)
+    return RemoteFile(endpoint, endpoint.describe("").version, Versions())
+
+
+def targets_in(out):
+    return Targets(out.ctypes.data + np.arange(len(out)) * out.strides[0], out.strides[0])
 
 
 def bytes_sent_for_an_epoch(web, array, expected=X, seed=0):
@@ -147,13 +161,14 @@ def run_epoch(array, expected, **options):
         assert_same(values, expected[rows])
 
 
-@pytest.mark.parametrize("size", ["100MB", "2GB"])
-def test_a_shuffled_epoch_fills_it_with_few_requests(tmp_path, web, large, size):
-    new_run(tmp_path, size)
+def test_a_shuffled_epoch_fills_it_with_few_requests(tmp_path, web, large):
+    new_run(tmp_path, "20MB")
     array = gpuslab.open(f"{web.url}/{write_npy(tmp_path, large).name}")
     web.requests.clear()
     run_epoch(array, large)
-    assert len(web.requests) == 5 and web.sent < large.nbytes + 2**19  # in place of 120
+    assert len(web.requests) == 5 and web.sent < large.nbytes + 2**12  # in place of 120
+    run_epoch(array, large, seed=1)
+    assert len(web.requests) == 5
 
 
 def test_a_peek_takes_the_room_of_its_blocks(tmp_path, web, large):
@@ -161,14 +176,32 @@ def test_a_peek_takes_the_room_of_its_blocks(tmp_path, web, large):
     array = gpuslab.open(f"{web.url}/{write_npy(tmp_path, large).name}")
     for _ in range(2):
         assert_same(array[3000], large[3000])
-        assert web.sent == 2**19 and sum(path.stat().st_size for path in entries(tmp_path)) < 2**20
+        assert web.sent == 2 * BLOCK_BYTES and len(entries(tmp_path)) == 2  # the header's and the row's
 
 
-@pytest.mark.parametrize("part", [{"shard": (0, 8)}, {"rows": np.arange(6000).reshape(-1, 100)[::8].ravel()}])
-def test_a_small_part_is_fetched_by_the_block(tmp_path, web, large, part):
+def test_a_small_part_is_fetched_by_the_block(tmp_path, web, large):
     new_run(tmp_path)
-    run_epoch(gpuslab.open(f"{web.url}/{write_npy(tmp_path, large).name}"), large, window_rows=200, **part)
-    assert web.sent < large.nbytes / 2
+    rows = np.r_[:50, 2000:2050, 4000:4020, 5950:6000]
+    run_epoch(gpuslab.open(f"{web.url}/{write_npy(tmp_path, large).name}"), large, window_rows=100, rows=rows)
+    blocks = {(128 + row * large[0].nbytes + at) // BLOCK_BYTES for row in rows for at in (0, large[0].nbytes - 1)}
+    assert web.sent <= len(blocks) * BLOCK_BYTES < large.nbytes / 2
+
+
+@pytest.mark.parametrize("row_bytes", [4000, BLOCK_BYTES + 4000])
+def test_rows_that_lie_across_blocks(tmp_path, web, large, row_bytes):
+    new_run(tmp_path)
+    path, size = write_npy(tmp_path, large), 3 * BLOCK_BYTES // row_bytes * row_bytes
+    for _ in range(2):
+        out = np.zeros((size // row_bytes, row_bytes), np.uint8)
+        remote_file(f"{web.url}/{path.name}").scatter([(0, len(out), 777)], targets_in(out))
+        assert out.tobytes() == path.read_bytes()[777 : 777 + size]
+        assert web.sent == 4 * BLOCK_BYTES
+
+
+def test_files_that_fit_only_one_at_a_time_are_not_both_scattered(tmp_path, web, large):
+    new_run(tmp_path, "30MB")
+    files = [remote_file(f"{web.url}/{write_npy(tmp_path, large).name}?copy={number}") for number in range(2)]
+    assert [file.prepare_scatter(0, file.size, file.size) for file in files * 2] == [True, False] * 2
 
 
 def test_data_past_its_size_is_fetched_side_by_side(tmp_path, web, large):
@@ -187,21 +220,22 @@ def test_data_past_its_size_is_fetched_side_by_side(tmp_path, web, large):
 
     web.fault = await_sixteen
     run_epoch(array, large)
-    assert large.nbytes < web.sent < 3 * large.nbytes  # each read is rounded to the cache's blocks, and no further
+    assert web.sent < 1.5 * large.nbytes  # what can't be kept isn't rounded to blocks
     assert sum(path.stat().st_size for path in entries(tmp_path)) <= 70e6
 
 
-def test_a_failure_ends_the_fetching(tmp_path, web, large, monkeypatch):
+def test_a_cancelled_scatter_ends_its_fetching(tmp_path, web, large):
     new_run(tmp_path)
-    gpuslab.configure(threads=2)  # both begin on the first window; a later one's failure would wait for its turn
-    monkeypatch.setattr(cached_file, "_STRETCH_BYTES", ())  # so that a job makes many short requests
-    array = gpuslab.open(f"{web.url}/{write_npy(tmp_path, large).name}")
-    count = itertools.count()
-    web.fault = lambda path: time.sleep(0.2) if next(count) else 400
-    with pytest.raises(gpuslab.GpuslabError, match="400"):
-        run_epoch(array, large)
+    file, out = remote_file(f"{web.url}/{write_npy(tmp_path, large).name}"), np.empty_like(large)
+    has_asked, is_cancelled = threading.Event(), threading.Event()
+    web.requests.clear()
+    web.fault = lambda path: has_asked.set() or (None if is_cancelled.wait(60) else 400)
+    task = Task([lambda: file.scatter([(0, len(out), 0)], targets_in(out))], remote=True)
+    assert has_asked.wait(60)
+    task.cancel()
+    is_cancelled.set()
     wait_for_workers()
-    assert next(count) < 36  # of 72
+    assert len(web.requests) == 1  # of 5
 
 
 def test_an_object_that_is_replaced_for_one_request(tmp_path, web, large):
@@ -242,8 +276,8 @@ def test_a_cancelled_read_stops_waiting_for_the_lock(tmp_path, web, monkeypatch)
         task.cancel()
         with pytest.raises(CancelledError):
             task.wait()
-    assert not disk_cache.disk_cache().is_failing  # as it is after a wait to the end
     assert_same(array, X)
+    assert len(entries(tmp_path)) == 24  # a wait to the end would have stopped the writing
 
 
 def test_an_object_that_is_replaced_while_it_fills(tmp_path, web, large):
@@ -264,12 +298,12 @@ def damage(path, random):
             path.unlink()
         elif kind == 1:
             file.truncate(random.integers(size + 1))
-        else:  # in the header and the checksums, or anywhere
+        else:  # in the header, or anywhere
             file.seek(random.integers(200 if kind == 2 else size + 1))
             file.write(random.bytes(3))
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, 1, *map(slow, range(2, 6))])
 def test_drawn_reads_between_drawn_damage(tmp_path, web, large, seed):
     random, size = np.random.default_rng(seed), ["9MB", "100MB", "2GB"][seed % 3]
     url = f"{web.url}/{[write_npy, write_hdf5][seed % 2](tmp_path, large).name}"

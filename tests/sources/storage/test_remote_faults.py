@@ -5,12 +5,12 @@ import email.utils
 import itertools
 import os
 import pickle
-import re
 import select
 import shutil
 import signal
 import socket
 import subprocess
+import threading
 import time
 import types
 
@@ -267,19 +267,31 @@ class TestOutages:
                     gpuslab.open(url, storage_options=options)
         assert clock.now == 0
 
-    def test_many_threads_give_one_notice_and_end_on_close(self, bucket, web, monkeypatch, capsys):
+    def test_many_threads_give_one_notice_and_end_on_cancel(self, bucket, web, monkeypatch, capsys):
         servers.hurry_retries(monkeypatch, patience=3600)
-        path = support.write_zarr2(bucket, np.ones((64, 2**17)), chunks=(1, 2**17))
-        loader, notices = gpuslab.batches(f"{web.url}/bucket/{path.name}", batch_size=1, shuffle=False), ""
-        web.fault = lambda path: (503, {"Retry-After": 600}, b"") if re.search(r"/[4-6]\d\.0", path) else None
-        with loader:
-            for _ in loader:  # until the reading ahead has met the outage
-                while workers.is_busy() and not (notices := capsys.readouterr().err):
-                    time.sleep(0.001)
-                if notices:
-                    break
+        array = gpuslab.open(f"{web.url}/bucket/{WRITERS['zarr 2'](bucket, X).name}")
+        web.fault = lambda path: (503, {"Retry-After": 600}, b"")
+        pausing, sleep = threading.Semaphore(0), retries.cancellation.sleep
+        monkeypatch.setattr(retries.cancellation, "sleep", lambda seconds: pausing.release() or sleep(seconds))
+        tasks = [workers.Task([lambda row=row: array[row].copy()], remote=True) for row in range(0, 60, 10)]
+        assert all(pausing.acquire(timeout=60) for _ in tasks)
+        for task in tasks:
+            task.cancel()
+        support.wait_for_workers()
+        assert capsys.readouterr().err.count("waiting for") == 1
+
+    def test_closing_a_loader_ends_its_wait(self, bucket, web, monkeypatch):
+        servers.hurry_retries(monkeypatch, patience=3600)
+        path = support.write_zarr2(bucket, np.ones((8, 2**20)), chunks=(1, 2**20))
+        web.fault = lambda path: (503, {"Retry-After": 600}, b"") if path.endswith("/4.0") else None
+        is_pausing, sleep = threading.Event(), retries.cancellation.sleep
+        monkeypatch.setattr(retries.cancellation, "sleep", lambda seconds: is_pausing.set() or sleep(seconds))
+        with gpuslab.batches(f"{web.url}/bucket/{path.name}", batch_size=1, shuffle=False) as loader:
+            batches = iter(loader)
+            for _ in range(4):  # the next is read ahead
+                next(batches)
+            assert is_pausing.wait(60)
         assert support.threads_left() == []
-        assert (notices + capsys.readouterr().err).count("waiting for") == 1
 
     @pytest.mark.parametrize("format", ["zarr 2", slow("npy"), slow("hdf5, gzip"), slow("hdf5, lzf")])
     @pytest.mark.parametrize("rows", ["0", slow(":")])
@@ -324,15 +336,6 @@ class TestOutages:
                 assert child.wait(60) == 0
             finally:
                 child.kill()
-
-    @pytest.mark.parametrize("cache", ["simplecache", "filecache"])
-    @pytest.mark.parametrize("format", ["npy", "zarr 2"])
-    def test_a_cache_keeps_no_download_that_was_cut_off(self, tmp_path, bucket, web, clock, cache, format):
-        gpuslab.configure(threads=1)
-        web.fault = lambda path: "drop" if len(clock.pauses) < 2 and ".z" not in path[-8:] else None
-        url = f"{cache}::{web.url}/bucket/{WRITERS[format](bucket, X).name}"
-        assert_same(gpuslab.open(url, storage_options={cache: {"cache_storage": str(tmp_path / "cache")}}), X)
-        assert len(clock.pauses) == 2
 
 
 class TestForbiddenWhereAbsent:
@@ -403,6 +406,23 @@ def test_only_no_such_key_is_an_absent_chunk(bucket, web, remote, status, name):
             array[20]
 
 
+def test_a_missing_bucket_on_google_is_no_absent_chunk(tmp_path, web):
+    bodies = {"1.0.0": b"No such object: bucket/v2.zarr/1.0.0", "2.0.0": b"The specified bucket does not exist."}
+    web.fault = lambda path: (404, {}, bodies[path[-5:]]) if path[-5:] in bodies else None
+    program = """
+        import sys, gpuslab
+        options = {"token": "anon", "project": "tests", "endpoint_url": sys.argv[1]}
+        array = gpuslab.open(f"gs://bucket/{sys.argv[2]}", storage_options=options)
+        try:
+            print(array[10].any()), print(array[20])
+        except gpuslab.GpuslabError as error:
+            print(error)
+    """
+    name = WRITERS["zarr 2"](tmp_path, X).name
+    absent, missing = support.run_python(program, web.url, name, GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false").splitlines()
+    assert absent == "False" and "NoSuchBucket" in missing
+
+
 def test_ranges_of_a_server_that_compresses(bucket, web):
     web.fault = lambda path: "compresses"
     assert_same(gpuslab.open(f"{web.url}/bucket/{WRITERS['npy'](bucket, X).name}")[[5, 1]], X[[5, 1]])
@@ -446,10 +466,9 @@ class TestPickles:
             "password": (url.replace("://", f"://user:{self.SECRET}@"), None),
             "query": (f"{url}?X-Amz-Signature={self.SECRET}", None),
             "list": ([f"{url}?sig={self.SECRET}"], None),
-            "chain": (f"simplecache::s3://bucket/{name}", {"s3": s3}),
         }
 
-    @pytest.mark.parametrize("kind", ["key", "header", "password", "query", "list", "chain"])
+    @pytest.mark.parametrize("kind", ["key", "header", "password", "query", "list"])
     def test_hold_no_secret(self, tmp_path, bucket, web, kind):
         web.absent, web.tells = 403, "tag"
         gpuslab.configure(cache=tmp_path / "cache")

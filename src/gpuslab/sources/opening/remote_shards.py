@@ -10,29 +10,22 @@ from gpuslab.errors import MissingFileError
 from gpuslab.sources.names import in_natural_order
 from gpuslab.sources.opening.stored import file_or_store, one_kind_of_shards, starts_as_arrays
 from gpuslab.sources.options import Options
+from gpuslab.sources.storage.files import File
 from gpuslab.sources.storage.remote.endpoints import Endpoint
-from gpuslab.sources.storage.remote.objects import RemoteFile
 from gpuslab.sources.storage.versions import Versions
 
 
 def shards_behind(url: str, storage_options: Mapping[str, Any] | None) -> list[str]:
     """The shards under a URL that names neither a file nor a store. Empty where nothing matches, or can be listed."""
-    if re.search(r"https?://|\?", url) or "::" in url.partition("://")[0]:
+    if re.search(r"https?://|\?", url):
         return []
-    endpoint, is_pattern = Endpoint(url, storage_options), bool(re.search(r"[*[]", url))
-
-    def listed(system: Any, path: str) -> list[str]:
-        system.invalidate_cache()
-        found = system.glob(path) if is_pattern else system.ls(path, detail=False)
-        whole, path = url.rstrip("/"), path.rstrip("/")
-        before = whole[: -len(path)] if path and whole.endswith(path) else f"{url.partition('://')[0]}://"
-        return [before + name for name in {each.rstrip("/") for each in found} - {path}]
 
     def holds_arrays(each: str) -> bool:
         with contextlib.suppress(MissingFileError):
             stored = file_or_store(each, Options(storage_options=storage_options), Versions())
-            return not isinstance(stored, RemoteFile) or starts_as_arrays(stored)
+            return not isinstance(stored, File) or starts_as_arrays(stored)
         return False
 
-    urls = endpoint.ask("", listed) or []
+    endpoint, is_pattern = Endpoint(url, storage_options), bool(re.search(r"[*[]", url))
+    urls = endpoint.ask("", lambda client: client.urls(is_pattern)) or []
     return in_natural_order(urls) if is_pattern or not urls else one_kind_of_shards(endpoint.name, urls, holds_arrays)

@@ -1,35 +1,38 @@
-"""Telling a stored array's format by its content, and opening it."""
+"""The way from a path or a URL to its file or store, and from that to a source of the format that it holds."""
 
 from __future__ import annotations
 
+import contextlib
 import os
-from typing import Any, Callable, Iterator
+from typing import TYPE_CHECKING, Callable, Iterator
 
-from gpuslab.errors import UnreadableError
+from gpuslab.errors import DeniedError, MissingFileError, UnreadableError
 from gpuslab.sources.formats import npy
 from gpuslab.sources.names import in_natural_order, is_url
 from gpuslab.sources.opening.file_notes import FileNotes
 from gpuslab.sources.opening.refusals import refusal, zip_refusal
 from gpuslab.sources.options import Opened, Options
+from gpuslab.sources.protocol import Source
 from gpuslab.sources.storage.files import File, OpenFile
 from gpuslab.sources.storage.magic import NPY_MAGIC, ZARR_METADATA, ZIP_MAGICS, is_hdf5, is_zarr
 from gpuslab.sources.storage.versions import Versions
+
+if TYPE_CHECKING:
+    from gpuslab.sources.formats.zarr.stores import Store
 
 ENTRY_POINTS = "gpuslab.formats"
 _HEAD_BYTES = 4096
 
 
 def open_stored(path: str, options: Options, versions: Versions, remarks: FileNotes) -> Opened:
-    """If `versions` has seen the path before, it must hold the same data."""
+    """The array at a path or a URL. If `versions` has seen the path before, it must hold the same data."""
     stored = file_or_store(path, options, versions)
     return _open_file(stored, options, remarks) if isinstance(stored, File) else _open_store(stored, options)
 
 
-def file_or_store(path: str, options: Options, versions: Versions) -> Any:
+def file_or_store(path: str, options: Options, versions: Versions) -> File | Store:
     if is_url(path):
-        from gpuslab.sources.storage.remote.objects import open_url
-
-        return open_url(path, options.storage_options, versions)
+        return _at_url(path, options, versions)
     if os.path.isdir(path):
         from gpuslab.sources.formats.zarr.stores import Folder
 
@@ -39,7 +42,31 @@ def file_or_store(path: str, options: Options, versions: Versions) -> Any:
     raise UnreadableError(f"{path} is a pipe or a device, and rows are read out of order. Save it to a file.")
 
 
-def _open_store(store: Any, options: Options) -> Opened:
+def _at_url(url: str, options: Options, versions: Versions) -> File | Store:
+    from gpuslab.sources.formats.zarr.remote_store import RemoteStore
+    from gpuslab.sources.storage.remote.endpoints import Endpoint
+    from gpuslab.sources.storage.remote.files import RemoteFile
+
+    endpoint = Endpoint(url, options.storage_options)
+    store, found, denial = RemoteStore(endpoint, versions), None, None
+    if endpoint.is_in_a_bucket and endpoint.name.endswith(".zarr"):  # to see that it is a folder takes two requests
+        with contextlib.suppress(DeniedError):
+            if store.open():
+                return store
+    try:
+        found = endpoint.describe("")
+    except DeniedError as error:  # a server may forbid a folder, and serve what is in it
+        denial = error
+    if (found is None or found.may_be_a_folder) and store.open():
+        return store
+    if found is None or not found.is_file:
+        raise denial or MissingFileError(
+            f"{endpoint.name} is neither a file nor a Zarr store (404). Check the URL; shards over HTTP need a list."
+        )
+    return RemoteFile(endpoint, found.version, versions)
+
+
+def _open_store(store: Store, options: Options) -> Opened:
     from gpuslab.sources.formats.zarr.array import open_zarr
 
     options.refuse("split stored_dtype shape offset", f"{store.name} is a Zarr store")
@@ -86,7 +113,7 @@ def _open_zip(file: File, options: Options, remarks: FileNotes) -> Opened:
     return open_npz(archive, options.key, remarks)
 
 
-def _plug_ins() -> Iterator[Callable[[str, str | None], Any]]:
+def _plug_ins() -> Iterator[Callable[[str, str | None], Source | None]]:
     import importlib.metadata
 
     for distribution in importlib.metadata.distributions():

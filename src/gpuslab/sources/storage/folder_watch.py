@@ -1,4 +1,4 @@
-"""Telling whether the chunks of a Zarr array in a local folder are those that were there when it was opened."""
+"""The check that the chunks of a Zarr array in a local folder are those that were there when it was opened."""
 
 from __future__ import annotations
 
@@ -8,13 +8,11 @@ import os
 import time
 from typing import Callable
 
-from isal import isal_zlib
-
-from gpuslab.sources.storage.versions import FileVersion, Versions, changed, perhaps_changed
+from gpuslab.sources.storage.versions import ABSENT, FileVersion, Opening, Versions, changed, perhaps_changed
 
 _MOST_LISTED = 20_000
 _SECONDS_TO_LIST = 1  # for a whole dataset, since a cluster's file system may need a request for each file
-_ABSENT, _DAMAGED = (), "damaged"
+_DAMAGED = FileVersion(tag=-2)  # stands for a chunk that may be replaced
 
 Status = Callable[[str], os.stat_result]  # of a key
 
@@ -28,17 +26,22 @@ class FolderWatch:
     def __init__(self, store: str, metadata_key: str, versions: Versions) -> None:
         self.prefix = metadata_key[: metadata_key.rfind("/") + 1]  # of the array's keys
         self._store, self._versions = store, versions
-        self._opened_at: float = time.time_ns()
-        listed: dict[str, os.stat_result] = {}
-        started = time.monotonic()
+        if (name := f"{store}/{metadata_key}") not in versions.openings:
+            versions.openings[name] = self._note_chunks()
+        self._opened_at, self._noted_all = versions.openings[name]
+
+    def _note_chunks(self) -> Opening:
+        store, versions = self._store, self._versions
+        opened_at, started = time.time_ns(), time.monotonic()
         deadline = started + _SECONDS_TO_LIST - versions.seconds_listed
-        self._is_complete = False
+        listed: dict[str, os.stat_result] = {}
+        noted_all = False
         with contextlib.suppress(OSError):  # a folder that may not be listed, or a link to nothing
-            self._is_complete = self._list(listed, deadline)
+            noted_all = self._list(listed, deadline)
         newest = max(status.st_ctime_ns for status in [os.stat(f"{store}/{self.prefix}"), *listed.values()])
-        self._opened_at = math.inf if newest > time.time_ns() else self._opened_at  # the server's clock is ahead
+        is_clock_ahead = newest > time.time_ns()  # a file server's, whose times then tell nothing
         nbytes = sum(status.st_size for status in listed.values())
-        is_small = self._is_complete and nbytes <= versions.checksum_bytes // 2
+        is_small = noted_all and nbytes <= versions.checksum_bytes // 2
         for key, status in listed.items():
             version = FileVersion.of(status)
             if is_small and time.monotonic() < deadline:
@@ -46,9 +49,10 @@ class FolderWatch:
                     version = FileVersion.with_checksum(file.fileno(), versions)
             versions.remember(store, key, version)
         versions.seconds_listed += time.monotonic() - started
+        return Opening(math.inf if is_clock_ahead else opened_at, noted_all)
 
     def _list(self, listed: dict[str, os.stat_result], deadline: float) -> bool:
-        """Whether that was all."""
+        """Put the status of the array's files into `listed`, and give whether those were all."""
         prefixes, room = [self.prefix], _MOST_LISTED - len(self._versions)
         while prefixes:
             with os.scandir(f"{self._store}/{(prefix := prefixes.pop())}") as entries:
@@ -62,19 +66,19 @@ class FolderWatch:
         return True
 
     def check(self, key: str, descriptor: int, data: bytes, status_of: Status) -> None:
-        """After `data` was read from this descriptor."""
+        """Raise if the chunk has changed. Call it after `data` was read from this descriptor."""
         status, known = os.fstat(descriptor), self._versions.recall(self._store, key)
-        if known == _ABSENT or (known is None and self._is_complete):
+        if known is ABSENT or (known is None and self._noted_all):
             raise changed(key, "created")
         if known is None:
             self._judge_by_times(key, status_of)
             version = FileVersion.of(status)
-        elif known == _DAMAGED:
+        elif known is _DAMAGED:
             version = FileVersion.of(status)
         else:
             version = known if known.describes(status) else known.confirmed(descriptor, f"{self._store}/{key}")
         if not version.is_whole and len(data) == version.size and self._versions.has_room_for(self._store, key):
-            version = version._replace(checksum=isal_zlib.crc32(data), is_whole=True)
+            version = version.with_contents(data)
         if version is not known:
             self._versions.remember(self._store, key, version)
 
@@ -83,14 +87,14 @@ class FolderWatch:
 
     def check_absent(self, key: str, status_of: Status) -> None:
         known = self._versions.recall(self._store, key)
-        if known:
+        if known is not None and known is not ABSENT:
             raise changed(key, "deleted")
-        if known is None and not self._is_complete:
+        if known is None and not self._noted_all:
             self._judge_by_times(key, status_of)
-            self._versions.remember(self._store, key, _ABSENT)
+            self._versions.remember(self._store, key, ABSENT)
 
     def _judge_by_times(self, key: str, status_of: Status) -> None:
-        """The chunk's own, or its folder's if it is absent. A folder between it and the array may be another, too."""
+        """Raise if the chunk, or a folder between it and the array, has a time after the opening."""
         path, is_nearest, is_in_doubt = key, True, False
         while is_nearest or len(path) > len(self.prefix):
             try:

@@ -1,4 +1,4 @@
-"""Where a Zarr store's keys lie: in a folder or in a zip file. `remote` has the third kind."""
+"""Where a Zarr store's keys lie: in a folder or in a zip file. `remote_store` has the third kind."""
 
 from __future__ import annotations
 
@@ -10,15 +10,17 @@ from typing import Callable, Iterator, Protocol
 
 from gpuslab.sources.storage.folder_watch import FolderWatch
 from gpuslab.sources.storage.magic import ZARR_METADATA
-from gpuslab.sources.storage.versions import Versions
+from gpuslab.sources.storage.versions import FileVersion, Versions
 from gpuslab.sources.storage.zips import Archive
 
 
 class Store(Protocol):
+    """The bytes of a Zarr store, by key."""
+
     name: str
 
     def read(self, key: str, start: int = 0, count: int | None = None) -> bytes | None:
-        """None only where the key is certainly absent. A negative `start` counts from the end.
+        """The key's bytes, or None where it is certainly absent. A negative `start` counts from the end.
 
         Raises for a chunk that has changed, vanished or appeared since it was first seen.
         """
@@ -28,8 +30,8 @@ class Store(Protocol):
     def children(self, key: str) -> list[str]:
         """The names of the folders directly under this key, as far as they can be listed."""
 
-    def version(self, key: str) -> object:
-        """Changes if the store is replaced. Raises if it is gone."""
+    def version(self, key: str) -> FileVersion | None:
+        """The version of an array's metadata, which changes if the array is replaced. Raises if it is gone."""
 
 
 def joined(*parts: str) -> str:
@@ -104,22 +106,20 @@ class Folder:
             os.close(descriptor)
 
     def keys_under(self, key: str, depth: int) -> Iterator[str]:
-        """What lies exactly `depth` levels under this key, relative to it."""
+        """The keys that lie exactly `depth` levels under this key, relative to it."""
         top = joined(self.name, key)
         return (os.path.relpath(path, top) for path in glob.iglob(glob.escape(top) + "/*" * depth))
 
-    def version(self, key: str) -> object:
+    def version(self, key: str) -> FileVersion:
         if key not in self._watches and not self._may_change:
-            known, path = self._versions.files, f"{self.name}/{key}"
-            if path not in known:
-                known[path] = FolderWatch(self.name, key, self._versions)
-            self._read(key, 0, None, known[path])  # a shard that is opened again must have the same metadata
-            self._watches = {**self._watches, key: known[path]}
+            watch = FolderWatch(self.name, key, self._versions)
+            self._read(key, 0, None, watch)  # a shard that is opened again must have the same metadata
+            self._watches = {**self._watches, key: watch}
         try:
             status = os.stat(f"{self.name}/{key}")
         except FileNotFoundError:
             status = self._status(key)
-        return status.st_ino, status.st_size, status.st_mtime_ns
+        return FileVersion(status.st_ino, status.st_size, status.st_mtime_ns)  # without the ctime, which chmod moves
 
 
 def _part(descriptor: int, start: int, count: int | None) -> bytes:
@@ -129,6 +129,8 @@ def _part(descriptor: int, start: int, count: int | None) -> bytes:
 
 
 class Zipped:
+    """A store in a zip file."""
+
     def __init__(self, archive: Archive) -> None:
         self.name, self._archive = archive.file.path, archive
         self._folders = {tuple(name.split("/")[:-1]) for name in archive.members}
@@ -148,11 +150,12 @@ class Zipped:
         names = (name[len(top) :] for name in self._archive.members if name.startswith(top))
         return (name for name in names if name.count("/") == depth - 1)
 
-    def version(self, key: str) -> object:
+    def version(self, key: str) -> None:
+        """None, since the zip file has one version for all its members, and checks it itself."""
         self._archive.file.require_unchanged()
-        return None
 
 
 def names_under(paths: set[tuple[str, ...]], key: str) -> list[str]:
+    """The names directly under this key, among paths that are split at their slashes."""
     above = tuple(filter(None, key.split("/")))
     return list({path[len(above)] for path in paths if path[: len(above)] == above and path != above})

@@ -1,1 +1,1 @@
-"""Objects behind a URL: their clients, their versions, and the disk cache."""
+"""Files behind a URL: their clients, the failures and retries of requests, and the disk cache."""

@@ -1,150 +1,239 @@
-"""fsspec's clients, set up to leave retries to gpuslab and to show the headers that fsspec drops."""
+"""fsspec's file systems, set up to leave retries to gpuslab and to show the headers that fsspec drops.
+
+obstore takes less CPU time. But it gives a response's status and code only in the text of its error, so a missing
+bucket would read as an absent chunk, and it knows neither s3fs's options nor AWS's profiles.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import contextvars
+import datetime
+import email.utils
 import functools
-import os
-from typing import Any, Iterator, Mapping
+import hashlib
+import re
+from typing import TYPE_CHECKING, Any, Iterator, Mapping, NamedTuple
 
-from gpuslab.sources.storage.remote.replies import (
-    BusyError,
-    NamedError,
-    RefusedError,
-    current_reply,
-    may_pass,
-    raise_if_named,
-)
+from gpuslab.sources.storage.remote.failures import RefusedError, StatusError, code_in
+from gpuslab.sources.storage.versions import FileVersion
 
-SHOW_HEADERS = ("http", "https", "s3", "s3a", "gs", "gcs")  # protocols
+if TYPE_CHECKING:
+    import aiohttp
+    from botocore.awsrequest import AWSResponse
+
+HTTP, S3, GOOGLE = ("http", "https"), ("s3", "s3a"), ("gs", "gcs")  # the protocols whose headers are shown
 _SECONDS_TO_ANSWER = 30
 _ENCODING_HEADERS = ("content-encoding", "x-goog-stored-content-encoding")
+_IGNORES_RANGES = "the server ignores Range requests. Download the file, or use another server"
+# Fields of fsspec's `info`, of which the first that is there counts. Google's etag and `created` also move when an
+# object's rights change.
+_TAGS = ("generation", "ETag", "etag", "sha", "blob_id", "Content-MD5", "Digest")
+_TIMES = (
+    *("mtime", "LastModified", "Last-Modified", "last_modified", "modificationTime", "modified", "modify"),
+    *("updated", "date_time", "created"),
+)
 
 
-def connect(url: str, options: dict[str, Any]) -> tuple[Any, str]:
-    """A file system, and the URL's path in it."""
-    import fsspec
+class Description(NamedTuple):
+    """What a server says of a key, without its bytes."""
 
-    *layers, protocol = url.partition("://")[0].split("::")
-    own = _with_defaults(protocol, dict(options.get(protocol, {}) if layers else options))
-    system, root = fsspec.core.url_to_fs(url, **({**options, protocol: own} if layers else own))
-    if protocol in ("s3", "s3a"):
-        _behind_cache(system).retries = 1
-        system = system if layers else _s3_objects(system, os.getpid())
-    return system, root
+    version: FileVersion
+    is_file: bool
+    may_be_a_folder: bool  # a web server shows one as a page, and a bucket may mark it with an empty file
 
 
-@functools.lru_cache(16)  # shards share their connections, as they share fsspec's client
-def _s3_objects(system: Any, process: int) -> Any:
-    from gpuslab.sources.storage.remote.s3_objects import S3Objects
+class Fetched(NamedTuple):
+    """Some bytes, and the version that their own response showed."""
 
-    return S3Objects(system)
-
-
-def _is_cache(system: Any) -> bool:
-    return hasattr(system, "hash_name")
+    data: bytes
+    version: FileVersion | None
+    is_encoded: bool  # they came compressed, so the server's size of the object isn't theirs
 
 
-def _behind_cache(system: Any) -> Any:
-    return system.fs if _is_cache(system) else system
+class Client:
+    """One attempt at each kind of request, for a URL and the keys under it. Call them within `listening`.
+
+    The key "" is the URL itself.
+    """
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        import fsspec
+
+        self._url, self._protocol = url, url.partition("://")[0]
+        self._system, self._root = fsspec.core.url_to_fs(url, **_with_defaults(self._protocol, options))
+        if self._protocol in S3:
+            self._system.retries = 1
+            self._system.connect().meta.events.register("after-call.s3", _note_s3_response, unique_id="gpuslab")
+
+    def _path(self, key: str) -> str:
+        base, mark, query = self._root.partition("?")
+        return f"{base.rstrip('/')}/{key}{mark}{query}" if key else self._root
+
+    def fetch(self, key: str, start: int = 0, count: int | None = None) -> Fetched:
+        """All of an object, or `count` bytes from `start`. Those are fewer only where it ends."""
+        span = {} if count is None else {"start": start, "end": start + count}
+        data = self._system.cat_file(self._path(key), **span)
+        headers = _reply.get().headers
+        if count is not None and len(data) > count:
+            raise RefusedError(_IGNORES_RANGES)
+        if count is not None and len(data) < count and start + len(data) < self.describe(key).version.size:
+            raise OSError(f"{len(data):,} bytes came in place of {count:,}")
+        return Fetched(data, _version_in_headers(headers) if headers else None, _is_encoded(headers))
+
+    def describe(self, key: str) -> Description:
+        info = self._info(key)
+        tag, time = (next((info[name] for name in names if info.get(name)), None) for names in (_TAGS, _TIMES))
+        is_file = info["type"] == "file"
+        may_be_a_folder = not is_file or not info["size"] or info.get("mimetype") == "text/html"
+        return Description(_version(info.get("size"), tag, time), is_file, may_be_a_folder)
+
+    def _info(self, key: str) -> Mapping[str, Any]:
+        self._system.invalidate_cache()  # of listings, from which `info` would answer
+        try:
+            return self._system.info(self._path(key))
+        except FileNotFoundError as error:
+            if self._protocol not in HTTP or error.__cause__ is None:
+                raise
+            cause = error.__cause__  # fsspec's HTTP client calls every failure a missing file
+        raise cause
+
+    def folders(self, key: str) -> list[str]:
+        """The names of the folders directly under this key."""
+        entries = self._system.ls(self._path(key), detail=True)
+        return [each["name"].rstrip("/").rpartition("/")[2] for each in entries if each["type"] == "directory"]
+
+    def urls(self, is_pattern: bool) -> list[str]:
+        """The URLs that match the client's own, or that lie directly under it."""
+        self._system.invalidate_cache()
+        found = self._system.glob(self._root) if is_pattern else self._system.ls(self._root, detail=False)
+        url, path = self._url.rstrip("/"), self._root.rstrip("/")
+        before = url[: -len(path)] if path and url.endswith(path) else f"{self._protocol}://"
+        return [before + name for name in {each.rstrip("/") for each in found} - {path}]
 
 
-def fresh_info(system: Any, path: str) -> dict[str, Any]:
-    system = _behind_cache(system)
-    system.invalidate_cache()  # of listings, from which `info` would answer
-    return system.info(path)
+def _version_in_headers(headers: Mapping[str, str]) -> FileVersion:
+    size = headers.get("content-range", "").rpartition("/")[2]
+    tag = headers.get("x-goog-generation") or headers.get("etag")
+    return _version(int(size) if size.isdecimal() else None, tag, headers.get("last-modified"))
 
 
-@contextlib.contextmanager
-def discarding_partial_download(system: Any, path: str) -> Iterator[None]:
-    """fsspec's caches would take what is left of a download that was cut off for the whole object."""
-    cached = os.path.join(system.storage[-1], system.hash_name(path)) if _is_cache(system) else ""
-    is_new = cached and not os.path.exists(cached)
-    try:
-        yield
-    except BaseException:
-        if is_new and os.path.exists(cached):
-            os.remove(cached)
-        raise
+def _version(size: int | None, tag: object, time: object) -> FileVersion:
+    if isinstance(time, datetime.datetime):
+        time = time.timestamp()
+    elif isinstance(time, str):
+        time = seconds_of(time) or time
+    bare = re.sub(r'^W/|(-gzip|-br|-zstd)?"', "", str(tag or ""))  # a server that compresses a response marks its tag
+    revision = None if str(tag).startswith("W/") else _digest(bare)
+    size = -1 if size is None else size
+    if isinstance(time, (int, float)):
+        return FileVersion(_digest(bare), size, round(time * 1e9), revision)
+    return FileVersion(_digest(bare + str(time or "")), size, None, revision)  # such a time can only be compared
 
 
-def _with_defaults(protocol: str, own: dict[str, Any]) -> dict[str, Any]:
-    if protocol in ("http", "https"):
-        import aiohttp
-
-        timeout = aiohttp.ClientTimeout(sock_connect=_SECONDS_TO_ANSWER, sock_read=_SECONDS_TO_ANSWER)
-        given = own.get("client_kwargs", {})
-        traces = [*given.get("trace_configs", ()), _gate(), _uncompressed_ranges()]
-        hooks = {"raise_for_status": _check_response, "trace_configs": traces}
-        own["client_kwargs"] = {"timeout": timeout, "trust_env": True, **given, **hooks}
-    elif protocol in ("gs", "gcs"):
-        given = own.get("session_kwargs", {})
-        traces = [*given.get("trace_configs", ()), _uncompressed_ranges()]
-        hooks = {"raise_for_status": _note_response, "trace_configs": traces}
-        own["session_kwargs"] = {"trust_env": True, **given, **hooks}
-    elif protocol in ("s3", "s3a"):
-        defaults = {"max_pool_connections": 128, "retries": {"total_max_attempts": 1}}
-        own["config_kwargs"] = {**defaults, **own.get("config_kwargs", {})}
-        own.setdefault("max_concurrency", 1)  # or it asks for each object's size first
-    return own
+def _digest(text: str) -> int | None:
+    """A hash that is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") if text else None
 
 
-def is_encoded(headers: Mapping[str, str]) -> bool:
-    """Whether the body is compressed on its way or in the bucket, so that its size isn't the object's."""
+def seconds_of(date: str | None) -> float | None:
+    """An HTTP date as a Unix time."""
+    parts = email.utils.parsedate_tz(date or "")
+    with contextlib.suppress(OverflowError, ValueError):
+        return email.utils.mktime_tz(parts) if parts else None
+    return None
+
+
+def _is_encoded(headers: Mapping[str, str]) -> bool:
     return any(headers.get(name, "identity") not in ("", "identity") for name in _ENCODING_HEADERS)
 
 
-async def _note_response(response: Any) -> None:
-    reply = current_reply()
+class Reply:
+    """The last response to the calls within `listening`."""
+
+    headers: Mapping[str, str] = {}  # whose names ignore case
+    pause: StatusError | None = None  # a response that asked for one
+
+
+# asyncio hands the calling thread's context to the task that runs its request.
+_reply: contextvars.ContextVar[Reply] = contextvars.ContextVar("reply")
+
+
+@contextlib.contextmanager
+def listening() -> Iterator[Reply]:
+    token = _reply.set(Reply())
+    try:
+        yield _reply.get()
+    finally:
+        _reply.reset(token)
+
+
+def _with_defaults(protocol: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's options, with gpuslab's defaults and hooks."""
+    if protocol in HTTP:
+        import aiohttp
+
+        timeout = aiohttp.ClientTimeout(sock_connect=_SECONDS_TO_ANSWER, sock_read=_SECONDS_TO_ANSWER)
+        session = _session_options({"timeout": timeout, **options.get("client_kwargs", {})})
+        return {**options, "client_kwargs": {**session, "raise_for_status": _check_http_response}}
+    if protocol in GOOGLE:
+        session = _session_options(options.get("session_kwargs", {}))
+        return {**options, "session_kwargs": {**session, "raise_for_status": _check_response}}
+    if protocol in S3:
+        config = {"max_pool_connections": 128, "retries": {"total_max_attempts": 1}, **options.get("config_kwargs", {})}
+        # With more concurrency, s3fs asks for each object's size first.
+        return {"max_concurrency": 1, **options, "config_kwargs": config}
+    return dict(options)
+
+
+def _session_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {"trust_env": True, **given, "trace_configs": [*given.get("trace_configs", ()), _trace()]}
+
+
+@functools.lru_cache(None)  # fsspec shares a file system between equal options only
+def _trace() -> aiohttp.TraceConfig:
+    import aiohttp
+
+    trace = aiohttp.TraceConfig()
+    trace.on_request_start.append(_before_request)
+    return trace
+
+
+async def _before_request(session: object, context: object, request: aiohttp.TraceRequestStartParams) -> None:
+    if pause := _reply.get(Reply()).pause:  # fsspec sends a GET right after a failed HEAD
+        raise pause
+    if "Range" in request.headers:  # a server that compresses ignores the range, or takes it from the compressed bytes
+        request.headers["Accept-Encoding"] = "identity"
+
+
+def _note_s3_response(http_response: AWSResponse, **_: object) -> None:
+    _reply.get(Reply()).headers = http_response.headers
+
+
+async def _check_response(response: aiohttp.ClientResponse) -> None:
+    """Note the headers, and raise for the answers that gcsfs would retry by itself or would blur."""
+    reply, status = _reply.get(Reply()), response.status
     reply.headers = response.headers
-    if may_pass(response.status):
-        response.release()
-        reply.busy = BusyError(response.status, response.headers)
-        raise reply.busy
-    if response.status in (403, 404):
-        raise_if_named(response.status, await response.read())
-    if response.status == 403:  # gcsfs would raise a bare OSError
-        raise NamedError(403, "Forbidden")
-    if "Range" in response.request_info.headers and is_encoded(response.headers) and response.status < 300:
+    if status >= 400:
+        code = code_in(await response.read()) if status in (403, 404) else ""
+        answer = StatusError(status, code, response.headers)
+        if answer.may_pass and "Retry-After" in response.headers:
+            reply.pause = answer
+        if answer.may_pass or code or status == 403:
+            response.release()
+            raise answer
+    elif status < 300 and "Range" in response.request_info.headers and _is_encoded(response.headers):
         response.close()
         raise RefusedError("it is served compressed as a whole, so no part of it can be read. Download it")
 
 
-async def _check_response(response: Any) -> None:
-    """Before the body is read, which would be the whole file if the range is ignored."""
-    await _note_response(response)
-    if response.status == 200 and "Range" in response.request_info.headers:
-        asked = response.request_info.headers["Range"]
-        if not asked.startswith("bytes=0-") or (response.content_length or 2**63) > int(asked[8:]) + 1:
-            response.close()
-            raise RefusedError("the server ignores Range requests. Download the file, or use another server")
+async def _check_http_response(response: aiohttp.ClientResponse) -> None:
+    """Also raise for any other error, and for an ignored range before the whole file is read as its body."""
+    await _check_response(response)
     if response.status >= 400 and response.status != 404:
         response.raise_for_status()
-
-
-@functools.lru_cache(None)  # fsspec shares a client between equal options only
-def _gate() -> Any:
-    """Stops the GET that fsspec sends right after a failed HEAD, where the server has asked for a pause."""
-    import aiohttp
-
-    async def stop_if_busy(*_: Any) -> None:
-        if (busy := current_reply().busy) and "Retry-After" in busy.headers:
-            raise busy
-
-    trace = aiohttp.TraceConfig()
-    trace.on_request_start.append(stop_if_busy)
-    return trace
-
-
-@functools.lru_cache(None)
-def _uncompressed_ranges() -> Any:
-    """A server that may compress its answer ignores the range, or takes it from the compressed bytes."""
-    import aiohttp
-
-    async def ask_for_identity(session: Any, context: Any, request: Any) -> None:
-        if "Range" in request.headers:
-            request.headers["Accept-Encoding"] = "identity"
-
-    trace = aiohttp.TraceConfig()
-    trace.on_request_start.append(ask_for_identity)
-    return trace
+    if response.status == 200 and (asked := response.request_info.headers.get("Range")):
+        is_all_asked_for = asked.startswith("bytes=0-") and (response.content_length or 2**63) <= int(asked[8:]) + 1
+        if not is_all_asked_for:
+            response.close()
+            raise RefusedError(_IGNORES_RANGES)

@@ -1,0 +1,182 @@
+"""A file behind a URL, which is read by ranges, or in blocks through the disk cache."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import weakref
+from functools import partial
+from typing import Callable, Iterator, Sequence
+
+import numpy as np
+
+from gpuslab.common import cancellation, settings
+from gpuslab.common.rows import runs_of
+from gpuslab.common.sizes import MiB
+from gpuslab.errors import UnreadableError
+from gpuslab.sources.storage.files import File
+from gpuslab.sources.storage.remote.disk_cache import HEADER_BYTES, DiskCache
+from gpuslab.sources.storage.remote.endpoints import Endpoint
+from gpuslab.sources.storage.targets import Run, Targets
+from gpuslab.sources.storage.versions import FileVersion, Versions, changed
+
+BLOCK_BYTES = MiB  # smaller ones make a shuffle open more entries, and larger ones make a peek fetch more
+_BLOCKS_AT_ONCE = 4  # that a shuffle fetches in one request, since it will want the others too
+_SAMPLED_BLOCKS = 64
+
+# By process, URL and block. A thread holds one while it fetches that block.
+_fetching: weakref.WeakValueDictionary[tuple[int, str, int], threading.Lock] = weakref.WeakValueDictionary()
+
+
+class RemoteFile(File):
+    """One version of an object. If `versions` has seen the URL before, it must be the same."""
+
+    is_remote = True
+
+    def __init__(self, endpoint: Endpoint, version: FileVersion, versions: Versions) -> None:
+        if version.size < 0:
+            raise UnreadableError(f"The server doesn't tell the size of {endpoint.name}. Download the file.")
+        if versions.files.setdefault(endpoint.url, version).contradicts(version):
+            raise changed(endpoint.name, "replaced")
+        self._endpoint, self.path, self.size, self._version = endpoint, endpoint.name, version.size, version
+        # Tokens for the latest fetch that didn't show the object's version, and for the latest that was checked since.
+        self._doubtful = self._checked = object()
+        self._shows_its_version = False  # whether a response has, in the terms in which it was opened
+
+    def read(self, offset: int, count: int) -> bytes:
+        count = max(0, min(count, self.size - offset))
+        return self._fetch(offset, count) if count and self._cache() is None else super().read(offset, count)
+
+    def read_into(self, buffer: memoryview, offset: int, blocks_at_once: int = 1) -> None:
+        stop = offset + len(buffer)
+        if stop > self.size:
+            raise OSError(f"the file is truncated: it ends before byte {stop:,}")
+        absent: Sequence[int] = _blocks_of(offset, stop) if buffer else ()
+        if absent and (cache := self._cache()) and (absent := self._read_cached(cache, absent, buffer, offset)):
+            first, last = absent[0] // blocks_at_once, absent[-1] // blocks_at_once
+            wanted = _blocks_of(0, self.size)[first * blocks_at_once : (last + 1) * blocks_at_once]
+            self._cache_blocks(cache, wanted)
+            absent = self._read_cached(cache, absent, buffer, offset)
+        for start, end in _spans(absent, offset, stop):
+            buffer[start - offset : end - offset] = self._fetch(start, end - start)
+
+    def prepare_scatter(self, start: int, stop: int, wanted_bytes: int) -> bool:
+        """Whether most of these bytes are wanted, and fit the cache: `scatter` fetches them all, on few threads."""
+        if (cache := self._cache()) is None or 2 * wanted_bytes < stop - start:
+            return False
+        blocks = _blocks_of(start, stop)
+        sample = blocks[:: max(1, len(blocks) // _SAMPLED_BLOCKS)]
+        n_absent = sum(not cache.has(self._endpoint.url, number) for number in sample)
+        return cache.admit(self._endpoint.url, stop - start, (stop - start) * n_absent // len(sample))
+
+    def scatter(self, runs: Sequence[Run], targets: Targets) -> None:
+        cache = self._cache()
+        blocks_at_once = _BLOCKS_AT_ONCE
+        if settings.host_memory() < _BLOCKS_AT_ONCE * BLOCK_BYTES * settings.threads(remote=True):
+            blocks_at_once = 1
+        for start, stop, offset in _cut_at_blocks(runs, targets.size):
+            number, within = divmod(offset, BLOCK_BYTES)
+            reader = partial(_scatter_from_entry, targets, start, stop, within)
+            if not (cache and self._read_block(cache, number, reader)):
+                cancellation.check()
+                data = np.empty((stop - start) * targets.size, np.uint8)
+                self.read_into(data.data, offset, blocks_at_once)
+                targets.copy(data, start, stop)
+
+    def require_unchanged(self) -> None:
+        if (doubtful := self._doubtful) is not self._checked:
+            found = self._endpoint.describe("")
+            if found is None or self._version.contradicts(found.version):
+                raise changed(self.path, "replaced" if found else "deleted")
+            self._checked = doubtful
+
+    def _fetch(self, offset: int, count: int) -> bytes:
+        """These bytes from the server. Unless their response shows the version, `require_unchanged` will ask for it."""
+        fetched = self._endpoint.ask("", lambda client: client.fetch("", offset, count))
+        if fetched is None or len(fetched.data) != count:
+            raise UnreadableError(f"{self.path} was deleted or truncated after it was opened.")
+        shown = fetched.version
+        if shown and shown.confirms(self._version):
+            self._shows_its_version = True
+        elif shown and self._shows_its_version and shown.contradicts(self._version):  # it may be put back at once
+            raise UnreadableError(f"{changed(self.path, 'replaced')}.")
+        else:
+            self._doubtful = object()
+        return fetched.data
+
+    def _cache(self) -> DiskCache | None:
+        return self._endpoint.cache_for(self._version)
+
+    def _read_block(self, cache: DiskCache, number: int, reader: Callable[[int, int], bool]) -> bool:
+        return bool(cache.read(self._endpoint.url, number, self._version, reader))
+
+    def _read_cached(self, cache: DiskCache, blocks: Sequence[int], buffer: memoryview, offset: int) -> list[int]:
+        """Fill the parts of `buffer` that lie in these blocks, and give the blocks that aren't cached."""
+        absent = []
+        for number in blocks:
+            origin = number * BLOCK_BYTES - offset
+            part = buffer[max(0, origin) : origin + BLOCK_BYTES]
+            if not self._read_block(cache, number, partial(_read_from_entry, part, max(0, -origin))):
+                absent.append(number)
+        return absent
+
+    def _cache_blocks(self, cache: DiskCache, blocks: range) -> None:
+        """Put these blocks into the cache as far as it has room. Each is fetched once for all threads that want it."""
+        locks = {k: _fetching.setdefault((os.getpid(), self._endpoint.url, k), threading.Lock()) for k in blocks}
+        with contextlib.ExitStack() as held:
+            absent = []
+            for number, lock in locks.items():
+                if lock.acquire(blocking=False):
+                    held.callback(lock.release)
+                    if not self._read_block(cache, number, lambda *_: True):
+                        absent.append(number)
+            for start, stop in _spans(absent, 0, self.size):
+                if cache.make_room(stop - start):
+                    self._cache_span(cache, start, stop)
+        for lock in locks.values():
+            with cancellation.job.awaiting_server(), cancellation.holding(lock):
+                pass
+
+    def _cache_span(self, cache: DiskCache, start: int, stop: int) -> None:
+        data = memoryview(self._fetch(start, stop - start))
+        try:
+            self.require_unchanged()  # or another object's bytes would be kept under this version
+        except UnreadableError:
+            raise
+        except OSError as error:
+            raise UnreadableError(f"{error}.") from None
+        for at in range(0, len(data), BLOCK_BYTES):
+            cache.write(self._endpoint.url, (start + at) // BLOCK_BYTES, self._version, data[at : at + BLOCK_BYTES])
+
+
+def _blocks_of(start: int, stop: int) -> range:
+    """The numbers of the blocks that these bytes lie in."""
+    return range(start // BLOCK_BYTES, -(-stop // BLOCK_BYTES))
+
+
+def _spans(blocks: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int]]:
+    """The start and stop of each run of these blocks, as far as it lies between `start` and `stop`."""
+    for first, last in runs_of(np.array(blocks)) if blocks else ():
+        yield max(start, blocks[first] * BLOCK_BYTES), min(stop, (blocks[last - 1] + 1) * BLOCK_BYTES)
+
+
+def _cut_at_blocks(runs: Sequence[Run], size: int) -> Iterator[Run]:
+    """Runs that each lie in one block, or are a single target that lies across several."""
+    for start, stop, offset in runs:
+        while start < stop:
+            count = min(stop - start, max(1, (BLOCK_BYTES - offset % BLOCK_BYTES) // size))
+            yield start, start + count, offset
+            start, offset = start + count, offset + count * size
+
+
+def _read_from_entry(buffer: memoryview, within: int, descriptor: int, size: int) -> bool:
+    return os.preadv(descriptor, [buffer], HEADER_BYTES + within) == len(buffer)
+
+
+def _scatter_from_entry(targets: Targets, start: int, stop: int, within: int, descriptor: int, size: int) -> bool:
+    """Fill these targets, if they all lie in this entry."""
+    if within + (stop - start) * targets.size > size:
+        return False
+    targets.read(descriptor, start, stop, HEADER_BYTES + within)
+    return True
