@@ -5,7 +5,6 @@ import email.utils
 import itertools
 import os
 import pickle
-import select
 import shutil
 import signal
 import socket
@@ -317,11 +316,12 @@ class TestOutages:
         path = FORMATS[format](bucket, np.zeros((64, 2**17)) + np.arange(64)[:, None])
         program = """
             import sys, gpuslab
-            loader = gpuslab.batches(sys.argv[1], batch_size=1, shuffle=False)
-            for _ in loader:
-                print(flush=True)
-                if not sys.stdin.readline():
-                    break
+            from gpuslab.io.workers import Task
+            array, loader = gpuslab.open(sys.argv[1]), gpuslab.batches(sys.argv[1], batch_size=1, shuffle=False)
+            next(batches := iter(loader))
+            print(flush=True), input()
+            task = Task([lambda: array[63].copy()], remote=True)  # in case the loader has read all that it wants
+            sys.stdin.read()
         """
         command = support.python_command(program, f"{web.url}/bucket/{path.name}")
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
@@ -329,9 +329,8 @@ class TestOutages:
             try:
                 child.stdout.readline()
                 web.fault = lambda path: (503, {"Retry-After": 100}, b"")
-                while not select.select([child.stderr], [], [], 0.3)[0]:
-                    print(file=child.stdin, flush=True)
-                    child.stdout.readline()
+                print(file=child.stdin, flush=True)
+                assert "waiting for" in child.stderr.readline()
                 child.stdin.close()
                 assert child.wait(60) == 0
             finally:
