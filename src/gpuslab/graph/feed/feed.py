@@ -11,17 +11,18 @@ import numpy as np
 
 from gpuslab.array.sequences import Sequences
 from gpuslab.columns.borrowed import are_as_noted
-from gpuslab.common.sizes import Size, format_size
-from gpuslab.device.backends.cpu import DeviceArray, HostArray
+from gpuslab.common.sizes import Size
+from gpuslab.device.backends.cpu import DeviceArray
 from gpuslab.device.ledger import Allowance, ledger
-from gpuslab.device.route import Route, array_of
+from gpuslab.device.route import Route
 from gpuslab.epochs.loop import Epochs
-from gpuslab.errors import RowIndexError, TooLargeError, WrongTypeError
-from gpuslab.framework import choose, fw
+from gpuslab.errors import ArgumentError, RowIndexError, WrongTypeError
+from gpuslab.framework import fw
 from gpuslab.graph.estimate import stand_ins
 from gpuslab.graph.estimate.forecast import forecast
 from gpuslab.graph.feed.index_variable import index_variable
-from gpuslab.graph.feed.input import FeedInput
+from gpuslab.graph.feed.layout import STALE, Layout, RowLayout
+from gpuslab.graph.feed.sequence_layout import SequenceLayout
 from gpuslab.graph.feed.stream import FeedStream
 from gpuslab.graph.variable.cells import count_cells
 from gpuslab.graph.variable.dataset import Dataset
@@ -31,13 +32,11 @@ from gpuslab.graph.variable.shared import DatasetMethods
 from gpuslab.io.prefetcher import Batch
 from gpuslab.io.reads import read_samples
 from gpuslab.io.workers import Task
-from gpuslab.planning.slab_size import SMALL_BATCH_BYTES, batches_per_piece
-from gpuslab.sampling.epoch_sampler import Position
+from gpuslab.planning.slab_size import SMALL_BATCH_BYTES
 
 if TYPE_CHECKING:
     from gpuslab.graph.estimate.report import Estimate
 
-STALE = "This batch index is not in the feed's slab. Use each index inside the loop that gave it; do not collect them."
 _NO_PIECE = (np.empty(0, np.int64), (), ())
 
 
@@ -56,22 +55,10 @@ class Feed(Epochs[Any]):
     slab: tuple[fw.TensorVariable, ...]  # each array's rows of all the batches that `slabs` last gave
     _at_range_end: Callable[[], None] | None = None  # a checkpoint's, called if the loop comes back from the range
 
-    def __new__(cls, *arrays: Any, **options: Any) -> Feed:
-        from gpuslab.graph.feed.sequence_feed import SequenceFeed
-
-        is_ragged = cls is Feed and any(isinstance(array, Sequences) for array in arrays)
-        return super().__new__(SequenceFeed if is_ragged else cls)
-
     def _set_up(self, arrays: tuple[Any, ...]) -> None:
         count_cells()
-        self._narrow_columns = [column.narrowest() for column in self._columns]
-        # A loaded array's dataset has the slab that its slices use too.
-        self._datasets = [
-            (isinstance(x, DatasetMethods) and x._dataset) or Dataset(column.view, Allowance(), SharedOptions())
-            for x, column in zip(arrays, self._columns)
-        ]
-        self._inputs, dtypes = self._make_inputs()
-        if any(each.need.row_bytes == 0 for each in self._inputs):
+        self._layout = self._make_layout(arrays)
+        if any(each.need.row_bytes == 0 for each in self._layout.inputs):
             raise WrongTypeError("An array of this feed has empty rows. Leave it out.")
         self._ledger = ledger()
         self._generation = self._data_generation = -1  # the ledger's, when the stream and the data were last seen to
@@ -80,63 +67,45 @@ class Feed(Epochs[Any]):
         self._held = range(0)  # the indices of the present piece
         self._stream: FeedStream | None = None  # that it came from, which may have been closed
         self._piece: Any = _NO_PIECE  # as `take` gave it
-        self._build_graph(dtypes)
+        self._build_graph()
         self._first_cell = self._first.container.storage
 
-    def _make_inputs(self) -> tuple[list[FeedInput], list[np.dtype]]:
-        """With the dtypes that the graph is to see."""
+    def _make_layout(self, arrays: tuple[Any, ...]) -> Layout:
+        # A loaded array's dataset has the slab that its slices use too.
+        datasets = [
+            (isinstance(x, DatasetMethods) and x._dataset) or Dataset(column.view, Allowance(), SharedOptions())
+            for x, column in zip(arrays, self._columns)
+        ]
+        if not any(isinstance(array, Sequences) for array in arrays):
+            transformed = self._transformed_example() if self._transform else None
+            return RowLayout(self._columns, datasets, self._sampler, transformed)
         if self._transform:
-            examples, allowance = self._transformed_example(), self._datasets[0].allowance
-            on_host = [dataset.manners.on_host for dataset in self._datasets]
-            if len(examples) != len(on_host):
-                on_host = [all(on_host)] * len(examples)
-            inputs = [FeedInput(a.shape[1:], np.dtype(a.dtype.name), allowance, h) for a, h in zip(examples, on_host)]
-            return inputs, [array.dtype for array in examples]
-        pairs = zip(self._narrow_columns, self._datasets)
-        inputs = [FeedInput(c.shape[1:], c.dtype, d.allowance, d.manners.on_host) for c, d in pairs]
-        return inputs, [column.dtype for column in self._columns]
+            raise ArgumentError("A Feed pads sequences on the device, after any transform could run. Use batches.")
+        return SequenceLayout(self._columns, datasets, self._sampler, self._time_major)
 
     def _transformed_example(self) -> list[np.ndarray]:
-        """The graph needs dtypes and ranks now, and only running the transform tells them."""
+        """The transform's results for one batch. The graph needs their dtypes and ranks now."""
         rows = np.arange(min(self._sampler.batch_size, self._columns[0].shape[0]))
         batch, finish = Batch(0, 0, rows, [read_samples(column, rows) for column in self._columns]), self._finisher()
         assert finish is not None
         Task([partial(finish, batch)]).wait()
         return list(batch.arrays)
 
-    def _build_graph(self, dtypes: list[np.dtype]) -> None:
+    def _build_graph(self) -> None:
         self.index = index_variable()
         self._first = fw.shared(np.int64(0), name="gpuslab first batch")
         self.index.tag.gpuslab_stand_in = self._first.tag.gpuslab_stand_in = stand_ins.zero
         with fw.without_test_values():
-            self.batch, self.slab = self._expressions(dtypes)
+            self.batch, self.slab = self._layout.expressions(self.index, self._first)
         if fw.computes_test_values():
             self.index.tag.test_value = 0
-            for each, *variables in zip(self._inputs, self.batch, self.slab):
-                shape = each.variable.tag.gpuslab_stand_in(self._largest_rows, ())
+            for each, *variables in zip(self._layout.inputs, self.batch, self.slab):
+                shape = each.variable.tag.gpuslab_stand_in(self._layout.largest_rows, ())
                 for variable in variables:
                     variable.tag.test_value = np.zeros(shape, variable.dtype)
 
-    @property
-    def _largest_rows(self) -> int:
-        return min(self._sampler.batch_size, self._sampler.n_rows(Position()))
-
-    def _expressions(self, dtypes: list[np.dtype]) -> tuple[tuple[fw.TensorVariable, ...], ...]:
-        size = fw.shared(np.int64(self._sampler.batch_size), name="gpuslab batch size")
-        size.tag.gpuslab_stand_in = stand_ins.BatchSize(self._largest_rows)
-        piece = batches_per_piece(self._largest_rows * sum(i.need.row_bytes for i in self._inputs), sys.maxsize)
-        start, batch, slab = (self.index - self._first) * size, [], []
-        for each, dtype in zip(self._inputs, dtypes):
-            shape = stand_ins.Staged(min(piece, len(self)) * self._largest_rows, each.need.row_shape)
-            each.variable.tag.gpuslab_stand_in = shape
-            rows = fw.T.as_tensor_variable(each.variable)
-            checked_start = fw.Assert(STALE)(start, start >= 0, start < rows.shape[0])
-            batch.append(fw.T.cast(rows[checked_start : checked_start + size], dtype.name))
-            slab.append(fw.T.cast(rows, dtype.name))
-        return tuple(batch), tuple(slab)
-
     def _take(self) -> tuple[int, int]:
-        """Indices go on counting from epoch to epoch, so that an old one can never mean other rows."""
+        """The next index. Indices go on counting from epoch to epoch, so that an old one never means other rows."""
         return self._hand_out(1).start, 1
 
     def slabs(self) -> Iterator[range]:
@@ -161,28 +130,17 @@ class Feed(Epochs[Any]):
         start = (int(index) - self._held.start) * self._sampler.batch_size
         return self._piece[0][start : start + self._sampler.batch_size].copy()
 
-    def check(self, fn: Any, *examples: Any, memory: Size | None = None) -> Estimate:
+    def check(self, fn: fw.Function, *examples: object, memory: Size | None = None) -> Estimate:
         """Estimate `fn` on the worst batch of any epoch, and raise a MemoryError now if that won't fit.
 
         The error names the `batch_size`, or for sequences the `max_tokens`, that fits, and has it as an attribute of
         that name. `examples` and `memory` are as for `max_batch_size`.
         """
-        worst = estimates().estimate_call(fn, examples)
-        if estimates().fit_test(memory)(worst):
-            return worst
-        fitting = estimates().max_batch_size(fn, *examples, memory=memory)
-        error = TooLargeError(
-            f"A batch of {self._largest_rows:,} rows needs {format_size(worst.peak_bytes)}, and "
-            f"{estimates().describe_memory(memory)}. Use batch_size={fitting}.\n\n{worst}"
-        )
-        vars(error)["batch_size"] = fitting
-        raise error
+        return self._layout.check(fn, examples, memory)
 
     def close(self) -> None:
         super().close()
-        for each in self._inputs:
-            each.close()
-        self._narrow_columns, self._datasets, self._inputs = [], [], []
+        self._layout.close()
 
     def _next_index(self) -> int:
         return self._position.epoch * self._n_batches + self._position.batch
@@ -206,7 +164,7 @@ class Feed(Epochs[Any]):
     @diagnosed
     def _refill(self, index: int) -> None:
         self._held, self._piece = range(0), _NO_PIECE
-        for each in self._inputs:
+        for each in self._layout.inputs:
             each.cell[0] = each.nothing
         # A transform may call a function on a dataset, and this thread waits for it. It uses no slab itself.
         with contextlib.nullcontext() if self._transform else self._ledger.lock:
@@ -222,7 +180,7 @@ class Feed(Epochs[Any]):
     def _read_on_demand(self, indices: range) -> None:
         """Read the writable arrays' rows of these batches, and show those batches alone."""
         assert self._stream is not None
-        for each in self._inputs:
+        for each in self._layout.inputs:
             each.cell[0] = each.nothing
         (rows, arrays, loads), first = self._piece, self._held.start
         arrays = self._stream.batches_now(rows, arrays, loads, indices.start - first, indices.stop - first)
@@ -233,22 +191,22 @@ class Feed(Epochs[Any]):
         k = 0
         for of_route in arrays:
             for array in of_route:
-                self._inputs[k].cell[0], k = array, k + 1
+                self._layout.inputs[k].cell[0], k = array, k + 1
         self._first_cell[0] = np.array(index, np.int64)
 
     def _settle(self) -> FeedStream:
-        """Make room, and see to the stream. Until the epoch ends or the ledger's generation does, no more is due."""
+        """The stream, with room made for it. That holds until the epoch ends or the ledger's generation does."""
         forecast().tell_ledger()
         if self._readers and self._stream:
-            for each in self._inputs:
+            for each in self._layout.inputs:
                 each.take_room()
-            for dataset, route in zip(self._datasets, () if self._transform else self._stream.all_routes):
+            for dataset, route in zip(self._layout.datasets, () if self._transform else self._stream.all_routes):
                 if route.keeps_rows and (slab := dataset.slab(route.backend)):
                     slab.settle()
             if self._stream.is_outdated:
                 self._forget()
         self._stream = stream = self._reader(self._start)
-        piece_bytes = sum(each.need.nbytes for each in self._inputs)
+        piece_bytes = sum(each.need.nbytes for each in self._layout.inputs)
         stream.sends_ahead = stream.works_ahead and self._ledger.may_upload_ahead(piece_bytes)
         # A plain loop's next epoch may never come, so its first piece is uploaded only where the wait would show.
         stream.horizon.crosses_epochs = stream.sends_ahead and piece_bytes >= SMALL_BATCH_BYTES
@@ -272,74 +230,28 @@ class Feed(Epochs[Any]):
     def _forget(self) -> None:
         super()._forget()
         self._held, self._piece, self._stream = range(0), _NO_PIECE, None
-        for each in self._inputs:
+        for each in self._layout.inputs:
             each.cell[0] = each.nothing
         self._give_way()
 
     def _give_way(self) -> None:
         self._generation = -1
-        for each in self._inputs:
+        for each in self._layout.inputs:
             each.give_way()
 
     def _start(self) -> FeedStream:
-        self._size_pieces()
-        for each in self._inputs:
+        most_batches = 1 if self._transform and self._changes.has_given_up_comparing else len(self)
+        self._piece_batches = self._layout.size_pieces(most_batches)
+        for each in self._layout.inputs:
             each.take_room()
         transform = self._finisher()
         on_demand = self._changes.prepare(has_transform=transform is not None)
         if transform:
-            expected = [(each.need.row_shape, each.need.dtype.name) for each in self._inputs]
+            expected = [(each.need.row_shape, each.need.dtype.name) for each in self._layout.inputs]
             transform = self._changes.remembering(partial(_conform, transform, expected))
-        routes = [Route(None, each.slots) for each in self._inputs] if transform else self._make_routes()
-        columns = self._columns if transform else self._narrow_columns
+        routes = [Route(None, each.slots) for each in self._layout.inputs] if transform else self._layout.routes()
+        columns = self._columns if transform else self._layout.columns
         return FeedStream(routes, columns, on_demand, transform, self._sampler, self._position, self._piece_batches)
-
-    def _make_routes(self) -> list[Route]:
-        """One for each array. A slab that takes its share may take it from an earlier one, whose route is then void."""
-        for dataset, each in zip(self._datasets, self._inputs):
-            dataset.slab(each.backend)  # so that all count when the budget is divided
-        for may_keep_rows in (True, True, False):
-            routes = [self._route(k, may_keep_rows) for k in range(len(self._inputs))]
-            if not any(route.is_outdated for route in routes):
-                break
-        return routes
-
-    def _route(self, k: int, may_keep_rows: bool) -> Route:
-        slots, column, draws = self._inputs[k].slots, self._narrow_columns[k], self._sampler.order.draws
-        if (slab := self._datasets[k].slab(slots.backend)) is None:
-            array = array_of(column)
-            return Route(column, slots, None if array is None else HostArray(array))
-        fills = draws is not None and draws.edges is not None  # by weight, some rows would stay absent for ever
-        return slab.route(slots, may_keep_rows and (self._keeps_a_part or slab.fits()), fills)
-
-    @property
-    def _keeps_a_part(self) -> bool:
-        """Whether the first rows of an array that doesn't fit are worth keeping."""
-        order = self._sampler.order
-        if order.subset is not None or not order.shuffle:
-            return order.subset is None and self._sampler.world == 1
-        return ledger().device.is_gpu  # the CPU has no bus to spare
-
-    def _bytes_and_limits(self, n_rows: Sequence[int]) -> list[tuple[int, int]]:
-        """What this many rows of each input take, and what they may: first together, then input by input."""
-        sizes = [n * each.need.row_bytes for n, each in zip(n_rows, self._inputs)]
-        in_budget = sum(size for size, each in zip(sizes, self._inputs) if each.is_budgeted)
-        return [(max(1, in_budget), ledger().budget()), *zip(sizes, (each.largest_request for each in self._inputs))]
-
-    def _size_pieces(self) -> None:
-        batch_rows = self._largest_rows
-        limits = self._bytes_and_limits([batch_rows] * len(self._inputs))
-        for needed, limit in limits:
-            if needed > limit:
-                raise TooLargeError(
-                    f"A batch of {batch_rows:,} rows takes {format_size(needed)}; the budget is {format_size(limit)}. "
-                    f"Use a batch_size of at most {batch_rows * limit // needed:,}, or raise the budget with "
-                    "gpuslab.configure(memory=...)."
-                )
-        most_batches = 1 if self._transform and self._changes.has_given_up_comparing else len(self)
-        self._piece_batches = min(most_batches, *(batches_per_piece(needed, limit) for needed, limit in limits))
-        for each in self._inputs:
-            each.resize(self._piece_batches * batch_rows)
 
 
 def _conform(transform: Callable[[Batch], None], expected: Sequence[tuple[tuple[int, ...], str]], batch: Batch) -> None:
@@ -350,10 +262,3 @@ def _conform(transform: Callable[[Batch], None], expected: Sequence[tuple[tuple[
             f"at first, and then {found}."
         )
     batch.arrays = [np.require(array, array.dtype.name, ["C", "A"]) for array in batch.arrays]
-
-
-def estimates() -> Any:
-    choose("feed.check", among=("theano",))
-    from gpuslab.graph.estimate import functions
-
-    return functions
