@@ -4,12 +4,12 @@ import pty
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
 
 import gpuslab
+from gpuslab.common.sizes import MiB, format_size
 from gpuslab.diagnosis.ending import fatal_part
 from tests.diagnosis.test_diagnosis import ALLOC, CASES, raised
 from tests.support import command_line, python_command
@@ -86,10 +86,10 @@ def test_a_terminal_stays_a_terminal():
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_reaches_the_job_and_ends_the_restarts(number):
     job = started(f"""
-        import signal, sys, time
+        import signal, sys, threading
         signal.signal({number:d}, lambda *_: sys.exit("unspecified launch failure"))
         print("ready")
-        time.sleep(600)
+        threading.Event().wait()
     """)
     assert job.stdout.readline() == "ready\n"
     job.send_signal(number)
@@ -116,9 +116,9 @@ def test_it_waits_for_memory(cards):
     cards("8000 1000 0 40 77")
     job = started(WAITING, "--wait-for", "50%")
     assert "waiting for a card" in job.stderr.readline()
-    time.sleep(1)
-    assert job.poll() is None
     cards("8000 7000 0 40 0")
+    assert "running on" in (said := job.stderr.readline())
+    assert f"{format_size(7000 * MiB)} free" in said
     assert job.communicate()[0].startswith("GPU-")
     assert "for ever" in command_line("run", "--wait-for", "9GiB", "--", "true").stderr
 
@@ -165,7 +165,14 @@ def test_a_survived_failure_causes_no_restart(tmp_path):
 def test_output_that_drains_slowly_is_whole():
     ours, theirs = os.pipe()
     os.set_blocking(theirs, False)
-    job = started("import os; os.system('(sleep 0.3; head -c 5000000 /dev/zero) &')", stdout=theirs)
+    program = """
+        import os
+        ended, alive = os.pipe()
+        if os.fork() == 0:
+            os.close(alive), os.read(ended, 1)
+            os.execlp("head", "head", "-c", "5000000", "/dev/zero")
+    """
+    job = started(program, stdout=theirs)
     os.close(theirs)
     with open(ours, "rb") as output:
         assert len(output.read()) == 5000000
@@ -177,15 +184,24 @@ def test_output_that_drains_slowly_is_whole():
 )
 def test_a_shells_command_may_save_and_is_not_left_running(tmp_path, victim, number):
     program = """
-        import os, signal, sys, time
-        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.1), os.mkdir(sys.argv[1]), os._exit(0)))
+        import os, signal, sys, threading
+
+        def save(*_):
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            with open(sys.argv[1] + "/fifo") as fifo, open(sys.argv[1] + "/saved", "w") as saved:
+                saved.write(fifo.read())
+            os._exit(0)
+
+        signal.signal(signal.SIGTERM, save)
         print(os.getpid())
-        time.sleep(60)
+        threading.Event().wait()
     """
-    command = ["sh", "-c", '"$@"; true', "sh", *python_command(program, tmp_path / "saved")]
+    command = ["sh", "-c", '"$@"; true', "sh", *python_command(program, tmp_path)]
+    os.mkfifo(tmp_path / "fifo")
     with subprocess.Popen([sys.executable, "-m", "gpuslab", "run", *command], stdout=subprocess.PIPE) as run:
         job = psutil.Process(int(run.stdout.readline()))
         [run, *psutil.Process(run.pid).children()][victim].send_signal(number)
+        (tmp_path / "fifo").write_text("model")  # the save lasts until now
         run.stdout.read()
-    assert (tmp_path / "saved").exists()
+    assert (tmp_path / "saved").read_text() == "model"
     assert not job.is_running()

@@ -25,6 +25,8 @@ _LONGEST_SILENCE, _LAST_SECONDS, _LAST_BYTES = 2, 5, 256 * MiB
 
 
 class Outcome(NamedTuple):
+    """How one run of a job ended."""
+
     status: int  # as a shell gives it
     was_told_to_end: bool
     last_output: str
@@ -62,7 +64,7 @@ def run_child(command: Sequence[str], variables: Mapping[str, str], guard: int) 
 
 
 def _channel(stream: int) -> tuple[int, int]:
-    """A terminal for a terminal, so that progress bars and colours stay."""
+    """Our end and the job's of a pipe, or of a terminal if the stream is one, so that progress bars stay."""
     if not os.isatty(stream):
         return os.pipe()
     ours, theirs = pty.openpty()

@@ -45,7 +45,7 @@ def release_signals() -> None:
 
 
 def wait_for_job(job: int, guard: int) -> tuple[int, bool]:
-    """Its status, and whether it was told to end. After any signal, its own children have ended too."""
+    """The job's status, and whether it was told to end. After any signal, its own children have ended too."""
     signals: set[int] = set()
     while (status := _reap().get(job)) is None:
         received = signal.sigwaitinfo(_WATCHED)
@@ -60,7 +60,7 @@ def wait_for_job(job: int, guard: int) -> tuple[int, bool]:
 
 
 def end_descendants() -> None:
-    """Send them SIGTERM, give them time to save, and kill those that are left."""
+    """Send all descendants SIGTERM, give them time to save, and kill those that are left."""
     deadline = time.monotonic() + _GRACE_SECONDS
     _signal_descendants(signal.SIGTERM)
     _signal_descendants(signal.SIGCONT)

@@ -29,7 +29,7 @@ _SECONDS_BETWEEN_LOOKS = 0.5
 
 
 def supervise(command: Sequence[str], wait_for: Size | None, restarts: int, pause: float) -> int:
-    """The last run's exit status."""
+    """Run the command until it succeeds or a restart wouldn't help. Gives the last run's exit status."""
     return processes.guarded(lambda guard: _supervise(command, wait_for, restarts, pause, guard))
 
 
