@@ -352,3 +352,12 @@ def test_a_truncation_during_an_epoch_is_an_error_and_no_crash(tmp_path):
 def test_refusals(source, options, message):
     with pytest.raises(GpuslabError, match=message):
         gpuslab.windows(source, **options)
+
+
+def test_a_stored_feed_of_windows_names_the_column_of_plain_rows_and_goes_on():
+    series = np.arange(40)
+    feed = gpuslab.batches(gpuslab.windows(series, 3), batch_size=38, shuffle=False)
+    stored = pickle.dumps(feed, protocol=0).replace(b"column_of", b"DenseColumn")
+    assert b"DenseColumn" in stored
+    ((batch,),) = pickle.loads(stored)
+    np.testing.assert_array_equal(batch, np.lib.stride_tricks.sliding_window_view(series, 3))

@@ -59,7 +59,7 @@ class Contents(NamedTuple):
 
 
 def arrays_in(source: Any, options: dict[str, Any]) -> dict[str | None, View | GpuslabError]:
-    """By key. One that can't be read doesn't hide the others."""
+    """A file's arrays by key. One that can't be read doesn't hide the others."""
     try:
         view = open_view(source, **options)
         return {view.location and view.location.options.key: view}
@@ -130,7 +130,7 @@ def layout_warnings(view: View) -> Iterator[str]:
 
 
 def _with_stats(entry: Entry, view: View) -> Entry:
-    """A few bytes of metadata can declare more chunks than could ever be visited."""
+    """The entry with its statistics, unless it declares more chunks than could ever be visited."""
     source, absent = view.source, entry.absent_chunks
     count = math.prod(-(-length // size) for length, size in zip(source.shape, source.chunks or ()))
     each = chunk_bytes(source) or view.nbytes
@@ -150,7 +150,7 @@ def _with_stats(entry: Entry, view: View) -> Entry:
 
 
 def _overall(view: View) -> dict[str, float | None]:
-    """None for what JSON can't hold."""
+    """The figures of all values, with None for what JSON can't hold."""
     figures = describe(view.unchecked(), axis=None)._asdict()
     return {
         name: (int if name == "nans" else float)(value) if math.isfinite(value) else None

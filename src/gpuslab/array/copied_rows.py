@@ -6,11 +6,10 @@ import gc
 import mmap
 import threading
 import weakref
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, Protocol
 
 import numpy as np
 
-from gpuslab.array.lent_rows import LentRows
 from gpuslab.array.snapshot import Snapshot
 from gpuslab.columns.kinds import column_of
 from gpuslab.common.cached import cached_property
@@ -24,12 +23,22 @@ from gpuslab.sources.view import View
 
 _TRIM_BYTES = 64 * MiB
 _REMEDY = "To change data that is larger than RAM, write a new file with gpuslab.create."
+WRITING_FUNCTIONS = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
+
+
+class Part(Protocol):
+    """A private copy, or a slice of one."""
+
+    _rows: range  # of the whole copy
+
+    @property
+    def _view(self) -> View: ...
 
 
 class Borrower:
     """Whoever borrowed a part of the copy while it was lazy. It lives as long as the view that it was given."""
 
-    def __init__(self, part: Any, axes: tuple[range, ...]) -> None:
+    def __init__(self, part: Part, axes: tuple[range, ...]) -> None:
         self.part, self.axes = part, axes
         self.follow: Callable[[View], None] | None = None  # takes the real copy, once there is one
 
@@ -51,7 +60,7 @@ class CopiedRows:
     def __init__(self, view: View) -> None:
         self._loans: list[_Loan] = []
         self.snapshot: Snapshot | None = Snapshot(view)
-        self.parts: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.parts: weakref.WeakValueDictionary[int, Part] = weakref.WeakValueDictionary()
         self.borrowers: weakref.WeakSet[Borrower] = weakref.WeakSet()
         self.name, self.row_bytes, self._shape, self._dtype = str(view), view.row_bytes, view.shape, view.dtype
         self._real: np.ndarray | None = None
@@ -69,7 +78,7 @@ class CopiedRows:
             raise TooLargeError(f"There is no address space for a copy of {self.name}. {_REMEDY}") from error
 
     def array(self) -> np.ndarray:
-        """All of it. Until it is real, each call gives a new object, which every view of it keeps alive."""
+        """The whole copy. Until it is real, each call gives a new object, which every view of it keeps alive."""
         return self._real if self._real is not None else np.ndarray(self._shape, self._dtype, self._memory)
 
     def lend(self, rows: range, choose: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
@@ -148,3 +157,67 @@ class CopiedRows:
             if first < end:
                 self._memory.madvise(mmap.MADV_DONTNEED, first * mmap.PAGESIZE, (end - first) * mmap.PAGESIZE)
             start = max(start, rows.stop)
+
+
+class LentRows(np.ndarray):
+    """The ndarray that a lazy private copy gives for some rows.
+
+    It is flagged read-only, so that no write goes unnoticed. The usual writes make the copy real, and then go on.
+    """
+
+    _copy: weakref.ref[CopiedRows] | None = None
+
+    @classmethod
+    def of(cls, values: np.ndarray, copy: CopiedRows) -> LentRows:
+        rows = values.view(cls)
+        rows.flags.writeable, rows._copy = False, weakref.ref(copy)
+        return rows
+
+    def __array_finalize__(self, parent: Any) -> None:
+        self._copy = None if self.flags.writeable else getattr(parent, "_copy", None)
+
+    def _unlocked(self) -> np.ndarray:
+        if self._copy is not None:
+            if (copy := self._copy()) is not None:
+                copy.make_real()
+            self.flags.writeable, self._copy = True, None
+        return np.asarray(self)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._unlocked()[index] = value
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if out := options.get("out"):
+            options["out"] = tuple(map(_for_writing, out))
+        if method == "at":
+            _for_writing(inputs[0])
+        if "where" in options:
+            options["where"] = _plain(options["where"])
+        result = getattr(ufunc, method)(*map(_plain, inputs), **options)
+        return out[0] if out and len(out) == 1 else result
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        _for_writing(arguments[0] if function in WRITING_FUNCTIONS and arguments else options.get("out"))
+        return super().__array_function__(function, types, arguments, options)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return np.array(self).__reduce_ex__(protocol)
+
+
+def _for_writing(array: Any) -> Any:
+    return array._unlocked() if isinstance(array, LentRows) else array
+
+
+def _plain(array: Any) -> Any:
+    return np.asarray(array) if isinstance(array, LentRows) else array
+
+
+def _writing(name: str) -> Any:
+    return lambda self, *arguments, **options: getattr(self._unlocked(), name)(*arguments, **options)
+
+
+for _name in ("fill", "partition", "put", "sort"):
+    setattr(LentRows, _name, _writing(_name))

@@ -94,7 +94,7 @@ class _Points:
                 yield partial(self._read, numbers, low.tolist(), high.tolist(), block)
 
     def _blocks(self, box_size: int, n_points: int) -> Iterator[tuple[slice, ...]]:
-        """Cuts of the sliced axes."""
+        """The parts of the sliced axes that one job each reads."""
         lengths, nbytes = self._out.shape[1:], max(box_size, n_points) * self._out.itemsize
         steps = [max(1, _BLOCK_BYTES // (nbytes * math.prod(lengths[k + 1 :]))) for k in range(len(lengths))]
         for corner in np.ndindex(*(-(-length // step) for length, step in zip(lengths, steps))):

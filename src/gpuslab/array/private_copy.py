@@ -12,10 +12,9 @@ from typing import Any, Iterator, NamedTuple
 import numpy as np
 
 from gpuslab.array import indexing
-from gpuslab.array.copied_rows import Borrower, CopiedRows
+from gpuslab.array.copied_rows import WRITING_FUNCTIONS, Borrower, CopiedRows
 from gpuslab.array.indexing import is_integer
 from gpuslab.array.lazy import LazyArray
-from gpuslab.array.lent_rows import WRITING_FUNCTIONS
 from gpuslab.array.snapshot import copied, viewing
 from gpuslab.common.sizes import MiB
 from gpuslab.pickles import stable_name
@@ -26,7 +25,7 @@ _SAVING_FUNCTIONS = (np.save, np.savez, np.savez_compressed)
 
 
 class _Row(NamedTuple):
-    """One that indexing has handed out."""
+    """A row that indexing has handed out."""
 
     number: int
     array: weakref.ref[np.ndarray]
@@ -42,9 +41,11 @@ class PrivateCopy(LazyArray):
     def __init__(self, view: View) -> None:
         self._join(CopiedRows(view), (), range(view.shape[0]), view.shape, view.dtype)
 
-    def _join(self, copied: CopiedRows, slices: Any, rows: range, shape: tuple[int, ...], dtype: np.dtype) -> None:
+    def _join(
+        self, copied: CopiedRows, slices: tuple[Any, ...], rows: range, shape: tuple[int, ...], dtype: np.dtype
+    ) -> None:
         self._copied, self._rows, self._shape, self._dtype = copied, rows, shape, dtype
-        self._slices: tuple[Any, ...] = slices  # that lead from the whole copy to this part of it
+        self._slices = slices  # that lead from the whole copy to this part of it
         self._latest_rows: tuple[_Row, ...] = ()
         self._displaced: tuple[int, _Row, np.ndarray] | None = None
         copied.parts[id(self)] = self
@@ -125,7 +126,7 @@ class PrivateCopy(LazyArray):
         return values
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        """NumPy shuffles all but an ndarray by `a[i], a[j] = a[j], a[i]`, which on views would lose row i."""
+        """Write. NumPy shuffles all but an ndarray by `a[i], a[j] = a[j], a[i]`, which on views would lose row i."""
         array, rows, displaced = self._writable(), self._latest_rows, self._displaced
         self._latest_rows, self._displaced = (), None
         if is_integer(index):
@@ -148,7 +149,7 @@ class PrivateCopy(LazyArray):
         return self._as_ndarray(self._rows, ..., self.nbytes)
 
     def __array_function__(self, function: Any, types: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        """Some of NumPy's functions write to real ndarrays only."""
+        """NumPy's function, which is given a real ndarray where it writes."""
         if function in WRITING_FUNCTIONS and arguments and isinstance(arguments[0], PrivateCopy):
             arguments = (arguments[0]._writable(), *arguments[1:])
         if function in _SAVING_FUNCTIONS:  # they empty their file first, and the rows may lie in it

@@ -95,7 +95,7 @@ def _moment(view: View, name: str, axes: tuple[int, ...], ddof: float) -> np.nda
 
 @stable_name
 class Description(NamedTuple):
-    """Each has the axes that weren't reduced. NaNs are counted, and left out of the other figures."""
+    """An array's figures, each with the axes that weren't reduced. NaNs are counted, and left out of the others."""
 
     min: np.ndarray
     max: np.ndarray
@@ -157,7 +157,7 @@ def _moments_without_nans(block: np.ndarray, axes: tuple[int, ...]) -> tuple[Any
 
 
 def _merge(count: Any, mean: Any, squares: Any, added: Any, added_mean: np.ndarray, added_squares: np.ndarray) -> None:
-    """Into the first three. This stays accurate where a sum of squares cancels."""
+    """Merge a block's moments into the first three. This stays accurate where a sum of squares cancels."""
     shift, weight = added_mean - mean, added / np.maximum(count + added, 1)
     squares += added_squares + shift * (count * weight) * shift
     mean += np.where(np.isfinite(mean), shift * weight, added_mean)  # inf - inf is NaN

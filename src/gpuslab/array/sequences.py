@@ -24,7 +24,10 @@ _MEASURED_AT_ONCE = 64
 
 @stable_name
 class Sequences(ReprMixin):
-    """An integer index reads one sequence. A slice, a vector or a mask gives sequences again, and reads nothing."""
+    """A lazy dataset of sequences.
+
+    An integer index reads one sequence. A slice, a vector or a mask gives sequences again, and reads nothing.
+    """
 
     def __init__(self, elements: Elements, places: np.ndarray, lengths: np.ndarray) -> None:
         self._elements, self._places = elements, places
@@ -41,7 +44,7 @@ class Sequences(ReprMixin):
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """With None for the length."""
+        """The shape, with None for the length."""
         return self._column.shape
 
     @property

@@ -47,7 +47,7 @@ def copied(view: View, borrowed: bool = False) -> View:
 
 
 def detached(view: View) -> View:
-    """With a copy of each array or sparse matrix in RAM that the user holds. Files and memmaps are never copied."""
+    """The view with a copy of each array or sparse matrix in RAM that the user holds, but of no file or memmap."""
     source: Any = view.source
     if not source.borrowed:
         return view

@@ -1,21 +1,23 @@
-"""Telling whether the user may write to a column's values. Of those that may change, no copy is kept."""
+"""Whether the user may write to a column's values. Those that may change are read when used, and never kept."""
 
 from __future__ import annotations
 
-from typing import Any, Tuple
+from typing import Tuple
 
 import numpy as np
 
 from gpuslab.columns.chunks import is_foreign
 from gpuslab.columns.column import Column
 from gpuslab.common.sizes import KiB, MiB
+from gpuslab.errors import warn_once
 from gpuslab.sources.formats.ndarray import aliases_under, array_under, is_writable
+from gpuslab.sources.protocol import Source
 from gpuslab.sources.wrappers.derived import Derived
 
 _CALL_BYTES = 64 * KiB  # take as long to decode as one call of another library does
 _CHEAP_BYTES = MiB
 
-# Some ndarrays, each with its flag `writeable` as it was. The user may set that at any time.
+# Some ndarrays, each with its flag `writeable` as it was. The user may set that at any time, so each step looks.
 WriteFlags = Tuple[Tuple[np.ndarray, bool], ...]
 
 
@@ -36,7 +38,16 @@ def are_as_noted(flags: WriteFlags) -> bool:
     return True
 
 
-def is_slow_on_demand(column: Column, n_rows: int, n_runs: int) -> bool:
+def warn_if_slow_on_demand(column: Column, n_rows: int, n_runs: int) -> None:
+    if _is_slow_on_demand(column, n_rows, n_runs):
+        warn_once(
+            f"{column} may be written to, so each batch is read when it is used, which is slow in chunks. If you "
+            "don't change it, open it read-only or pass its path.",
+            about=f"changes to {column}",
+        )
+
+
+def _is_slow_on_demand(column: Column, n_rows: int, n_runs: int) -> bool:
     """Whether a batch that may change costs far more to read alone than its bytes, as it does in chunks."""
     view = column.view
     if view is None or array_under(view.source) is not None or not may_change(column):
@@ -47,8 +58,8 @@ def is_slow_on_demand(column: Column, n_rows: int, n_runs: int) -> bool:
     return read_bytes > max(_CHEAP_BYTES, 4 * n_rows * column.layout.row_bytes)
 
 
-def _may_lie_in_chunks(source: Any) -> bool:
-    """Another library's array needn't tell."""
+def _may_lie_in_chunks(source: Source) -> bool:
+    """Whether it has chunks, or is another library's array, which needn't tell."""
     if isinstance(source, Derived):
         return any(map(_may_lie_in_chunks, source.borrowed_sources))
     return bool(source.chunks) or is_foreign(source)

@@ -14,7 +14,7 @@ from gpuslab.sources.wrappers.missing import MissingCheck
 
 def converted(view: View, values: np.ndarray, stored_rows: Rows) -> np.ndarray:
     """`values` after each of the view's casts that could change one. Assigning the result does any other."""
-    if view.must_check:
+    if view.must_check:  # only now, so that a missing value's neighbours in a chunk can be read
         values = cast(MissingCheck, view.source).checked(values, stored_rows)
     for dtype in view.casts:
         if not np.can_cast(values.dtype, dtype):

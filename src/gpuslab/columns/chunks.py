@@ -50,6 +50,8 @@ def require_chunk_fits(source: ChunkSource) -> None:
 
 
 class _Decoding:
+    """The process's account of the chunks that are being decoded, and its cache of the latest."""
+
     def __init__(self) -> None:
         self._lock = threading.RLock()  # `with` on a Condition keeps its lock if a Ctrl-C cuts in
         self._changed = threading.Condition(self._lock)
@@ -111,7 +113,7 @@ def one_at_a_time(source: object, index: tuple[int, ...]) -> contextlib.Abstract
 
 
 def decode(source: ChunkSource, index: tuple[int, ...], out: np.ndarray | None, keep: bool) -> np.ndarray:
-    """The chunk, perhaps in `out`. `keep` is for a chunk whose other rows may be asked for soon."""
+    """The decoded chunk, perhaps in `out`. `keep` is for a chunk whose other rows may be asked for soon."""
     keep = keep and not source.borrowed
     with one_at_a_time(source, index) if keep and not is_foreign(source) else contextlib.nullcontext():
         chunk = owned(_Decoding).recall(source, index)

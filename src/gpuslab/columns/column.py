@@ -14,14 +14,17 @@ Job = Callable[[], None]
 
 
 class CompactSize(NamedTuple):
-    """The size of samples that a shuffle holds in fewer bytes than they have, since they overlap or are sparse."""
+    """The size of samples that a shuffle holds in fewer bytes than they have, since they overlap or are sparse.
+
+    The shuffle's default sizes follow from it.
+    """
 
     n_rows: int
     row_bytes: float  # held for each row of a long run
     run_bytes: int  # held once more for each run
     lone_bytes: int  # held for a row that is read alone
     block_rows: int  # the shortest run that wastes little of what is decoded for it
-    fewest_blocks: int  # in a window; blocks are cut shorter until so many fit
+    fewest_blocks: int  # in a shuffle buffer; blocks are cut shorter until so many fit
     enough_rows: float = math.inf  # wanted of a block, past which that waste counts for nothing
 
     def held_bytes(self, n_rows: float, block_rows: int, density: float) -> float:
@@ -46,9 +49,10 @@ class Layout(NamedTuple):
 
 
 class ShuffleBuffer(Protocol):
-    """Some rows on their way into RAM."""
+    """The rows that a shuffle mixes at a time, in RAM. Batches are gathered from it."""
 
-    def jobs(self) -> Iterable[Job]: ...
+    def jobs(self) -> Iterable[Job]:
+        """Jobs that together fill it."""
 
     def gather(self, slots: np.ndarray, out: np.ndarray) -> None:
         """Once the jobs have run, fill `out` with the rows at these places among those held."""
@@ -63,7 +67,7 @@ class Column(Protocol):
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """With None for an axis whose length differs from sample to sample."""
+        """The shape of all samples, with None for an axis whose length differs from sample to sample."""
 
     @property
     def dtype(self) -> np.dtype: ...

@@ -12,7 +12,7 @@ import numpy as np
 from gpuslab.columns.casts import converted
 from gpuslab.columns.column import Job
 from gpuslab.columns.dense import DenseColumn
-from gpuslab.columns.read_jobs import ROW_JOB_BYTES, fill_at, job_slices, naming_failures, run_here
+from gpuslab.columns.read_jobs import ROW_JOB_BYTES, fill_at, job_slices, naming_failures, rows_in, run_here
 from gpuslab.common.rows import Rows, as_slice, as_vector, groups, is_run, pick, runs_of, simplified, split_by_block
 from gpuslab.sources.protocol import Source
 from gpuslab.sources.view import View
@@ -117,7 +117,6 @@ class FoldedColumn(NestedColumn):
                 begins, length = (np.arange(n_stretches) * shape[axis] + first) * size, count * size
                 lows, highs = begins // width, (begins + length - 1) // width + 1
                 edges = np.cumsum([0, *(highs - lows)])
-                inner_rows = np.repeat(lows - edges[:-1], highs - lows) + np.arange(edges[-1])
-                covered = self.column_of(inner).read_now(inner_rows).ravel()
+                covered = self.column_of(inner).read_now(rows_in(lows, highs)).ravel()
                 block = np.lib.stride_tricks.sliding_window_view(covered, length)[edges[:-1] * width + begins % width]
             out[start:stop] = np.moveaxis(block.reshape(*shape[:axis], count, *shape[axis + 1 :]), axis, 0)

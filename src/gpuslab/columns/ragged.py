@@ -11,6 +11,7 @@ import numpy as np
 from gpuslab.columns.casts import checked_cast
 from gpuslab.columns.column import Job, Layout
 from gpuslab.columns.kinds import column_of
+from gpuslab.columns.read_jobs import rows_in
 from gpuslab.common import counters
 from gpuslab.common.rows import Rows, as_vector
 from gpuslab.common.sizes import format_size
@@ -36,8 +37,7 @@ class InOneArray:
         return self.view.in_memory is not None
 
     def read(self, places: np.ndarray, lengths: np.ndarray, out: np.ndarray) -> None:
-        rows = np.arange(lengths.sum()) + np.repeat(places - (np.cumsum(lengths) - lengths), lengths)
-        column_of(self.view).read_now(rows, out)
+        column_of(self.view).read_now(rows_in(places, places + lengths), out)
 
 
 @stable_name
@@ -45,12 +45,12 @@ class OneByOne:
     """Elements in a list of arrays, or in an HDF5 dataset of variable length. A sequence's place is its index."""
 
     view = None
-    _check: Any = None
+    _check: Callable[[], None] | None = None
 
     def __init__(
         self, items: Any, name: str, shape: tuple[int, ...], dtype: np.dtype, check: Callable[[], None] | None = None
     ) -> None:
-        """`check` raises if their file has changed."""
+        """`items` is the list or the dataset, and `check` raises if their file has changed."""
         self._items, self._check = items, check
         self.name, self.shape, self.dtype = name, shape, dtype
 

@@ -78,6 +78,12 @@ def fill_at(out: np.ndarray, positions: Rows, fill: Callable[[np.ndarray], objec
         out[positions] = block
 
 
+def rows_in(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """The rows of these stretches, end to end."""
+    counts = stops - starts
+    return np.arange(counts.sum()) + np.repeat(stops - counts.cumsum(), counts)
+
+
 def begins_read(starts: np.ndarray, stops: np.ndarray, largest_gap: float) -> np.ndarray:
     """For each of some ascending stretches, whether it begins a read. The others share one, with the gaps between."""
     return np.append(True, starts[1:] - stops[:-1] > largest_gap)

@@ -66,7 +66,7 @@ class SlabContents:
         return self._deliver(rows, ~present.holds(rows))
 
     def read_run(self, start: int, stop: int) -> DeviceArray:
-        """The same for consecutive rows, of which those in the resident part must be present."""
+        """A new array of consecutive rows, of which those in the resident part must be present."""
         split = min(max(start, self.resident.present.n_rows), stop)
         if split == start:
             return self._deliver(range(start, stop))

@@ -13,7 +13,7 @@ from gpuslab.sampling.detectors import growing_sizes, requests_of
 
 
 class ScanCursor:
-    """Consecutive pieces. Unlike a feed's they needn't match the batches, which may overlap."""
+    """The consecutive pieces of a scan. Unlike a feed's they needn't match the batches, which may overlap."""
 
     def __init__(self, route: Route, rows: range, batch_rows: int) -> None:
         self.stream = DeviceStream([route], rows, growing_sizes(batch_rows, route.slots.capacity))

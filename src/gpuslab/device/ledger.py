@@ -14,7 +14,7 @@ import sys
 import threading
 import warnings
 import weakref
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Callable, Generic, NamedTuple, Protocol, Sequence, TypeVar
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from gpuslab.device.sharing import own_share
 from gpuslab.errors import GpuslabWarning
 from gpuslab.pickles import stable_name
 from gpuslab.planning.budget import default_budget, divide, slab_shares
-from gpuslab.planning.slab_size import NO_SLAB, PIECE_BYTES, plan_slab
+from gpuslab.planning.slab_size import NO_SLAB, PIECE_BYTES, SlabPlan, plan_slab
 from gpuslab.runtime import owned
 
 _WORTH_GROWING = 1.25  # growing costs a new allocation and a second upload
@@ -43,6 +43,8 @@ class Allowance:
 
 
 class SlabSpec(NamedTuple):
+    """The rows that a slab would hold if it could."""
+
     n_rows: int
     row_shape: tuple[int, ...]
     dtype: np.dtype
@@ -56,19 +58,31 @@ class SlabSpec(NamedTuple):
         return self.n_rows * self.row_bytes
 
 
-class LedgerEntry:
+class Contents(Protocol):
+    """What an entry has on the device."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def close(self) -> None: ...
+
+
+Kind = TypeVar("Kind", bound=Contents)
+Allocator = Callable[[SlabSpec, SlabPlan], Kind]
+
+
+class LedgerEntry(Generic[Kind]):
     """One slab's line in the ledger.
 
-    `allocate(need, plan)` gives its contents, which have `close` and `nbytes`. Only the ledger refers to those for
-    longer than a call, and they must not refer to the entry's owner.
+    Only the ledger refers to its contents for longer than a call, and they must not refer to the entry's owner.
     """
 
     def __init__(
-        self, ledger: Ledger, backend: Backend, need: SlabSpec, allowance: Allowance, allocate: Callable[..., Any]
+        self, ledger: Ledger, backend: Backend, need: SlabSpec, allowance: Allowance, allocate: Allocator[Kind]
     ) -> None:
         self._ledger = ledger
         self.backend, self.need, self.allowance, self.allocate = backend, need, allowance, allocate
-        self.contents: Any = None
+        self.contents: Kind | None = None
         self.plan = NO_SLAB
         self.last_needed_whole = 0
         self.largest_request = self.n_uses = 0
@@ -114,7 +128,7 @@ class Ledger:
 
     @cached_property
     def device(self) -> Backend:
-        """The one whose memory is divided."""
+        """The back end whose memory is divided."""
         return backend_for()
 
     def invalidate(self) -> None:
@@ -128,13 +142,13 @@ class Ledger:
         self.invalidate()
 
     def _revise(self) -> None:
-        """The shares must be worked out anew."""
+        """Have the shares worked out anew."""
         self._revision += 1
         self.invalidate()
 
     def add(
-        self, owner: object, backend: Backend, need: SlabSpec, allowance: Allowance, allocate: Callable[..., Any]
-    ) -> LedgerEntry:
+        self, owner: object, backend: Backend, need: SlabSpec, allowance: Allowance, allocate: Allocator[Kind]
+    ) -> LedgerEntry[Kind]:
         """Ask for a share for as long as `owner` lives. Allocates nothing."""
         entry = LedgerEntry(self, backend, need, allowance, allocate)
         with self.lock:
@@ -143,7 +157,7 @@ class Ledger:
         return entry
 
     def remove(self, entry: LedgerEntry) -> None:
-        """Any thread may call this. The memory goes back on Theano's, at once or at its next garbage collection."""
+        """End an entry, on any thread. The memory goes back on Theano's, at once or at its next garbage collection."""
         entry.is_dead, entry.allocate = True, lambda need, plan: None  # which may have referred to the data
         if entry.contents is not None:  # what was refused may be granted now
             self._ceiling = sys.maxsize
@@ -153,7 +167,7 @@ class Ledger:
         self._free_dead()
 
     def _free_dead(self, phase: str = "stop", details: object = None) -> None:
-        """A callback of the garbage collector only while memory waits, since Python drops a Ctrl-C inside one."""
+        """Free ended entries. It is the collector's callback only while some wait, since one swallows a Ctrl-C."""
         if phase == "stop" and threading.get_ident() == self._theanos_thread:
             self._leave_the_collector()
             for entry in self._entries:
@@ -225,11 +239,11 @@ class Ledger:
         return nbytes <= max(PIECE_BYTES, self._free_at_first_use() - self.held_bytes() - self._room())
 
     def may_upload_ahead(self, nbytes: int) -> bool:
-        """It takes room for the next piece, and for the present one while resident rows are mixed in."""
+        """Whether there is room for the next piece, and for the present one while resident rows are mixed in."""
         return self.device.overlaps and self.has_room_for(2 * nbytes)
 
     def would_fit(self, entry: LedgerEntry) -> bool:
-        """One that wouldn't, and has nothing yet, has no share until it is used."""
+        """Whether all its rows fit its share. If they don't, and it has nothing yet, it has no share until used."""
         with self.lock:
             fits = entry.need.nbytes <= self._fresh_shares(entry)[entry]
             entry.is_dormant = not fits and entry.contents is None
@@ -246,7 +260,7 @@ class Ledger:
             self._largest_allocation[backend] = backend.largest_allocation()
         return self._largest_allocation[backend]
 
-    def provide(self, entry: LedgerEntry, whole: bool = False, looks: bool = False) -> Any:
+    def provide(self, entry: LedgerEntry[Kind], whole: bool = False, looks: bool = False) -> Kind:
         """The entry's contents, allocated now if need be.
 
         Args:
@@ -261,11 +275,12 @@ class Ledger:
             self._notice_more_memory(entry.backend)
         if entry.contents is None or entry.settled_at != (self._revision, settings.revision()) or (whole and is_short):
             self._settle(entry)
+        assert entry.contents is not None
         return entry.contents
 
     def _allocated_bytes(self) -> int:
-        in_use = [entry for entry in self._entries if entry.contents is not None and entry.backend is self.device]
-        return sum(entry.contents.nbytes for entry in in_use) if self.device.counts_allocations else 0
+        in_use = [entry.contents for entry in self._entries if entry.backend is self.device]
+        return sum(each.nbytes for each in in_use if each is not None) if self.device.counts_allocations else 0
 
     def _measure(self) -> int:
         return own_share(self.device) + self._allocated_bytes()
@@ -286,7 +301,7 @@ class Ledger:
             self._revise()
 
     def _room(self) -> int:
-        """A function that can't run at all takes nothing from the others."""
+        """The bytes to leave for functions. One that can't run at all takes nothing from the others."""
         return max([self._reserved, *(room for room in self._function_rooms if room <= self._free_at_first_use())])
 
     def _beside_the_model(self) -> int:
@@ -297,7 +312,7 @@ class Ledger:
         return max(0, min(self.budget(), self._ceiling, left))
 
     def _settle(self, entry: LedgerEntry) -> None:
-        """Where the device has less than it said, all slabs together make do with less."""
+        """Give an entry its share. Where the device has less than it said, all slabs together make do with less."""
         if self._theanos_thread is None:
             self._measured = None  # another process may have come since the planning
         self._theanos_thread, before = threading.get_ident(), self._ceiling
@@ -320,7 +335,7 @@ class Ledger:
             warnings.warn(message, GpuslabWarning, stacklevel=2)
 
     def _allocate(self, entry: LedgerEntry) -> int | None:
-        """Gives a lower ceiling instead, where it is plain that the driver would refuse."""
+        """Allocate an entry's share. Gives a lower ceiling instead, where it is plain that the driver would refuse."""
         self.largest_request(entry)
         shares, need, backend = self._fresh_shares(entry), entry.need, entry.backend
         plan = plan_slab(need.n_rows, need.row_bytes, shares[entry], self._largest_allocation[backend])

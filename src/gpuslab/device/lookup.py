@@ -21,7 +21,7 @@ def theano_flag(name: str) -> str | None:
 
 
 def theano_device() -> str | None:
-    """As in THEANO_FLAGS, or else the CUDA card that .theanorc names."""
+    """The device in THEANO_FLAGS, or else the CUDA card that .theanorc names."""
     if device := theano_flag("device"):
         return device
     files = configparser.ConfigParser(interpolation=None, strict=False)

@@ -12,7 +12,7 @@ from gpuslab.device.backends.cpu import DeviceArray, Slots
 
 
 class Padding:
-    """Gives a padded batch and its mask."""
+    """The last stage that gives a padded batch and its mask."""
 
     is_outdated = False
 

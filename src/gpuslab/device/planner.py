@@ -59,7 +59,7 @@ class Reading(NamedTuple):
 class Horizon:
     """How far a stream of epochs may work ahead. Its consumer moves it."""
 
-    epoch: int = 0  # the last that is sure to be wanted; of the next, one window is read at most
+    epoch: int = 0  # the last that is sure to be wanted; of the next, one request is read at most
     crosses_epochs: bool = False  # the first pieces of that one are planned too
 
 
@@ -119,7 +119,7 @@ def _plans(
     batch_rows: int,
 ) -> Plans:
     read = list(reading.routes) if reading else []
-    most_listed = max(4, min(256, _MOST_LISTED_ROWS // max(1, reading.plan.window_rows))) if reading else 0
+    most_listed = max(4, min(256, _MOST_LISTED_ROWS // max(1, reading.plan.stream_rows))) if reading else 0
     n_planned = 0
 
     def go_on(latest: Request) -> bool:
@@ -145,7 +145,7 @@ def _plans(
 
 
 def _staged(values: np.ndarray, route: Route, device: Backend) -> HostArray:
-    """Theano must not get a page-locked buffer: its own upload would return before it has read it."""
+    """The values for a route. Theano must get no page-locked buffer: its upload would return before it has read it."""
     return route.backend.staged(values.copy() if device.pinner and not route.backend.is_gpu else values)
 
 
@@ -268,7 +268,7 @@ class _Cutter:
         return [is_read if k in self._read else mask for k, mask in enumerate(masks)]
 
     def _expect(self, rows: np.ndarray) -> None:
-        """A piece's rows are kept after it is put together, so only later pieces can count on them."""
+        """Note rows that will be resident. They are kept once their piece is put together, so for later pieces only."""
         if filling := [expected for expected in self._expected if expected and not expected.is_full]:
             self._unfinished.append(rows)
             if self._left == 0:

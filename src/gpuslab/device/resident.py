@@ -17,7 +17,8 @@ from gpuslab.planning.slab_size import SlabPlan
 class ResidentRows:
     """Room for a dataset's first rows, allocated once.
 
-    It is one `theano.shared` variable, or several where a single allocation would be too large.
+    It is one `theano.shared` variable, or several where a single allocation would be too large. The rows are fixed,
+    since eviction by age never hits under a repeated scan. Each is uploaded when it is first wanted.
 
     Attributes:
         present: The rows that have arrived. It is another object whenever they are lost.

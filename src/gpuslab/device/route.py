@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from typing import Any, Iterator, NamedTuple, Protocol, Sequence
+from typing import Any, Generator, NamedTuple, Protocol, Sequence
 
 import numpy as np
 
@@ -187,7 +187,9 @@ class Route:
             self._resident.keep(load.rows, array)
         return [array]
 
-    def _gather(self, array: DeviceArray, gathers: Sequence[tuple[int, Gather]], other: Any) -> None:
+    def _gather(
+        self, array: DeviceArray, gathers: Sequence[tuple[int, Gather]], other: DeviceArray | HostArray | None
+    ) -> None:
         for allocation, gather in gathers:
             source = self._resident.cells[allocation][0] if self._resident and allocation >= 0 else array
             self.backend.copy_rows(array, gather, source, source if other is None else other)
@@ -203,7 +205,7 @@ class Route:
             read_samples(column, rows, array)
         else:
             done = 0
-            with contextlib.closing(self._parts(column, rows, nbytes)) as parts:  # type: ignore[type-var]
+            with contextlib.closing(self._parts(column, rows, nbytes)) as parts:
                 for values in parts:
                     if done:  # so that the earlier parts' buffers can be used again
                         backend.end()
@@ -212,7 +214,7 @@ class Route:
                     done += len(values)
 
     def _take_from(self, values: np.ndarray, array: DeviceArray, rows: np.ndarray) -> None:
-        """A few rows go through pageable memory, which has been read when the call returns. So nothing waits."""
+        """Upload a few rows from pageable memory, which has been read when the call returns. So nothing waits."""
         if not self.backend.is_gpu:
             values.take(rows, 0, array, "clip")  # "raise" would go through a buffer
             return
@@ -222,7 +224,7 @@ class Route:
         values.take(rows, 0, self._scratch.values, "clip")
         self.backend.write(array, [self._scratch])
 
-    def _parts(self, column: Column, rows: Rows, nbytes: int) -> Iterator[np.ndarray]:
+    def _parts(self, column: Column, rows: Rows, nbytes: int) -> Generator[np.ndarray, None, None]:
         """The rows' values in host buffers. The workers read the later ones while the earlier ones cross."""
         pinner = self.backend.pinner
         # A part of a chunk costs all its decoding.

@@ -7,7 +7,7 @@ from gpuslab.device.backends.cpu import Backend
 
 
 def own_share(backend: Backend) -> int:
-    """Ranks start together, and each would see all of it free."""
+    """This rank's part of the free bytes. Ranks start together, and each would see all of them free."""
     n_ranks = _ranks_on_card(backend.bus_id) if backend.is_gpu else ranks_on_this_machine()
     return backend.free_bytes() // n_ranks
 

@@ -6,12 +6,12 @@ import contextlib
 import operator
 import weakref
 from functools import partial
-from typing import Any, Callable, Sequence
+from typing import Callable, Sequence
 
 import numpy as np
 
 from gpuslab import framework
-from gpuslab.columns.borrowed import are_as_noted, is_slow_on_demand, may_change, write_flags
+from gpuslab.columns.borrowed import are_as_noted, may_change, warn_if_slow_on_demand, write_flags
 from gpuslab.columns.kinds import column_of
 from gpuslab.common import counters
 from gpuslab.common.rows import Rows, as_vector, is_run, simplified
@@ -25,23 +25,24 @@ from gpuslab.device.resident import ResidentRows
 from gpuslab.device.route import Route, array_of
 from gpuslab.device.stream import DeviceStream
 from gpuslab.device.windows import Cutting, cutter_for
-from gpuslab.errors import ArgumentError, GpuslabError, warn_once
+from gpuslab.errors import ArgumentError, GpuslabError
 from gpuslab.planning.slab_size import INLINE_BYTES, PIECE_BYTES, SlabPlan, foreseen_piece_rows
 from gpuslab.sampling.detectors import LongerVector, PermutationDetector, ScanDetector, unknown
 from gpuslab.sources.view import View
 
 
 class Slab:
-    """The first rows stay resident. Others are uploaded when asked for, or before if the calls reveal an order.
+    """A dataset on one device.
 
-    Of an array that the user may write to, nothing is kept and nothing is read ahead. Of windows, their source is kept
-    if it fits.
+    The first rows stay resident. Others are uploaded when asked for, or before if the calls reveal an order. Of an
+    array that the user may write to, nothing is kept and nothing is read ahead. Of windows, their source is kept in
+    ordinary slabs while it fits, and after that they are plain rows.
     """
 
     def __init__(self, view: View, backend: Backend, allowance: Allowance, published: Published | None = None) -> None:
         self._backend, self._allowance, self._ledger = backend, allowance, ledger()
         self._published = published or Published()
-        self._release_page_lock: Callable[[], Any] = lambda: None
+        self._release_page_lock: Callable[[], object] = lambda: None
         self._show(view)
         self._entry = self._ledger.add(self, backend, self._need(), allowance, self._allocator())
         self._is_lent = False
@@ -70,7 +71,7 @@ class Slab:
         with self._ledger.lock:
             is_scan, contents = self._scans.observe(start, stop), self._entry.contents
             is_settled = self._generation == self._ledger.generation and stop - start <= self._most_rows
-            if not is_settled or (self._flags and not are_as_noted(self._flags)):
+            if contents is None or not is_settled or (self._flags and not are_as_noted(self._flags)):
                 contents = self._provide(stop - start)
             self._published.run = None  # its piece's slot may be needed for the next
             if self._may_change:
@@ -216,7 +217,7 @@ class Slab:
         if n_rows * self._requested.row_bytes > limit:
             raise too_large(self._requested, n_rows, limit)
         self._entry.batch_bytes = n_rows * view.row_bytes or self._entry.batch_bytes
-        contents: SlabContents = self._ledger.provide(self._entry, whole, looks)
+        contents = self._ledger.provide(self._entry, whole, looks)
         cutting = self._cutting() if self._cutter and self._cutter.is_due(n_rows * view.row_bytes) else None
         if self._entry.contents is None:  # the windows' source doesn't fit after all
             contents = self._ledger.provide(self._entry, whole)
@@ -241,7 +242,7 @@ class Slab:
         return Route(self._column, slots, host, resident)
 
     def _may_stream(self, contents: SlabContents) -> bool:
-        """Windows that are to be cut are not read ahead while their source isn't there yet."""
+        """Whether rows may be read ahead. Windows that are to be cut may not, until their source is there."""
         return self._keeps_rows or contents.cutting is not None
 
     def _streaming_route(self, contents: SlabContents, batch_rows: int) -> Route:
@@ -294,7 +295,7 @@ class Slab:
         return self._widened(joined(self._backend, views, stop - start))
 
     def _lend_alone(self, contents: SlabContents, start: int, stop: int, is_scan: bool) -> DeviceArray:
-        """Rows that no scan has."""
+        """Consecutive rows that no scan has."""
         resident, present = contents.resident, contents.resident.present
         contents.fill_run(start, stop)
         first = start - start % resident.rows_per_allocation
@@ -326,7 +327,14 @@ class Slab:
                 return batch
         return self._read(contents, range(start, stop))
 
-    def _publish(self, array: DeviceArray, rows: range, start: int, stop: int, convert: Any) -> DeviceArray:
+    def _publish(
+        self,
+        array: DeviceArray,
+        rows: range,
+        start: int,
+        stop: int,
+        convert: Callable[[DeviceArray], DeviceArray] | None,
+    ) -> DeviceArray:
         """Publish an array of these rows, and give those from `start` to `stop`."""
         sizes = rows.start, rows.stop, self._view.shape[0], self._most_rows
         terms = self._ledger, self._generation, self._scans.latest, self._flags
@@ -335,12 +343,8 @@ class Slab:
         return convert(batch) if convert else batch
 
     def _read(self, contents: SlabContents, rows: Rows) -> DeviceArray:
-        if self._may_change and is_slow_on_demand(self._column, len(rows), 1):
-            warn_once(
-                f"{self._view} may be written to, so each batch is read when it is used, which is slow in chunks. "
-                "If you don't change it, open it read-only or pass its path.",
-                about=f"reads of {self._view}",
-            )
+        if self._may_change:
+            warn_if_slow_on_demand(self._column, len(rows), 1)
         return self._widened(contents.read(rows))
 
     def _widened(self, batch: DeviceArray) -> DeviceArray:
@@ -353,7 +357,7 @@ def _copier(dtype: np.dtype) -> Callable[[DeviceArray], DeviceArray]:
 
 
 def _stop_after(error: BaseException, contents: SlabContents) -> None:
-    """A piece's error may be of rows that nobody asks for. So the batch is then read alone, and may meet it."""
+    """Stop the streams. A piece's error may be of rows that nobody asks for, so the batch is then read alone."""
     contents.stop_reading()
     if not isinstance(error, GpuslabError):
         raise error

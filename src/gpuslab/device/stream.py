@@ -1,4 +1,7 @@
-"""The only way onto the device: requests go in, and pieces come out."""
+"""The only way onto the device: requests go in, and pieces come out.
+
+A piece is one or more batches. They share it since each transfer has its latency, and each piece costs some Python.
+"""
 
 from __future__ import annotations
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Protocol, Sequence
 
 import numpy as np
 
@@ -19,11 +19,16 @@ from gpuslab.sources.view import View
 from gpuslab.sources.wrappers.joined import Joined
 from gpuslab.sources.wrappers.windows import Windows
 
-if TYPE_CHECKING:
-    from gpuslab.device.slab import Slab
-
 _MOST_SHAPES = 256  # each has a slab, and a launch in each piece
 _LOOKS_BEFORE_UPLOAD = 64  # windows come one by one until they add up to this part of the source
+
+
+class SourceSlab(Protocol):
+    """The slab of one stack of arrays."""
+
+    def fits(self) -> bool: ...
+
+    def resident_rows(self, filled: bool) -> ResidentRows: ...
 
 
 class _Cut(NamedTuple):
@@ -38,28 +43,28 @@ class _Cut(NamedTuple):
 class _Arrays(Sequence[View]):
     """Some of the windows' arrays, converted as the windows are. None is kept, since each may hold a file open."""
 
-    def __init__(self, frame: WindowGeometry, casts: tuple[np.dtype, ...], numbers: list[int]) -> None:
-        self._frame, self._casts, self._numbers = frame, casts, numbers
+    def __init__(self, geometry: WindowGeometry, casts: tuple[np.dtype, ...], numbers: list[int]) -> None:
+        self._geometry, self._casts, self._numbers = geometry, casts, numbers
 
     def __len__(self) -> int:
         return len(self._numbers)
 
     def __getitem__(self, index: Any) -> Any:
-        return functools.reduce(View.astype, self._casts, self._frame.array(self._numbers[index]))
+        return functools.reduce(View.astype, self._casts, self._geometry.array(self._numbers[index]))
 
 
 def shapes_to_keep(view: View) -> list[tuple[int, ...]]:
     """The shapes of the arrays under these windows. None for other data, and where windows are better sent as rows."""
     if not (isinstance(view.source, Windows) and view.nbytes) or can_change(view):
         return []
-    frame = WindowGeometry(view)
-    shapes = [frame.array(number).shape for number in range(len(view.source.views))]
+    geometry = WindowGeometry(view)
+    shapes = [geometry.array(number).shape for number in range(len(view.source.views))]
     nbytes = sum(map(math.prod, shapes)) * view.narrowest().dtype.itemsize
     is_few = len({shape[1:] for shape in shapes}) <= _MOST_SHAPES
     return shapes if is_few and nbytes < view.narrowest().nbytes else []
 
 
-def cutter_for(view: View, new_slab: Callable[[View], Slab]) -> WindowCutter | None:
+def cutter_for(view: View, new_slab: Callable[[View], SourceSlab]) -> WindowCutter | None:
     shapes = shapes_to_keep(view)
     return WindowCutter(view.narrowest(), shapes, new_slab) if shapes else None
 
@@ -68,24 +73,24 @@ class _Stacks:
     """Where windows lie in their source, whose arrays are stacked end to end: one stack for each shape of a row."""
 
     def __init__(self, view: View, shapes: list[tuple[int, ...]]) -> None:
-        self._rows, self._frame = view.axes[0], WindowGeometry(view)
+        self._rows, self._geometry = view.axes[0], WindowGeometry(view)
         self.window_shape = list(map(len, view.axes[1:]))
         self._stack_of, self._first_rows = np.zeros((2, len(shapes)), np.int64)  # of each array
         self.views: list[View] = []
         for row_shape in dict.fromkeys(shape[1:] for shape in shapes if math.prod(shape)):
             numbers = [number for number, shape in enumerate(shapes) if shape[1:] == row_shape]
-            arrays = _Arrays(self._frame, view.casts, numbers)
+            arrays = _Arrays(self._geometry, view.casts, numbers)
             self._stack_of[numbers] = len(self.views)
             self._first_rows[numbers] = np.cumsum([0, *(shapes[number][0] for number in numbers[:-1])])
             self.views.append(View.whole(Joined(arrays)) if len(shapes) > 1 else arrays[0])
 
     def cuts(self, rows: Rows) -> list[_Cut]:
-        frame, steps = self._frame, np.array(self._frame.steps)
-        numbers, along_windows = frame.locate(pick(self._rows, rows))
+        geometry, steps = self._geometry, np.array(self._geometry.steps)
+        numbers, along_windows = geometry.locate(pick(self._rows, rows))
         corners = np.zeros((len(rows), len(steps)), np.int64)
-        corners[:, frame.axes] = along_windows
+        corners[:, geometry.axes] = along_windows
         corners[:, 0] += self._first_rows[numbers]
-        corners += np.where(steps < 0, np.array(frame.shape_of(frame.span)) - 1, 0)
+        corners += np.where(steps < 0, np.array(geometry.shape_of(geometry.span)) - 1, 0)
         cuts = []
         for stack, places in groups(self._stack_of[numbers]):
             strides = np.array(c_strides(self.views[stack].shape))
@@ -94,7 +99,7 @@ class _Stacks:
 
 
 class Cutting:
-    """The last stage itself. It holds for as long as these stacks stay on the device."""
+    """The last stage that cuts windows. It holds for as long as these stacks stay on the device."""
 
     def __init__(self, stacks: _Stacks, residents: list[ResidentRows]) -> None:
         self._stacks, self._residents = stacks, residents
@@ -118,7 +123,7 @@ class Cutting:
 class WindowCutter:
     """The ordinary slabs that hold the source of some windows. Hold the ledger's lock."""
 
-    def __init__(self, view: View, shapes: list[tuple[int, ...]], new_slab: Callable[[View], Slab]) -> None:
+    def __init__(self, view: View, shapes: list[tuple[int, ...]], new_slab: Callable[[View], SourceSlab]) -> None:
         self._stacks = _Stacks(view, shapes)
         self._slabs = list(map(new_slab, self._stacks.views))
         self._bytes_until_upload = sum(stack.nbytes for stack in self._stacks.views) // _LOOKS_BEFORE_UPLOAD

@@ -5,10 +5,9 @@ from __future__ import annotations
 from functools import partial
 from typing import Callable, Dict, Sequence, Tuple
 
-from gpuslab.columns.borrowed import WriteFlags, is_slow_on_demand, may_change, write_flags
+from gpuslab.columns.borrowed import WriteFlags, may_change, warn_if_slow_on_demand, write_flags
 from gpuslab.columns.column import Column
 from gpuslab.common.rows import Rows
-from gpuslab.errors import warn_once
 from gpuslab.io.prefetcher import Batch, Finish
 from gpuslab.io.reads import read_samples
 from gpuslab.sampling.epoch_sampler import Sampler
@@ -20,8 +19,9 @@ _Originals = Dict[Tuple[int, int], Tuple[Rows, Sequence[bytes]]]
 class ChangeGuard:
     """The way in which a feed reads the arrays that the user may write to.
 
-    Such an array is read on demand, when its batch is handed out. Only for a transform is it read ahead, and then
-    compared. After a difference the feed begins again, and where that keeps happening it reads on demand after all.
+    Such an array is read on demand, when its batch is handed out. That is exact with no check. A transform must run
+    ahead to be of any use, so its input is kept, and compared when the batch is handed out. After a difference the feed
+    begins again, and where that keeps happening it reads on demand after all.
 
     Attributes:
         flags: Once these differ, the feed must begin again too.
@@ -30,8 +30,7 @@ class ChangeGuard:
 
     def __init__(self, columns: Sequence[Column], sampler: Sampler) -> None:
         self._columns, self._n_changes = columns, 0
-        n_runs = sampler.batch_size if sampler.order.shuffle else 1
-        self._slow = [column for column in columns if is_slow_on_demand(column, sampler.batch_size, n_runs)]
+        self._batch_size, self._n_runs = sampler.batch_size, sampler.batch_size if sampler.order.shuffle else 1
         self.flags: WriteFlags = ()
         self.compared: list[int] = []
         self._originals: _Originals = {}
@@ -41,13 +40,9 @@ class ChangeGuard:
         return self._n_changes > len(self._columns)  # each array's change may show in another batch
 
     def begin_loop(self) -> bool:
-        """Gives whether the feed must drop what it has read."""
-        for column in self._slow:
-            warn_once(
-                f"{column} may be written to, so each batch is read when it is used, which is slow in chunks. If you "
-                "don't change it, open it read-only or pass its path.",
-                about=f"changes to {column}",
-            )
+        """Note that a loop begins. Gives whether the feed must drop what it has read."""
+        for column in self._columns:
+            warn_if_slow_on_demand(column, self._batch_size, self._n_runs)
         must_drop, self._n_changes = self.has_given_up_comparing, 0
         return must_drop
 

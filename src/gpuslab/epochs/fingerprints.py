@@ -41,7 +41,7 @@ _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly and match no per
 
 @stable_name
 class Fingerprint:
-    """One array's. It is worked out when it is first asked for, and each time if the user holds the array."""
+    """One array's checksum. It is worked out when it is first asked for, and each time if the user holds the array."""
 
     def __init__(self, column: Column | None) -> None:
         self._column = column
@@ -50,7 +50,7 @@ class Fingerprint:
         self._reopen: Callable[[], View] | None = None
 
     def value(self, may_read: bool = True) -> str | None:
-        """None if it would need a read: a signal's handler may not read, since it may have interrupted a read."""
+        """The checksum, or None if it needs a read that isn't allowed. A signal's handler may have interrupted one."""
         column = self._column
         if column is not None and (self._value is None or column.is_borrowed):
             if not (may_read or (isinstance(column, DenseColumn) and column.view.in_memory is not None)):
@@ -68,7 +68,7 @@ class Fingerprint:
         return self._value
 
     def follow(self, view: View) -> None:
-        """Be that of other data from now on."""
+        """Forget the stored fingerprint, since `set_value` has replaced the data."""
         if self._column is not None and self._column.view is not view:
             self._column, self._value = column_of(view), None
 

@@ -5,23 +5,23 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
+import time
 import weakref
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Callable, Generic, Iterator, Mapping, Protocol, Sequence, TypeVar
 
 from gpuslab.array.opening import open_view
 from gpuslab.array.sequences import Sequences
 from gpuslab.columns.column import Column
 from gpuslab.columns.kinds import column_of
+from gpuslab.common import counters
 from gpuslab.common.arguments import unnamed_in_errors, whole_number
 from gpuslab.common.shown import ReprMixin
 from gpuslab.epochs import state
 from gpuslab.epochs.changes import ChangeGuard
 from gpuslab.epochs.fingerprints import Fingerprint
-from gpuslab.epochs.progress import Progress
-from gpuslab.epochs.reads import require_windows_fit
+from gpuslab.epochs.reads import apply_transform, require_shuffle_fits
 from gpuslab.epochs.samplers import choose_sampler
-from gpuslab.epochs.transforms import apply_transform
 from gpuslab.errors import ArgumentError, RowIndexError, WrongTypeError, warn_once
 from gpuslab.io import workers
 from gpuslab.io.prefetcher import Batch
@@ -52,8 +52,8 @@ class Epochs(Generic[Item], ReprMixin):
         batch_size: Rows in a batch, for each rank.
         max_tokens: For sequences, the most rows times padded length in a batch. With it, `batch_size` is optional.
         time_major: Sequences and their masks have time as their first axis, as `theano.scan` wants it.
-        shuffle: True reads blocks in random order and mixes their rows in a window. "full" is a true permutation at
-            any size, and slow on disk. False keeps the stored order.
+        shuffle: True reads blocks in random order and mixes their rows in a shuffle buffer. "full" is a true
+            permutation at any size, and slow on disk. False keeps the stored order.
         seed: With the epoch, it fixes the order on every machine.
         drop_last: Leave out an epoch's short last batch.
         shard: (rank, world), or "auto" to ask MPI, Slurm or torchrun. Each rank gets, and reads, its own rows.
@@ -126,7 +126,7 @@ class Epochs(Generic[Item], ReprMixin):
         shuffle = "full" if shuffle == "full" else bool(shuffle)
         self._position = Position()
         self._handed_out: Position | None = None  # the position, while a loop and not a state has set it
-        require_windows_fit(self._columns, self._sampler, self._position)
+        require_shuffle_fits(self._columns, self._sampler, self._position)
         self._transform = transform
         self._time_major = bool(time_major)
         self._progress = progress
@@ -189,7 +189,7 @@ class Epochs(Generic[Item], ReprMixin):
         return state.saved(self._sampler, self._settled(position), self._settings, arrays)
 
     def _state_for_checkpoint(self, position: Position, may_read: bool) -> dict[str, Any]:
-        """It also fits the data as it first was, since a program that starts again has lost its changes in place."""
+        """A state that also knows the data as it first was, since a restarted program has lost its changes in place."""
         saved = self._state_at(position, may_read)
         for array, each in zip(saved["arrays"], self._fingerprints):
             array["first_fingerprint"] = each.first
@@ -209,7 +209,7 @@ class Epochs(Generic[Item], ReprMixin):
             column_of(self._variables[k]._view) if k in self._variables else c for k, c in enumerate(self._columns)
         ]
         sampler, position = state.restored(saved, self._sampler, settings, columns)
-        require_windows_fit(self._columns, sampler, position)
+        require_shuffle_fits(self._columns, sampler, position)
         self._forget()
         self._sampler, self._position, self._item_start = sampler, position, None
         self._is_stepping = self._took_one_item = False
@@ -313,25 +313,25 @@ class Epochs(Generic[Item], ReprMixin):
         return Position(position.epoch + 1) if took_the_last else self._settled(position)
 
     def _last_epoch_to_read(self) -> int:
-        """The last epoch that is read ahead in full. The next may never come, so one window of it is read at most."""
+        """The last epoch that is read ahead in full. The next may never come, so one request of it is read at most."""
         return sys.maxsize if self._is_stepping else self._position.epoch
 
     def _end_epoch(self) -> None:
         self._position = Position(self._position.epoch + 1)
 
     def _when_served(self, call: Callable[[], None]) -> None:
-        """Call it once the position is true: inside a range of `slabs`, that is ahead of the batches trained on."""
+        """Call `call` once the position is true: inside a range of `slabs`, that is ahead of the batches trained on."""
         if self._after_item is None:
             call()
         elif call not in self._after_item:
             self._after_item.append(call)
 
-    def _progress_bar(self, rows_done: int, n_rows: int, n_steps: float | None) -> Progress | None:
+    def _progress_bar(self, rows_done: int, n_rows: int, n_steps: float | None) -> _Progress | None:
         if not self._progress:
             return None
         if n_steps is None:
-            return Progress(f"epoch {self.epoch}", "rows", rows_done, n_rows, self._progress == "auto")
-        return Progress("steps", "batches", 0, None if n_steps == math.inf else int(n_steps), self._progress == "auto")
+            return _Progress(f"epoch {self.epoch}", "rows", rows_done, n_rows, self._progress == "auto")
+        return _Progress("steps", "batches", 0, None if n_steps == math.inf else int(n_steps), self._progress == "auto")
 
     def _reader(self, start: Callable[[], Any]) -> Any:
         """The running reader, or a new one from the present position."""
@@ -369,3 +369,29 @@ def _stop(readers: list[Reader]) -> None:
     if readers:
         readers.pop().close()
         workers.dismiss()
+
+
+@lru_cache(maxsize=None)
+def _bar_class() -> type:
+    from tqdm.auto import tqdm  # takes half as long as importing NumPy
+
+    return type("Bar", (tqdm,), {"monitor_interval": 0})  # or tqdm starts a thread that outlives the bar
+
+
+class _Progress:
+    """A loop's progress bar."""
+
+    def __init__(self, title: str, unit: str, done: int, total: int | None, only_if_watched: bool) -> None:
+        disable = None if only_if_watched else False  # None: shown on a terminal and in Jupyter
+        self._bar = _bar_class()(desc=title, initial=done, total=total, unit=f" {unit}", disable=disable)
+        self._started = time.perf_counter()
+        self._waited_before = counters.totals().seconds_waiting
+
+    def advance(self, count: int) -> None:
+        if not self._bar.disable:
+            share = (counters.totals().seconds_waiting - self._waited_before) / (time.perf_counter() - self._started)
+            self._bar.set_postfix_str(f"{share:.0%} waiting for data", refresh=False)
+            self._bar.update(count)
+
+    def close(self) -> None:
+        self._bar.close()

@@ -1,14 +1,18 @@
-"""The requests of some epochs, and the plan by which a prefetcher reads them."""
+"""A prefetcher's work for some epochs: the requests, the plan by which they are read, and the user's transform."""
 
 from __future__ import annotations
 
 import math
-from typing import Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
+
+import numpy as np
 
 from gpuslab.columns.column import Column
 from gpuslab.columns.ragged import RaggedColumn
 from gpuslab.common import settings
 from gpuslab.common.sizes import MiB
+from gpuslab.errors import WrongTypeError
+from gpuslab.io.prefetcher import Batch
 from gpuslab.io.read_plan import (
     ReadMethod,
     ReadPlan,
@@ -16,12 +20,13 @@ from gpuslab.io.read_plan import (
     is_remote,
     part_of_band,
     plan_batches,
-    plan_windows,
-    require_window_fits,
+    plan_requests,
+    require_buffer_fits,
 )
 from gpuslab.sampling.bucket_sampler import BucketSampler
 from gpuslab.sampling.epoch_sampler import Position, Sampler
 from gpuslab.sampling.order import leading_column
+from gpuslab.sampling.permutations import key_of
 from gpuslab.sampling.request import Request
 
 _SEQUENTIAL_BYTES = 16 * MiB
@@ -32,27 +37,27 @@ _SEQUENTIAL_BLOCKS = 4
 def epoch_reads(
     columns: Sequence[Column], sampler: Sampler, position: Position, batch_rows: int, has_transform: bool
 ) -> tuple[Iterator[Request], ReadPlan]:
-    """`batch_rows` is the size of the host buffers: a batch's, or that of the batches that are uploaded together."""
+    """The requests from a position on, and their plan. `batch_rows` is a batch's, or those uploaded together."""
     if isinstance(sampler, BucketSampler):
         return sampler.requests(position, 0, int), plan_batches(columns, _largest_padded_bytes(columns, sampler))
-    require_windows_fit(columns, sampler, position)
+    require_shuffle_fits(columns, sampler, position)
     order, lead = sampler.order, leading_column(columns)
-    window_rows = sampler.largest_window(position) if order.shuffle else _sequential_rows(columns, lead, order.n_rows)
-    # One window that holds all the data is better kept. Draws have gaps and repeats, and each would end a read.
-    may_scatter = window_rows < order.n_rows and order.draws is None
+    stream_rows = sampler.largest_buffer(position) if order.shuffle else _sequential_rows(columns, lead, order.n_rows)
+    # One buffer that holds all the data is better kept. Draws have gaps and repeats, and each would end a read.
+    may_scatter = stream_rows < order.n_rows and order.draws is None
     batch_rows = min(batch_rows, order.n_rows)
     epoch_rows = sampler.n_rows(Position())
-    plan = plan_windows(columns, window_rows, batch_rows, order.shuffle, may_scatter, not has_transform, epoch_rows)
+    plan = plan_requests(columns, stream_rows, batch_rows, order.shuffle, may_scatter, not has_transform, epoch_rows)
     # What is read for an epoch that never comes is lost. So the second is read only once the first has ended, and
-    # where a window costs requests or much decoding, each only once it is begun.
+    # where a buffer costs requests or much decoding, each only once it is begun.
     decodes_more = ReadMethod.BUFFERED in plan.methods and bool(order.draws or lead.layout.compact)
     plan = plan._replace(last_awaited_epoch=math.inf if decodes_more or is_remote(columns) else position.epoch + 1)
-    return sampler.requests(position, window_rows, lead.view.band_start if lead.view else lambda rows: rows), plan
+    return sampler.requests(position, stream_rows, lead.view.band_start if lead.view else lambda rows: rows), plan
 
 
-def require_windows_fit(columns: Sequence[Column], sampler: Sampler, position: Position) -> None:
+def require_shuffle_fits(columns: Sequence[Column], sampler: Sampler, position: Position) -> None:
     if sampler.order.shuffle and not isinstance(sampler, BucketSampler):
-        require_window_fits(columns, sampler.largest_window(position))
+        require_buffer_fits(columns, sampler.largest_buffer(position))
 
 
 def _sequential_rows(columns: Sequence[Column], lead: Column, n_rows: int) -> int:
@@ -74,3 +79,18 @@ def _largest_padded_bytes(columns: Sequence[Column], sampler: BucketSampler) -> 
     element_bytes = sum(2 * column.element_bytes + 4 for column in columns if isinstance(column, RaggedColumn))
     row_bytes = sum(column.layout.row_bytes for column in columns if not isinstance(column, RaggedColumn))
     return int((rows * (element_bytes * lengths.max(axis=1) + row_bytes)).max())
+
+
+def apply_transform(transform: Callable[..., Any], sampler: Sampler, time_major: bool, batch: Batch) -> None:
+    """Replace a batch's arrays. The generator depends on the batch alone, and not on which thread runs it."""
+    rng = np.random.default_rng(key_of(sampler.order.seed, batch.epoch, sampler.rank, batch.number, "transform"))
+    result = transform(*batch.arrays, rng)
+    arrays = [np.asarray(array) for array in (result if isinstance(result, (tuple, list)) else [result])]
+    has_rows = [len(batch.rows) in array.shape[: 1 + time_major] and array.dtype.kind in "biufc" for array in arrays]
+    if not arrays or not all(has_rows):
+        found = ", ".join(f"{array.dtype} {array.shape}" for array in arrays) or "nothing"
+        raise WrongTypeError(
+            f"transform must return a numeric array, or a tuple of them, with the batch's {len(batch.rows)} rows. "
+            f"It returned {found}."
+        )
+    batch.arrays = arrays

@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import numbers
 from typing import Any, Mapping, Sequence
 
 import numpy as np
 
+from gpuslab.array.lazy import LazyArray
+from gpuslab.array.opening import open_view
 from gpuslab.columns.column import Column
 from gpuslab.columns.ragged import RaggedColumn
 from gpuslab.columns.windows.layout import places_of
 from gpuslab.common import settings
 from gpuslab.common.arguments import whole_number
+from gpuslab.common.ram import require_ram
 from gpuslab.common.ranks import launched_shard
 from gpuslab.common.rows import checked
-from gpuslab.epochs.weights import checked_weights, choose_draws
 from gpuslab.errors import ArgumentError, warn_once
 from gpuslab.sampling.bucket_sampler import BucketSampler
 from gpuslab.sampling.buckets import Buckets, DrawnBuckets
+from gpuslab.sampling.draws import Draws
 from gpuslab.sampling.epoch_sampler import Position, Sampler
 from gpuslab.sampling.order import BLOCKS_NEEDED, Blocking, Order, default_blocking, leading_column
 from gpuslab.sources.view import View
 from gpuslab.sources.wrappers.windows import Windows
+
+_LARGEST_EPOCH = 10**8
+_BYTES_TO_LIST_A_ROW = 24
+_SMALLER_EPOCH = "Pass a smaller epoch_size, and run through many epochs with steps()."
 
 
 def choose_sampler(
@@ -54,17 +62,17 @@ def choose_sampler(
     rank, world = _checked_shard(shard)
     n_stored = columns[0].shape[0]
     subset = None if rows is None else _checked_subset(rows, n_stored, sort=bool(shuffle))
-    weights = None if weights is None else checked_weights(weights, n_stored, storage_options)
-    draws = choose_draws(n_stored, subset, weights, epoch_size)
+    weights = None if weights is None else _checked_weights(weights, n_stored, storage_options)
+    draws = _draws(n_stored, subset, weights, epoch_size)
     n_rows = draws.size if draws else n_stored if subset is None else len(subset)
 
     ragged = [column for column in columns if isinstance(column, RaggedColumn)]
     if ragged and (block_rows, window_rows) != (None, None):
         raise ArgumentError("Sequences are shuffled by length. Leave block_rows= and window_rows= out.")
     block = 1 if shuffle == "full" else block_rows if block_rows is None else whole_number(block_rows, "block_rows", 1)
-    window = None if window_rows is None else whole_number(window_rows, "window_rows", 1)
+    buffer_rows = None if window_rows is None else whole_number(window_rows, "window_rows", 1)
     layouts = [column.layout for column in columns]
-    blocking = Blocking(1, 0, 1) if ragged else default_blocking(layouts, n_rows, world, block, window)
+    blocking = Blocking(1, 0, 1) if ragged else default_blocking(layouts, n_rows, world, block, buffer_rows)
     places = next(filter(None, (places_of(column.view) for column in columns)), None) if shuffle else None
     seed = whole_number(seed, "seed", 0)
     order = Order(n_rows, subset, bool(shuffle), seed, blocking, bool(equal_shards), draws, places)
@@ -113,6 +121,56 @@ def _checked_subset(rows: Any, n_rows: int, sort: bool) -> np.ndarray:
     return np.sort(checked(index, n_rows)) if sort else checked(index, n_rows).copy()
 
 
+def _checked_weights(given: Any, n_rows: int, storage_options: Mapping[str, Any] | None) -> np.ndarray:
+    """A finite number from 0 for each row."""
+    stored = _opened(given, storage_options)
+    if stored.shape != (n_rows,) or stored.dtype.kind not in "biuf":
+        raise ArgumentError(
+            f"weights= must be a vector with one real number for each of the arrays' {n_rows:,} rows, also where rows= "
+            f"chooses some. It is {stored.dtype} {stored.shape}."
+        )
+    weights = np.asarray(stored)
+    if len(faulty := np.flatnonzero(~np.isfinite(weights) | (weights < 0))):
+        raise ArgumentError(
+            f"weights= must be finite and not negative, but that of row {faulty[0]} is {weights[faulty[0]]}. "
+            "To leave a row out, give it 0."
+        )
+    return weights
+
+
+def _opened(given: Any, storage_options: Mapping[str, Any] | None) -> LazyArray | np.ndarray:
+    if type(given) is np.ndarray:
+        return given
+    if isinstance(given, (list, tuple, range)) and all(isinstance(each, numbers.Real) for each in given):
+        try:
+            return np.array(given, float)
+        except OverflowError as error:
+            raise ArgumentError(f"weights= must fit float64: {error}. Divide all by the same number.") from None
+    try:
+        return LazyArray(open_view(given, storage_options=storage_options))
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"weights= must be a vector of numbers, or a file that holds one. {error}") from error
+
+
+def _draws(n_rows: int, subset: np.ndarray | None, weights: np.ndarray | None, epoch_size: Any) -> Draws | None:
+    """The epochs' draws, or None where an epoch is one pass."""
+    n_candidates = n_rows if subset is None else len(subset)
+    size = n_candidates if epoch_size is None else whole_number(epoch_size, "epoch_size", 1)
+    if n_candidates == 0 or (weights is None and size == n_candidates):
+        return None
+    if size > max(_LARGEST_EPOCH, 0 if weights is None else n_candidates):
+        raise ArgumentError(
+            f"An epoch's rows are listed, and epoch_size={size} is over {_LARGEST_EPOCH:,}. {_SMALLER_EPOCH}"
+        )
+    require_ram(size * _BYTES_TO_LIST_A_ROW, f"The list of an epoch's {size:,} rows", _SMALLER_EPOCH)
+    if weights is not None:
+        weights = weights if subset is None else weights[subset]
+        if not weights.any():
+            among = "" if subset is None else " for the rows that rows= chooses"
+            raise ArgumentError(f"weights= are all zero{among}, so no row can be drawn.")
+    return Draws(n_candidates, size, weights)
+
+
 def _buckets(plain: Sampler, columns: Sequence[RaggedColumn], shuffle: bool | str, max_tokens: int | None) -> Buckets:
     subset = slice(None) if plain.order.subset is None else plain.order.subset
     lengths = [column.lengths[subset] for column in columns]
@@ -142,25 +200,25 @@ def _warn_if_poorly_mixed(column: Column, sampler: Sampler) -> None:
     view, compact = column.view, column.layout.compact
     if view is None or not (view.band_rows > 1 or compact):
         return
-    blocking, window = sampler.order.blocking, sampler.largest_window(Position())
-    window = blocking.window_rows if compact else window
-    # A subset has fewer rows in each block, so more blocks in a window.
+    blocking, buffer_rows = sampler.order.blocking, sampler.largest_buffer(Position())
+    buffer_rows = blocking.window_rows if compact else buffer_rows
+    # A subset has fewer rows in each block, so more blocks in a shuffle buffer.
     density = min(1.0, sampler.order.n_rows / view.shape[0])
-    blocks = window / max(1.0, blocking.block_rows * density)
+    blocks = buffer_rows / max(1.0, blocking.block_rows * density)
     is_series = isinstance(view.source, Windows) and not sampler.order.places
     if compact and is_series and blocks < BLOCKS_NEEDED and blocking.block_rows * density > 1:
         warn_once(
-            f"{view.source.name} are shuffled in blocks of {blocking.block_rows:,} that overlap, and a window mixes "
-            f"only {max(1, round(blocks))} of them, where {BLOCKS_NEEDED} are needed. Pass "
+            f"{view.source.name} are shuffled in blocks of {blocking.block_rows:,} that overlap, and a shuffle "
+            f"buffer mixes only {max(1, round(blocks))} of them, where {BLOCKS_NEEDED} are needed. Pass "
             f"window_rows={2 * BLOCKS_NEEDED * blocking.block_rows} with enough host_memory, or a smaller block_rows, "
             "which decodes more.",
             about=f"shuffling {view.source.name}",
         )
     elif not compact and blocking.block_rows > 1 and blocks < BLOCKS_NEEDED:
         warn_once(
-            f"{view.source.name} can't be shuffled well: its chunks span {view.band_rows:,} rows, so a window of "
-            f"{window:,} rows mixes only {max(1, round(blocks))} of them, where {BLOCKS_NEEDED} are needed. Run "
-            f"gpuslab convert on it, or pass window_rows={2 * BLOCKS_NEEDED * view.band_rows} with enough "
+            f"{view.source.name} can't be shuffled well: its chunks span {view.band_rows:,} rows, so a shuffle buffer "
+            f"of {buffer_rows:,} rows mixes only {max(1, round(blocks))} of them, where {BLOCKS_NEEDED} are needed. "
+            f"Run gpuslab convert on it, or pass window_rows={2 * BLOCKS_NEEDED * view.band_rows} with enough "
             "host_memory, or shuffle='full', which is slow.",
             about=f"shuffling {view.source.name}",
         )

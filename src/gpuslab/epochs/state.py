@@ -63,7 +63,7 @@ def saved(
 def restored(
     state: Any, sampler: Sampler, settings: dict[str, Any], columns: Sequence[Column]
 ) -> tuple[Sampler, Position]:
-    """Where `state` goes on. `settings` must match; block and window sizes not among them are the state's."""
+    """Where `state` goes on. `settings` must match; shuffle sizes not among them are the state's."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise ArgumentError("This is not a feed's state. Pass what state_dict() gave.")
     if state["version"] not in list(_FINGERPRINTS):

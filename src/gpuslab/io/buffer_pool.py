@@ -64,7 +64,7 @@ class BufferPool:
         self.revision += 1
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype, pinner: Pinner | None = None) -> np.ndarray:
-        """Page-locked if `pinner` is given and can."""
+        """An array to fill, which is page-locked if `pinner` is given and has such memory."""
         count = math.prod(map(int, shape))
         nbytes = count * dtype.itemsize
         if nbytes < (1 if pinner else _WORTH_POOLING):

@@ -71,7 +71,7 @@ class Lookahead(Generic[Item]):
                 self._start()
 
     def close(self) -> None:
-        """Any thread may call this."""
+        """End the thread and the generator. Any thread may call this."""
         if self.is_abandoned:
             return
         with self._lock:

@@ -14,9 +14,9 @@ from gpuslab.columns.dense import DenseColumn
 from gpuslab.columns.read_jobs import scatter_jobs
 from gpuslab.common.rows import Rows, as_vector
 from gpuslab.io.buffer_pool import BufferPool, Pinner
-from gpuslab.io.read_plan import GROUP_BYTES, ReadMethod, ReadPlan, buffer_sizes, is_remote
+from gpuslab.io.read_plan import GROUP_BYTES, ReadMethod, ReadPlan, is_remote
 from gpuslab.io.reads import read_samples
-from gpuslab.io.window_buffers import Window, WindowBuffers
+from gpuslab.io.shuffle_buffers import BufferedRequest, ShuffleBuffers
 from gpuslab.io.workers import Task
 from gpuslab.runtime import owned
 from gpuslab.sampling.request import Request
@@ -45,7 +45,9 @@ class _Group(NamedTuple):
 
 
 class Prefetcher:
-    """All tasks are queued by the consumer's thread. After an error or an interrupt, close it.
+    """The batches of some requests, read ahead. The consumer's thread queues all tasks.
+
+    After an error or an interrupt, close it.
 
     Args:
         finish: Runs on a worker thread, on each filled batch.
@@ -69,12 +71,9 @@ class Prefetcher:
         self._pinner, self._recycles = pinner, recycles
         self._remote, self._pool = is_remote(columns), owned(BufferPool)
         self._pool.hold(self, plan.wanted_bytes, plan.held_bytes)
-        buffered = {
-            k: cast(DenseColumn, c).narrowest() for k, c in enumerate(columns) if plan.methods[k] is ReadMethod.BUFFERED
-        }
-        sizes = buffer_sizes(columns, plan.methods, plan.window_rows) if buffered else []
-        self._windows = WindowBuffers(buffered, sizes, plan, self._remote) if buffered else None
-        self._begun: collections.deque[tuple[Request, Window | None]] = collections.deque()  # and not wholly queued
+        self._shuffle_buffers = ShuffleBuffers(columns, plan) if ReadMethod.BUFFERED in plan.methods else None
+        # The requests that are begun, and not wholly queued.
+        self._begun: collections.deque[tuple[Request, BufferedRequest | None]] = collections.deque()
         self._latest: Request | None = None
         self._next: Request | None = None
         self._n_queued = 0  # batches of the first begun request
@@ -120,19 +119,19 @@ class Prefetcher:
         while len(self._groups) < self._plan.depth and (self._begun or self._begin_request(go_on)):
             if self._begun:  # a request may be empty
                 self._queue_group()
-        if self._windows and len(self._begun) < self._plan.n_windows:
+        if self._shuffle_buffers and len(self._begun) < self._plan.n_buffers:
             self._begin_request(go_on)
 
     def expect(self, epoch: int) -> None:
-        """The one before this epoch has ended. Read this one's first window, unless every epoch is awaited."""
+        """Read this epoch's first request, now that the one before has ended, unless every epoch is awaited."""
         if epoch == self._plan.last_awaited_epoch and not self.is_abandoned:
             self.read_ahead(lambda _: self._latest is not None and self._latest.epoch < epoch)
 
     def close(self) -> None:
         while self._tasks:
             self._tasks.pop().cancel()
-        if self._windows:
-            self._windows.close()
+        if self._shuffle_buffers:
+            self._shuffle_buffers.close()
         self._groups.clear()
         self._begun.clear()
         self._open, self._served.arrays = None, ()
@@ -145,7 +144,7 @@ class Prefetcher:
             return False
         self._latest, self._next = request, None
         if len(request.rows):
-            self._begun.append((request, self._windows.load(request) if self._windows else None))
+            self._begun.append((request, self._shuffle_buffers.load(request) if self._shuffle_buffers else None))
         return True
 
     def _queue_group(self) -> None:
@@ -153,7 +152,7 @@ class Prefetcher:
             has_more = self._begin_request(lambda latest: True)
             assert has_more
             return
-        (request, window), first = self._begun[0], self._n_queued
+        (request, buffered), first = self._begun[0], self._n_queued
         edges = request.edges[first : first + self._plan.group_size + 1]
         self._n_queued += len(edges) - 1
         if self._n_queued == len(request.edges) - 1:
@@ -175,9 +174,9 @@ class Prefetcher:
             self._open = (batch, tasks) if stop > part.stop else None
             if not self._open:
                 batches.append(batch)
-        task = self._task(self._jobs(request.rows, window, parts), window.tasks[:1] if window else ())
-        if window:
-            window.tasks.append(task)
+        task = self._task(self._jobs(request.rows, buffered, parts), buffered.tasks[:1] if buffered else ())
+        if buffered:
+            buffered.tasks.append(task)
         if self._open:
             self._open[1].append(task)
         if batches and (self._finish or earlier):
@@ -189,14 +188,15 @@ class Prefetcher:
         return [self._pool.empty(c.buffer_shape(n_rows, rows), c.dtype, self._pinner) for c in self._columns]
 
     def _task(self, jobs: Iterable[Job], after: Sequence[Task]) -> Task:
-        task = Task(jobs, urgent=bool(self._windows), after=after, remote=self._remote)  # ahead of the next window
+        is_urgent = self._shuffle_buffers is not None  # it goes before the filling of the next buffer
+        task = Task(jobs, urgent=is_urgent, after=after, remote=self._remote)
         self._tasks = [*(other for other in self._tasks if not other.finished), task]
         return task
 
     def _jobs(
-        self, rows: Rows, window: Window | None, parts: list[tuple[slice, Sequence[np.ndarray]]]
+        self, rows: Rows, buffered: BufferedRequest | None, parts: list[tuple[slice, Sequence[np.ndarray]]]
     ) -> Iterator[Job]:
-        """Each part is a stretch of `rows`, and the stretches of a batch's arrays that it fills."""
+        """The jobs of some parts. Each is a stretch of `rows`, and the stretches of a batch's arrays that it fills."""
         jobs: list[Iterable[Job]] = []
         gathers = []
         for k, (column, method) in enumerate(zip(self._columns, self._plan.methods)):
@@ -205,15 +205,15 @@ class Prefetcher:
             elif method is ReadMethod.SCATTERED:
                 all_parts = as_vector(rows[parts[0][0].start : parts[-1][0].stop])
                 jobs.append(scatter_jobs(cast(DenseColumn, column).view, all_parts, [outs[k] for _, outs in parts]))
-            elif method is ReadMethod.BUFFERED and window:
+            elif method is ReadMethod.BUFFERED and buffered:
                 step = max(1, GROUP_BYTES // max(1, column.layout.row_bytes))
                 for part, outs in parts:
-                    slots, starts = window.slots[part], range(0, len(outs[k]), step)
-                    gathers += [(window.held[k], slots[at : at + step], outs[k][at : at + step]) for at in starts]
+                    slots, starts = buffered.slots[part], range(0, len(outs[k]), step)
+                    gathers += [(buffered.buffers[k], slots[at : at + step], outs[k][at : at + step]) for at in starts]
         bundles = [gathers] if self._plan.group_size > 1 else [[gather] for gather in gathers]
         return itertools.chain([partial(_gather, bundle) for bundle in bundles if bundle], *jobs)
 
 
 def _gather(gathers: list[tuple[ShuffleBuffer, np.ndarray, np.ndarray]]) -> None:
-    for held, slots, out in gathers:
-        held.gather(slots, out)
+    for buffer, slots, out in gathers:
+        buffer.gather(slots, out)

@@ -29,7 +29,7 @@ def read_samples(column: Column, rows: Rows, out: np.ndarray | None = None) -> n
 
 
 def run_jobs(jobs: Iterator[Job], remote: bool) -> None:
-    """On this thread if it is one job, else on the worker threads, ahead of their other work."""
+    """Run a single job on this thread, and more on the worker threads, ahead of their other work."""
     first = list(itertools.islice(jobs, 2))
     if len(first) == 1:
         started = time.perf_counter()

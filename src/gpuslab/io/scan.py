@@ -25,11 +25,8 @@ _DEPTH = 4
 
 def scan(view: View, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, np.ndarray]]:
     """Rows `start` to `stop` as (first row, values), each valid until the next is asked for."""
-    return scan_column(column_of(view), start, view.shape[0] if stop is None else stop)
-
-
-def scan_column(column: DenseColumn, start: int, stop: int) -> Iterator[tuple[int, np.ndarray]]:
-    if (stop - start) * column.view.row_bytes <= min(PIECE_BYTES, settings.host_memory() // 8):
+    column, stop = column_of(view), view.shape[0] if stop is None else stop
+    if (stop - start) * view.row_bytes <= min(PIECE_BYTES, settings.host_memory() // 8):
         yield from [(start, read_samples(column, range(start, stop)))] if start < stop else ()
         return
     for (values,) in Scan(column, range(start, stop), recycles=True).read(stop - start):
@@ -76,7 +73,7 @@ class Scan:
         return latest.rows[-1] + 1 < self.horizon
 
     def _prefetcher(self) -> Prefetcher:
-        """Begins anew after a fork, and when its share of `host_memory` has changed."""
+        """Its prefetcher, which is a new one after a fork, and when its share of `host_memory` has changed."""
         if self._prefetchers and self._prefetchers[0].is_abandoned:
             self.close()
         if not self._prefetchers or self._sized_at != (settings.revision(), owned(BufferPool).revision):
@@ -101,7 +98,7 @@ class Scan:
 
 
 def _pieces(view: View, rows: range, first_rows: int, most_rows: int) -> Iterator[Request]:
-    """Each is twice as long as the one before, up to `most_rows`."""
+    """The requests of these rows. Each is twice as long as the one before, up to `most_rows`."""
     start, size = rows.start, first_rows
     while start < rows.stop:
         end = min(start + min(max(size, view.band_rows), most_rows), rows.stop)

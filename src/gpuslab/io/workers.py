@@ -35,6 +35,8 @@ class PlannerThread(threading.Thread):
 
 
 class Planner(Protocol):
+    """The owner of a `PlannerThread`."""
+
     is_abandoned: bool
 
     @property
@@ -119,6 +121,8 @@ class Task:
 
 
 class _Pool:
+    """A queue of tasks, and the threads that run their jobs."""
+
     def __init__(self, remote: bool) -> None:
         self.is_abandoned = self.is_closing = False
         self._is_remote = remote
@@ -235,7 +239,7 @@ class _Pool:
             self._run(task, job)
 
     def _run(self, task: Task, job: list[Job]) -> None:
-        """Takes the job out of the list: it holds the buffer, which the waiting thread may expect to own alone."""
+        """Run the job and empty its list: it holds the buffer, which the waiting thread may expect to own alone."""
         started = time.perf_counter()
         is_outer_cancelled = cancellation.job.is_cancelled  # a job may be run from within another
         cancellation.job.is_cancelled = lambda: task._error is not None or self.is_closing or is_outer_cancelled()
@@ -269,7 +273,7 @@ class _Pool:
         return bool(self.tasks) or len(self._idle) < len(self._threads)
 
     def dismiss(self) -> None:
-        """Doesn't wait long for a thread that is stuck."""
+        """End the threads unless tasks remain. It doesn't wait long for one that is stuck."""
         with self.lock:
             # The garbage collector may call this on a worker thread, which must not wait for the others.
             if self.tasks or threading.current_thread() in self._threads:
@@ -329,7 +333,7 @@ def may_hold_up_workers() -> bool:
 
 
 def enlist(planner: Planner) -> None:
-    """Have it closed before the workers are, and told of a fork."""
+    """Have a planner closed before the workers are, and told of a fork."""
     owned(_Workers).planners.add(planner)
 
 

@@ -24,7 +24,10 @@ _FEWEST_TO_SPLIT = 8
 
 @stable_name
 class Buckets:
-    """`lengths` has a vector for each ragged array. With `drop`, those that fill no batch are drawn anew each epoch."""
+    """The division of sequences into batches of like lengths.
+
+    `lengths` has a vector for each ragged array. With `drop`, those that fill no batch are drawn anew each epoch.
+    """
 
     def __init__(
         self, lengths: Sequence[np.ndarray], shuffle: bool | str, batch_size: int, max_tokens: int | None, drop: bool
@@ -120,7 +123,7 @@ def _cut(bounds: np.ndarray, batch_size: int, max_tokens: int | None) -> np.ndar
 
 
 def _split_wasteful(keys: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """The few longest sequences differ so much that one batch of them can hold most of an epoch's padding."""
+    """The edges, with wasteful batches split. One of the longest sequences can hold most of an epoch's padding."""
 
     def best_split(start: int, stop: int) -> tuple[int, int, int, int]:
         saved = (keys[stop - 1] - keys[start:stop]) * np.arange(1, stop - start + 1)

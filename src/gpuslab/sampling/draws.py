@@ -15,7 +15,7 @@ _AT_ONCE = 2**15
 
 @stable_name
 class Draws:
-    """Each epoch takes `size` of the candidates, which are all rows or the entries of a subset.
+    """Each epoch's choice of `size` candidates, which are all rows or the entries of a subset.
 
     `weights` has one for each candidate. They are finite, none is negative, and one at least is positive.
     """
@@ -54,7 +54,7 @@ def _edges(weights: np.ndarray) -> np.ndarray:
 
 
 def _by_weight(edges: np.ndarray, size: int, key: int) -> np.ndarray:
-    """Each draw is a point from 0 to 1. It gets one of some equal ranges first, so that no long list is sorted."""
+    """Draws by weight. Each is a point from 0 to 1, and gets one of some equal ranges first, to spare a long sort."""
     range_bits = (size >> _RANGE_DRAWS_BITS).bit_length()
     counts = np.zeros(2**range_bits, np.int64)
     for positions in _parts(0, size):
@@ -83,5 +83,5 @@ def _of_shuffled_passes(length: int, start: int, size: int, seed: int) -> np.nda
 
 
 def _parts(start: int, stop: int) -> Iterator[np.ndarray]:
-    """Short enough that temporaries stay in the processor's cache."""
+    """These positions, in parts whose temporaries stay in the processor's cache."""
     return (np.arange(at, min(at + _AT_ONCE, stop)) for at in range(start, stop, _AT_ONCE))

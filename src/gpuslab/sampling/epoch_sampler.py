@@ -17,6 +17,8 @@ from gpuslab.sampling.shares import Split, share_size, split_epoch
 @stable_name
 @dataclasses.dataclass(frozen=True)
 class Position:
+    """A place in the epochs, between two batches."""
+
     epoch: int = 0
     batch: int = 0  # handed out in this epoch, with today's number of ranks
     earlier: tuple[tuple[int, int], ...] = ()  # (world, rows that each rank took) of this epoch's earlier runs
@@ -56,21 +58,21 @@ class Sampler:
         n_rows = self.n_rows(position)
         return lambda batch: min(batch * self.batch_size, n_rows)
 
-    def largest_window(self, position: Position) -> int:
+    def largest_buffer(self, position: Position) -> int:
         size = share_size(self.order.n_rows, self.rank, self.world, self.order.equal_shards)
         usual = -(-size // -(-size // self.order.blocking.window_rows))
-        return max(usual, self.split(position).largest_window(self.rank)) if position.earlier else usual
+        return max(usual, self.split(position).largest_buffer(self.rank)) if position.earlier else usual
 
     def requests(self, position: Position, most_rows: int, band_start: Callable[[Any], Any]) -> Iterator[Request]:
-        """A request for each window. In stored order one has up to `most_rows`, and ends where a band does."""
+        """A request for each shuffle buffer. In stored order one has up to `most_rows`, and ends where a band does."""
         size = self.batch_size
         for here in position.onwards():
             split, start, stop = self.split(here), here.batch * size, self.n_rows(here)
             if self.order.shuffle:
-                windows = split.windows(self.rank, start, stop)
+                parts = split.windows(self.rank, start, stop)
             else:
-                windows = self._in_stored_order(split, start, stop, most_rows, band_start)
-            for rows in windows:
+                parts = self._in_stored_order(split, start, stop, most_rows, band_start)
+            for rows in parts:
                 edges = np.arange(start // size, -(-(start + len(rows)) // size) + 1) * size
                 yield Request(rows, (np.minimum(edges, stop) - start).tolist(), here.epoch, start // size)
                 start += len(rows)

@@ -12,17 +12,19 @@ from gpuslab.pickles import stable_name
 from gpuslab.sampling.draws import Draws
 
 # These decide the default order, so they stay as they are.
-_WINDOW_BYTES = (64 * MiB, 192 * MiB)
-_MOST_WINDOW_ROWS = 2**20  # or the window's row numbers would outweigh its rows
+_BUFFER_BYTES = (64 * MiB, 192 * MiB)
+_MOST_BUFFER_ROWS = 2**20  # or the shuffle buffer's row numbers would outweigh its rows
 _BLOCKS_WANTED = 96
 _BLOCKS_WHERE_ROWS_ARE_FREE = 256
 
-# With fewer in a window, batches from a file sorted into ten classes have under 97% of a true shuffle's entropy.
+# With fewer in a buffer, batches from a file sorted into ten classes have under 97% of a true shuffle's entropy.
 BLOCKS_NEEDED = 16
 
 
 @stable_name
 class Blocking(NamedTuple):
+    """A shuffle's sizes. It reads blocks of consecutive rows, and mixes `window_rows` rows in a shuffle buffer."""
+
     block_rows: int
     block_offset: int  # the first row that starts a block; not 0 for a slice that begins inside a chunk
     window_rows: int
@@ -30,6 +32,8 @@ class Blocking(NamedTuple):
 
 @stable_name
 class Order(NamedTuple):
+    """All that the rows of each epoch, and their order, depend on."""
+
     n_rows: int  # of an epoch
     subset: np.ndarray | None
     shuffle: bool
@@ -57,12 +61,12 @@ def default_blocking(
 ) -> Blocking:
     lead, row_bytes = leading_layout(layouts), max(1, sum(layout.row_bytes for layout in layouts))
     if lead.compact:
-        return _blocking_of_shared(layouts, n_rows, world, block_rows, window_rows)
+        return _blocking_of_compact(layouts, n_rows, world, block_rows, window_rows)
     bands = 1 if lead.in_ram else -(-GOOD_READ_BYTES // max(1, lead.band_rows * lead.row_bytes))
     if window_rows is None:
         wanted = _BLOCKS_WANTED * (block_rows or lead.band_rows) * row_bytes
-        window_bytes = min(max(wanted, _WINDOW_BYTES[0]), _WINDOW_BYTES[1])
-        window_rows = max(1, min(window_bytes // row_bytes, _MOST_WINDOW_ROWS))
+        buffer_bytes = min(max(wanted, _BUFFER_BYTES[0]), _BUFFER_BYTES[1])
+        window_rows = max(1, min(buffer_bytes // row_bytes, _MOST_BUFFER_ROWS))
     if block_rows is not None:
         return Blocking(block_rows, 0, window_rows)
     # Ranks share chunks out whole, so that none decodes another's.
@@ -75,10 +79,10 @@ def default_blocking(
     return Blocking(bands * lead.band_rows, lead.band_offset, window_rows)
 
 
-def _blocking_of_shared(
+def _blocking_of_compact(
     layouts: Sequence[Layout], n_rows: int, world: int, block_rows: int | None, window_rows: int | None
 ) -> Blocking:
-    """The same rules, by the bytes that are held and not by those of the rows."""
+    """The default sizes for compact rows. They go by the bytes that are held, and not by those that are served."""
     lead = leading_layout(layouts)
     compact = lead.compact
     assert compact is not None
@@ -89,19 +93,19 @@ def _blocking_of_shared(
             e.compact.held_bytes(count, block, density) if e.compact else count * e.row_bytes for e in layouts
         )
 
-    if block_rows is None and n_rows <= (window_rows or _MOST_WINDOW_ROWS) and held(n_rows, 1) <= _WINDOW_BYTES[0]:
-        return Blocking(1, 0, window_rows or _MOST_WINDOW_ROWS)
-    most_rows = min(window_rows or _MOST_WINDOW_ROWS // (_BLOCKS_WANTED // BLOCKS_NEEDED), n_rows // world)
+    if block_rows is None and n_rows <= (window_rows or _MOST_BUFFER_ROWS) and held(n_rows, 1) <= _BUFFER_BYTES[0]:
+        return Blocking(1, 0, window_rows or _MOST_BUFFER_ROWS)
+    most_rows = min(window_rows or _MOST_BUFFER_ROWS // (_BLOCKS_WANTED // BLOCKS_NEEDED), n_rows // world)
     wanted = min(compact.enough_rows, most_rows / compact.fewest_blocks)
     block = block_rows or max(1, int(min(compact.block_rows, wanted / density)))
     while not (block_rows or window_rows) and block > 1:
-        if held(block * density, block) * compact.fewest_blocks <= _WINDOW_BYTES[1]:
+        if held(block * density, block) * compact.fewest_blocks <= _BUFFER_BYTES[1]:
             break
         block -= -(-block // 16)
     if block_rows is None and block >= lead.band_rows:
         block -= block % lead.band_rows
     if window_rows is None:
         block_bytes = held(block * density, block)
-        window_bytes = min(max(_BLOCKS_WANTED * block_bytes, _WINDOW_BYTES[0]), _WINDOW_BYTES[1])
-        window_rows = max(1, min(int(window_bytes / block_bytes * block * density), _MOST_WINDOW_ROWS))
+        buffer_bytes = min(max(_BLOCKS_WANTED * block_bytes, _BUFFER_BYTES[0]), _BUFFER_BYTES[1])
+        window_rows = max(1, min(int(buffer_bytes / block_bytes * block * density), _MOST_BUFFER_ROWS))
     return Blocking(block, 0 if block_rows or block < lead.band_rows else lead.band_offset, window_rows)

@@ -13,7 +13,7 @@ _U64 = np.uint64
 
 
 def key_of(*parts: int | str) -> int:
-    """Hashed together, not added: seed 1's first epoch has nothing to do with seed 0's second."""
+    """A key of these parts. They are hashed, not added: seed 1's first epoch has nothing to do with seed 0's second."""
     return int.from_bytes(hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest(), "little")
 
 
@@ -52,7 +52,7 @@ def permuted(positions: np.ndarray, length: int, key: int) -> np.ndarray:
     return values.astype(np.int64)
 
 
-@functools.lru_cache(maxsize=2)  # each window of an epoch asks for the same
+@functools.lru_cache(maxsize=2)  # each shuffle buffer of an epoch asks for the same
 def _table(length: int, key: int) -> np.ndarray:
     return shuffled(length, key)
 
@@ -77,7 +77,7 @@ def spread(positions: np.ndarray, length: int, key: int) -> np.ndarray:
     """Some entries of a random permutation of `range(length)`, in which every run covers the range evenly.
 
     Positions go in turn to the two halves of the range, and so on within each half; a coin for each range decides
-    which half is first. A window of blocks drawn so has the whole file's mix of classes, even if the file is sorted.
+    which half is first. A buffer of blocks drawn so has the whole file's mix of classes, even if the file is sorted.
     """
     turn = positions.astype(np.int64)
     first, size = np.zeros_like(turn), np.full_like(turn, length)

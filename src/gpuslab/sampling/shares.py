@@ -1,4 +1,4 @@
-"""Dividing an epoch's stream among ranks, mixing each rank's stretch in windows, and dividing what is left anew."""
+"""Dividing an epoch's stream among ranks, mixing each stretch in shuffle buffers, and dividing the rest anew."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from gpuslab.sampling.streams import Stream, stream_of
 
 
 def split_epoch(order: Order, epoch: int, world: int, earlier: Sequence[Sequence[int]] = ()) -> Split:
-    """`earlier` has a (world, rows that each rank took) for each time that this epoch ran with other ranks."""
+    """An epoch's split. `earlier` has a (world, rows that each rank took) for each run of it with other ranks."""
     stream = stream_of(order, epoch, earlier[0][0] if earlier else world)
     for stage, (earlier_world, rows_taken) in enumerate(earlier):
         stream = _Remainder(Split(stream, order, epoch, stage, earlier_world), rows_taken)
@@ -24,7 +24,7 @@ def share_size(n_rows: int, rank: int, world: int, equal_shards: bool) -> int:
 
 
 class Split:
-    """Each rank has one stretch of the stream, cut into windows of nearly equal size."""
+    """A stream's division: each rank has one stretch, which fills shuffle buffers of nearly equal size."""
 
     def __init__(self, stream: Stream, order: Order, epoch: int, stage: int, world: int) -> None:
         self.world = world
@@ -39,8 +39,8 @@ class Split:
     def size(self, rank: int) -> int:
         return share_size(self._dealt, rank, self.world, equal_shards=False)
 
-    def largest_window(self, rank: int) -> int:
-        return -(-self.size(rank) // max(1, self._n_windows(rank)))
+    def largest_buffer(self, rank: int) -> int:
+        return -(-self.size(rank) // max(1, self._n_buffers(rank)))
 
     def left_over(self) -> np.ndarray:
         return self._stream.rows(self._gap_start, self._gap_start + self.gap)
@@ -55,26 +55,26 @@ class Split:
         return np.concatenate([self._stream.rows(start, split), self._stream.rows(split + self.gap, stop + self.gap)])
 
     def windows(self, rank: int, start: int, stop: int) -> Iterator[np.ndarray]:
-        """The rank's rows from position `start` to `stop`, in the order that it serves them, a window at a time."""
+        """The rank's rows from position `start` to `stop`, in the order that it serves them, a buffer at a time."""
         while start < stop:
-            first, last = self._window_at(rank, start)
+            first, last = self._buffer_at(rank, start)
             yield self.unmixed(rank, first, last)[self._mixing(rank, first, last)[start - first : stop - first]]
             start = last
 
     def not_taken(self, rank: int, taken: int, start: int, stop: int) -> np.ndarray:
         """Part of what follows the rank's first `taken` rows, put back in the order of the stream."""
-        first, last = self._window_at(rank, taken)
+        first, last = self._buffer_at(rank, taken)
         start, stop = taken + start, taken + stop
         if start >= last:
             return self.unmixed(rank, start, stop)
-        rest_of_window = self.unmixed(rank, first, last)[np.sort(self._mixing(rank, first, last)[taken - first :])]
-        return np.append(rest_of_window[start - taken : stop - taken], self.unmixed(rank, last, max(last, stop)))
+        rest_of_buffer = self.unmixed(rank, first, last)[np.sort(self._mixing(rank, first, last)[taken - first :])]
+        return np.append(rest_of_buffer[start - taken : stop - taken], self.unmixed(rank, last, max(last, stop)))
 
-    def _n_windows(self, rank: int) -> int:
+    def _n_buffers(self, rank: int) -> int:
         return -(-self.size(rank) // self._order.blocking.window_rows)
 
-    def _window_at(self, rank: int, position: int) -> tuple[int, int]:
-        size, count = self.size(rank), self._n_windows(rank)
+    def _buffer_at(self, rank: int, position: int) -> tuple[int, int]:
+        size, count = self.size(rank), self._n_buffers(rank)
         number = ((position + 1) * count - 1) // size
         return number * size // count, (number + 1) * size // count
 

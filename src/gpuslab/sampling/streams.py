@@ -1,4 +1,4 @@
-"""An epoch's rows in the order that they are read: block by block, before windows mix them."""
+"""An epoch's rows in the order that they are read: block by block, before shuffle buffers mix them."""
 
 from __future__ import annotations
 
@@ -10,22 +10,24 @@ from gpuslab.common.cached import cached_property
 from gpuslab.sampling.order import Order
 from gpuslab.sampling.permutations import key_of, permuted, spread
 
-# These decide the order, so they stay as they are. A window of draws has about this many portions.
+# These decide the order, so they stay as they are. A shuffle buffer of draws has about this many portions.
 _FEWEST_PORTIONS, _USUAL_PORTIONS, _MOST_PORTIONS = 16, 32, 256
 _MOST_PLACED_ROWS = 2**22  # more windows than this lie so close that those with close numbers overlap too
 
 _ROWS_AT_ONCE = 2**17  # each of NumPy's calls may have to wait for the GIL, so few and long ones are best
-_TURNS_AT_ONCE = 2048  # several windows' blocks, which take little longer to draw than one window's
+_TURNS_AT_ONCE = 2048  # several buffers' blocks, which take little longer to draw than one buffer's
 
 
 class Stream(Protocol):
+    """A list of rows, of which any part can be worked out alone."""
+
     length: int
 
     def rows(self, start: int, stop: int) -> np.ndarray: ...
 
 
 def stream_of(order: Order, epoch: int, world: int) -> Stream:
-    """`world` is the number of ranks that the epoch began with."""
+    """An epoch's stream. `world` is the number of ranks that the epoch began with."""
     return _Drawn(order, epoch, world) if order.draws else _one_pass(order, key_of(order.seed, epoch, "blocks"))
 
 
@@ -139,7 +141,7 @@ class _Drawn:
 class _Portions:
     """Draws in a spread order of portions. A portion is a block's draws with their repeats, so it is decoded once.
 
-    A heavy block would fill a window alone, so its draws are dealt in turn to several portions. Light blocks share one.
+    A heavy block would fill a buffer alone, so its draws are dealt in turn to several portions. Light blocks share one.
     """
 
     def __init__(self, order: Order, world: int, key: int) -> None:
@@ -149,13 +151,13 @@ class _Portions:
             by_place = np.argsort(places := order.places(self._rows), kind="stable")
             self._rows, places = self._rows[by_place], places[by_place]
         block_rows, offset, window_rows = order.blocking
-        window = min(window_rows, self.length // world)
+        buffer_rows = min(window_rows, self.length // world)
         usual = block_rows * self.length // order.draws.n_candidates
-        largest = min(usual * 3 // 2, max(block_rows * 3 // 2, window // _FEWEST_PORTIONS))
-        largest = max(1, largest, window // _USUAL_PORTIONS)
+        largest = min(usual * 3 // 2, max(block_rows * 3 // 2, buffer_rows // _FEWEST_PORTIONS))
+        largest = max(1, largest, buffer_rows // _USUAL_PORTIONS)
 
         starts = _run_starts((places - offset) // block_rows)
-        starts = starts[_run_starts(starts // max(1, window // _MOST_PORTIONS))]
+        starts = starts[_run_starts(starts // max(1, buffer_rows // _MOST_PORTIONS))]
         sizes = np.diff(starts, append=self.length)
         counts = -(-sizes // largest)
         drawn = spread(np.arange(counts.sum()), int(counts.sum()), key)
@@ -177,7 +179,7 @@ def _run_starts(values: np.ndarray) -> np.ndarray:
 
 
 def _subset_by_blocks(subset: np.ndarray, order: Order, key: int) -> np.ndarray:
-    """`subset` is sorted. A row's second copies form blocks of their own, and so on, or they would share a window."""
+    """A sorted subset in shuffled blocks. Second copies of rows have blocks of their own, or would share a buffer."""
     positions = np.arange(len(subset))
     copy_number = positions - np.searchsorted(subset, subset)
     places = order.places(subset) if order.places else subset

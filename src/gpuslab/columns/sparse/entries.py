@@ -9,7 +9,7 @@ import numpy as np
 from gpuslab.columns import chunks
 from gpuslab.columns.casts import converted
 from gpuslab.columns.dense import DenseColumn
-from gpuslab.columns.read_jobs import begins_read
+from gpuslab.columns.read_jobs import begins_read, rows_in
 from gpuslab.common import counters
 from gpuslab.common.rows import Rows, as_vector
 from gpuslab.common.sizes import KiB, MiB
@@ -45,7 +45,7 @@ def extents(matrix: SparseMatrix, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     first, last = int(vector.min()), int(vector.max())
     if last - first < 8 * len(vector):
         between = DenseColumn(pointers).read_now(range(first, last + 2))
-        values = between[_positions(vector - first, vector - first + 2)]
+        values = between[rows_in(vector - first, vector - first + 2)]
     else:
         values = _stretches(pointers, vector, vector + 2)
     values = _integers(matrix, "indptr", values).astype(np.int64, copy=False)
@@ -127,7 +127,7 @@ def _stretches(view: View, starts: np.ndarray, stops: np.ndarray, out: np.ndarra
             out[done : done + len(values)], done = values, done + len(values)
         return out
     if len(starts) > 1 and total < _LONG_IN_A_FILE * len(starts):
-        return read_now(_positions(starts, stops), out)
+        return read_now(rows_in(starts, stops), out)
     for start, stop in zip(starts.tolist(), stops.tolist()):
         read_now(range(start, stop), out[done : done + stop - start])
         done += stop - start
@@ -137,16 +137,11 @@ def _stretches(view: View, starts: np.ndarray, stops: np.ndarray, out: np.ndarra
 def _joined(arrays: list[np.ndarray], starts: np.ndarray, stops: np.ndarray) -> list[np.ndarray]:
     """The same stretches of each of some vectors in RAM, copied."""
     if (stops - starts).sum() < _LONG_IN_RAM * len(starts) or not all(array.flags.c_contiguous for array in arrays):
-        positions = _positions(starts, stops)
+        positions = rows_in(starts, stops)
         return [array[positions] for array in arrays]
     # NumPy's concatenate lets go of the GIL for each stretch, and getting it back takes longer than the copy.
     parts = list(map(slice, starts.tolist(), stops.tolist()))
     return [np.frombuffer(b"".join(map(array.data.__getitem__, parts)), array.dtype) for array in arrays]
-
-
-def _positions(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-    counts = stops - starts
-    return np.arange(counts.sum()) + np.repeat(stops - counts.cumsum(), counts)
 
 
 def _places(counts: np.ndarray, columns: np.ndarray, width: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from gpuslab.errors import warn_once
 
 
 def backend_for(dtype: Any = "float32") -> Backend:
-    """Where `theano.shared` would put an array of this dtype."""
+    """The back end where `theano.shared` would put an array of this dtype."""
     if framework.fw.gpu_has_started():
         return CPU if np.dtype(dtype).kind == "c" else gpu_backend()
     if (device := getattr(framework.fw.core.config, "device", "cpu")) != "cpu":
@@ -27,7 +27,7 @@ def backend_for(dtype: Any = "float32") -> Backend:
 
 @functools.lru_cache(maxsize=None)
 def gpu_backend() -> Backend:
-    """There is one for Theano's context, and it lives as long."""
+    """The back end of Theano's context, which lives as long as that."""
     from gpuslab.device.backends.cuda.backend import CudaBackend
     from gpuslab.device.backends.gpuarray import GpuArrayBackend
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, NamedTuple, Sequence
+from typing import Any, Callable, ContextManager, NamedTuple, Protocol, Sequence
 
 import numpy as np
 
@@ -15,11 +15,23 @@ from gpuslab.common.ram import available_ram
 from gpuslab.errors import GpuslabError
 from gpuslab.io.buffer_pool import Pinner
 
-if TYPE_CHECKING:
-    from gpuslab.device.backends.cuda.page_locks import PageLock
-
 DeviceArray = Any  # a GpuArray, or an ndarray on the CPU back end
 Fence = int  # the number of a transfer; 0 where there is nothing to wait for
+
+
+class PageLock(Protocol):
+    """The lock that lets a card read a range of host memory while the host goes on."""
+
+    is_borrowed: bool  # the memory is a user's array
+    is_locked: bool
+    is_refused: bool
+    device_offset: int  # from the host's addresses to the kernels'
+
+    def request(self, nbytes: int) -> bool:
+        """Whether the memory is locked now that the card is to read this much of it."""
+
+    def release(self) -> None:
+        """Undo one `Backend.borrow`. Any thread may."""
 
 
 class HostArray(NamedTuple):
@@ -140,7 +152,7 @@ class Backend:
         """Fill a C-contiguous array with these rows, end to end."""
         np.concatenate([part.values for part in parts], out=destination)
 
-    def copy_rows(self, destination: DeviceArray, gather: Gather, source: Any, other: Any) -> None:
+    def copy_rows(self, destination: DeviceArray, gather: Gather, source: DeviceArray, other: DeviceArray) -> None:
         """Copy rows of two C-contiguous arrays. Only on CUDA may those of `other` be any but all, in their order."""
         indices, start, n_rows, has_places = gather
         rows = indices.values[start : start + n_rows]

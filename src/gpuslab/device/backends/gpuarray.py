@@ -32,14 +32,15 @@ class GpuArrayBackend(Backend):
         self._kernels: dict[tuple[str, int], Any] = {}
 
     def free_bytes(self) -> int:
-        """OpenCL can't tell what is free, and its device memory may be this machine's RAM."""
+        """A guess: OpenCL can't tell what is free, and its device memory may be this machine's RAM."""
         return min(self._context.total_gmem, available_ram())
 
     def largest_allocation(self) -> int:
+        """Less than 4 GiB, past which libgpuarray's kernels can address the wrong rows."""
         return min(LARGEST_ALLOCATION, self.largest_array())
 
     def largest_array(self) -> int:
-        """On OpenCL `free_gmem` is that limit."""
+        """The most bytes in one array. On OpenCL `free_gmem` is that limit."""
         return max(self._context.free_gmem, self._context.largest_memblock)
 
     def is_out_of_memory(self, error: Exception) -> bool:
@@ -58,7 +59,7 @@ class GpuArrayBackend(Backend):
             destination[done : done + len(values)].write(values)
             done += len(values)
 
-    def copy_rows(self, destination: GpuArray, gather: Gather, source: Any, other: Any) -> None:
+    def copy_rows(self, destination: GpuArray, gather: Gather, source: GpuArray, other: Any) -> None:
         indices, start, n_rows, has_places = gather
         row_bytes = destination.size // destination.shape[0] * destination.itemsize
         is_on_host = type(other) is HostArray

@@ -111,9 +111,11 @@ class Fetch(_FromSlab):
 
 @stable_name
 class FetchRun(Fetch, _Lends):
-    """The same for slices without a step. It is a view where the rows lie together already, as on `theano.shared`.
+    """The rows of slices without a step. It is a view where they lie together already, as on `theano.shared`.
 
-    Rows that are published take a bounds check in C, and `perform` does the same in Python.
+    Rows that are published take a bounds check in C, and `perform` does the same in Python. For an array that the user
+    may write to, the C code queues the copy and goes on, so that the host queues the kernels meanwhile. `AwaitUploads`
+    then ends the copy before the call returns. A function without that Op waits here.
     """
 
     def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
@@ -162,7 +164,7 @@ class FetchRun(Fetch, _Lends):
 
 @stable_name
 class FetchWhole(_Lends):
-    """All rows, as a view of the slab."""
+    """All rows, as a view of the slab, since a copy would double its memory. On the CPU it is of the user's ndarray."""
 
     __props__ = ("handle", "type", "on_gpu", "companions")
     view_map = {0: [0]}  # noqa: RUF012 (the pickles of version 0.1 have only the token)

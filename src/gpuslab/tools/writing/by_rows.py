@@ -96,7 +96,7 @@ def dense_pieces(view: View, seed: int | None, folder: Path) -> Iterator[np.ndar
 
 
 def _triples(source: Any, most: int, with_values: bool) -> Iterator[_Triples]:
-    """In storage order, about `most` at a time."""
+    """The entries in storage order, about `most` at a time."""
     if isinstance(source, Composite):
         for shard_read in source.split_by_shard(range(source.shape[0])):
             for each in _triples(shard_read.source(), most, with_values) if len(shard_read.rows) else ():
@@ -116,7 +116,7 @@ def _indices(matrix: SparseMatrix, key: str, view: View, part: range, length: in
 
 
 def _of_compressed(matrix: SparseMatrix, most: int, with_values: bool) -> Iterator[_Triples]:
-    """CSR, CSC, which is its transpose, and BSR, whose entries are blocks."""
+    """The entries of CSR, of CSC, which is its transpose, and of BSR, which stores blocks."""
     (data, indices, pointers), is_csc = matrix.views, matrix.format == "csc"
     height, width = data.shape[1:] or (1, 1)
     n_minor = matrix.stored_shape[not is_csc] // width
@@ -144,7 +144,7 @@ def _of_coordinates(matrix: SparseMatrix, most: int, with_values: bool) -> Itera
 
 
 def _of_diagonals(matrix: SparseMatrix, most: int, with_values: bool) -> Iterator[_Triples]:
-    """A diagonal's value number j lies in column j."""
+    """The entries of DIA. A diagonal's value number j lies in column j."""
     (data, offsets), (n_rows, n_columns) = matrix.views, matrix.stored_shape
     for number, offset in enumerate(map(int, read_rows(offsets, range(offsets.shape[0])))):
         for part in _parts(max(0, offset), min(n_rows + offset, n_columns, data.shape[1]), most):

@@ -33,7 +33,7 @@ from gpuslab.sources.wrappers.cf_encoding import default_fill, follows_default_f
 from gpuslab.sources.wrappers.missing import MissingCheck
 from gpuslab.tools.writing.by_rows import dense_pieces, sparse_pieces
 from gpuslab.tools.writing.images import convert_images, is_image_folder
-from gpuslab.tools.writing.npz_sink import NpzFile
+from gpuslab.tools.writing.numpy_sinks import NpzFile
 from gpuslab.tools.writing.output import Conversion, Output, Written
 from gpuslab.tools.writing.shuffling import shuffled_pieces
 

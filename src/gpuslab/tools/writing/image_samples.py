@@ -45,7 +45,7 @@ def tiff_samples(file: BinaryIO) -> tuple[Picture, int] | None:
 
 
 def _only_page(tiff: Any) -> Any:
-    """Thumbnails, the levels of a pyramid and masks are no pages of their own."""
+    """A TIFF's one page. Thumbnails, the levels of a pyramid and masks are no pages of their own."""
     pages = [page for page in tiff.pages if not (page.is_reduced or page.is_mask)] or [tiff.pages[0]]
     count = max(sum(page.imagedepth for page in pages), (tiff.imagej_metadata or {}).get("images", 1))
     if tiff.is_shaped:  # tifffile's own stacks may have one directory for all pages

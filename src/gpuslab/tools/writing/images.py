@@ -32,7 +32,7 @@ class _DeeperImage(Exception):
 
 
 def is_image_folder(path: str) -> bool:
-    """Shards stay shards, even with a picture beside them."""
+    """Whether this is a folder of images. Shards stay shards, even with a picture beside them."""
     if is_zarr(path) or not has_images(path):
         return False
     try:
@@ -81,7 +81,7 @@ def _convert(
     dtype: np.dtype | None,
     deepest: tuple[str, Depth] | None,
 ) -> Conversion:
-    from gpuslab.tools.writing.image_pool import decoded_in_order  # and Pillow
+    from gpuslab.tools.writing.image_decoding import decoded_in_order  # and Pillow
 
     keys = [f"{output.key or ''}/{name}".strip("/") for name in ("images", "labels")]
     n_rows = None if skips_unreadable else len(files.paths)
@@ -121,7 +121,7 @@ def _convert(
 
 
 def _at_the_depth_of(deepest_path: str, deepest: Depth, path: str, picture: Picture) -> np.ndarray:
-    """All images of a result have the same white."""
+    """The pixels at the result's depth, so that all images have the same white."""
     if picture.depth != deepest and "float32" in (picture.depth.dtype, deepest.dtype):
         raise ArgumentError(
             f"{path} has {picture.depth.name} and {deepest_path} has {deepest.name}, so their values don't compare. "

@@ -23,6 +23,7 @@ from gpuslab.errors import ArgumentError, ExistsError, GpuslabError, TooLargeErr
 from gpuslab.sources.names import is_path, is_url
 from gpuslab.sources.storage.magic import is_zarr
 from gpuslab.tools.writing.appending import Appender
+from gpuslab.tools.writing.numpy_sinks import NpyFile, NpzFile
 from gpuslab.tools.writing.sink import Container, Layout
 
 _FORMATS = {".npy": "npy", ".h5": "hdf5", ".hdf5": "hdf5", ".hdf": "hdf5", ".zarr": "zarr", ".npz": "npz"}
@@ -38,7 +39,7 @@ _held: set[Any] = set()
 
 
 def _leave_locks_to_the_parent() -> None:
-    """A forked child shares them, and older filelocks would release them when it ends."""
+    """Disown the locks in a forked child. It shares them, and older filelocks would release them when it ends."""
     for lock in _held:
         lock.release = lambda force=False: None
 
@@ -114,7 +115,7 @@ class Output:
             )
 
     def require_apart(self, name: str) -> None:
-        """From a file or a store that is read for it."""
+        """Refuse a result that would overlap a file or a store that is read for it."""
         source = Path(os.path.realpath(name))
         is_same = self.path.exists() and source.exists() and source.samefile(self.path)
         if not is_url(name) and (is_same or source in self.path.parents or self.path in source.parents):
@@ -164,7 +165,7 @@ class Output:
         return self._appenders[-1]
 
     def publish(self) -> None:
-        """Call each appender's `finish` first."""
+        """Give the result its name. Call each appender's `finish` first."""
         with self.discarded_on_failure():
             self.container.close()
             self._require_free()
@@ -199,10 +200,4 @@ def _container(format: str) -> Any:
         from gpuslab.tools.writing.zarr_sink import ZarrFolder
 
         return ZarrFolder
-    if format == "npz":
-        from gpuslab.tools.writing.npz_sink import NpzFile
-
-        return NpzFile
-    from gpuslab.tools.writing.npy_sink import NpyFile
-
-    return NpyFile
+    return NpzFile if format == "npz" else NpyFile

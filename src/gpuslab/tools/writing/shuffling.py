@@ -19,12 +19,12 @@ _BYTES_OF_BOOKKEEPING = 64  # for each row that is being placed
 
 
 def shuffled_places(rows: np.ndarray, n_rows: int, seed: int) -> np.ndarray:
-    """Each row's place depends on the seed and the number of rows alone."""
+    """These rows' places, which depend on the seed and the number of rows alone."""
     return permuted(rows, n_rows, key_of(seed, "convert"))
 
 
 def shuffled_pieces(view: View, seed: int, folder: Path, advance: Callable[[int], object]) -> Iterator[np.ndarray]:
-    """The first pass deals rows, with their places, into buckets of consecutive places. The second sorts each."""
+    """All rows, shuffled. One pass deals them into buckets of consecutive places, and the second sorts each."""
     n_rows, cost = view.shape[0], view.row_bytes + _BYTES_OF_BOOKKEEPING
     record = np.dtype([("place", np.int64), ("row", view.dtype, view.shape[1:])])
     bucket_rows = max(1, min(settings.host_memory() // 6, 256 * MiB) // cost)

@@ -84,7 +84,7 @@ def _array(key: str, row_shape: Any, dtype: Any) -> _Array:
 
 @unnamed_in_errors
 class Writer:
-    """Use it in a `with` block. An exception that leaves the block discards all rows.
+    """A file that rows are appended to. Use it in a `with` block: an exception that leaves it discards all rows.
 
     Several threads may append. The rows of one call stay together.
     """
@@ -214,7 +214,7 @@ def _are_rows(values: Any, array: _Array) -> bool:
 
 
 def _forgotten(output: Output, appenders: list[Appender], lock: threading.RLock) -> None:
-    """The rows may be all or some, so they are kept, but not under the name that stands for all."""
+    """End a writer that was never closed. Its rows are kept, but not under the name that stands for all."""
     if not output.is_open:
         return
     if is_own_thread():  # the garbage collector may have cut into one of its writes

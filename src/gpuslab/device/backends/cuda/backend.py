@@ -40,7 +40,7 @@ class _Transfer:
 
 
 class CudaBackend(GpuArrayBackend):
-    """Its methods for transfers run in every step, so they call the driver directly and enter few functions."""
+    """A CUDA card. The methods for transfers run in every step, so they call the driver and few other functions."""
 
     counts_allocations = True
     overlaps = True
@@ -64,20 +64,21 @@ class CudaBackend(GpuArrayBackend):
         self._arguments = (ctypes.c_uint64 * _MOST_ARGUMENTS)()
         first = ctypes.addressof(self._arguments)
         self._argument_addresses = (ctypes.c_void_p * _MOST_ARGUMENTS)(*range(first, first + 8 * _MOST_ARGUMENTS, 8))
-        # Otherwise libgpuarray copies on a second stream, which can't be made to wait. So the host waits instead.
+        # Otherwise libgpuarray copies on a second stream, which can't be made to wait. So the host waits instead,
+        # before and after each transfer, and nothing overlaps.
         self._has_one_stream = theano.config.gpuarray.single_stream
 
     def free_bytes(self) -> int:
         return self._context.free_gmem + self._memory.cached_block()
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> GpuArray:
-        """From the driver, since libgpuarray never gives memory back."""
+        """An array from the driver, since libgpuarray never gives memory back."""
         if self._memory.fits_preallocated(math.prod(shape) * dtype.itemsize):
             return super().empty(shape, dtype)
         return self._memory.allocate(shape, dtype)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> GpuArray:
-        """Large batches are from the driver too, or libgpuarray would keep them when their dataset is gone."""
+        """An array for a batch. A large one is the driver's, or libgpuarray would keep it when its dataset is gone."""
         nbytes = math.prod(shape) * dtype.itemsize
         if nbytes < _SMALLEST_OWN_BATCH or self._memory.fits_preallocated(nbytes):
             return super().empty(shape, dtype)
@@ -96,7 +97,7 @@ class CudaBackend(GpuArrayBackend):
         self._memory.free_unused()
 
     def staged(self, values: np.ndarray) -> HostArray:
-        """Other memory than the pool's is copied: its owner may have page-locked it, and then it is read late."""
+        """The values in the pool's memory. Other memory is copied: if its owner page-locked it, it is read late."""
         self._most_bytes_queued = settings.host_memory() // 16
         if (page_lock := lock_of_buffer(values)) is None:
             copy = owned(BufferPool).empty(values.shape, values.dtype, self.pinner)
@@ -105,7 +106,7 @@ class CudaBackend(GpuArrayBackend):
         return HostArray(values, values.ctypes.data, page_lock)
 
     def indices(self, *vectors: np.ndarray) -> HostArray:
-        """The kernel reads them from host memory. An upload would queue behind that of the next piece."""
+        """The integers in host memory, where the kernel reads them. An upload would queue behind the next piece."""
         buffer = owned(BufferPool).empty((sum(map(len, vectors)),), np.dtype(np.int64), self.pinner)
         return HostArray(np.concatenate(vectors, out=buffer), buffer.ctypes.data, lock_of_buffer(buffer))
 

@@ -1,4 +1,4 @@
-"""Calls to CUDA's driver beside libgpuarray, in the context that Theano has made."""
+"""Calls to CUDA's driver, in the context that Theano has made. libgpuarray has one stream and no page-locked memory."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Device memory from the driver itself, which unlike libgpuarray's can be given back, and the ring of slots in it."""
+"""Device memory from the driver itself, which unlike libgpuarray's can be given back, and the ring of slots in it.
+
+libgpuarray's separate blocks never merge either. Only the parts of the block of `gpuarray.preallocate` do, so that is
+used where it has room.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +37,10 @@ class Slot(NamedTuple):
 
 
 class DriverMemory:
-    """An allocation is unused once no array points into it. Queued kernels may, but all later work waits for those."""
+    """The allocations from the driver.
+
+    One is unused once no array points into it. Queued kernels may, but all later work waits for those.
+    """
 
     def __init__(self, driver: Driver) -> None:
         self._driver, self._context = driver, driver.context
@@ -86,13 +93,16 @@ class DriverMemory:
         return Slot(array, allocation.references)
 
     def _take_unused(self) -> list[_Allocation]:
-        """They leave the table, since a garbage collection may call `free_unused` at any moment."""
+        """The unused allocations. They leave the table, since a collection may call `free_unused` at any moment."""
         table = self._allocations
         return [table.pop(record) for record in list(table) if record in table and table[record].references.value == 1]
 
 
 class SlotRing(Slots):
-    """Slots that are allocated once and take turns. One that a batch still refers to is passed over."""
+    """Slots that are allocated once and take turns.
+
+    One that a batch still refers to is passed over. So the graph gets a piece as it is, and no refill changes a batch.
+    """
 
     def __init__(self, backend: Backend, row_shape: tuple[int, ...], dtype: np.dtype, memory: DriverMemory) -> None:
         super().__init__(backend, row_shape, dtype)

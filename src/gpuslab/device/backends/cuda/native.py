@@ -1,4 +1,8 @@
-"""The Python side of native.c, which Theano compiles when a user's array is first read in place."""
+"""The Python side of native.c, which Theano compiles when a user's array is first read in place.
+
+Theano's own copies return early if their host side is page-locked. So while a user's array is locked, native.c makes
+libgpuarray's reads and writes wait where they touch it. Otherwise `w.set_value(a[:n]); a[:n] = 0` would race.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +33,8 @@ class _Compiled(NamedTuple):
 
 
 class Native:
+    """The functions of native.c, for one card."""
+
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._compiled: _Compiled | None = None

@@ -31,19 +31,22 @@ _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
-class PageLock:
-    """The state of one range of memory. It is locked whole: the driver refuses any copy that spans two ranges."""
+class _Range:
+    """The `PageLock` of one range of memory.
+
+    It is locked whole. The driver refuses a copy that is only partly inside a locked range, so locking it in parts
+    would break the program's own uploads from it.
+    """
 
     def __init__(self, locks: PageLocks, memory: np.ndarray, is_borrowed: bool) -> None:
         self._locks, self.is_borrowed = locks, is_borrowed
         self.memory: np.ndarray | None = memory  # which must outlive the lock
         self.address, self.nbytes = memory.ctypes.data, memory.nbytes
         self.is_locked = self.is_refused = False
-        self.device_offset = 0  # from the host's addresses to the kernels'
+        self.device_offset = 0
         self.wanted_bytes = self.n_holders = 0
 
     def request(self, nbytes: int) -> bool:
-        """Whether the memory is locked now that the card is to read this much of it."""
         self.wanted_bytes += nbytes
         is_due = not self.is_borrowed or self.wanted_bytes * _STAGED_SHARE >= self.nbytes
         if is_due and not (self.is_locked or self.is_refused):
@@ -51,11 +54,10 @@ class PageLock:
         return self.is_locked
 
     def release(self) -> None:
-        """Undo one `borrow`. Any thread may."""
         self._locks.release(self)
 
     def advise(self, advice: int) -> None:
-        """Only the whole pages are marked, since the others hold other objects too."""
+        """Call `madvise` on its whole pages. The others hold other objects too."""
         start = -(-self.address // mmap.PAGESIZE) * mmap.PAGESIZE
         stop = (self.address + self.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
         if start < stop:
@@ -65,7 +67,7 @@ class PageLock:
 class _Buffer:
     """The base of one of the pool's buffers, which dies before its memory may."""
 
-    def __init__(self, page_lock: PageLock) -> None:
+    def __init__(self, page_lock: _Range) -> None:
         self.page_lock = page_lock
         data = (page_lock.address, False)
         self.__array_interface__ = {"data": data, "shape": (page_lock.nbytes,), "typestr": "|u1", "version": 3}
@@ -77,9 +79,9 @@ class PageLocks:
     def __init__(self, driver: Driver, native: Native) -> None:
         self._driver, self._native = driver, native
         self.mutex = threading.RLock()
-        self.dropped: collections.deque[PageLock] = collections.deque()  # and perhaps still locked
-        self._locked: set[PageLock] = set()
-        self._borrowed: dict[int, PageLock] = {}  # by the id of the array that owns the memory
+        self.dropped: collections.deque[_Range] = collections.deque()  # and perhaps still locked
+        self._locked: set[_Range] = set()
+        self._borrowed: dict[int, _Range] = {}  # by the id of the array that owns the memory
         self._buffers: weakref.WeakSet[_Buffer] = weakref.WeakSet()
         self._refused_at = sys.maxsize  # bytes of the pool's buffers
         self._theanos_thread = threading.get_ident()
@@ -96,22 +98,22 @@ class PageLocks:
             mapping = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
             with contextlib.suppress(OSError):  # a kernel without them
                 mapping.madvise(mmap.MADV_HUGEPAGE)
-            self._buffers.add(buffer := _Buffer(PageLock(self, np.frombuffer(mapping, np.uint8), is_borrowed=False)))
+            self._buffers.add(buffer := _Buffer(_Range(self, np.frombuffer(mapping, np.uint8), is_borrowed=False)))
         weakref.finalize(buffer, self._drop, buffer.page_lock).atexit = False
         return np.asarray(buffer)
 
-    def borrow(self, array: np.ndarray) -> PageLock | None:
+    def borrow(self, array: np.ndarray) -> _Range | None:
         """The lock of the array that owns this one's memory. None for memory that NumPy didn't allocate or unpickle."""
         while isinstance(array.base, np.ndarray):
             array = array.base
         if not (array.flags.forc and (array.flags.owndata or isinstance(array.base, (bytes, bytearray)))):
             return None
         with self.mutex:
-            page_lock = self._borrowed.setdefault(id(array), PageLock(self, array, is_borrowed=True))
+            page_lock = self._borrowed.setdefault(id(array), _Range(self, array, is_borrowed=True))
             page_lock.n_holders += 1
         return page_lock
 
-    def release(self, page_lock: PageLock) -> None:
+    def release(self, page_lock: _Range) -> None:
         with self.mutex:
             page_lock.n_holders -= 1
             if page_lock.n_holders:
@@ -121,7 +123,7 @@ class PageLocks:
         if threading.get_ident() == self._theanos_thread:
             self.free_unused()
 
-    def lock(self, page_lock: PageLock) -> None:
+    def lock(self, page_lock: _Range) -> None:
         with self.mutex:
             self._theanos_thread = threading.get_ident()
             self.free_unused()
@@ -149,7 +151,7 @@ class PageLocks:
                 self._unlock([page_lock])
                 page_lock.memory = None
 
-    def _drop(self, page_lock: PageLock) -> None:
+    def _drop(self, page_lock: _Range) -> None:
         page_lock.is_refused = True
         if page_lock in self._locked:
             self.dropped.append(page_lock)
@@ -159,7 +161,7 @@ class PageLocks:
     def _buffer_bytes(self) -> int:
         return sum(buffer.page_lock.nbytes for buffer in list(self._buffers))
 
-    def _unlock(self, page_locks: list[PageLock]) -> None:
+    def _unlock(self, page_locks: list[_Range]) -> None:
         with self._driver.on_any_thread():
             self._driver.blocking.cuCtxSynchronize()
             for each in self._locked.intersection(page_locks):
@@ -169,7 +171,7 @@ class PageLocks:
                 self._locked.remove(each)
         self._guard(list(self._locked))
 
-    def _guard(self, page_locks: list[PageLock]) -> None:
+    def _guard(self, page_locks: list[_Range]) -> None:
         self._native.guard([range(each.address, each.address + each.nbytes) for each in page_locks if each.is_borrowed])
 
     def _before_fork(self) -> None:
@@ -186,7 +188,7 @@ class PageLocks:
         self.mutex, self._refused_at = threading.RLock(), 0  # a child can't use the card
 
 
-def lock_of_buffer(array: np.ndarray) -> PageLock | None:
+def lock_of_buffer(array: np.ndarray) -> _Range | None:
     """The lock of the pool's buffer that this is a view of, if it is."""
     owner: Any = array
     while isinstance(owner, (np.ndarray, memoryview)):

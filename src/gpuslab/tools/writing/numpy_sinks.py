@@ -1,7 +1,8 @@
-"""Writing a CSR matrix as `scipy.sparse.save_npz` does, uncompressed, so that any row can be read alone."""
+"""Writing NumPy's formats: npy for rows, and npz for a sparse matrix."""
 
 from __future__ import annotations
 
+import os
 import shutil
 import tempfile
 import zipfile
@@ -13,15 +14,51 @@ import numpy as np
 from gpuslab.columns.sparse.entries import Entries
 from gpuslab.common.sizes import MiB
 from gpuslab.sources.formats.flat import bytes_of
+from gpuslab.sources.storage.magic import NPY_MAGIC
 from gpuslab.sources.view import View
+from gpuslab.tools.writing.sink import Layout, Sink
+
+
+def _header(n_rows: int, layout: Layout) -> bytes:
+    """An npy header, which is as long for any number of rows."""
+    text = repr({"descr": layout.dtype.str, "fortran_order": False, "shape": (n_rows, *layout.row_shape)})
+    length = -(-(len(text) - len(str(n_rows)) + 32) // 64) * 64 - 10
+    return NPY_MAGIC + b"\x01\x00" + length.to_bytes(2, "little") + f"{text:<{length - 1}}\n".encode()
+
+
+class NpyFile:
+    """An npy file whose length is known only at the end."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = open(path, "wb", buffering=0)  # noqa: SIM115
+
+    def add(self, key: str, layout: Layout) -> Sink:
+        offset = len(_header(0, layout))
+        return Sink(
+            lambda row, block: self._write(bytes_of(block), offset + row * block[:1].nbytes),
+            lambda n_rows: self._write(memoryview(_header(n_rows, layout)), 0),
+        )
+
+    def _write(self, data: memoryview, offset: int) -> None:
+        while len(data):
+            count = os.pwrite(self._file.fileno(), data, offset)
+            data, offset = data[count:], offset + count
+
+    def set_attribute(self, key: str, name: str, value: Any) -> None:
+        raise TypeError("an npy file has no attributes")
+
+    def close(self) -> None:
+        self._file.close()
 
 
 class NpzFile:
+    """A CSR matrix as `scipy.sparse.save_npz` writes it, uncompressed, so that any row can be read alone."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
 
     def add_matrix(self, view: View, pieces: Iterable[Entries], most_entries: int) -> None:
-        """A member's header needs its length, so each array goes through a file of its own."""
+        """Write the matrix. A member's header needs its length, so each array goes through a file of its own."""
         index = np.dtype(np.int32 if max(*view.shape, most_entries) < 2**31 else np.int64)
         dtypes, done = {"data": view.dtype, "indices": index, "indptr": index}, 0
         files = {key: tempfile.TemporaryFile(dir=self._path.parent) for key in dtypes}  # noqa: SIM115
