@@ -9,7 +9,8 @@ import pytest
 import gpuslab
 from gpuslab.array import points
 from gpuslab.columns import read_jobs
-from gpuslab.sources.formats import npz, parts
+from gpuslab.sources import regions
+from gpuslab.sources.formats import npz
 from gpuslab.sources.storage.files import OpenFile
 from tests.support import (
     FORMATS,
@@ -112,10 +113,10 @@ def check_random_indexes(array, expected, seed, count):
 @pytest.fixture
 def small_limits(monkeypatch):
     """So that small arrays are cut as huge ones are."""
-    monkeypatch.setattr(parts, "TILE_BYTES", 3000)
-    monkeypatch.setattr(parts, "_MAPPED", parts.Costs(40, 16))
-    monkeypatch.setattr(parts, "_ON_DISK", parts.Costs(40, 16))
-    monkeypatch.setattr(parts, "_ON_A_SERVER", parts.Costs(500, 3000))
+    monkeypatch.setattr(regions, "TILE_BYTES", 3000)
+    monkeypatch.setattr(regions, "MAPPED", regions.Costs(40, 16))
+    monkeypatch.setattr(regions, "ON_DISK", regions.Costs(40, 16))
+    monkeypatch.setattr(regions, "ON_A_SERVER", regions.Costs(500, 3000))
     monkeypatch.setattr(read_jobs, "TILE_BYTES", 3000)
     monkeypatch.setattr(read_jobs, "_LARGEST_WHOLE_ROW_BYTES", 64)
     monkeypatch.setattr(points, "_WIDEST_BOX", 200)

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuslab.errors import AbsentDataError
 from gpuslab.pickles import stable_name
+from gpuslab.sources.regions import Region
 
 
 class AbsentSource:
@@ -22,7 +23,10 @@ class AbsentSource:
         self.name, self.shape, self.dtype = name, shape, dtype
         self.reason, self._recipe = str(reason), recipe
 
-    def read(self, start: int, stop: int, out: np.ndarray) -> None:
+    def layout(self) -> None:
+        return None
+
+    def read_region(self, region: Region, out: np.ndarray) -> int:
         raise AbsentDataError(
             f"The data of {self.name} couldn't be opened when its pickle was loaded: {self.reason} "
             "Give the variable its data with set_value(new_path), or put the file back and load the pickle again."

@@ -7,12 +7,11 @@ from typing import Any, Callable, Mapping, NamedTuple, Protocol, Sequence, Union
 
 import numpy as np
 
+from gpuslab.sources.regions import Layout, Region
+
 
 class RowSource(Protocol):
-    """Storage from which any run of rows can be read alone.
-
-    It may also have `gather(rows, out)`, a faster way to read rows that lie apart, and `scatter` (see `flat`).
-    """
+    """Storage from which any run of rows can be read alone. A flat file also has `scatter`."""
 
     name: str  # where the data is, for messages
     shape: tuple[int, ...]
@@ -22,8 +21,11 @@ class RowSource(Protocol):
     @property
     def chunks(self) -> None: ...
 
-    def read(self, start: int, stop: int, out: np.ndarray) -> None:
-        """Fill `out`, which is C-contiguous and of the stored dtype."""
+    def layout(self) -> Layout | None:
+        """None where only whole rows can be read."""
+
+    def read_region(self, region: Region, out: np.ndarray) -> int:
+        """Fills `out`, which is of the stored dtype, and gives the bytes that it read."""
 
 
 class ChunkSource(Protocol):
@@ -46,6 +48,13 @@ class ChunkSource(Protocol):
 
 
 Source = Union[RowSource, ChunkSource]
+
+
+class InMemory:
+    """A source that is an ndarray, or a part of the memmap `mapping`."""
+
+    array: np.ndarray
+    mapping: np.memmap | None
 
 
 def chunk_region(source: ChunkSource, index: tuple[int, ...]) -> tuple[slice, ...]:

@@ -15,12 +15,11 @@ from gpuslab.common.sizes import format_size
 from gpuslab.errors import ArrayKeyError, RowIndexError, UnreadableError, WrongTypeError
 from gpuslab.pickles import stable_name
 from gpuslab.sources.absent import AbsentSource
-from gpuslab.sources.formats.ndarray import MemorySource
 from gpuslab.sources.holds import Hold
 from gpuslab.sources.names import is_url, without_secrets
 from gpuslab.sources.opening.detect import open_source
 from gpuslab.sources.options import Location, Options
-from gpuslab.sources.protocol import Source
+from gpuslab.sources.protocol import InMemory, Source
 from gpuslab.sources.wrappers.composite import Picked
 from gpuslab.sources.wrappers.derived import Derived
 from gpuslab.sources.wrappers.missing import MissingCheck
@@ -129,7 +128,7 @@ class View:
     @property
     def held_array(self) -> np.ndarray | None:
         """The same, also of a memmap."""
-        return self.taken_from(self.source.array) if isinstance(self.source, MemorySource) else None
+        return self.taken_from(self.source.array) if isinstance(self.source, InMemory) else None
 
     def taken_from(self, stored: np.ndarray) -> np.ndarray:
         """These rows of an array with the source's shape."""

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-import mmap
 from typing import TYPE_CHECKING, Any, Sequence, Union
 
 import numpy as np
 
-from gpuslab.common.rows import runs_of
+from gpuslab.common.rows import as_vector, is_run, runs_of
 from gpuslab.common.sizes import KiB, MiB
+from gpuslab.sources.formats.strided import Strided
 from gpuslab.sources.protocol import Details, details_of
-from gpuslab.sources.storage import batched_reads, direct, mapped
+from gpuslab.sources.regions import Layout, Region
+from gpuslab.sources.storage import batched_reads, direct
 from gpuslab.sources.storage.files import File, OpenFile
 from gpuslab.sources.storage.targets import Run, Targets
 
@@ -43,9 +44,32 @@ class FlatRows:
         self.is_remote = file.is_remote
         self._row_bytes = math.prod(shape[1:]) * dtype.itemsize
 
-    def read(self, start: int, stop: int, out: np.ndarray) -> None:
-        self._read_bytes(bytes_of(out), self.offset + start * self._row_bytes)
+    def layout(self) -> Layout:
+        return Strided.of(self).layout()
+
+    def of_field(self, field: str) -> Strided:
+        return Strided.of(self, field)
+
+    def read_region(self, region: Region, out: np.ndarray) -> int:
+        if len(region) > 1 or not out.flags.c_contiguous:
+            return Strided.of(self).read_region(region, out)
+        rows = region[0]
+        if is_run(rows):
+            self._read_bytes(bytes_of(out), self.offset + rows[0] * self._row_bytes)
+        else:
+            self._gather(as_vector(rows), out)
         self.end_read(out.nbytes)
+        return out.nbytes
+
+    def _gather(self, rows: np.ndarray, out: np.ndarray) -> None:
+        row_bytes, first, last = self._row_bytes, int(rows.min()), int(rows.max())
+        edges = np.flatnonzero(np.concatenate([[True], rows[1:] - rows[:-1] != 1, [True]]))  # of the runs
+        if (last + 1 - first) * row_bytes <= min((len(edges) - 1) * _PAGE, 4 * MiB):  # one read is cheaper
+            span = np.empty((last + 1 - first, *self.shape[1:]), self.dtype)
+            self._read_bytes(bytes_of(span), self.offset + first * row_bytes)
+            np.take(span, rows - first, axis=0, out=out, mode="clip")
+        else:
+            self.read_stretches(self.offset + rows[edges[:-1]] * row_bytes, np.diff(edges) * row_bytes, out)
 
     def read_stretches(self, offsets: Integers, lengths: Integers, out: np.ndarray) -> None:
         """Fill `out` with these stretches of the file, end to end. Call `end_read` after it."""
@@ -99,17 +123,6 @@ class RowMajorFile(FlatRows):
     def permuted(self, order: Sequence[int]) -> TransposedFile:
         return TransposedFile(self, order)
 
-    def gather(self, rows: np.ndarray, out: np.ndarray) -> None:
-        row_bytes, first, last = self._row_bytes, int(rows.min()), int(rows.max())
-        edges = np.flatnonzero(np.concatenate([[True], rows[1:] - rows[:-1] != 1, [True]]))  # of the runs
-        if (last + 1 - first) * row_bytes <= min((len(edges) - 1) * _PAGE, 4 * MiB):  # one read is cheaper
-            span = np.empty((last + 1 - first, *self.shape[1:]), self.dtype)
-            self._read_bytes(bytes_of(span), self.offset + first * row_bytes)
-            np.take(span, rows - first, axis=0, out=out, mode="clip")
-        else:
-            self.read_stretches(self.offset + rows[edges[:-1]] * row_bytes, np.diff(edges) * row_bytes, out)
-        self.end_read(out.nbytes)
-
     def read_stretches(self, offsets: Integers, lengths: Integers, out: np.ndarray) -> None:
         is_buffered = self._direct is None or out.nbytes < len(offsets) * direct.SMALLEST_READ
         if len(offsets) > 1 and is_buffered:
@@ -152,17 +165,14 @@ class TransposedFile:
     def details(self) -> Details:
         return details_of(self.inner)._replace(is_transposed=self.order[0] != 0)
 
-    def read(self, start: int, stop: int, out: np.ndarray) -> None:
-        self.gather(slice(start, stop), out)
+    def layout(self) -> Layout:
+        return self.of_field(None).layout()
 
-    def gather(self, rows: slice | np.ndarray, out: np.ndarray) -> None:
-        inner = self.inner
-        inner.file.require_unchanged()
-        mapping = mmap.mmap(inner.file.descriptor, 0, access=mmap.ACCESS_READ)
-        stored: np.ndarray = np.ndarray(inner.shape, inner.dtype, mapping, inner.offset)
-        # Or the touched pages add up to the whole file.
-        mapped.copy_rows(stored.transpose(self.order), rows, out, lambda: mapping.madvise(mmap.MADV_DONTNEED))
-        inner.end_read(out.nbytes)
+    def of_field(self, field: str | None) -> Strided:
+        return Strided.of(self.inner, field).mapped_in(self.order)
+
+    def read_region(self, region: Region, out: np.ndarray) -> int:
+        return self.of_field(None).read_region(region, out)
 
 
 def bytes_of(array: np.ndarray) -> memoryview:

@@ -11,9 +11,11 @@ from typing import Any, Sequence, cast
 import numpy as np
 
 from gpuslab.pickles import stable_name
+from gpuslab.sources import regions
 from gpuslab.sources.absent import AbsentSource
 from gpuslab.sources.holds import is_writable_unless_held
-from gpuslab.sources.protocol import Details
+from gpuslab.sources.protocol import Details, InMemory
+from gpuslab.sources.regions import Layout, Region
 from gpuslab.sources.storage import mapped
 from gpuslab.sources.storage.files import OpenFile
 from gpuslab.sources.storage.versions import FileVersion, Versions
@@ -21,7 +23,7 @@ from gpuslab.sources.wrappers.derived import Derived
 
 
 @stable_name
-class MemorySource:
+class MemorySource(InMemory):
     chunks = None
 
     def __init__(self, array: np.ndarray, borrowed: bool = True) -> None:
@@ -44,25 +46,32 @@ class MemorySource:
 
     def as_of_now(self) -> MemorySource:
         """The same array, for which any later change of its file is an error, whatever the memmap's mode."""
-        source = object.__new__(MemorySource)
-        vars(source).update(vars(self))
+        source = self._with(self.array)
         source._note_version()
         return source
 
-    def read(self, start: int, stop: int, out: np.ndarray) -> None:
-        self.gather(slice(start, stop), out)
+    def of_field(self, field: str) -> MemorySource:
+        return self._with(self.array[field])
 
-    def gather(self, rows: slice | np.ndarray, out: np.ndarray) -> None:
-        if self.mapping is not None:
-            self.copy_mapped(self.array, rows, out)
-        elif isinstance(rows, np.ndarray) and self.array.flags.c_contiguous and self.array.flags.aligned:
-            np.take(self.array, rows, axis=0, out=out, mode="clip")  # "raise" would go through a buffer
-        else:
-            out[...] = self.array[rows]  # take would first copy the whole array
+    def _with(self, array: np.ndarray) -> MemorySource:
+        source = object.__new__(MemorySource)
+        vars(source).update(vars(self), array=array, shape=array.shape, dtype=array.dtype)
+        return source
 
-    def copy_mapped(self, part: np.ndarray, rows: slice | np.ndarray, out: np.ndarray) -> None:
-        """`part` is any view of this memmap."""
-        mapped.copy_rows(part, rows, out)
+    def layout(self) -> Layout:
+        strides = [max(1, abs(each)) for each in self.array.strides]
+        return Layout(strides, self.dtype.itemsize, regions.IN_RAM if self.mapping is None else regions.MAPPED)
+
+    def read_region(self, region: Region, out: np.ndarray) -> int:
+        if self.mapping is None:
+            return regions.copy_region(self.array, region, out)
+        nbytes = mapped.copy_mapped(self.array, region, out)
+        self.require_file_unchanged()
+        return nbytes
+
+    def copy_mapped(self, part: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+        """`out[...] = part[rows]`, where `part` is any view of this memmap."""
+        mapped.copy_mapped(part, [rows], out)
         self.require_file_unchanged()
 
     def require_file_unchanged(self) -> None:

@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from gpuslab.common.sizes import c_strides
 from gpuslab.pickles import stable_name
+from gpuslab.sources import regions
 from gpuslab.sources.absent import withheld
 from gpuslab.sources.protocol import Details, chunk_region
+from gpuslab.sources.regions import Layout, Region
 from gpuslab.sources.secrets import may_hold_secrets
 
 
@@ -42,8 +45,14 @@ class SliceableSource:
         """A zarr array's attributes and fill value."""
         return Details(attributes=dict(self.array.attrs), fill_value=self.array.fill_value)
 
-    def read(self, start: int, stop: int, out: np.ndarray) -> None:
-        out[...] = self.region((slice(start, stop), *(slice(0, length) for length in self.shape[1:])))
+    def layout(self) -> Layout | None:
+        strides = c_strides(self.shape, self.dtype.itemsize)
+        return Layout(strides, self.dtype.itemsize, regions.IN_RAM) if self.takes_regions() else None
+
+    def read_region(self, region: Region, out: np.ndarray) -> int:
+        for box, to in regions.by_runs(regions.on_all_axes(region, self.shape), out):
+            to[...] = self.region(tuple(map(_slice_of, box)))
+        return out.nbytes
 
     def read_chunk(self, index: tuple[int, ...], out: np.ndarray | None) -> np.ndarray:
         return self.region(chunk_region(self, index))
@@ -62,3 +71,10 @@ class SliceableSource:
 
     def _values(self, region: tuple[slice, ...]) -> Any:
         return self.array[region]
+
+
+def _slice_of(taken: range) -> slice:
+    """A slice with a step only where it needs one, since some array-likes know none."""
+    if taken.step == 1:
+        return slice(taken.start, taken.stop)
+    return slice(taken[0], taken[-1] + 1, taken.step)

@@ -11,6 +11,8 @@ from typing import Any, Callable
 
 import numpy as np
 
+from gpuslab.sources import regions
+from gpuslab.sources.regions import Region
 from gpuslab.sources.storage.targets import MOST_TARGETS
 
 _copy = ctypes.CDLL(None, use_errno=True).process_vm_readv
@@ -20,13 +22,19 @@ _MOST_WASTE = 8  # a stretch with gaps is copied whole while it is at most this 
 _MOST_AT_ONCE = 2**30
 
 
-def copy_rows(
-    array: np.ndarray, rows: Any, out: np.ndarray, after: Callable[[], object] = int, gap_bytes: int = 0
-) -> int:
-    """`out[...] = array[rows]`, for a slice or a vector. `after` is called whenever some pages were touched.
+def copy_mapped(array: np.ndarray, region: Region, out: np.ndarray, after: Callable[[], object] = int) -> int:
+    """Fills `out` from a mapped array, and gives the bytes that were copied. `after` follows each touch of pages."""
+    gap_bytes = regions.MAPPED.gap_bytes if len(region) == array.ndim else 0
+    array, rows, out = regions.as_rows(array, region, out)
+    block = out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
+    nbytes = _copy_rows(array, rows, block, after, gap_bytes)
+    if block is not out:
+        out[...] = block
+    return nbytes
 
-    Gaps of up to `gap_bytes` are always copied too. Gives the bytes that were copied.
-    """
+
+def _copy_rows(array: np.ndarray, rows: Any, out: np.ndarray, after: Callable[[], object], gap_bytes: int) -> int:
+    """`out[...] = array[rows]`, for a slice or a vector. Gaps of up to `gap_bytes` are copied too."""
     if out.size == 0:
         return 0
     is_run = isinstance(rows, slice)

@@ -9,8 +9,8 @@ import numpy as np
 
 from gpuslab.common.sizes import MiB
 from gpuslab.sources.protocol import Source
-from gpuslab.sources.wrappers.missing import MissingCheck
-from gpuslab.sources.wrappers.unpacking import Unpacked
+from gpuslab.sources.regions import Layout, Region
+from gpuslab.sources.wrappers.elementwise import Elementwise
 
 
 def permuted(source: Any, order: Sequence[int]) -> Source:
@@ -21,7 +21,7 @@ def permuted(source: Any, order: Sequence[int]) -> Source:
 
 def is_rows_permuted(source: object) -> bool:
     """Whether its chunks are only runs of a row source's rows, and needn't be read whole."""
-    source = source.inner if isinstance(source, (MissingCheck, Unpacked)) else source
+    source = source.inner if isinstance(source, Elementwise) else source
     return isinstance(source, Permuted) and source.inner.chunks is None
 
 
@@ -39,11 +39,20 @@ class Permuted:
     def permuted(self, order: Sequence[int]) -> Source:
         return permuted(self.inner, [self.order[axis] for axis in order])
 
+    def layout(self) -> Layout | None:
+        stored = self.inner.layout()
+        return stored and stored._replace(strides=[stored.strides[axis] for axis in self.order])
+
+    def read_region(self, region: Region, out: np.ndarray) -> int:
+        """Only where `inner` is a row source, and for a region on all axes."""
+        back = np.argsort(self.order).tolist()
+        return self.inner.read_region([region[axis] for axis in back], out.transpose(back))
+
     def read_chunk(self, index: tuple[int, ...], out: np.ndarray | None) -> np.ndarray:
         inner, stored_index = self.inner, tuple(index[self.order.index(axis)] for axis in range(len(index)))
         if inner.chunks:
             return inner.read_chunk(stored_index, None).transpose(self.order)
         start = stored_index[0] * self._stored_chunks[0]
         rows = np.empty((min(self._stored_chunks[0], inner.shape[0] - start), *inner.shape[1:]), inner.dtype)
-        inner.read(start, start + len(rows), rows)
+        inner.read_region([range(start, start + len(rows))], rows)
         return rows.transpose(self.order)

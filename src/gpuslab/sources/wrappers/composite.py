@@ -11,7 +11,6 @@ import numpy as np
 from gpuslab.common.rows import Rows, as_vector, groups, is_run, pick
 from gpuslab.errors import UnreadableError
 from gpuslab.pickles import stable_name
-from gpuslab.sources.formats.sparse import SparseMatrix
 from gpuslab.sources.protocol import Details, Source, details_of, with_classes
 
 
@@ -74,9 +73,9 @@ class Shards(Composite):
                 )
             dtype = np.promote_types(dtype, source.dtype) if is_widened else dtype
             lengths.append(source.shape[0])
-            if isinstance(source, SparseMatrix):
-                counts.append(source.nnz)
-                self.has_rows &= source.has_rows
+            if (nnz := getattr(source, "nnz", None)) is not None:
+                counts.append(nnz)
+                self.has_rows &= getattr(source, "has_rows", True)
         if len(counts) == len(paths):
             self.nnz = sum(counts)
         super().__init__(first, f"{first.name} and {len(paths) - 1:,} more", sum(lengths))

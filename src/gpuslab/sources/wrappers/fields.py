@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
-from gpuslab.common.sizes import MiB
 from gpuslab.errors import ArrayKeyError
 from gpuslab.pickles import stable_name
+from gpuslab.sources import regions
+from gpuslab.sources.regions import Layout, Region
 
 
 @stable_name
@@ -31,13 +33,33 @@ class FieldSource:
     def field(self) -> str:
         return self._field
 
-    def read(self, start: int, stop: int, out: np.ndarray) -> None:
-        row = np.dtype((self.inner.dtype, self.inner.shape[1:]))
-        step = max(1, MiB // row.itemsize)  # a record can be far larger than its field
-        for first in range(start, stop, step):
-            block = np.empty(min(step, stop - first), row)
-            self.inner.read(first, first + len(block), block)
-            out[first - start : first - start + len(block)] = block[self._field]
+    def layout(self) -> Layout | None:
+        if hasattr(self.inner, "of_field"):
+            return self.inner.of_field(self._field).layout()
+        records = self.inner.layout()  # a record is read whole, so the field's own axes are never cut
+        return records and records._replace(strides=[*records.strides, *[0] * self.inner.dtype[self._field].ndim])
+
+    def read_region(self, region: Region, out: np.ndarray) -> int:
+        if len(region) > 1:
+            return self._read_tile(region, out)
+        rows, step = region[0], max(1, regions.TILE_BYTES // max(1, self._bytes_read_for_a_row()))
+        return sum(self._read_tile([rows[at : at + step]], out[at : at + step]) for at in range(0, len(rows), step))
+
+    def _bytes_read_for_a_row(self) -> int:
+        """At most. A record can be far larger than its field."""
+        whole = math.prod(self.inner.shape[1:]) * self.inner.dtype.itemsize
+        if hasattr(self.inner, "of_field") and (layout := self.layout()):
+            return min(whole, math.prod(self.shape[1:]) * (layout.item_bytes + layout.costs.gap_bytes))
+        return whole
+
+    def _read_tile(self, region: Region, out: np.ndarray) -> int:
+        if hasattr(self.inner, "of_field"):
+            return self.inner.of_field(self._field).read_region(region, out)
+        rank = len(self.inner.shape)
+        records = np.empty(out.shape[:rank], self.inner.dtype)
+        nbytes = self.inner.read_region(region[:rank], records)
+        regions.copy_region(records[self._field], [*map(range, records.shape), *region[rank:]], out)
+        return nbytes
 
     def read_chunk(self, index: tuple[int, ...], out: np.ndarray | None) -> np.ndarray:
         return self.inner.read_chunk(index[: len(self.inner.shape)], None)[self._field].copy()

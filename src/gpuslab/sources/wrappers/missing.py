@@ -9,30 +9,29 @@ import numpy as np
 from gpuslab.common.rows import Rows, as_vector
 from gpuslab.errors import ArgumentError
 from gpuslab.sources.protocol import Details, details_of
+from gpuslab.sources.regions import Region
+from gpuslab.sources.wrappers.axes import permuted
 from gpuslab.sources.wrappers.cf_encoding import CFEncoding, without_meaning
+from gpuslab.sources.wrappers.elementwise import Elementwise
 
 
-class MissingCheck:
-    """A row source or a chunk source, as `inner` is. Whoever chooses rows from what it reads calls `checked`."""
+class MissingCheck(Elementwise):
+    """The stored bytes as they are. Whoever chooses rows from what it reads calls `checked`."""
 
     def __init__(self, inner: Any, meaning: CFEncoding, mask: np.ndarray | None = None) -> None:
         """`mask` tells the missing rows of a nullable column."""
-        self.inner, self.meaning, self.mask, self.name, self.shape = inner, meaning, mask, inner.name, inner.shape
-        self.chunks, self.borrowed, self.is_remote = inner.chunks, inner.borrowed, getattr(inner, "is_remote", False)
+        super().__init__(inner)
+        self.meaning, self.mask = meaning, mask
         self.dtype = np.dtype(meaning.retyped).newbyteorder(inner.dtype.byteorder) if meaning.retyped else inner.dtype
-        if hasattr(inner, "gather"):
-            self.gather = lambda rows, out: inner.gather(rows, out.view(inner.dtype))
 
     def details(self) -> Details:
         return without_meaning(details_of(self.inner))
 
     def permuted(self, order: Sequence[int]) -> MissingCheck:
-        from gpuslab.sources.wrappers.axes import permuted  # which knows this class
-
         return MissingCheck(permuted(self.inner, order), self.meaning)
 
-    def read(self, start: int, stop: int, out: np.ndarray) -> None:
-        self.inner.read(start, stop, out.view(self.inner.dtype))
+    def read_region(self, region: Region, out: np.ndarray) -> int:
+        return self.inner.read_region(region, out.view(self.inner.dtype))
 
     def read_chunk(self, index: tuple[int, ...], out: np.ndarray | None) -> np.ndarray:
         return self.inner.read_chunk(index, None).view(self.dtype)

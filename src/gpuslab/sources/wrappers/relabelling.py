@@ -9,6 +9,7 @@ import numpy as np
 from gpuslab.errors import UnreadableError
 from gpuslab.sources.protocol import details_of
 from gpuslab.sources.wrappers.annotations import class_names
+from gpuslab.sources.wrappers.elementwise import Elementwise
 
 
 class Classes:
@@ -45,25 +46,17 @@ class Classes:
         return Relabelled(source, [numbers[name] for name in names], self)
 
 
-class Relabelled:
-    """A row source or a chunk source, as `inner` is. A code that names no class, such as -1, stays."""
+class Relabelled(Elementwise):
+    """A shard's labels in the codes of all shards. A code that names no class, such as -1, stays."""
 
     def __init__(self, inner: Any, codes: list[int], classes: Classes) -> None:
-        self.inner, self.name, self.shape, self._classes = inner, inner.name, inner.shape, classes
-        self.chunks, self.borrowed, self.is_remote = inner.chunks, inner.borrowed, getattr(inner, "is_remote", False)
+        super().__init__(inner)
+        self._classes = classes
         largest = -max(codes) - 1 if inner.dtype.kind == "i" else max(codes)
         self.dtype = np.promote_types(inner.dtype, np.min_scalar_type(largest))
         self._codes = np.array(codes, self.dtype)
 
-    def read(self, start: int, stop: int, out: np.ndarray) -> None:
-        stored = np.empty(out.shape, self.inner.dtype)
-        self.inner.read(start, stop, stored)
-        out[...] = self._mapped(stored)
-
-    def read_chunk(self, index: tuple[int, ...], out: np.ndarray | None) -> np.ndarray:
-        return self._mapped(self.inner.read_chunk(index, None))
-
-    def _mapped(self, stored: np.ndarray) -> np.ndarray:
+    def convert(self, stored: np.ndarray, out: np.ndarray) -> None:
         is_named = (stored >= 0) & (stored < len(self._codes))
         if ((stored >= len(self._codes)) & (stored < len(self._classes.names))).any():
             raise OSError(f"it names {len(self._codes)} classes, and holds a higher code")
@@ -71,6 +64,5 @@ class Relabelled:
             raise OSError(
                 "it lists its classes otherwise than the first shard, and holds fractions, which are no codes"
             )
-        values = stored.astype(self.dtype)
-        values[is_named] = self._codes[stored[is_named].astype(np.intp)]
-        return values
+        out[...] = stored
+        out[is_named] = self._codes[stored[is_named].astype(np.intp)]

@@ -22,6 +22,7 @@ from gpuslab.sources.wrappers.cf_encoding import (
     without_meaning,
 )
 from gpuslab.sources.wrappers.composite import Composite
+from gpuslab.sources.wrappers.elementwise import Elementwise
 from gpuslab.sources.wrappers.missing import MissingCheck
 
 _BLOCK = 2**16  # values, whose temporaries stay in the processor's cache
@@ -65,12 +66,9 @@ def is_unpacked(source: Any) -> bool:
 
 
 @stable_name
-class Unpacked:
-    """A row source or a chunk source, as `inner` is."""
-
+class Unpacked(Elementwise):
     def __init__(self, inner: Any) -> None:
-        self.inner, self.name, self.shape = inner, inner.name, inner.shape
-        self.chunks, self.borrowed, self.is_remote = inner.chunks, inner.borrowed, getattr(inner, "is_remote", False)
+        super().__init__(inner)
         details = details_of(inner)
         with_default = reserves_default_fill(details, inner.dtype) or has_default_filled_gaps(details, inner.dtype)
         self.meaning = meaning_of(details, inner.dtype, with_default)
@@ -78,8 +76,6 @@ class Unpacked:
         factors = [each.dtype for each in (self._scale, self._offset) if each is not None]
         self.dtype = np.dtype(np.result_type(inner.dtype, np.float32, *factors).name)
         self._native = np.dtype(inner.dtype.name)
-        if hasattr(inner, "gather"):
-            self.gather = self._gather
 
     def _factor(self, details: Details, name: str) -> np.floating | None:
         if name not in details.attributes:
@@ -99,25 +95,7 @@ class Unpacked:
     def details(self) -> Details:
         return without_meaning(details_of(self.inner))
 
-    def read(self, start: int, stop: int, out: np.ndarray) -> None:
-        stored = np.empty(out.shape, self.inner.dtype)
-        self.inner.read(start, stop, stored)
-        self.unpack(stored, out)
-
-    def _gather(self, rows: np.ndarray, out: np.ndarray) -> None:
-        stored = np.empty(out.shape, self.inner.dtype)
-        self.inner.gather(rows, stored)
-        self.unpack(stored, out)
-
-    def read_chunk(self, index: tuple[int, ...], out: np.ndarray | None) -> np.ndarray:
-        stored = self.inner.read_chunk(index, None)
-        if out is None or out.shape != stored.shape:
-            out = np.empty_like(stored, self.dtype)
-        self.unpack(stored, out)
-        return out
-
-    def unpack(self, stored: np.ndarray, out: np.ndarray) -> None:
-        """Both may have any strides."""
+    def convert(self, stored: np.ndarray, out: np.ndarray) -> None:
         with np.nditer(
             [stored, out],
             flags=["external_loop", "buffered", "zerosize_ok"],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from typing import Any, Iterator
 
 import h5py
@@ -12,6 +13,7 @@ from gpuslab.sources.formats.hdf5.chunk_index import count_chunks
 from gpuslab.sources.formats.hdf5.conventions import is_bookkeeping
 from gpuslab.sources.names import plain_text
 from gpuslab.sources.protocol import Details, Source, chunk_region, details_of
+from gpuslab.sources.regions import Layout, Region, by_runs, on_all_axes
 from gpuslab.sources.wrappers.cf_encoding import default_fill
 
 
@@ -113,11 +115,17 @@ class PaddedSource:
             count_absent=lambda: None if (absent := own.count_absent()) is None else absent + added,
         )
 
-    def read(self, start: int, stop: int, out: np.ndarray) -> None:
+    def layout(self) -> Layout | None:
+        return self.inner.layout()
+
+    def read_region(self, region: Region, out: np.ndarray) -> int:
         out[...] = self.fill_value
-        written = out[self._written((slice(start, stop), *(slice(0, length) for length in self.shape[1:])))]
-        if written.size:
-            self.inner.read(start, start + len(written), written)  # HDF5's sources take any strides
+        nbytes = 0
+        for box, to in by_runs(on_all_axes(region, self.shape), out):
+            written = [taken[: bisect.bisect_left(taken, length)] for taken, length in zip(box, self.inner.shape)]
+            if all(written):
+                nbytes += self.inner.read_region(written, to[tuple(slice(len(taken)) for taken in written)])
+        return nbytes
 
     def read_chunk(self, index: tuple[int, ...], out: np.ndarray | None) -> np.ndarray:
         region = chunk_region(self, index)
