@@ -302,6 +302,18 @@ class TestHdf5:
                 gpuslab.open(path)
             writer.communicate(b"\n")
 
+    def test_a_file_whose_writer_crashed(self, tmp_path):
+        program = """
+            import h5py, os, sys
+            file = h5py.File(sys.argv[1], "w", libver="latest")
+            file["x"] = [1, 2, 3]
+            file.flush()
+            os._exit(0)
+        """
+        run_python(program, tmp_path / "x.h5")
+        with pytest.raises(GpuslabError, match="h5clear"):
+            gpuslab.open(tmp_path / "x.h5")
+
     def test_a_file_system_without_locks(self, tmp_path):
         code = "#include <errno.h>\nint flock(int file, int how) { errno = ENOLCK; return -1; }"
         subprocess.run(

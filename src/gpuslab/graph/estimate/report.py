@@ -9,7 +9,7 @@ import theano
 
 from gpuslab.common.shown import Shown
 from gpuslab.graph.estimate.walk import Block, Usage
-from gpuslab.graph.lines import nearest_line
+from gpuslab.graph.traversal import nearest_line
 from gpuslab.pickles import stable_name
 
 _LISTED = 10

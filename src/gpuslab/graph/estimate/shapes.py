@@ -1,4 +1,4 @@
-"""The shapes in a compiled graph, and the few small values that they depend on."""
+"""The shapes in a graph, and the few small values that they depend on."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuslab.errors import GpuslabError
 from gpuslab.framework import fw
-from gpuslab.graph.rewrite.stock import is_stock
+from gpuslab.graph.traversal import in_order, is_stock
 
 Lengths = Tuple[int, ...]
 Rule = Callable[["Shapes", fw.Apply], Sequence[Lengths]]
@@ -130,3 +130,24 @@ class Shapes:
         if getattr(op, "destroy_map", None):
             inputs = [np.array(value) if isinstance(value, np.ndarray) else value for value in inputs]
         return fw.perform(node, inputs)
+
+
+def inferred_shapes(node: fw.Apply, input_shapes: Sequence[Any]) -> list[list[Any]]:
+    """The symbolic lengths of a node's outputs, with None for one that doesn't follow from its inputs' shapes."""
+    unknown = [[None] * getattr(output, "ndim", 0) for output in node.outputs]
+    try:
+        shapes = node.op.infer_shape(node, [shape and tuple(shape) for shape in input_shapes])
+    except Exception:  # an Op may lack it, or raise anything
+        return unknown
+    given = [length for shape in input_shapes for length in shape or ()]
+    arrays = {*node.outputs, *(x for x in node.inputs if getattr(x, "ndim", 0) and x.dtype.startswith("float"))}
+
+    def told(length: Any) -> Any:
+        length = fw.T.as_tensor_variable(length)
+        ends = {*given, *node.inputs, *node.outputs}
+        used = {
+            x for each in in_order([length], lambda n: n.inputs, lambda n: n.outputs[0] in ends) for x in each.inputs
+        }
+        return None if used & arrays else length
+
+    return [list(map(told, shape)) if shape else missing for shape, missing in zip(shapes, unknown)]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from gpuslab.framework import fw
 from gpuslab.graph.ops.lazy_ops import Data
-from gpuslab.graph.rewrite.analysis import LazyVariables, Variables, rebuilt, with_inputs
+from gpuslab.graph.rewrite.analysis import LazyVariables
 from gpuslab.graph.rewrite.rowwise import reduced_axes
-from gpuslab.graph.rewrite.stock import scalar_op_of
+from gpuslab.graph.traversal import Variables, rebuilt, scalar_op_of, with_inputs
 
 
 def with_true_minima(outputs: Variables) -> Variables:

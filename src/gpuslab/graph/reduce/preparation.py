@@ -6,46 +6,13 @@ import math
 from typing import Any
 
 from gpuslab.framework import fw
+from gpuslab.graph.estimate.shapes import inferred_shapes
 from gpuslab.graph.ops.steps import at_least_one
 from gpuslab.graph.reduce.totals import ADD, DEVIATIONS
-from gpuslab.graph.rewrite.analysis import LazyVariables, Variables, rebuilt, with_inputs
-from gpuslab.graph.rewrite.inference import inferred_shapes
+from gpuslab.graph.rewrite.analysis import LazyVariables
 from gpuslab.graph.rewrite.rowwise import OnePassReduction, reduced_axes
 from gpuslab.graph.rewrite.scan.splits import is_fill
-from gpuslab.graph.rewrite.stock import scalar_op_of
-
-
-def with_composites_expanded(outputs: Variables) -> Variables:
-    """Batch normalisation, say, becomes its reductions and its work on each row."""
-    lazy = LazyVariables([])
-
-    def expand(node: fw.Apply, inputs: Variables) -> Variables:
-        same = with_inputs(node, inputs)
-        lazy.extend(same)
-        if same[0].owner in lazy.splits or not any(map(lazy.is_whole, inputs)):
-            return same
-        if isinstance(node.op, fw.Reshape) and same[0] not in lazy and lazy.is_whole(inputs[0]):
-            return _reshaped_in_two_steps(node, inputs, lazy) or same
-        graph = fw.expanded(same[0].owner)
-        return same if graph is None else rebuilt(graph, expand, {variable: variable for variable in inputs})
-
-    return rebuilt(outputs, expand)
-
-
-def _reshaped_in_two_steps(node: fw.Apply, inputs: Variables, lazy: LazyVariables) -> Variables | None:
-    """Rows that aren't outermost are merged with later axes while they are put first, where a reshape can be split."""
-    array, axis = inputs[0], lazy[inputs[0]].axis
-    for stop in range(axis + 2, array.ndim + 1):
-        rows_first = array.dimshuffle([*range(axis, array.ndim), *range(axis)])
-        lengths = [rows_first.shape[k] for k in range(array.ndim)]
-        merged = rows_first.reshape([math.prod(lengths[: stop - axis]), *lengths[stop - axis :]])
-        n_inner = merged.ndim - axis
-        merged = merged.dimshuffle([*range(n_inner, merged.ndim), *range(n_inner)])
-        outputs = [like(node.outputs[0], merged.reshape(inputs[1], ndim=node.outputs[0].ndim))]
-        lazy.extend(outputs)
-        if outputs[0] in lazy:
-            return outputs
-    return None
+from gpuslab.graph.traversal import Variables, like, rebuilt, scalar_op_of, with_inputs
 
 
 def with_fewer_passes(outputs: Variables) -> Variables:
@@ -125,8 +92,3 @@ def _in_one_pass(node: fw.Apply, values: fw.Variable, centre: fw.Variable) -> fw
     offset = mean - centre.dimshuffle([axis for axis in range(centre.ndim) if axis not in axes])
     total = OnePassReduction(DEVIATIONS, axes)(values) + fw.T.switch(count, count * fw.T.sqr(offset), 0)
     return like(output, fw.T.switch(fw.T.isinf(offset), abs(offset), total))
-
-
-def like(old: fw.Variable, new: fw.Variable) -> fw.Variable:
-    """`new`, with the type of `old`."""
-    return old.type.filter_variable(fw.with_pattern(new.astype(old.dtype), old.broadcastable))

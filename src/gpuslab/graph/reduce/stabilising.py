@@ -8,11 +8,10 @@ from __future__ import annotations
 from typing import Any, Callable
 
 from gpuslab.framework import fw
-from gpuslab.graph.reduce.preparation import like
 from gpuslab.graph.reduce.totals import ADD, ARGMAX, LOG_SUM_EXP
-from gpuslab.graph.rewrite.analysis import LazyVariables, Variables, rebuilt, with_inputs
+from gpuslab.graph.rewrite.analysis import LazyVariables
 from gpuslab.graph.rewrite.rowwise import OnePassReduction, reduced_axes
-from gpuslab.graph.rewrite.stock import scalar_op_of
+from gpuslab.graph.traversal import Variables, like, rebuilt, scalar_op_of, with_inputs
 
 _SATURATING = ("Exp", "Log", "Tanh", "ScalarSigmoid", "ScalarSoftplus")
 

@@ -6,14 +6,15 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from gpuslab.common.moments import Moments
+
 ADD, ARGMAX, DEVIATIONS, LOG_SUM_EXP = "add", "argmax", "deviations", "logaddexp"
 
 
 class Total:
     """A reduction so far. `kind` is ARGMAX, DEVIATIONS or the name of a ufunc. The result is the first of `parts`.
 
-    ARGMAX's parts are the positions and the values there. Those of DEVIATIONS are the sum of squared deviations from
-    the mean, that mean, and the count.
+    ARGMAX's parts are the positions and the values there. Those of DEVIATIONS are `Moments`.
     """
 
     def __init__(self, kind: str) -> None:
@@ -30,7 +31,7 @@ class Total:
             if self._kind == ARGMAX:
                 self.parts = _larger(*old, *new)
             elif self._kind == DEVIATIONS:
-                self.parts = _pooled(*old, *new)
+                self.parts = Moments(*old).pooled(Moments(*new))
             else:
                 wide = np.promote_types(old[0].dtype, np.float64) if old[0].dtype.kind in "fc" else old[0].dtype
                 self.parts = [getattr(np, self._kind)(old[0], new[0], dtype=wide)]
@@ -42,9 +43,3 @@ def _larger(position: Any, value: Any, other_position: Any, other: Any) -> list[
     is_tie = (other == value) | (is_nan & other_is_nan)
     wins = np.where(is_tie, other_position < position, (other > value) | other_is_nan)
     return [np.where(wins, other_position, position), np.where(wins, other, value)]
-
-
-def _pooled(squares: Any, mean: Any, count: Any, other_squares: Any, other_mean: Any, other_count: Any) -> list[Any]:
-    """Chan's formula, which keeps its precision where the mean is large."""
-    share, step = other_count / (count + other_count), other_mean - mean
-    return [squares + other_squares + step**2 * count * share, mean + step * share, count + other_count]

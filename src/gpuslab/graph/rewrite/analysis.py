@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Callable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Mapping, NamedTuple, Sequence
 
 from gpuslab.framework import fw
 from gpuslab.graph.ops.lazy_ops import Data
@@ -13,40 +13,7 @@ from gpuslab.graph.rewrite.rowwise import Split, splits
 from gpuslab.graph.rewrite.scan.splits import ScanSplit, scan_splits
 from gpuslab.graph.rewrite.selections import Selection, selection_of
 from gpuslab.graph.rewrite.static_shapes import StaticShapes, datasets_under, limit_of
-
-Variables = Sequence[fw.Variable]
-
-
-def rebuilt(
-    outputs: Variables,
-    rule: Callable[[fw.Apply, Variables], Variables | None] = lambda node, inputs: None,
-    replacing: dict[fw.Variable, fw.Variable] | None = None,
-) -> list[fw.Variable]:
-    """A graph in which `rule` has replaced the nodes that it gives outputs for. Unaffected nodes are shared."""
-    new = dict(replacing or {})
-    for node in fw.nodes_of(outputs, list(new)):
-        inputs = [new.get(variable, variable) for variable in node.inputs]
-        new.update(zip(node.outputs, rule(node, inputs) or with_inputs(node, inputs)))
-    return [new.get(variable, variable) for variable in outputs]
-
-
-def with_inputs(node: fw.Apply, inputs: Variables) -> Variables:
-    unchanged = all(new is old for new, old in zip(inputs, node.inputs))
-    return node.outputs if unchanged else node.clone_with_new_inputs(inputs).outputs
-
-
-def in_order(
-    outputs: Variables, needs: Callable[[fw.Apply], Variables], is_done: Callable[..., bool]
-) -> Iterator[fw.Apply]:
-    """The nodes that aren't done, each after those that it needs. Graphs are deeper than Python's stack."""
-    seen, stack = set(), [(output.owner, False) for output in reversed(outputs)]
-    while stack:
-        node, is_ready = stack.pop()
-        if is_ready:
-            yield node
-        elif node is not None and node not in seen and not is_done(node):
-            seen.add(node)
-            stack += [(node, True), *((variable.owner, False) for variable in reversed(needs(node)))]
+from gpuslab.graph.traversal import Variables, in_order, is_argument
 
 
 class Lazy(NamedTuple):
@@ -183,7 +150,3 @@ class LazyVariables(dict):
             if length % n_rows == 0 and math.prod(new[: axis + 1]) == outer * n_rows:
                 return first._replace(axis=axis, laps=length // n_rows)
         return None
-
-
-def is_argument(root: fw.Variable) -> bool:
-    return not isinstance(root, fw.Constant) and not hasattr(root, "container") and hasattr(root, "ndim")

@@ -6,19 +6,29 @@ import math
 from typing import Any, Sequence, Tuple, Union
 
 from gpuslab.framework import fw
+from gpuslab.graph.estimate.shapes import inferred_shapes
 from gpuslab.graph.ops.lazy_ops import Data
 from gpuslab.graph.ops.reshapes import SourceRows, TakeReshaped
 from gpuslab.graph.ops.slab_ops import DataShape, Fetch, FetchRun
-from gpuslab.graph.ops.steps import Piece, Step, are_runs, at_least_one, forms_of, inputs_of, row_numbers
-from gpuslab.graph.rewrite.analysis import LazyVariables, Variables, in_order, with_inputs
-from gpuslab.graph.rewrite.inference import inferred_shapes
+from gpuslab.graph.ops.steps import (
+    Piece,
+    PieceByNumbers,
+    Step,
+    are_runs,
+    at_least_one,
+    forms_of,
+    inputs_of,
+    row_numbers,
+)
+from gpuslab.graph.rewrite.analysis import LazyVariables
 from gpuslab.graph.rewrite.rowwise import Part, Split, is_softmax, splits
-from gpuslab.graph.rewrite.scan.pushdown import scan_on_rows
-from gpuslab.graph.rewrite.scan.splits import ScanSplit
+from gpuslab.graph.rewrite.scan.splits import ScanSplit, addends, is_reshaped
+from gpuslab.graph.traversal import Variables, in_order, with_inputs
 
 Choice = Union[Tuple[Step, ...], Piece]
 
 _SAME_LENGTH = "Arrays that are combined row by row have different numbers of rows"
+_SAME_ROWS = "A scan's step reshapes its rows otherwise than when this function was compiled. Compile it anew"
 _SAME_LAYOUT = "A reshape puts the rows on another axis than when this function was compiled. Compile it anew"
 
 
@@ -174,7 +184,7 @@ class Pushdown:
             pairs = [(length, other) for other in lengths] + [(next(iter(laps.values())), n) for n in laps.values()]
             inputs[cut[0][0]] = self._checked(inputs[cut[0][0]], choice, _SAME_LENGTH, pairs)
         if isinstance(split, ScanSplit):
-            return scan_on_rows(node, split, inputs, part, Pushdown(split.inner))
+            return _scan_on_rows(node, split, inputs, part, Pushdown(split.inner))
         return split.build(inputs, part) if split.build else fw.on_fewer_rows(node, inputs)
 
     def _in_all_laps(self, choice: Choice, length: fw.Variable, laps: fw.Variable) -> tuple[Step, ...]:
@@ -271,3 +281,35 @@ class Pushdown:
         return inferred_shapes(
             twin, [self.shape(x) if isinstance(x.type, fw.TensorType) else None for x in node.inputs]
         )
+
+
+def _scan_on_rows(node: fw.Apply, split: ScanSplit, inputs: list[Any], part: Part, step: Pushdown) -> Variables:
+    """A scan over time on inputs that are cut already. In `step`, of the inner graph, a shape is that of all rows."""
+    lazy, piece = split.inner, PieceByNumbers()
+    given = [step.take_as_cut(each, piece.n_units) if each in lazy else each for each in split.inner_inputs]
+    places = node.op.get_oinp_iinp_iout_oout_mappings()["outer_inp_from_inner_inp"]
+    for place in {places[k] for k, each in enumerate(split.inner_inputs) if each in split.sums}:
+        inputs[place] = part.once(inputs[place])
+    for each in lazy.nodes:
+        if any(output in split.sums for output in each.outputs):
+            outputs = _addends(each, split, step, piece)
+        else:
+            outputs = () if each.outputs[0] in lazy else step.in_full(each)
+        step.built.update({old: new for old, new in zip(each.outputs, outputs) if old not in lazy})
+    results = [step.rows(y, lazy[y].axis, piece) if y in lazy else step.full(y) for y in split.inner_outputs]
+    for place, y in enumerate(split.inner_outputs):
+        if y in lazy and is_reshaped(y, lazy):
+            results[place] = fw.Assert(_SAME_ROWS)(results[place], fw.T.eq(step.length(y), piece.n_units))
+    scan = fw.scan_like(node.op, [*given, piece.numbers, piece.n_units], results)
+    return scan(*inputs, part.numbers, part.length, return_list=True)
+
+
+def _addends(node: fw.Apply, split: ScanSplit, step: Pushdown, piece: PieceByNumbers) -> Sequence[Any]:
+    """What the piece's rows add to the node's outputs."""
+    if node in split.inner.splits:
+        return step.outputs(node, piece)
+    inputs = list(map(step.full, node.inputs))
+    for place in addends(node):
+        if node.inputs[place] not in split.sums:
+            inputs[place] = Part(piece.numbers, piece.n_units).once(inputs[place])
+    return fw.on_fewer_rows(node, inputs)

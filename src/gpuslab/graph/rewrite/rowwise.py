@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 from gpuslab.framework import fw
 from gpuslab.graph.ops.steps import Matches, Step, row_numbers
 from gpuslab.graph.reduce.totals import ADD, ARGMAX, DEVIATIONS
-from gpuslab.graph.rewrite.stock import is_stock
+from gpuslab.graph.traversal import is_stock
 
 Variables = Sequence[fw.Variable]
 

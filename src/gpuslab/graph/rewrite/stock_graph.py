@@ -1,10 +1,13 @@
-"""The first stage of the rewrite, which leaves nothing between a dataset and its uses."""
+"""The first stages of the rewrite, which leave plain Ops only between a dataset and its uses."""
 
 from __future__ import annotations
 
+import math
+
 from gpuslab.framework import fw
 from gpuslab.graph.ops.lazy_ops import ConstantSlice, Data, Indexes, data_of
-from gpuslab.graph.rewrite.analysis import Variables, rebuilt
+from gpuslab.graph.rewrite.analysis import LazyVariables
+from gpuslab.graph.traversal import Variables, like, rebuilt, with_inputs
 
 
 def with_stock_ops(outputs: Variables) -> Variables:
@@ -27,3 +30,36 @@ def _as_stock(node: fw.Apply, inputs: Variables) -> Variables | None:
     ):
         return [data_of(op.dataset, node.outputs[0].type)]
     return fw.Apply(op.stock(), inputs, [node.outputs[0].type()]).outputs
+
+
+def with_composites_expanded(outputs: Variables) -> Variables:
+    """Batch normalisation, say, becomes its reductions and its work on each row."""
+    lazy = LazyVariables([])
+
+    def expand(node: fw.Apply, inputs: Variables) -> Variables:
+        same = with_inputs(node, inputs)
+        lazy.extend(same)
+        if same[0].owner in lazy.splits or not any(map(lazy.is_whole, inputs)):
+            return same
+        if isinstance(node.op, fw.Reshape) and same[0] not in lazy and lazy.is_whole(inputs[0]):
+            return _reshaped_in_two_steps(node, inputs, lazy) or same
+        graph = fw.expanded(same[0].owner)
+        return same if graph is None else rebuilt(graph, expand, {variable: variable for variable in inputs})
+
+    return rebuilt(outputs, expand)
+
+
+def _reshaped_in_two_steps(node: fw.Apply, inputs: Variables, lazy: LazyVariables) -> Variables | None:
+    """Rows that aren't outermost are merged with later axes while they are put first, where a reshape can be split."""
+    array, axis = inputs[0], lazy[inputs[0]].axis
+    for stop in range(axis + 2, array.ndim + 1):
+        rows_first = array.dimshuffle([*range(axis, array.ndim), *range(axis)])
+        lengths = [rows_first.shape[k] for k in range(array.ndim)]
+        merged = rows_first.reshape([math.prod(lengths[: stop - axis]), *lengths[stop - axis :]])
+        n_inner = merged.ndim - axis
+        merged = merged.dimshuffle([*range(n_inner, merged.ndim), *range(n_inner)])
+        outputs = [like(node.outputs[0], merged.reshape(inputs[1], ndim=node.outputs[0].ndim))]
+        lazy.extend(outputs)
+        if outputs[0] in lazy:
+            return outputs
+    return None

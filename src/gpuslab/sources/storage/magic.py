@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import Literal
 
 from gpuslab.sources.storage.files import File
 
@@ -16,9 +17,26 @@ def is_zarr(folder: str | os.PathLike[str]) -> bool:
     return any(os.path.isfile(os.path.join(folder, name)) for name in ZARR_METADATA)
 
 
+def format_of(file: File, head: bytes | None = None) -> Literal["npy", "zip", "hdf5"] | None:
+    """A file's format by its content. `head` is its beginning, where that was read already."""
+    head = file.read(0, len(NPY_MAGIC)) if head is None else head
+    if head.startswith(NPY_MAGIC):
+        return "npy"
+    if head.startswith(ZIP_MAGICS):
+        return "zip"
+    return None if hdf5_superblock(file) is None else "hdf5"
+
+
+def hdf5_superblock(file: File) -> bytes | None:
+    """The first 12 bytes of an HDF5 file's superblock, which may follow a user block."""
+    for offset in (0, *(2**power for power in range(9, file.size.bit_length()))):
+        if (start := file.read(offset, 12)).startswith(_HDF5_MAGIC):
+            return start
+    return None
+
+
 def is_hdf5(file: File) -> bool:
-    after_user_blocks = (2**power for power in range(9, file.size.bit_length()))
-    return any(file.read(offset, len(_HDF5_MAGIC)) == _HDF5_MAGIC for offset in (0, *after_user_blocks))
+    return hdf5_superblock(file) is not None
 
 
 def zstd_frame_bytes(head: bytes) -> int | None:

@@ -6,8 +6,9 @@ from typing import Callable
 
 from gpuslab.framework import fw
 from gpuslab.graph.ops.lazy_ops import ConstantSlice, Data
-from gpuslab.graph.rewrite.analysis import LazyVariables, Variables, rebuilt
+from gpuslab.graph.rewrite.analysis import LazyVariables
 from gpuslab.graph.rewrite.static_shapes import datasets_under, fit_whole, limit_of
+from gpuslab.graph.traversal import Variables, rebuilt
 from gpuslab.graph.variable.dataset import Dataset
 
 

@@ -8,7 +8,7 @@ from gpuslab.framework import fw
 from gpuslab.graph.reduce.totals import ADD
 from gpuslab.graph.rewrite.rowwise import Split
 from gpuslab.graph.rewrite.static_shapes import StaticShapes, datasets_under
-from gpuslab.graph.rewrite.stock import is_stock, scalar_op_of
+from gpuslab.graph.traversal import is_stock, scalar_op_of
 
 if TYPE_CHECKING:
     from gpuslab.graph.rewrite.analysis import Lazy, LazyVariables

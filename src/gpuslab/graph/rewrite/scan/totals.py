@@ -10,10 +10,9 @@ from typing import Any
 
 from gpuslab.framework import fw
 from gpuslab.graph.ops.lazy_ops import Indexes
-from gpuslab.graph.reduce.preparation import with_composites_expanded
-from gpuslab.graph.rewrite.analysis import LazyVariables, Variables, rebuilt, with_inputs
-from gpuslab.graph.rewrite.stock import is_stock
-from gpuslab.graph.rewrite.stock_graph import with_stock_ops
+from gpuslab.graph.rewrite.analysis import LazyVariables
+from gpuslab.graph.rewrite.stock_graph import with_composites_expanded, with_stock_ops
+from gpuslab.graph.traversal import Variables, is_stock, rebuilt, with_inputs
 
 
 def with_totals_outside_scans(outputs: Variables) -> Variables:

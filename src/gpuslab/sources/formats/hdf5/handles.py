@@ -12,8 +12,10 @@ from gpuslab.common.sizes import KiB
 from gpuslab.errors import UnreadableError
 from gpuslab.sources.formats.hdf5.streams import Stream
 from gpuslab.sources.storage.files import File, OpenFile
+from gpuslab.sources.storage.magic import hdf5_superblock
 from gpuslab.sources.storage.versions import Versions
 
+_WRITER_FLAGS = 0b101  # open for writing, and for SWMR writing
 _first_seen: dict[tuple[int, int], tuple[Any, Versions]] = {}  # by device and inode, with HDF5's number for it
 
 
@@ -22,18 +24,25 @@ def open_file(file: File) -> h5py.File:
         try:
             return h5py.File(Stream(file) if file.is_remote else file.path, "r")
         except OSError as error:
-            if "lock" not in str(error).replace(file.path, "") or error.errno == errno.EAGAIN:
+            if file.is_remote or error.errno == errno.EAGAIN:  # a writer has the lock
                 raise
-            return h5py.File(file.path, "r", locking=False)  # this file system has none, or this process chose so
+            # The file system may have no locks, or this process has the file open without. Damage fails again.
+            return h5py.File(file.path, "r", locking=False)
     except UnreadableError:
         raise
     except OSError as error:
-        if error.errno == errno.EAGAIN or "open for write" in str(error):
+        if error.errno == errno.EAGAIN or _is_marked_as_written(file):
             raise UnreadableError(
                 f"Another process is writing {file.path}. Wait until it has closed the file; if it crashed, run "
                 "h5clear -s on the file."
             ) from error
         raise UnreadableError(f"{file.path} can't be opened as HDF5: {error}.") from error
+
+
+def _is_marked_as_written(file: File) -> bool:
+    """Whether the superblock has a writer's flag, which HDF5 sets from its version 3 on."""
+    version, _, _, flags = (hdf5_superblock(file) or b"").ljust(12, b"\0")[8:]
+    return version >= 3 and bool(flags & _WRITER_FLAGS)
 
 
 def descriptor_path(file: h5py.File) -> str | None:
