@@ -62,7 +62,7 @@ def is_argument(root: fw.Variable) -> bool:
 
 
 def nearest_line(variable: fw.Variable) -> str:
-    """The line of the user's code that made it. Where a rewrite has dropped its trace, that of its nearest neighbour."""
+    """The line of the user's code that made it. Where a rewrite dropped its trace, that of its nearest neighbour."""
     queue, seen = collections.deque([variable]), {variable}
     while queue:
         variable = queue.popleft()

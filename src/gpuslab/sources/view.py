@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import sys
-from typing import Any, Sequence, cast
+from typing import Any, Sequence
 
 import numpy as np
 
+from gpuslab import pickles
 from gpuslab.common.cached import cached_property
 from gpuslab.common.rows import as_slice
 from gpuslab.common.sizes import format_size
-from gpuslab.errors import ArrayKeyError, RowIndexError, UnreadableError, WrongTypeError
-from gpuslab.pickles import stable_name
-from gpuslab.sources.absent import AbsentSource
+from gpuslab.errors import RowIndexError, WrongTypeError
+from gpuslab.pickles import (
+    __getattr__,  # noqa: F401 (the pickles of version 0.1 look for `_reopen` here)
+    stable_name,
+)
 from gpuslab.sources.holds import Hold
-from gpuslab.sources.names import is_url, without_secrets
-from gpuslab.sources.opening.detect import open_source
-from gpuslab.sources.options import Location, Options
+from gpuslab.sources.names import is_url
+from gpuslab.sources.options import Location
 from gpuslab.sources.protocol import InMemory, Source
-from gpuslab.sources.wrappers.composite import Picked
-from gpuslab.sources.wrappers.derived import Derived
 from gpuslab.sources.wrappers.missing import MissingCheck
 
 
@@ -36,23 +35,6 @@ class View:
     checks_missing: bool = True  # else an integer that stands for a missing value is given as it is
     hold: Hold | None = None  # keeps the borrowed arrays under it read-only, so that it can't change
     borrower: Any = None  # where it is a private copy's, which was borrowed before its first write
-
-    @classmethod
-    def of(cls, data: Any, options: Options) -> View:
-        (source, _, rows), location = open_source(data, options)
-        if source.dtype.names:
-            raise WrongTypeError(f"{source.name} has the fields {', '.join(source.dtype.names)}. Choose one by field=.")
-        if source.dtype.kind not in "biufc":
-            raise WrongTypeError(
-                f"{source.name} has dtype {source.dtype}, and gpuslab reads numbers and bools. "
-                "Convert it to a numeric array. For rows of different lengths, see gpuslab.sequences."
-            )
-        if math.prod(filter(None, source.shape)) * source.dtype.itemsize > sys.maxsize:
-            raise UnreadableError(f"{source.name} claims the shape {source.shape}, which is over 8 EiB. It is damaged.")
-        if isinstance(rows, np.ndarray):
-            source, rows = cast(Source, Picked(source, rows)), None
-        whole = cls.whole(source, location)
-        return whole if rows is None else whole.sliced([as_slice(rows)])
 
     @classmethod
     def whole(cls, source: Any, location: Location | None = None) -> View:
@@ -186,7 +168,23 @@ class View:
         selection = (self.axes, self.dropped, self.casts)
         if self.location is None:
             return View, (self.source, None, *selection)
-        return _reopen, (self.location, self.source.shape, self.source.dtype, *selection)
+        return pickles._reopen, (self.location, self.source.shape, self.source.dtype, *selection)
+
+
+class Derived:
+    """A source whose rows are worked out from other views. `columns` knows how to read each kind."""
+
+    chunks = None
+
+    def __init__(self, name: str, shape: tuple[int, ...], dtype: np.dtype, views: Sequence[View]) -> None:
+        self.name, self.shape, self.dtype, self.views = name, shape, dtype, views
+        self.borrowed_sources, self.is_remote, self.in_ram = [], False, True
+        for view in views:
+            if view.source.borrowed:
+                self.borrowed_sources.append(view.source)
+            self.is_remote |= view.is_remote
+            self.in_ram &= view.in_ram
+        self.borrowed = bool(self.borrowed_sources)
 
 
 def numeric_dtype(dtype: Any) -> np.dtype:
@@ -207,18 +205,3 @@ def _plain(dtype: np.dtype) -> np.dtype:
 def _is_exact(before: np.dtype, after: np.dtype) -> bool:
     rounds = before.kind in "iu" and before.itemsize == 8 and after.kind in "fc"  # NumPy calls this safe
     return bool(np.can_cast(before, after)) and not rounds
-
-
-@stable_name
-def _reopen(location: Location, shape: tuple[int, ...], dtype: np.dtype, *selection: Any) -> View:
-    try:
-        whole = View.of(*location)
-    except (OSError, ArrayKeyError) as error:
-        name = without_secrets(location.paths[0])
-        return View(AbsentSource(name, shape, dtype, error), location, *selection)
-    if (whole.source.shape, whole.source.dtype) != (shape, dtype):
-        raise UnreadableError(
-            f"{whole} had shape {shape} and dtype {dtype} when it was pickled. Load it anew, "
-            "or move it away to open the pickle without its data."
-        )
-    return View(whole.source, whole.location, *selection)

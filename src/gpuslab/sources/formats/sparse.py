@@ -6,7 +6,7 @@ import copy
 import math
 import shlex
 import sys
-from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence, cast
+from typing import Any, Callable, Mapping, Sequence, cast
 
 import numpy as np
 
@@ -16,10 +16,8 @@ from gpuslab.sources.formats.ndarray import MemorySource
 from gpuslab.sources.names import is_url, plain_text
 from gpuslab.sources.options import Location, Options
 from gpuslab.sources.protocol import Details, Source, details_of
+from gpuslab.sources.view import View
 from gpuslab.sources.wrappers.derived import Derived
-
-if TYPE_CHECKING:
-    from gpuslab.sources.view import View
 
 # Each format's arrays, with their numbers of dimensions.
 PARTS = {
@@ -147,8 +145,6 @@ def largest_count(dtype: np.dtype) -> int:
 
 
 def _view_of(part: Source) -> View:
-    from gpuslab.sources.view import View  # whose module opens sources, and so imports this one
-
     # The location only tells the readers of a server. A pickle names that of the matrix.
     return View.whole(part, Location(part.name, Options()) if is_url(part.name) else None)
 
