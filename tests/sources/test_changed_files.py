@@ -13,16 +13,12 @@ import pytest
 import gpuslab
 from gpuslab import GpuslabError
 from gpuslab.sources.storage import folder_watch, versions
-from tests.support import FORMATS, assert_same, sample, write_npy, write_zarr2
+from tests.support import FORMATS, assert_same, sample, wait_for_a_later_file_time, write_npy, write_zarr2
 
 X, OTHER = sample((60, 5, 4)), sample((60, 5, 4), seed=1)
 NAMES = ["npy", "npy, Fortran order", "npz", "npz, deflated", "hdf5", "hdf5, gzip", "hdf5, lzf", "zipped zarr"]
 NAMES += ["zarr 2", "zarr 2, order F", "zarr 3, sharded", "shards"]
 STORED = [name for name in NAMES if name in FORMATS]
-
-
-def tick():
-    time.sleep(0.011)  # file times are coarse
 
 
 def data_files(path):
@@ -57,7 +53,7 @@ def raw_zarr(folder, array=X, **options):
 @pytest.mark.parametrize("format", STORED)
 def test_a_change_that_keeps_size_and_time(tmp_path, format, harm):
     array = gpuslab.open(path := FORMATS[format](tmp_path, X))
-    tick()
+    wait_for_a_later_file_time()
     harm(data_files(path)[0])
     with pytest.raises(GpuslabError, match="changed after it was opened"):
         np.asarray(array)
@@ -67,7 +63,7 @@ def test_a_change_that_keeps_size_and_time(tmp_path, format, harm):
 def test_harmless_things(tmp_path, format):
     (folder := tmp_path / "a").mkdir()
     array = gpuslab.open(path := Path(FORMATS[format](folder, X)))
-    tick()
+    wait_for_a_later_file_time()
     for number, file in enumerate(data_files(path)):
         file.chmod(0o600), file.chmod(0o644), os.chown(file, os.getuid(), os.getgid())
         os.link(file, tmp_path / f"backup{number}")
@@ -90,20 +86,20 @@ class TestALargeFile:
 
     def test_rewritten(self, path):
         array = gpuslab.open(path)
-        tick(), flip(path), path.chmod(0o600)
+        wait_for_a_later_file_time(), flip(path), path.chmod(0o600)
         with pytest.raises(GpuslabError, match="written to"):
             array[0]
 
     def test_a_change_outside_the_sample_is_refused(self, path):
         array = gpuslab.open(path)
-        tick(), flip(path, 10_000)
+        wait_for_a_later_file_time(), flip(path, 10_000)
         with pytest.raises(GpuslabError, match="old time put back"):
             array[0]
 
     def test_a_change_of_status_is_silent(self, path):
         array, other = gpuslab.open(path), path.with_name("other")
         for act in (lambda: path.chmod(0o600), lambda: os.link(path, other), other.unlink, lambda: path.rename(other)):
-            tick(), act()
+            wait_for_a_later_file_time(), act()
             assert not array[0].any()
 
 
@@ -132,12 +128,12 @@ CHUNK_HARMS = {
 @pytest.mark.parametrize("harm", CHUNK_HARMS)
 def test_chunks(tmp_path, is_listed, harm, was_read):
     other = raw_zarr(tmp_path / "other", OTHER, dimension_separator="/")
-    tick()
+    wait_for_a_later_file_time()
     (store := raw_zarr(tmp_path, dimension_separator="/")).joinpath("5/0/0").unlink()
     array = gpuslab.open(store)
     if was_read:
         array.sum()  # a scan, which keeps no chunks
-    tick()
+    wait_for_a_later_file_time()
     CHUNK_HARMS[harm](store, other)
     with pytest.raises(GpuslabError, match="(?<!have) changed after" if is_listed or was_read else "changed after"):
         array.sum()  # a warning is an error here
@@ -146,7 +142,7 @@ def test_chunks(tmp_path, is_listed, harm, was_read):
 def test_chmod_ends_a_run_only_where_it_may_hide_a_change(tmp_path, is_listed):
     (store := raw_zarr(tmp_path)).joinpath("5.0.0").unlink()
     array = gpuslab.open(store)
-    array[:20].sum(), tick()
+    array[:20].sum(), wait_for_a_later_file_time()
     for path in (store, *store.iterdir()):
         path.chmod(path.stat().st_mode)
     with contextlib.nullcontext() if is_listed else pytest.raises(GpuslabError, match="status set"):
@@ -160,7 +156,7 @@ def test_a_file_servers_clock(tmp_path, is_listed, monkeypatch, lead):
         patch.setattr(time, "time_ns", lambda: real() - lead * 10**9)
         array = gpuslab.open(store)
     assert array.sum() == X.sum()
-    tick(), flip(store / "3.0.0")
+    wait_for_a_later_file_time(), flip(store / "3.0.0")
     with pytest.raises(GpuslabError, match="written to"):
         array.sum()
 
@@ -186,7 +182,7 @@ def test_a_swapped_folder_gives_the_old_values_or_an_error(tmp_path, format, swa
 def test_a_shard_that_is_opened_again(tmp_path, write, harm):
     paths = [write(tmp_path, X[:10]).rename(tmp_path / f"{number}.part") for number in range(70)]
     array = gpuslab.open(paths)
-    tick()
+    wait_for_a_later_file_time()
     data_files(paths[1])[0].chmod(0o600)
     harm(data_files(paths[2])[0])
     assert_same(array[:20], np.concatenate([X[:10]] * 2))
@@ -200,7 +196,7 @@ def test_a_virtual_datasets_source(tmp_path):
         layout[:] = h5py.VirtualSource(part.create_dataset("x", data=X))
         file.create_virtual_dataset("x", layout)
     array = gpuslab.open(tmp_path / "all.h5")
-    tick(), (tmp_path / "part.h5").chmod(0o600)
+    wait_for_a_later_file_time(), (tmp_path / "part.h5").chmod(0o600)
     assert_same(array[:5], X[:5])
     flip(tmp_path / "part.h5")
     with pytest.raises(GpuslabError, match=r"part\.h5 changed"):
@@ -226,7 +222,7 @@ def test_a_read_only_memmap_whose_file_is_written_again(tmp_path, order, read):
     np.save(tmp_path / "x.npy", np.asarray(X, order=order))
     array = gpuslab.open(np.load(tmp_path / "x.npy", mmap_mode="r"))
     read(array)
-    tick()
+    wait_for_a_later_file_time()
     np.save(tmp_path / "x.npy", np.asarray(OTHER, order=order))
     with pytest.raises(GpuslabError, match="written to"):
         read(array)
@@ -236,7 +232,7 @@ def test_a_read_only_memmap_whose_file_is_written_again(tmp_path, order, read):
     "change", [lambda a, b: os.replace(b, a), lambda a, b: a.unlink(), lambda a, b: a.chmod(0o400)]
 )
 def test_a_memmap_keeps_the_file_that_it_has_mapped(tmp_path, change):
-    np.save(tmp_path / "x.npy", X), tick(), np.save(tmp_path / "other.npy", OTHER)
+    np.save(tmp_path / "x.npy", X), wait_for_a_later_file_time(), np.save(tmp_path / "other.npy", OTHER)
     array = gpuslab.open(np.load(tmp_path / "x.npy", mmap_mode="r"))
     change(tmp_path / "x.npy", tmp_path / "other.npy")
     assert_same(np.asarray(array), X)

@@ -259,3 +259,13 @@ def command_line(*arguments, input=None, **variables):
     command = [sys.executable, "-m", "gpuslab", *map(str, arguments)]
     variables = {**os.environ, "THEANO_GPU_IS_ALREADY_ACTIVE": "", **variables}
     return subprocess.run(command, env=variables, input=input, capture_output=True, text=True, timeout=1800)
+
+
+CLOCK_REALTIME_COARSE = 5
+
+
+def wait_for_a_later_file_time():
+    """Files get their times from a coarse clock, which lags behind the exact one."""
+    now = time.time_ns()
+    while time.clock_gettime_ns(CLOCK_REALTIME_COARSE) <= now:
+        time.sleep(0.001)

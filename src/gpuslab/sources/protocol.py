@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import collections
-from typing import Any, Callable, Mapping, NamedTuple, Protocol, Sequence, Union
+from typing import Any, Callable, Mapping, NamedTuple, Protocol, Sequence
 
 import numpy as np
 
 from gpuslab.sources.regions import Layout, Region
 
 
-class RowSource(Protocol):
-    """Storage from which any run of rows can be read alone. A flat file also has `scatter`."""
+class Source(Protocol):
+    """A stored array. It is a `RowSource`, a `ChunkSource`, or made of other sources."""
 
     name: str  # where the data is, for messages
     shape: tuple[int, ...]
@@ -19,7 +19,11 @@ class RowSource(Protocol):
     borrowed: bool  # the user holds it too, and may write to it
 
     @property
-    def chunks(self) -> None: ...
+    def chunks(self) -> tuple[int, ...] | None: ...
+
+
+class RowSource(Source, Protocol):
+    """Storage with no chunks, from which any run of rows can be read alone. A flat file also has `scatter`."""
 
     def layout(self) -> Layout | None:
         """None where only whole rows can be read."""
@@ -28,13 +32,8 @@ class RowSource(Protocol):
         """Fills `out`, which is of the stored dtype, and gives the bytes that it read."""
 
 
-class ChunkSource(Protocol):
+class ChunkSource(Source, Protocol):
     """Storage that is decoded a whole chunk at a time."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    borrowed: bool
 
     @property
     def chunks(self) -> tuple[int, ...]: ...
@@ -45,9 +44,6 @@ class ChunkSource(Protocol):
         `out`, where given, is C-contiguous, of the stored dtype and a whole chunk's shape. A source that can decode
         straight into it does so and returns it.
         """
-
-
-Source = Union[RowSource, ChunkSource]
 
 
 class InMemory:
@@ -87,7 +83,7 @@ class Details(NamedTuple):
     neighbour: Callable[[str], Neighbour | None] = lambda key: None
 
 
-def details_of(source: Any) -> Details:
+def details_of(source: Source) -> Details:
     if hasattr(source, "details"):
         return source.details()
     return details_of(source.inner) if hasattr(source, "inner") else Details()

@@ -37,7 +37,7 @@ class View:
     borrower: Any = None  # where it is a private copy's, which was borrowed before its first write
 
     @classmethod
-    def whole(cls, source: Any, location: Location | None = None) -> View:
+    def whole(cls, source: Source, location: Location | None = None) -> View:
         return cls(source, location, tuple(map(range, source.shape)), frozenset(), (_plain(source.dtype),))
 
     @property

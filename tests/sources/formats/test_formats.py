@@ -1,11 +1,9 @@
 """The files that people really have. tests/sources/test_sources.py runs every format through the same reads."""
 
-import contextlib
 import gzip
 import os
 import pickle
 import subprocess
-import time
 import warnings
 import zipfile
 from pathlib import Path
@@ -26,7 +24,16 @@ from hypothesis import strategies as st
 import gpuslab
 from gpuslab import GpuslabError
 from tests import support
-from tests.support import FORMATS, PEAK_RSS, assert_same, examples, python_command, run_python, sample
+from tests.support import (
+    FORMATS,
+    PEAK_RSS,
+    assert_same,
+    examples,
+    python_command,
+    run_python,
+    sample,
+    wait_for_a_later_file_time,
+)
 
 X = sample((60, 5, 4))
 SOME = [59, 3, 3, 20, 21, 0]
@@ -418,7 +425,7 @@ def files_in(folder):
 )
 def test_harm_in_mid_run(tmp_path, format, harm):
     array = gpuslab.open(FORMATS[format](tmp_path, X))
-    time.sleep(0.02)  # file times are coarse
+    wait_for_a_later_file_time()
     for path in files_in(tmp_path):
         data = path.read_bytes()
         if harm == "replaced":
@@ -450,14 +457,19 @@ def test_a_memmap_that_is_truncated_while_it_is_read(tmp_path):
 def test_fuzzed_files_give_an_array_or_an_error(tmp_path, format):
     path, random = FORMATS[format](tmp_path, X[:9]), np.random.RandomState(0)
     targets = [Path(path)] if Path(path).is_file() else files_in(tmp_path)
-    is_checksummed = format in ("npz, deflated",)
+    is_checksummed, n_refused = format in ("npz, deflated",), 0
     for _ in range(int(os.environ.get("FUZZ_ROUNDS", 300))):
         target = targets[random.randint(len(targets))]
         whole = target.read_bytes()
         at, damage = random.randint(len(whole)), random.choice([b"9" * 12, b"-1", b"\xff" * 4, b"[]", random.bytes(1)])
         target.write_bytes(whole[:at] + damage + whole[at + random.choice([1, len(damage), len(whole)]) :])
-        with warnings.catch_warnings(), contextlib.suppress(GpuslabError):
-            warnings.simplefilter("ignore")
-            values = np.asarray(gpuslab.open(path)[:9])
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                values = np.asarray(gpuslab.open(path)[:9])
             assert not is_checksummed or np.array_equal(values, X[:9])
+        except GpuslabError:
+            n_refused += 1
         target.write_bytes(whole)
+        assert_same(gpuslab.open(path), X[:9])
+    assert n_refused

@@ -8,7 +8,6 @@ import itertools
 import os
 import shutil
 import sys
-import time
 import zlib
 
 import h5py
@@ -21,7 +20,7 @@ from hypothesis import strategies as st
 
 import gpuslab
 from gpuslab import GpuslabError
-from tests.support import PEAK_RSS, assert_same, examples, run_python, sample
+from tests.support import PEAK_RSS, assert_same, examples, run_python, sample, wait_for_a_later_file_time
 
 HDF5 = ctypes.PyDLL(h5p.__file__)
 INDEXES = ["B-tree 1", "single", "implicit", "fixed array", "extensible array", "B-tree 2"]  # in HDF5's order
@@ -295,7 +294,7 @@ def test_a_file_behind_a_dataset_changes_and_keeps_an_old_time(tmp_path, kind, c
     write_values(new, -X)
     array, was = gpuslab.open(write_holder(tmp_path, kind)), path.stat().st_mtime_ns
     assert_same(array[:5], X[:5])
-    time.sleep(0.02)  # file times are coarse
+    wait_for_a_later_file_time()
     os.replace(new, path) if change == "replaced" else path.write_bytes(new.read_bytes())
     os.utime(path, ns=(was, was if change != "rewritten" else 10**18))
     with pytest.raises(GpuslabError, match="after it was opened"):
@@ -309,7 +308,7 @@ def test_a_handle_is_watched_after_the_working_directory_changed(tmp_path, monke
     monkeypatch.chdir(sys.prefix)
     array = gpuslab.open(dataset)
     write_values(tmp_path / "new.h5", -X)
-    time.sleep(0.02)
+    wait_for_a_later_file_time()
     shutil.copy2(tmp_path / "new.h5", tmp_path / "x.h5")
     with pytest.raises(GpuslabError, match="after it was opened"):
         np.asarray(array)
@@ -324,7 +323,7 @@ def test_a_rewritten_file_is_not_read_with_what_hdf5_remembers_of_it(tmp_path, k
     name = path if kind == "path" else write_holder(tmp_path, kind)
     old = gpuslab.open(name)
     assert_same(old, X)
-    time.sleep(0.02)
+    wait_for_a_later_file_time()
     shutil.copy2(tmp_path / "new.h5", path)
     if kind != "path":
         with pytest.raises(GpuslabError, match="Delete the arrays"):

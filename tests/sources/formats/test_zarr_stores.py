@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import time
 
 import numpy as np
 import pytest
@@ -11,7 +10,16 @@ import gpuslab
 from gpuslab import GpuslabError, GpuslabWarning
 from gpuslab.array import contents as info
 from tests.sources.formats.test_zarr_codecs import GZIP, edit, needs_shards, sharded
-from tests.support import LITTLE, assert_same, codec, command_line, sample, write_zarr2, write_zarr3
+from tests.support import (
+    LITTLE,
+    assert_same,
+    codec,
+    command_line,
+    sample,
+    wait_for_a_later_file_time,
+    write_zarr2,
+    write_zarr3,
+)
 
 X = sample((40, 6)) + 1
 OPTIONAL = {"name": "novel", "must_understand": False}
@@ -140,7 +148,7 @@ def test_a_shard_that_changes_after_its_index_was_read(tmp_path, codecs, change,
     data = X * (np.arange(40) < 10)[:, None]
     array = gpuslab.open(path := write_zarr3(tmp_path, data, (20, 6), codecs))
     assert_same(array[[0, 20]], data[[0, 20]])
-    time.sleep(0.02)  # file times are coarse
+    wait_for_a_later_file_time()
     shutil.rmtree(path / "c")
     if change == "rewritten":
         shutil.copytree(write_zarr3(tmp_path / "new", -X, (20, 6), codecs) / "c", path / "c")

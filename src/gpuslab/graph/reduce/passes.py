@@ -24,7 +24,10 @@ from gpuslab.graph.variable.residence import require_paging_suffices
 
 
 def served_from_slabs(outputs: Variables, kept: list[Any], movable: Collection[Dataset]) -> list[fw.Variable]:
-    """The same values, from a graph of stock Ops and `Data` to one without `Data`. `kept` is given the passes."""
+    """The same values, from a graph of stock Ops and `Data` to one without `Data`. `kept` is given the passes.
+
+    A pass is built even where the data fits, since `set_value` may bring more.
+    """
     lazy = LazyVariables(outputs)
     needs, pushdown = EvaluationPlan(lazy, outputs), Pushdown(lazy)
     whole = list(

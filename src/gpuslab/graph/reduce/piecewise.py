@@ -131,7 +131,10 @@ def _scalar(number: Any) -> np.ndarray:
 @stable_name
 @fw.runs_in_python
 class Piecewise(fw.Op):
-    """Inputs: the lengths of the arrays that are cut, then the values that are the same for all pieces."""
+    """Inputs: the lengths of the arrays that are cut, then the values that are the same for all pieces.
+
+    A `scan` wouldn't do: it can't give rows to the host, or end on a short piece.
+    """
 
     def __init__(self, work: Pass) -> None:
         self._work = weakref.ref(work)  # as with `Handle`, the graph keeps it alive

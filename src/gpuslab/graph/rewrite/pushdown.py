@@ -33,7 +33,11 @@ _SAME_LAYOUT = "A reshape puts the rows on another axis than when this function 
 
 
 class Pushdown:
-    """Builds a new graph, in which the variables of an analysed one are there in full, by rows, or by their shapes."""
+    """Builds a new graph, in which the variables of an analysed one are there in full, by rows, or by their shapes.
+
+    A piece of a pass is one more choice of rows. A shape always means that of all rows, also within a piece; only the
+    rules for `alloc`, `arange` and `reshape` put in a piece's length.
+    """
 
     def __init__(self, lazy: LazyVariables) -> None:
         self.lazy = lazy

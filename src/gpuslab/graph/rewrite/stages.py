@@ -25,7 +25,12 @@ from gpuslab.sources.opening.shard_order import require_same_shard_order
 
 
 def rewrite(outputs: Variables, kept: list[Any], movable: Collection[Dataset]) -> Variables:
-    """`kept` is given what the new Ops refer to weakly. The `movable` datasets may raise `NeededWhole`."""
+    """The outputs after all stages.
+
+    `kept` is given what the new Ops refer to weakly. The `movable` datasets may raise `NeededWhole`.
+
+    A batch's model is left alone, so that the framework optimizes it as on a shared variable.
+    """
     outputs = with_composites_expanded(with_batches_on_any_axis(with_long_rows_turned(with_stock_ops(outputs))))
     outputs = with_time_major_sets(with_totals_outside_scans(without_unused_scan_outputs(outputs)))
     outputs = with_scans_rewritten(outputs, partial(rewrite, kept=kept, movable=movable))

@@ -14,7 +14,7 @@ from gpuslab.pickles import stable_name
 from gpuslab.sources import regions
 from gpuslab.sources.absent import AbsentSource
 from gpuslab.sources.holds import is_writable_unless_held
-from gpuslab.sources.protocol import Details, InMemory
+from gpuslab.sources.protocol import Details, InMemory, Source
 from gpuslab.sources.regions import Layout, Region
 from gpuslab.sources.storage import mapped
 from gpuslab.sources.storage.files import OpenFile
@@ -106,13 +106,14 @@ class MemorySource(InMemory):
         return _map_again, (os.fspath(mapping.filename), end, self.shape, self.dtype, offset, self.array.strides)
 
 
-def array_under(source: Any) -> MemorySource | None:
-    while not isinstance(source, MemorySource) and source is not None:
-        source = getattr(source, "inner", None)
-    return source
+def array_under(source: Source) -> MemorySource | None:
+    if isinstance(source, MemorySource):
+        return source
+    inner = getattr(source, "inner", None)
+    return None if inner is None else array_under(inner)
 
 
-def is_writable(source: Any) -> bool:
+def is_writable(source: Source) -> bool:
     """Whether a borrowed source can be written to. An ndarray can be marked otherwise at any time."""
     if isinstance(source, Derived):
         return any(map(is_writable, source.borrowed_sources))
@@ -120,14 +121,14 @@ def is_writable(source: Any) -> bool:
     return held is None or any(map(is_writable_unless_held, held.aliases))
 
 
-def is_of_ndarrays(source: Any) -> bool:
+def is_of_ndarrays(source: Source) -> bool:
     """Whether all that the user holds of a borrowed source is ndarrays."""
     if isinstance(source, Derived):
         return all(map(is_of_ndarrays, source.borrowed_sources))
     return array_under(source) is not None
 
 
-def aliases_under(source: Any) -> list[np.ndarray]:
+def aliases_under(source: Source) -> list[np.ndarray]:
     """The ndarrays whose flags decide `is_writable`."""
     if isinstance(source, Derived):
         return [array for each in source.borrowed_sources for array in aliases_under(each)]

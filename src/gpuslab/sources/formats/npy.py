@@ -37,7 +37,7 @@ class SavedArrays(NamedTuple):
         by_name = {source.name: arranged(source) for source in self.sources}
         shards = Shards(list(by_name), by_name.__getitem__)
         shards.name = self.name
-        return cast(Source, shards)
+        return shards
 
 
 def open_npy(file: File, options: Options, remarks: FileNotes) -> Opened:

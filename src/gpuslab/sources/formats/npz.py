@@ -10,7 +10,7 @@ import os
 import threading
 import zipfile
 import zlib
-from typing import Any, Sequence, cast
+from typing import Any, Sequence
 
 import numpy as np
 
@@ -36,7 +36,7 @@ _SPARSE_MEMBERS = {"format", "shape", "data"}
 def open_npz(archive: Archive, key: str | None, remarks: FileNotes) -> Opened:
     file, keys = archive.file, [name[: -len(".npy")] for name in archive.members if name.endswith(".npy")]
     if key is None and set(keys) > _SPARSE_MEMBERS and (matrix := _sparse_matrix(archive, remarks)):
-        return Opened(cast(Source, matrix))
+        return Opened(matrix)
     key = only_key(file.path, keys) if key is None else key.lstrip("/")
     member = archive.members.get(f"{key}.npy") or archive.members.get(key)
     if member is None and set(keys) > _SPARSE_MEMBERS and _sparse_matrix(archive, remarks):

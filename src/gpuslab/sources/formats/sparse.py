@@ -161,7 +161,7 @@ def _readable(attributes: Mapping[str, Any]) -> list[str]:
     return names
 
 
-def is_sparse(source: Any) -> bool:
+def is_sparse(source: Source) -> bool:
     """Whether this is a sparse matrix, or shards that all are."""
     return getattr(source, "nnz", None) is not None
 

@@ -6,7 +6,7 @@ import dataclasses
 import os
 import re
 import sys
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -109,7 +109,7 @@ def _open_paths(paths: list[str], options: Options) -> tuple[Opened, Location]:
         if options.is_checked:
             opened = opened._replace(source=classes.relabelled(opened.source))
         source, _, rows = _arranged(opened, options)
-        return source if rows is None else cast(Source, Picked(source, rows))
+        return source if rows is None else Picked(source, rows)
 
     def may_widen(source: Source) -> bool:
         return options.unpack in (True, WHERE_PACKED) or is_unpacked(source) or bool(classes.names)
@@ -117,12 +117,10 @@ def _open_paths(paths: list[str], options: Options) -> tuple[Opened, Location]:
     shards = Shards(paths, open_shard, may_widen)
     shards.classes = classes.names
     is_shared = key and not re.search(r"\d", key)
-    return Opened(cast(Source, shards)), Location(
-        tuple(paths), dataclasses.replace(options, key=key) if is_shared else options
-    )
+    return Opened(shards), Location(tuple(paths), dataclasses.replace(options, key=key) if is_shared else options)
 
 
-def _axis_of(source: Any, options: Options) -> int:
+def _axis_of(source: Source, options: Options) -> int:
     """The samples' axis among the stored ones."""
     rank = len(getattr(source, "shape", (0,)))
     if not isinstance(options.axis, (int, np.integer)) or (rank and not -rank <= options.axis < rank):
@@ -172,7 +170,7 @@ def _adopt(data: Any, options: Options) -> tuple[Opened, str | None]:
     if _is_instance(data, "zarr", "Group"):
         return _adopt_zarr_matrix(data, options)
     if is_scipy_sparse(data):
-        return Opened(cast(Source, ScipyMatrix(data))), None
+        return Opened(ScipyMatrix(data)), None
     refuse_masks(data)
     if isinstance(data, np.ndarray):
         return Opened(MemorySource(data)), None
@@ -215,7 +213,7 @@ def _adopt_zarr_matrix(group: Any, options: Options) -> tuple[Opened, str | None
         return opened.source
 
     matrix = matrix_in_group(f"the zarr group /{group.path}", group.attrs, part)
-    return Opened(cast(Source, matrix)), os.path.dirname(str(folders[0])) if all(folders) else None
+    return Opened(matrix), os.path.dirname(str(folders[0])) if all(folders) else None
 
 
 def _adopt_zarr(array: Any, options: Options) -> tuple[Opened, str | None]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import sys
-from typing import Any, Sequence, cast
+from typing import Any, Sequence
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from gpuslab.sources.absent import AbsentSource
 from gpuslab.sources.names import without_secrets
 from gpuslab.sources.opening.detect import open_source
 from gpuslab.sources.options import Location, Options
-from gpuslab.sources.protocol import Source, details_of
+from gpuslab.sources.protocol import details_of
 from gpuslab.sources.view import View
 from gpuslab.sources.wrappers.annotations import class_names
 from gpuslab.sources.wrappers.composite import Composite, Picked
@@ -37,10 +37,9 @@ def view_of(data: Any, options: Options) -> View:
     if math.prod(filter(None, source.shape)) * source.dtype.itemsize > sys.maxsize:
         raise UnreadableError(f"{source.name} claims the shape {source.shape}, which is over 8 EiB. It is damaged.")
     if isinstance(rows, np.ndarray):
-        source, rows = cast(Source, Picked(source, rows)), None
+        source, rows = Picked(source, rows), None
     whole = View.whole(source, location)
     return whole if rows is None else whole.sliced([as_slice(rows)])
-
 
 
 @stable_name

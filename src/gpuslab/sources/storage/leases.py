@@ -11,7 +11,7 @@ import mmap
 import os
 import signal
 import weakref
-from typing import Any, Iterator
+from typing import Any, Iterator, cast
 
 import numpy as np
 
@@ -19,10 +19,11 @@ from gpuslab.common.ram import available_ram
 from gpuslab.runtime import owned
 from gpuslab.sources.formats.flat import RowMajorFile, TransposedFile
 from gpuslab.sources.formats.ndarray import MemorySource
+from gpuslab.sources.protocol import Source
 from gpuslab.sources.storage.files import OpenFile
 
 
-def may_be_leased(source: Any) -> bool:
+def may_be_leased(source: Source) -> bool:
     """Whether it lies flat in a local file, and has no checksum to keep."""
     if isinstance(source, MemorySource):
         return source.mapping is not None and source.mapping.filename is not None
@@ -31,7 +32,7 @@ def may_be_leased(source: Any) -> bool:
 
 
 @contextlib.contextmanager
-def leased_array(source: Any) -> Iterator[np.ndarray | None]:
+def leased_array(source: Source) -> Iterator[np.ndarray | None]:
     """The stored array, for the length of the block. None if the file is another user's, or is open for writing."""
     if isinstance(source, MemorySource):
         mapping: Any = source.mapping
@@ -39,14 +40,14 @@ def leased_array(source: Any) -> Iterator[np.ndarray | None]:
             source.require_file_unchanged()
             yield source.array if is_held else None
         return
-    flat = source.inner if isinstance(source, TransposedFile) else source
+    flat = source.inner if isinstance(source, TransposedFile) else cast(RowMajorFile, source)
     with _lease(f"/proc/self/fd/{flat.file.descriptor}") as is_held:
         flat.file.require_unchanged()
         if not is_held:
             yield None
             return
         stored: np.ndarray = np.ndarray(flat.shape, flat.dtype, owned(_Mappings).of(flat.file), flat.offset)
-        yield stored if flat is source else stored.transpose(source.order)
+        yield stored.transpose(source.order) if isinstance(source, TransposedFile) else stored
 
 
 class _Mappings:
@@ -67,7 +68,10 @@ class _Mappings:
 
 @contextlib.contextmanager
 def _lease(path: str) -> Iterator[bool]:
-    """Meanwhile, whoever opens the file for writing waits."""
+    """Meanwhile, whoever opens the file for writing waits.
+
+    If this process opens a leased HDF5 file for writing, it may wait the kernel's `lease-break-time` for the refusal.
+    """
     with contextlib.ExitStack() as stack:
         try:
             descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)

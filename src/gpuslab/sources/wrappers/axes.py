@@ -13,7 +13,7 @@ from gpuslab.sources.regions import Layout, Region
 from gpuslab.sources.wrappers.elementwise import Elementwise
 
 
-def permuted(source: Any, order: Sequence[int]) -> Source:
+def permuted(source: Source, order: Sequence[int]) -> Source:
     if list(order) == sorted(order):
         return source
     return source.permuted(order) if hasattr(source, "permuted") else Permuted(source, order)

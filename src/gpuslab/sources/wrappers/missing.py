@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
 
 from gpuslab.common.rows import Rows, as_vector
 from gpuslab.errors import ArgumentError
-from gpuslab.sources.protocol import Details, details_of
+from gpuslab.sources.protocol import Details, Source, details_of
 from gpuslab.sources.regions import Region
 from gpuslab.sources.wrappers.axes import permuted
 from gpuslab.sources.wrappers.cf_encoding import CFEncoding, without_meaning
@@ -16,13 +16,18 @@ from gpuslab.sources.wrappers.elementwise import Elementwise
 
 
 class MissingCheck(Elementwise):
-    """The stored bytes as they are. Whoever chooses rows from what it reads calls `checked`."""
+    """The stored bytes as they are. Whoever chooses rows from what it reads calls `checked`.
 
-    def __init__(self, inner: Any, meaning: CFEncoding, mask: np.ndarray | None = None) -> None:
+    So the neighbours of a missing value in a chunk can be read.
+    """
+
+    def __init__(self, inner: Source, meaning: CFEncoding, mask: np.ndarray | None = None) -> None:
         """`mask` tells the missing rows of a nullable column."""
         super().__init__(inner)
         self.meaning, self.mask = meaning, mask
-        self.dtype = np.dtype(meaning.retyped).newbyteorder(inner.dtype.byteorder) if meaning.retyped else inner.dtype
+        self.dtype = inner.dtype
+        if meaning.retyped:
+            self.dtype = np.dtype(meaning.retyped).newbyteorder("=" if inner.dtype.isnative else "S")
 
     def details(self) -> Details:
         return without_meaning(details_of(self.inner))

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from gpuslab.errors import UnreadableError
-from gpuslab.sources.protocol import details_of
+from gpuslab.sources.protocol import Source, details_of
 from gpuslab.sources.wrappers.annotations import class_names
 from gpuslab.sources.wrappers.elementwise import Elementwise
 
@@ -19,7 +17,7 @@ class Classes:
         self.names: list[str] = []
         self._first: tuple[str, bool] | None = None  # a shard's name, and whether it names its classes
 
-    def relabelled(self, source: Any) -> Any:
+    def relabelled(self, source: Source) -> Source:
         """The source with the union's codes. It is itself where those are its own."""
         names = class_names(details_of(source), source.name) if source.dtype.kind in "iuf" else None
         self._first = first, has_names = self._first or (source.name, names is not None)
@@ -49,7 +47,7 @@ class Classes:
 class Relabelled(Elementwise):
     """A shard's labels in the codes of all shards. A code that names no class, such as -1, stays."""
 
-    def __init__(self, inner: Any, codes: list[int], classes: Classes) -> None:
+    def __init__(self, inner: Source, codes: list[int], classes: Classes) -> None:
         super().__init__(inner)
         self._classes = classes
         largest = -max(codes) - 1 if inner.dtype.kind == "i" else max(codes)

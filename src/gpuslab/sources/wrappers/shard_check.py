@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuslab.errors import UnreadableError
 from gpuslab.sources.names import plain_text
-from gpuslab.sources.protocol import details_of
+from gpuslab.sources.protocol import Source, details_of
 from gpuslab.sources.wrappers.annotations import Labels, axis_labels, axis_names
 from gpuslab.sources.wrappers.cf_encoding import meaning_of
 
@@ -39,14 +39,15 @@ _USUAL = {other + end: usual for usual, others in _SPELLINGS.items() for other i
 class ShardCheck:
     """What the first shard says of its values. Another may differ in spelling, and in its attributes' dtypes."""
 
-    def __init__(self, source: Any, sample_axis: int, taken: Sequence[range] | None = None) -> None:
+    def __init__(self, source: Source, sample_axis: int, taken: Sequence[range] | None = None) -> None:
         """`taken` has the positions along each axis, where the user has chosen columns."""
         details = details_of(source)
         self._name, self._meaning = source.name, meaning_of(details, source.dtype)
         self._labels = [Labels(name, _listed(details.attributes.get(name))) for name in _FLAGS]
         for name, usual in (("units", ""), ("calendar", "standard")):
             self._labels.append(Labels(name, plain_text(details.attributes.get(name, usual)).strip()))
-        if members := (source.dtype.metadata or {}).get("enum"):
+        metadata: Any = source.dtype.metadata or {}
+        if members := metadata.get("enum"):
             self._labels.append(Labels("its enum", [f"{name}={members[name]}" for name in sorted(members)]))
         along_axes = axis_labels(details, sample_axis, source.name)
         if taken is None:

@@ -10,7 +10,7 @@ from gpuslab.common.cached import cached_property
 from gpuslab.errors import ArgumentError, UnreadableError
 from gpuslab.pickles import stable_name
 from gpuslab.sources.options import AS_MEANT, WHERE_PACKED
-from gpuslab.sources.protocol import Details, details_of
+from gpuslab.sources.protocol import Details, Source, details_of
 from gpuslab.sources.wrappers.annotations import mask_of
 from gpuslab.sources.wrappers.cf_encoding import (
     DEFAULT_FILL,
@@ -28,7 +28,7 @@ from gpuslab.sources.wrappers.missing import MissingCheck
 _BLOCK = 2**16  # values, whose temporaries stay in the processor's cache
 
 
-def unpacked(source: Any, unpack: bool | str) -> Any:
+def unpacked(source: Source, unpack: bool | str) -> Source:
     """The source itself where there is nothing to do, which keeps its faster ways to read."""
     if not unpack or source.dtype.kind not in "biufc":
         return source
@@ -52,7 +52,7 @@ def unpacked(source: Any, unpack: bool | str) -> Any:
     return floats if meaning.names or (unpack is True and floats.dtype.name != source.dtype.name) else source
 
 
-def has_meaning(source: Any) -> bool:
+def has_meaning(source: Source) -> bool:
     """Whether `unpack=True` in a loader would give other values than this source does."""
     while isinstance(source, Composite):
         source = source.inner
@@ -60,14 +60,14 @@ def has_meaning(source: Any) -> bool:
     return not is_unpacked(stored) and is_unpacked(unpacked(stored, WHERE_PACKED))
 
 
-def is_unpacked(source: Any) -> bool:
+def is_unpacked(source: Source) -> bool:
     """Whether the source gives unpacked values. Shards go by their first."""
     return isinstance(source, Unpacked) or (hasattr(source, "inner") and is_unpacked(source.inner))
 
 
 @stable_name
 class Unpacked(Elementwise):
-    def __init__(self, inner: Any) -> None:
+    def __init__(self, inner: Source) -> None:
         super().__init__(inner)
         details = details_of(inner)
         with_default = reserves_default_fill(details, inner.dtype) or has_default_filled_gaps(details, inner.dtype)

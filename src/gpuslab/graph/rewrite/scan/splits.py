@@ -104,7 +104,10 @@ def _changes_rows(output: fw.Variable, inner: LazyVariables, sizes: StaticShapes
 
 
 def _sums_in(inner: LazyVariables, inputs: list[Any], outputs: list[Any]) -> set[fw.Variable] | None:
-    """None if the step needs anything of all the rows, other than to add it up."""
+    """None if the step needs anything of all the rows, other than to add it up.
+
+    In a gradient's scan each piece gives its part of a weight's gradient. Any other addend counts in the first piece.
+    """
     sums: set[fw.Variable] = set()
     while True:
         for node in inner.nodes:

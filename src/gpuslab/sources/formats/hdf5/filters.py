@@ -1,4 +1,8 @@
-"""Undoing a chunk's filters. HDF5 lets a chunk grow without limit, and hands out stray memory where one is short."""
+"""Undoing a chunk's filters. HDF5 lets a chunk grow without limit, and hands out stray memory where one is short.
+
+gzip, bzip2, shuffle and Fletcher-32 are undone here, outside h5py's global lock. With LZF, szip, rarer plug-ins and
+virtual datasets, only HDF5 checks a chunk's decoded size.
+"""
 
 from __future__ import annotations
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Any, Callable, Iterator, cast
+from typing import Any, Callable, Iterator
 
 import h5py
 
@@ -64,7 +64,7 @@ def _opened(dataset: Any, name: str, plain_file: Callable[[h5py.Dataset], File |
 
     if isinstance(dataset, h5py.Group):
         options.refuse("split", f"{name} is a sparse matrix")
-        return Opened(cast(Source, matrix_in_group(name, dataset.attrs, part)))
+        return Opened(matrix_in_group(name, dataset.attrs, part))
     plain = plain_file(dataset)
     conventions.require_data(dataset, name)
     source = conventions.as_meant(dataset, source_for(dataset, name, plain, options.strict))

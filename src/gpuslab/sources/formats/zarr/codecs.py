@@ -1,4 +1,7 @@
-"""Zarr's codecs by their names in numcodecs: how each is undone, and what it makes of a chunk's size and dtype."""
+"""Zarr's codecs by their names in numcodecs: how each is undone, and what it makes of a chunk's size and dtype.
+
+A codec that another package adds to numcodecs can't be bounded, and is checked only after it has run.
+"""
 
 from __future__ import annotations
 
