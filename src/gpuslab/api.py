@@ -121,7 +121,7 @@ def load(
             view, name = opened(), _given_once("name", second, name)
     limit = None if memory is None else parse_size(memory, "memory")
     choose("gpuslab.load", backend)
-    from gpuslab.graph.variable.options import SharedOptions, is_host
+    from gpuslab.graph.datasets.options import SharedOptions, is_host
     from gpuslab.graph.variable.shared import dataset_variable
 
     if dtype is not None:

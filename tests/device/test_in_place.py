@@ -71,7 +71,7 @@ def test_the_host_copies_nothing(card, kind, is_writable, monkeypatch):
     data = X.copy() if is_writable else read_only(X)
     training = Training(kind, data)
     training.epoch()
-    monkeypatch.setattr("gpuslab.sources.formats.ndarray.MemorySource.gather", None)
+    monkeypatch.setattr("gpuslab.sources.formats.ndarray.MemorySource.read_region", None)
     before = {name: card[name] for name in ("pinned_bytes", "mapped_bytes", "pageable_bytes")}
     training.epoch()
     moved = {name: card[name] - value for name, value in before.items()}

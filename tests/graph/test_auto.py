@@ -123,8 +123,8 @@ def test_what_is_taken_and_how_it_behaves(run):
 
 def test_the_error_of_an_update_says_how_to_exempt(run):
     program = """
-        import gpuslab.graph.rewrite.stages
-        gpuslab.graph.rewrite.stages.may_become_resident = lambda container: False
+        import gpuslab.graph.stages
+        gpuslab.graph.stages.may_become_resident = lambda container: False
         x, w = shared(X[:900]), shared(X, "w")
         theano.function([], updates=[(w, w + 1)])()
         print(is_paged(x), w.get_value()[0, 0])

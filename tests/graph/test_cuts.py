@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpuslab
-from gpuslab.graph.reduce.totals import Total
+from gpuslab.graph.totals import Total
 from tests.graph.test_whole_sets import assert_close
 from tests.support import assert_same, read_only
 from tests.support.framework import DEVICE, IS_THEANO, T, scan, softmax, theano

@@ -100,7 +100,7 @@ def test_a_swap_between_a_dataset_and_an_ordinary_variable():
 
 
 def test_a_rewrite_that_fails_leaves_no_function_on_the_stand_in(monkeypatch):
-    monkeypatch.setattr("gpuslab.graph.rewrite.stages.with_stock_ops", lambda outputs: 1 / 0)
+    monkeypatch.setattr("gpuslab.graph.stages.with_stock_ops", lambda outputs: 1 / 0)
     with change_flags(on_opt_error="ignore"), pytest.raises(ZeroDivisionError):
         gpuslab.load(X).sum().eval()
 

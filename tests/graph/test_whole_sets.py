@@ -8,7 +8,7 @@ import pytest
 
 import gpuslab
 from gpuslab.array import snapshot
-from gpuslab.graph.reduce.totals import ARGMAX, Total
+from gpuslab.graph.totals import ARGMAX, Total
 from tests.support import Spent, assert_same, sample, slow
 from tests.support.framework import DEVICE, IS_THEANO, T, change_flags, ifelse, scan, softmax, theano, theano_only
 

@@ -8,9 +8,9 @@ from gpuslab.array.lazy import LazyArray
 from gpuslab.array.snapshot import detached
 from gpuslab.errors import ArgumentError, WrongTypeError
 from gpuslab.sources.formats.variables import VariableSource
+from gpuslab.sources.opening.views import joined_views, view_of
 from gpuslab.sources.options import AS_MEANT, Options
 from gpuslab.sources.view import View
-from gpuslab.sources.wrappers.joined import joined_views
 from gpuslab.sources.wrappers.unpacking import has_meaning, is_unpacked
 
 
@@ -42,7 +42,7 @@ def _view_of(data: Any, chosen: Options, borrow: bool) -> View:
             raise WrongTypeError(f"{data} is a symbolic expression, not data. Pass the dataset that it is made from.")
         data = data.get_value(borrow=True)
     if not isinstance(data, LazyArray):
-        return View.of(data, chosen)
+        return view_of(data, chosen)
     chosen.refuse("key field axis split stored_dtype shape offset", "This array is already open")
     view = data._borrowed_view() if borrow else data._view
     if view.location and may_lack_chunks(view) and not view.location.options.strict:

@@ -7,6 +7,7 @@ from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 
+from gpuslab.common.moments import Moments
 from gpuslab.common.ram import require_ram
 from gpuslab.common.shown import as_html, as_text
 from gpuslab.common.sizes import MiB
@@ -76,20 +77,15 @@ def _combined(view: View, name: str, axes: tuple[int, ...], dtype: np.dtype) -> 
 
 
 def _moment(view: View, name: str, axes: tuple[int, ...], ddof: float) -> np.ndarray:
-    """Merges each block's mean and squared deviations, which stays accurate where a sum of squares cancels."""
     working = np.promote_types(view.dtype, np.float64)
     if name == "mean":
         return _combined(view, "sum", axes, working) / math.prod(view.shape[axis] for axis in axes)
-    count, mean, squares = 0, np.zeros((), working), np.zeros(())
+    total = Moments(np.zeros(()), np.zeros((), working), 0)
     for block in _blocks(view):
-        added = math.prod(block.shape[axis] for axis in axes)
-        block_mean = block.mean(axis=axes, dtype=working, keepdims=True)
-        shift = block_mean - mean
-        squares = squares + np.square(abs(block - block_mean)).sum(axis=axes, keepdims=True)
-        squares += np.square(abs(shift)) * (count * added / (count + added))
-        mean = mean + shift * (added / (count + added))
-        count += added
-    variance = squares / max(count - ddof, 0)
+        mean = block.mean(axis=axes, dtype=working, keepdims=True)
+        squares = np.square(abs(block - mean)).sum(axis=axes, keepdims=True)
+        total = total.pooled(Moments(squares, mean, math.prod(block.shape[axis] for axis in axes)))
+    variance = total.squares / max(total.n_values - ddof, 0)
     return np.sqrt(variance) if name == "std" else variance
 
 
@@ -123,7 +119,8 @@ def describe(view: View, axis: Any) -> Description:
             at = slice(None) if 0 in axes else slice(done, done + len(block))
             np.fmin(least[at], np.fmin.reduce(block, axes, keepdims=True), out=least[at])
             np.fmax(most[at], np.fmax.reduce(block, axes, keepdims=True), out=most[at])
-            _merge(count[at], mean[at], squares[at], *_moments_without_nans(block, axes))
+            so_far = Moments(squares[at], mean[at], count[at])
+            squares[at], mean[at], count[at] = so_far.pooled(_moments_without_nans(block, axes))
             done += len(block)
         mean[count == 0] = np.nan
         std = np.sqrt(np.divide(squares, count, out=squares), out=squares)
@@ -142,8 +139,7 @@ def _reduced_axes(view: View, axis: Any) -> tuple[int, ...]:
     return tuple(axes)
 
 
-def _moments_without_nans(block: np.ndarray, axes: tuple[int, ...]) -> tuple[Any, np.ndarray, np.ndarray]:
-    """The count, the mean and the sum of squared deviations."""
+def _moments_without_nans(block: np.ndarray, axes: tuple[int, ...]) -> Moments:
     values, is_nan = block.astype(np.float64), block != block
     count = math.prod(block.shape[each] for each in axes)
     if has_nans := is_nan.any():
@@ -153,12 +149,4 @@ def _moments_without_nans(block: np.ndarray, axes: tuple[int, ...]) -> tuple[Any
     values -= mean
     if has_nans:
         np.putmask(values, is_nan, 0)
-    return count, mean, np.square(values, out=values).sum(axes, keepdims=True)
-
-
-def _merge(count: Any, mean: Any, squares: Any, added: Any, added_mean: np.ndarray, added_squares: np.ndarray) -> None:
-    """Merge a block's moments into the first three. This stays accurate where a sum of squares cancels."""
-    shift, weight = added_mean - mean, added / np.maximum(count + added, 1)
-    squares += added_squares + shift * (count * weight) * shift
-    mean += np.where(np.isfinite(mean), shift * weight, added_mean)  # inf - inf is NaN
-    count += added
+    return Moments(np.square(values, out=values).sum(axes, keepdims=True), mean, count)

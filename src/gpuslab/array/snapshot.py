@@ -13,14 +13,13 @@ from gpuslab.common.ram import available_ram, require_ram
 from gpuslab.common.sizes import MiB
 from gpuslab.errors import UnreadableError
 from gpuslab.io.reads import read_rows
+from gpuslab.sources.derived.joined import Joined
+from gpuslab.sources.derived.windows import Windows
 from gpuslab.sources.formats.ndarray import MemorySource, aliases_under, is_of_ndarrays, is_writable
 from gpuslab.sources.formats.sparse import ScipyMatrix
 from gpuslab.sources.holds import Hold
 from gpuslab.sources.opening.open_in_turn import OpenInTurn
-from gpuslab.sources.view import View
-from gpuslab.sources.wrappers.derived import Derived
-from gpuslab.sources.wrappers.joined import Joined
-from gpuslab.sources.wrappers.windows import Windows
+from gpuslab.sources.view import Derived, View
 
 _COPIED_UP_TO = 16 * MiB
 
@@ -42,7 +41,7 @@ def copied(view: View, borrowed: bool = False) -> View:
         array = read_rows(stored, range(view.shape[0]))
     else:
         array = np.empty(given.shape, given.dtype)
-        MemorySource(given).read(0, len(given), array)
+        MemorySource(given).read_region([range(len(given))], array)
     return viewing(array, borrowed, view.casts)
 
 

@@ -12,10 +12,10 @@ from gpuslab.array.lazy import LazyArray
 from gpuslab.array.opening import open_view
 from gpuslab.common.arguments import whole_number
 from gpuslab.errors import ArgumentError, RowIndexError, TooLargeError, WrongTypeError
+from gpuslab.sources.derived.windows import Corners, Grid, Windows
 from gpuslab.sources.names import is_path
 from gpuslab.sources.opening.open_in_turn import OpenInTurn
 from gpuslab.sources.view import View
-from gpuslab.sources.wrappers.windows import Corners, Grid, Windows
 
 
 def windows(

@@ -13,7 +13,7 @@ from isal.isal_zlib import crc32
 from gpuslab.checkpoint.state_shapes import changing_axes
 from gpuslab.common.arguments import kind_of
 from gpuslab.errors import ArgumentError, WrongTypeError
-from gpuslab.graph.variable.containers import dataset_of
+from gpuslab.graph.datasets.containers import dataset_of
 
 if TYPE_CHECKING:
     from gpuslab.framework import fw

@@ -12,7 +12,7 @@ from gpuslab.common.sizes import KiB, MiB
 from gpuslab.errors import warn_once
 from gpuslab.sources.formats.ndarray import aliases_under, array_under, is_writable
 from gpuslab.sources.protocol import Source
-from gpuslab.sources.wrappers.derived import Derived
+from gpuslab.sources.view import Derived
 
 _CALL_BYTES = 64 * KiB  # take as long to decode as one call of another library does
 _CHEAP_BYTES = MiB

@@ -11,12 +11,12 @@ from gpuslab.columns.nested import FoldedColumn, JoinedColumn, ShardedColumn
 from gpuslab.columns.sparse.column import SparseColumn
 from gpuslab.columns.windows.column import WindowColumn
 from gpuslab.pickles import stable_name
+from gpuslab.sources.derived.folded import Folded
+from gpuslab.sources.derived.joined import Joined
+from gpuslab.sources.derived.windows import Windows
 from gpuslab.sources.formats.sparse import is_sparse
 from gpuslab.sources.view import View
 from gpuslab.sources.wrappers.composite import Composite
-from gpuslab.sources.wrappers.folded import Folded
-from gpuslab.sources.wrappers.joined import Joined
-from gpuslab.sources.wrappers.windows import Windows
 
 
 @stable_name

@@ -13,12 +13,21 @@ from gpuslab.columns.casts import converted
 from gpuslab.columns.column import Job
 from gpuslab.columns.dense import DenseColumn
 from gpuslab.columns.read_jobs import ROW_JOB_BYTES, fill_at, job_slices, naming_failures, rows_in, run_here
-from gpuslab.common.rows import Rows, as_slice, as_vector, groups, is_run, pick, runs_of, simplified, split_by_block
+from gpuslab.common.rows import (
+    Rows,
+    as_slice,
+    as_vector,
+    pick,
+    runs_of,
+    simplified,
+    split_at_edges,
+    split_by_block,
+)
+from gpuslab.sources.derived.folded import Folded
+from gpuslab.sources.derived.joined import Joined
 from gpuslab.sources.protocol import Source
 from gpuslab.sources.view import View
 from gpuslab.sources.wrappers.composite import Composite
-from gpuslab.sources.wrappers.folded import Folded
-from gpuslab.sources.wrappers.joined import Joined
 
 
 class NestedColumn(DenseColumn):
@@ -72,22 +81,14 @@ class JoinedColumn(NestedColumn):
     """Rows of open views that stand end to end. A run is read by each view's own jobs, which know its chunks."""
 
     def uncast_jobs(self, stored_rows: Rows, out: np.ndarray, keep_chunks: bool) -> Iterator[Job]:
-        edges = cast(Joined, self.view.source).edges
-        if is_run(stored_rows):
-            first, last = stored_rows[0], stored_rows[-1] + 1
-            for number in range(np.searchsorted(edges, first, "right") - 1, np.searchsorted(edges, last)):
-                base = int(edges[number])
-                rows = range(max(first, base) - base, min(last, int(edges[number + 1])) - base)
-                yield from self._part(number).read_jobs(
-                    rows, out[base + rows.start - first :][: len(rows)], keep_chunks
-                )
-            return
+        def read(number: int, rows: Rows, positions: Rows) -> None:
+            out[positions] = self._part(number).read_now(rows)
 
-        def read(number: int, positions: np.ndarray) -> None:
-            out[positions] = self._part(number).read_now(vector[positions] - edges[number])
-
-        vector = as_vector(stored_rows)
-        yield from (partial(read, *group) for group in groups(np.searchsorted(edges, vector, "right") - 1))
+        for number, rows, positions in split_at_edges(stored_rows, cast(Joined, self.view.source).edges):
+            if isinstance(positions, range):
+                yield from self._part(number).read_jobs(rows, out[as_slice(positions)], keep_chunks)
+            else:
+                yield partial(read, number, rows, positions)
 
     def _part(self, number: int) -> DenseColumn:
         part = cast(Joined, self.view.source).views[number]

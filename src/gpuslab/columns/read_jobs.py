@@ -25,16 +25,15 @@ from gpuslab.common.rows import (
     groups,
     is_run,
     pick,
-    runs_of,
     sorting_order,
     split_by_block,
 )
 from gpuslab.common.sizes import KiB, MiB
 from gpuslab.errors import AbsentDataError, GpuslabError, UnreadableError
 from gpuslab.sources.formats.flat import RowMajorFile
-from gpuslab.sources.formats.parts import TILE_BYTES, PartReader, part_reader
 from gpuslab.sources.formats.sliceable import SliceableSource
 from gpuslab.sources.protocol import ChunkSource, RowSource
+from gpuslab.sources.regions import TILE_BYTES, Layout
 from gpuslab.sources.view import View
 from gpuslab.sources.wrappers.axes import is_rows_permuted
 from gpuslab.sources.wrappers.fields import FieldSource
@@ -50,8 +49,8 @@ _REMOTE_GAP_BYTES = 32 * KiB  # cheaper to fetch than another request is to make
 
 def read_jobs(view: View, stored_rows: Rows, out: np.ndarray, keep_chunks: bool) -> Iterator[Job]:
     """Jobs that together fill the C-contiguous `out` from a source that has a read of its own."""
-    if _is_read_in_parts(view) and (reader := part_reader(view.source)):
-        return _part_jobs(view, reader, stored_rows, out)
+    if _is_read_in_parts(view) and (layout := cast(RowSource, view.source).layout()):
+        return _part_jobs(view, layout, stored_rows, out)
     if view.source.chunks is None:
         return _row_jobs(view, stored_rows, out)
     chunks.require_chunk_fits(cast(ChunkSource, view.source))
@@ -149,7 +148,7 @@ def _is_read_in_parts(view: View) -> bool:
     return is_cut or (row_bytes > TILE_BYTES and not is_computed)
 
 
-def _part_jobs(view: View, reader: PartReader, stored_rows: Rows, out: np.ndarray) -> Iterator[Job]:
+def _part_jobs(view: View, layout: Layout, stored_rows: Rows, out: np.ndarray) -> Iterator[Job]:
     selection: list[Rows] = [stored_rows, *view.axes[1:]]
     steps = [-1 if isinstance(taken, range) and taken.step < 0 else 1 for taken in selection]
     selection = [taken[::step] for taken, step in zip(selection, steps)]
@@ -157,16 +156,16 @@ def _part_jobs(view: View, reader: PartReader, stored_rows: Rows, out: np.ndarra
     order = None if isinstance(stored_rows, range) else sorting_order(stored_rows)
     if order is not None:
         selection[0] = cast(np.ndarray, stored_rows)[order].astype(np.int64, copy=False)
-    for place in reader.tiles(selection):
+    for place in layout.tiles(selection):
         tile = [taken[part] for taken, part in zip(selection, place)]
-        yield partial(_read_tile, view, reader, tile, out, place if order is None else (order[place[0]], *place[1:]))
+        yield partial(_read_tile, view, tile, out, place if order is None else (order[place[0]], *place[1:]))
 
 
-def _read_tile(view: View, reader: PartReader, tile: list[Rows], out: np.ndarray, place: tuple[Any, ...]) -> None:
+def _read_tile(view: View, tile: list[Rows], out: np.ndarray, place: tuple[Any, ...]) -> None:
     in_place = isinstance(place[0], slice) and view.casts == (view.source.dtype,) and not view.must_check
     block = out[place] if in_place else np.empty(tuple(map(len, tile)), view.source.dtype)
     with naming_failures(view, tile[0]):
-        counters.count_read(reader.read(tile, block))
+        counters.count_read(cast(RowSource, view.source).read_region(tile, block))
     if not in_place:
         out[place] = converted(view, block, tile[0])
 
@@ -204,7 +203,7 @@ def _read_span(view: View, stored_rows: np.ndarray, out: np.ndarray, positions: 
     span, source = range(stored_rows[0], stored_rows[-1] + 1), cast(RowSource, view.source)
     block = np.empty((len(span), *source.shape[1:]), source.dtype)
     with naming_failures(view, stored_rows):
-        source.read(span.start, span.stop, block)
+        source.read_region([span], block)
     counters.count_read(block.nbytes)
     out[positions] = converted(view, _columns(view, block)[stored_rows - span.start], stored_rows)
 
@@ -218,20 +217,10 @@ def _read_from_rows(view: View, stored_rows: Rows, out: np.ndarray) -> None:
     source = cast(RowSource, view.source)
     block = out if view.is_verbatim else np.empty((len(stored_rows), *source.shape[1:]), source.dtype)
     with naming_failures(view, stored_rows):
-        if is_run(stored_rows):
-            source.read(stored_rows[0], stored_rows[-1] + 1, block)
-        elif hasattr(source, "gather"):
-            source.gather(as_vector(stored_rows), block)
-        else:
-            _gather_by_runs(source, as_vector(stored_rows), block)
+        source.read_region([stored_rows if is_run(stored_rows) else as_vector(stored_rows)], block)
     counters.count_read(block.nbytes)
     if block is not out:
         out[...] = converted(view, _columns(view, block), stored_rows)
-
-
-def _gather_by_runs(source: RowSource, rows: np.ndarray, out: np.ndarray) -> None:
-    for start, stop in runs_of(rows):
-        source.read(int(rows[start]), int(rows[start]) + stop - start, out[start:stop])
 
 
 def _chunk_jobs(view: View, stored_rows: Rows, out: np.ndarray, keep: bool) -> Iterator[Job]:

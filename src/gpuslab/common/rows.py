@@ -116,8 +116,18 @@ def runs_of(rows: np.ndarray) -> list[tuple[int, int]]:
     return list(zip(edges, edges[1:]))
 
 
-def union_of_runs(starts: np.ndarray, length: int) -> Rows:
-    """The rows, ascending, of the runs of this length that begin at `starts`."""
-    starts = np.sort(starts)
-    lengths = np.minimum(np.diff(starts, append=starts[-1] + length), length)
-    return simplified(np.arange(lengths.sum()) + np.repeat(starts - (lengths.cumsum() - lengths), lengths))
+def split_at_edges(rows: Rows, edges: np.ndarray) -> Iterator[tuple[int, Rows, Rows]]:
+    """For each of some arrays that stand end to end: its number, its own rows among `rows`, and their positions there.
+
+    `edges` has each array's first row, and the last one's end. A run is split into ranges.
+    """
+    if not is_run(rows):
+        vector = as_vector(rows)
+        for number, positions in groups(np.searchsorted(edges, vector, "right") - 1):
+            yield number, vector[positions] - edges[number], positions
+        return
+    first, last = np.searchsorted(edges, [rows[0], rows[-1]], "right") - 1
+    for number in range(first, last + 1):
+        base = int(edges[number])
+        start, stop = max(int(rows[0]), base), int(min(rows[-1] + 1, edges[number + 1]))
+        yield number, range(start - base, stop - base), range(start - rows[0], stop - rows[0])

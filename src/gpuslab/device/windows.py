@@ -15,9 +15,9 @@ from gpuslab.common.sizes import c_strides
 from gpuslab.device.backends.cpu import DeviceArray, Slots
 from gpuslab.device.resident import ResidentRows
 from gpuslab.errors import ArgumentError
+from gpuslab.sources.derived.joined import Joined
+from gpuslab.sources.derived.windows import Windows
 from gpuslab.sources.view import View
-from gpuslab.sources.wrappers.joined import Joined
-from gpuslab.sources.wrappers.windows import Windows
 
 _MOST_SHAPES = 256  # each has a slab, and a launch in each piece
 _LOOKS_BEFORE_UPLOAD = 64  # windows come one by one until they add up to this part of the source

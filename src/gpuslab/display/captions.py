@@ -11,7 +11,7 @@ from gpuslab.array.indexing import read_to_ram
 from gpuslab.array.opening import open_view
 from gpuslab.errors import ArgumentError, UnreadableError, WrongTypeError
 from gpuslab.sources.names import is_path, plain_text
-from gpuslab.sources.opening.strings import open_strings
+from gpuslab.sources.opening.members import open_strings
 from gpuslab.sources.protocol import details_of
 from gpuslab.sources.view import View
 

@@ -21,9 +21,8 @@ from gpuslab.display import html, text
 from gpuslab.planning.budget import default_budget
 from gpuslab.sampling.bucket_sampler import BucketSampler
 from gpuslab.sources.protocol import details_of
-from gpuslab.sources.view import View
+from gpuslab.sources.view import Derived, View
 from gpuslab.sources.wrappers.composite import Shards
-from gpuslab.sources.wrappers.derived import Derived
 
 if TYPE_CHECKING:
     from gpuslab.array.contents import Contents

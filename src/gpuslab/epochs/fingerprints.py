@@ -25,11 +25,11 @@ from gpuslab.errors import GpuslabError, UnreadableError
 from gpuslab.io.reads import read_rows, read_samples
 from gpuslab.io.scan import scan
 from gpuslab.pickles import stable_name
+from gpuslab.sources.derived.windows import Windows
 from gpuslab.sources.names import is_url
 from gpuslab.sources.opening.open_in_turn import OpenInTurn
 from gpuslab.sources.storage.versions import FileVersion
 from gpuslab.sources.view import View
-from gpuslab.sources.wrappers.windows import Windows
 
 _WHOLE_BYTES = 16 * MiB
 _N_PLACES = 64

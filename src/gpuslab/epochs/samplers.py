@@ -23,8 +23,8 @@ from gpuslab.sampling.buckets import Buckets, DrawnBuckets
 from gpuslab.sampling.draws import Draws
 from gpuslab.sampling.epoch_sampler import Position, Sampler
 from gpuslab.sampling.order import BLOCKS_NEEDED, Blocking, Order, default_blocking, leading_column
+from gpuslab.sources.derived.windows import Windows
 from gpuslab.sources.view import View
-from gpuslab.sources.wrappers.windows import Windows
 
 _LARGEST_EPOCH = 10**8
 _BYTES_TO_LIST_A_ROW = 24

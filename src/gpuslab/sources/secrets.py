@@ -16,7 +16,7 @@ WITHHELD = "?withheld-from-the-pickle"  # without its query, a URL might name ot
 
 _PUBLIC_PARAMETERS = {"alt", "dl", "download", "generation", "raw", "ref", "version", "versionId"}
 _PUBLIC_OPTIONS = {
-    *("account_name", "addressing_style", "anon", "cache_storage", "endpoint_url", "hides_absent_keys", "host", "port"),
+    *("account_name", "addressing_style", "anon", "endpoint_url", "hides_absent_keys", "host", "port"),
     *("profile", "project", "region_name", "requester_pays", "signature_version", "use_ssl", "verify", "version_aware"),
     *("asynchronous", "auto_mkdir"),
 }

@@ -21,11 +21,11 @@ from gpuslab.common.cached import cached_property
 from gpuslab.common.rows import Rows, as_vector, groups, is_run, pick, simplified
 from gpuslab.common.sizes import KiB, format_size
 from gpuslab.errors import warn_once
+from gpuslab.sources.derived.windows import Windows
 from gpuslab.sources.formats.flat import RowMajorFile
+from gpuslab.sources.formats.leases import leased_array, may_be_leased
 from gpuslab.sources.formats.ndarray import MemorySource
-from gpuslab.sources.storage.leases import leased_array, may_be_leased
 from gpuslab.sources.view import View
-from gpuslab.sources.wrappers.windows import Windows
 
 _WASTE_BYTES = 32 * KiB  # take as long to copy as another box does to set up
 _HELD_JOB_BYTES = 4 * ROW_JOB_BYTES  # neighbours share chunks, which two threads would both decode

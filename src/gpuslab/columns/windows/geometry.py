@@ -11,8 +11,8 @@ from numpy.lib.stride_tricks import as_strided
 from gpuslab.columns.read_jobs import begins_read
 from gpuslab.common.rows import Rows, as_slice, as_vector
 from gpuslab.common.sizes import KiB
+from gpuslab.sources.derived.windows import Windows
 from gpuslab.sources.view import View
-from gpuslab.sources.wrappers.windows import Windows
 
 _COPIED_ALONE_BYTES = 8 * KiB  # smaller windows are cut together, through a temporary
 

@@ -12,9 +12,8 @@ from gpuslab.columns.windows.geometry import WindowGeometry
 from gpuslab.common.rows import as_vector, pick
 from gpuslab.common.sizes import GOOD_READ_BYTES
 from gpuslab.pickles import stable_name
-from gpuslab.sources.view import View
-from gpuslab.sources.wrappers.derived import Derived
-from gpuslab.sources.wrappers.windows import Grid, Windows
+from gpuslab.sources.derived.windows import Grid, Windows
+from gpuslab.sources.view import Derived, View
 
 _MOST_DECODED_TWICE = 0.35  # at a block's end, as a share of the block
 _NEGLIGIBLE = 128  # the same waste counts for nothing where the windows are so many times larger

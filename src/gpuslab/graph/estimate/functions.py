@@ -16,8 +16,8 @@ from gpuslab.device.ledger import ledger
 from gpuslab.errors import ArgumentError, TooLargeError, WrongTypeError
 from gpuslab.graph.estimate.report import Estimate, report
 from gpuslab.graph.estimate.rules import RULES
-from gpuslab.graph.estimate.shapes import Shapes
 from gpuslab.graph.estimate.walk import Block, execution_order, is_on_device, walk
+from gpuslab.graph.shapes import Shapes
 from gpuslab.planning.budget import with_margin
 
 _LARGEST_BATCH = 2**40

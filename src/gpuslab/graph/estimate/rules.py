@@ -12,7 +12,7 @@ from theano.tensor.nnet import corr, corr3d
 from theano.tensor.subtensor import get_idx_list
 
 from gpuslab.errors import ArgumentError
-from gpuslab.graph.estimate.shapes import Lengths, Rule, Shapes, Unknown
+from gpuslab.graph.shapes import Lengths, Rule, Shapes, Unknown
 
 
 def like(*places: int) -> Rule:

@@ -11,8 +11,8 @@ import theano.tensor as T
 
 from gpuslab.common.sizes import c_strides
 from gpuslab.graph.estimate.rules import positions_taken
-from gpuslab.graph.estimate.shapes import Lengths, Shapes, for_op
-from gpuslab.graph.ops.steps import are_runs
+from gpuslab.graph.row_steps import are_runs
+from gpuslab.graph.shapes import Lengths, Shapes, for_op
 
 Scratch = Iterator["tuple[Lengths, str]"]  # shapes and dtypes
 

@@ -12,7 +12,7 @@ from theano.scan_module.scan_op import Scan
 
 from gpuslab.device.backends.choice import backend_for
 from gpuslab.graph.estimate.scratch import Layouts
-from gpuslab.graph.estimate.shapes import Lengths, Shapes
+from gpuslab.graph.shapes import Lengths, Shapes
 
 
 class Block(NamedTuple):

@@ -18,16 +18,16 @@ from gpuslab.device.route import Route
 from gpuslab.epochs.loop import Epochs
 from gpuslab.errors import ArgumentError, RowIndexError, WrongTypeError
 from gpuslab.framework import fw
+from gpuslab.graph.datasets.cells import count_cells
+from gpuslab.graph.datasets.dataset import Dataset
+from gpuslab.graph.datasets.failures import diagnosed
+from gpuslab.graph.datasets.options import SharedOptions
 from gpuslab.graph.estimate import stand_ins
 from gpuslab.graph.estimate.forecast import forecast
 from gpuslab.graph.feed.index_variable import index_variable
 from gpuslab.graph.feed.layout import STALE, Layout, RowLayout
 from gpuslab.graph.feed.sequence_layout import SequenceLayout
 from gpuslab.graph.feed.stream import FeedStream
-from gpuslab.graph.variable.cells import count_cells
-from gpuslab.graph.variable.dataset import Dataset
-from gpuslab.graph.variable.failures import diagnosed
-from gpuslab.graph.variable.options import SharedOptions
 from gpuslab.graph.variable.shared import DatasetMethods
 from gpuslab.io.prefetcher import Batch
 from gpuslab.io.reads import read_samples

@@ -16,9 +16,9 @@ from gpuslab.device.ledger import ledger
 from gpuslab.device.route import Route, array_of
 from gpuslab.errors import TooLargeError
 from gpuslab.framework import choose, fw
+from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.estimate import stand_ins
 from gpuslab.graph.feed.input import FeedInput
-from gpuslab.graph.variable.dataset import Dataset
 from gpuslab.planning.slab_size import batches_per_piece
 from gpuslab.sampling.epoch_sampler import Position, Sampler
 

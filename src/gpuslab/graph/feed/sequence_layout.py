@@ -13,10 +13,10 @@ from gpuslab.device.padding import Padding
 from gpuslab.device.route import Route
 from gpuslab.errors import TooLargeError
 from gpuslab.framework import fw
+from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.estimate.stand_ins import Staged
 from gpuslab.graph.feed.input import FeedInput
 from gpuslab.graph.feed.layout import STALE, Expressions, Layout, estimates
-from gpuslab.graph.variable.dataset import Dataset
 from gpuslab.sampling.bucket_sampler import BucketSampler
 from gpuslab.sampling.buckets import Buckets
 from gpuslab.sampling.epoch_sampler import Sampler

@@ -12,7 +12,7 @@ import numpy as np
 
 from gpuslab.array.lazy import LazyArray
 from gpuslab.framework import fw
-from gpuslab.graph.variable.dataset import Dataset
+from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.pickles import stable_name
 
 

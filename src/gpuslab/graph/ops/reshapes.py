@@ -15,7 +15,7 @@ from gpuslab.device.stream import gather_rows
 from gpuslab.errors import ArgumentError
 from gpuslab.framework import fw
 from gpuslab.graph.ops.slab_ops import OnDevice
-from gpuslab.graph.ops.steps import SliceMask, chosen_rows
+from gpuslab.graph.row_steps import SliceMask, chosen_rows
 from gpuslab.pickles import stable_name
 
 

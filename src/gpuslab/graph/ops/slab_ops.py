@@ -15,10 +15,10 @@ from gpuslab.device.backends.choice import backend_for, gpu_backend
 from gpuslab.device.backends.cpu import CPU, Backend
 from gpuslab.device.ledger import ledger
 from gpuslab.framework import fw
+from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.estimate.forecast import forecast
-from gpuslab.graph.ops.steps import SliceMask, chosen_rows
 from gpuslab.graph.ops.uploads import awaits_uploads
-from gpuslab.graph.variable.dataset import Dataset
+from gpuslab.graph.row_steps import SliceMask, chosen_rows
 from gpuslab.pickles import stable_name
 
 

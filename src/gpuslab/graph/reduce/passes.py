@@ -6,21 +6,21 @@ import collections
 from typing import Any, Collection
 
 from gpuslab.framework import fw
+from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.ops.lazy_ops import Data
 from gpuslab.graph.ops.slab_ops import FetchWhole
-from gpuslab.graph.ops.steps import Piece
 from gpuslab.graph.reduce.piecewise import Pass, Piecewise, Result, placed
-from gpuslab.graph.reduce.totals import ADD
 from gpuslab.graph.rewrite.analysis import LazyVariables
 from gpuslab.graph.rewrite.evaluation_plan import EvaluationPlan, is_end_of_a_sum
 from gpuslab.graph.rewrite.pushdown import Pushdown
 from gpuslab.graph.rewrite.refusals import named, require_inputs_fit, require_known_to_fit
+from gpuslab.graph.rewrite.residence import require_paging_suffices
 from gpuslab.graph.rewrite.rowwise import is_softmax
 from gpuslab.graph.rewrite.selections import varies
 from gpuslab.graph.rewrite.static_shapes import StaticShapes
+from gpuslab.graph.row_steps import Piece
+from gpuslab.graph.totals import ADD
 from gpuslab.graph.traversal import Variables, in_order, is_stock, with_inputs
-from gpuslab.graph.variable.dataset import Dataset
-from gpuslab.graph.variable.residence import require_paging_suffices
 
 
 def served_from_slabs(outputs: Variables, kept: list[Any], movable: Collection[Dataset]) -> list[fw.Variable]:

@@ -12,10 +12,10 @@ from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.ledger import ledger
 from gpuslab.errors import GpuslabError
 from gpuslab.framework import fw
+from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.estimate.forecast import forecast
 from gpuslab.graph.ops.slab_ops import Fetch
 from gpuslab.graph.rewrite.static_shapes import StaticShapes, fit_whole, limit_of
-from gpuslab.graph.variable.dataset import Dataset
 from gpuslab.pickles import stable_name
 
 if fw.IS_THEANO:

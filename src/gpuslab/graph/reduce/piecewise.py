@@ -14,13 +14,13 @@ from gpuslab.common.ram import require_ram
 from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.limits import too_large_to_gather
 from gpuslab.framework import fw
+from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.estimate.forecast import forecast
 from gpuslab.graph.ops.slab_ops import Fetch
 from gpuslab.graph.reduce.piece_size import PieceSize
 from gpuslab.graph.reduce.statistics import ResultCache
-from gpuslab.graph.reduce.totals import Total
 from gpuslab.graph.rewrite.static_shapes import limit_of
-from gpuslab.graph.variable.dataset import Dataset
+from gpuslab.graph.totals import Total
 from gpuslab.pickles import stable_name
 
 

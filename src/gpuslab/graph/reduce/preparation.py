@@ -6,12 +6,12 @@ import math
 from typing import Any
 
 from gpuslab.framework import fw
-from gpuslab.graph.estimate.shapes import inferred_shapes
-from gpuslab.graph.ops.steps import at_least_one
-from gpuslab.graph.reduce.totals import ADD, DEVIATIONS
 from gpuslab.graph.rewrite.analysis import LazyVariables
 from gpuslab.graph.rewrite.rowwise import OnePassReduction, reduced_axes
 from gpuslab.graph.rewrite.scan.splits import is_fill
+from gpuslab.graph.row_steps import at_least_one
+from gpuslab.graph.shapes import inferred_shapes
+from gpuslab.graph.totals import ADD, DEVIATIONS
 from gpuslab.graph.traversal import Variables, like, rebuilt, scalar_op_of, with_inputs
 
 

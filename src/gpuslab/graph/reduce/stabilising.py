@@ -8,9 +8,9 @@ from __future__ import annotations
 from typing import Any, Callable
 
 from gpuslab.framework import fw
-from gpuslab.graph.reduce.totals import ADD, ARGMAX, LOG_SUM_EXP
 from gpuslab.graph.rewrite.analysis import LazyVariables
 from gpuslab.graph.rewrite.rowwise import OnePassReduction, reduced_axes
+from gpuslab.graph.totals import ADD, ARGMAX, LOG_SUM_EXP
 from gpuslab.graph.traversal import Variables, like, rebuilt, scalar_op_of, with_inputs
 
 _SATURATING = ("Exp", "Log", "Tanh", "ScalarSigmoid", "ScalarSoftplus")

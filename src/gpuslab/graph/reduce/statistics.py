@@ -8,11 +8,11 @@ import numpy as np
 
 from gpuslab.array.snapshot import can_be_held, can_change, held, is_small
 from gpuslab.columns.borrowed import are_as_noted, write_flags
-from gpuslab.columns.dense import DenseColumn
+from gpuslab.columns.kinds import column_of
 from gpuslab.common.sizes import MiB
 from gpuslab.device.ledger import ledger
 from gpuslab.errors import warn_once
-from gpuslab.graph.variable.dataset import Dataset
+from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.io.reads import read_rows
 from gpuslab.pickles import stable_name
 from gpuslab.sources.formats.ndarray import array_under
@@ -28,7 +28,7 @@ class _Witness:
         self._view, is_exposed = view, can_change(view)
         self._bytes = _stored_bytes(view).copy() if is_exposed and is_small(view) else None
         self._held = held(view) if is_exposed and not is_small(view) else None
-        self._flags = write_flags(DenseColumn(view))
+        self._flags = write_flags(column_of(view))
 
     def is_unchanged(self) -> bool:
         if self._held:

@@ -7,12 +7,12 @@ from typing import Mapping, NamedTuple, Sequence
 
 from gpuslab.framework import fw
 from gpuslab.graph.ops.lazy_ops import Data
-from gpuslab.graph.ops.steps import row_numbers
-from gpuslab.graph.reduce.totals import ARGMAX
 from gpuslab.graph.rewrite.rowwise import Split, splits
 from gpuslab.graph.rewrite.scan.splits import ScanSplit, scan_splits
 from gpuslab.graph.rewrite.selections import Selection, selection_of
 from gpuslab.graph.rewrite.static_shapes import StaticShapes, datasets_under, limit_of
+from gpuslab.graph.row_steps import row_numbers
+from gpuslab.graph.totals import ARGMAX
 from gpuslab.graph.traversal import Variables, in_order, is_argument
 
 

@@ -6,9 +6,9 @@ import collections
 
 from gpuslab.framework import fw
 from gpuslab.graph.ops.lazy_ops import Data
-from gpuslab.graph.reduce.totals import ADD
 from gpuslab.graph.rewrite.analysis import LazyVariables
 from gpuslab.graph.rewrite.static_shapes import datasets_under, fit_whole
+from gpuslab.graph.totals import ADD
 from gpuslab.graph.traversal import Variables
 
 

@@ -6,11 +6,13 @@ import math
 from typing import Any, Sequence, Tuple, Union
 
 from gpuslab.framework import fw
-from gpuslab.graph.estimate.shapes import inferred_shapes
 from gpuslab.graph.ops.lazy_ops import Data
 from gpuslab.graph.ops.reshapes import SourceRows, TakeReshaped
 from gpuslab.graph.ops.slab_ops import DataShape, Fetch, FetchRun
-from gpuslab.graph.ops.steps import (
+from gpuslab.graph.rewrite.analysis import LazyVariables
+from gpuslab.graph.rewrite.rowwise import Part, Split, is_softmax, splits
+from gpuslab.graph.rewrite.scan.splits import ScanSplit, addends, is_reshaped
+from gpuslab.graph.row_steps import (
     Piece,
     PieceByNumbers,
     Step,
@@ -20,9 +22,7 @@ from gpuslab.graph.ops.steps import (
     inputs_of,
     row_numbers,
 )
-from gpuslab.graph.rewrite.analysis import LazyVariables
-from gpuslab.graph.rewrite.rowwise import Part, Split, is_softmax, splits
-from gpuslab.graph.rewrite.scan.splits import ScanSplit, addends, is_reshaped
+from gpuslab.graph.shapes import inferred_shapes
 from gpuslab.graph.traversal import Variables, in_order, with_inputs
 
 Choice = Union[Tuple[Step, ...], Piece]

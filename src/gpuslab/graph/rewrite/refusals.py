@@ -9,10 +9,10 @@ from gpuslab.device.ledger import ledger
 from gpuslab.device.limits import require_whole_fits, too_large_to_gather
 from gpuslab.errors import TooLargeError
 from gpuslab.framework import fw
+from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.rewrite.rowwise import splits
 from gpuslab.graph.rewrite.static_shapes import StaticShapes
 from gpuslab.graph.traversal import nearest_line
-from gpuslab.graph.variable.dataset import Dataset
 
 
 def named(node: fw.Apply | None) -> str:

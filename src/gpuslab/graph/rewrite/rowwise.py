@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 
 from gpuslab.framework import fw
-from gpuslab.graph.ops.steps import Matches, Step, row_numbers
-from gpuslab.graph.reduce.totals import ADD, ARGMAX, DEVIATIONS
+from gpuslab.graph.row_steps import Matches, Step, row_numbers
+from gpuslab.graph.totals import ADD, ARGMAX, DEVIATIONS
 from gpuslab.graph.traversal import is_stock
 
 Variables = Sequence[fw.Variable]

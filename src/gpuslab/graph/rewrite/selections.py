@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, Callable, NamedTuple, Sequence
 
 from gpuslab.framework import fw
-from gpuslab.graph.ops.steps import Step
 from gpuslab.graph.rewrite.static_shapes import datasets_under
+from gpuslab.graph.row_steps import Step
 
 _ALL = slice(None)
 

@@ -10,10 +10,10 @@ import numpy as np
 from gpuslab.device.ledger import ledger
 from gpuslab.errors import GpuslabError
 from gpuslab.framework import fw
-from gpuslab.graph.estimate.shapes import Lengths, Rule, Shapes, Unknown
+from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.ops.lazy_ops import Data
-from gpuslab.graph.ops.steps import chosen_rows
-from gpuslab.graph.variable.dataset import Dataset
+from gpuslab.graph.row_steps import chosen_rows
+from gpuslab.graph.shapes import Lengths, Rule, Shapes, Unknown
 
 
 def _fetch(shapes: Shapes, node: fw.Apply) -> list[Lengths]:

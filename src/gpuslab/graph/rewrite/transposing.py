@@ -8,15 +8,15 @@ from typing import Any
 
 from gpuslab.errors import GpuslabError
 from gpuslab.framework import fw
-from gpuslab.graph.estimate.shapes import Unknown
 from gpuslab.graph.ops.lazy_ops import Data
-from gpuslab.graph.ops.steps import Step, forms_of, inputs_of
 from gpuslab.graph.rewrite.analysis import LazyVariables
 from gpuslab.graph.rewrite.rowwise import splits
 from gpuslab.graph.rewrite.selections import Selection, selection_of, varies
 from gpuslab.graph.rewrite.static_shapes import datasets_under, limit_of
+from gpuslab.graph.rewrite.transposed import BatchAxis, SetReshape, TransposedDataset
+from gpuslab.graph.row_steps import Step, forms_of, inputs_of
+from gpuslab.graph.shapes import Unknown
 from gpuslab.graph.traversal import Variables, rebuilt, with_inputs
-from gpuslab.graph.variable.transposed import BatchAxis, SetReshape, TransposedDataset
 
 
 def with_batches_on_any_axis(outputs: Variables) -> Variables:

@@ -21,7 +21,7 @@ from gpuslab.device.ledger import Allowance
 from gpuslab.device.sharing import own_share
 from gpuslab.errors import WrongTypeError
 from gpuslab.framework import fw
-from gpuslab.graph.variable.options import SharedOptions
+from gpuslab.graph.datasets.options import SharedOptions
 from gpuslab.sources.opening.detect import is_stored_array
 
 _MIN, _SKIP = "GPUSLAB_AUTO_MIN", "GPUSLAB_AUTO_SKIP"
@@ -57,9 +57,9 @@ def _take(value: Any, **options: Any) -> Any:
 
 def _take_later(variable: Any, value: Any, borrow: bool) -> bool:
     """Pages a variable that `set_value` gives a large array, unless a function needs the variable whole."""
-    from gpuslab.graph.variable.containers import dataset_of, hold_array
-    from gpuslab.graph.variable.recompiling import compile_in_place, functions_on
-    from gpuslab.graph.variable.residence import stay_resident
+    from gpuslab.graph.datasets.containers import dataset_of, hold_array
+    from gpuslab.graph.rewrite.recompiling import compile_in_place, functions_on
+    from gpuslab.graph.rewrite.residence import stay_resident
 
     container = variable.container
     if container in stay_resident or dataset_of(variable) or not fw.takes_any_rows(variable.type):
@@ -87,9 +87,9 @@ def _take_later(variable: Any, value: Any, borrow: bool) -> bool:
 
 def _page(variable: Any, value: Any, borrow: bool, allow_downcast: bool | None) -> None:
     # Not at the top, since the import of those modules may be what imports Theano, and so this module.
-    from gpuslab.graph.variable.dataset import Dataset
+    from gpuslab.graph.datasets.dataset import Dataset
+    from gpuslab.graph.datasets.values import assign, empty_array
     from gpuslab.graph.variable.shared import page
-    from gpuslab.graph.variable.values import assign, empty_array
 
     exemption = f"{_SKIP}={','.join([*_skipped(), _shape_text(value)])}"
     on_host = isinstance(variable.type, fw.TensorType) and backend_for(variable.dtype).is_gpu

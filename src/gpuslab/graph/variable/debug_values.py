@@ -10,8 +10,8 @@ import numpy as np
 from gpuslab.array.lazy import LazyArray
 from gpuslab.common.sizes import MiB
 from gpuslab.framework import fw
+from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.traversal import Variables, rebuilt
-from gpuslab.graph.variable.dataset import Dataset
 from gpuslab.io.reads import read_rows
 from gpuslab.pickles import stable_name
 

@@ -9,7 +9,7 @@ from typing import Any, Iterator, Sequence
 
 import numpy as np
 
-import gpuslab.graph.rewrite.stages  # noqa: F401 (registers the rewrite, also when a variable is unpickled)
+import gpuslab.graph.stages  # noqa: F401 (registers the rewrite, also when a variable is unpickled)
 from gpuslab.array.indexing import is_integer
 from gpuslab.array.lazy import LazyArray
 from gpuslab.array.preview import PreviewMixin
@@ -18,13 +18,13 @@ from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.ledger import Allowance
 from gpuslab.errors import ReadOnlyError, WrongTypeError
 from gpuslab.framework import fw
+from gpuslab.graph.datasets.containers import dataset_of, hold_dataset
+from gpuslab.graph.datasets.dataset import Dataset
+from gpuslab.graph.datasets.options import SharedOptions
+from gpuslab.graph.datasets.values import assign, empty_array, require_shape, value_of
 from gpuslab.graph.ops.lazy_ops import ConstantSlice
-from gpuslab.graph.variable.containers import dataset_of, hold_dataset
-from gpuslab.graph.variable.dataset import Dataset
+from gpuslab.graph.rewrite.residence import may_become_resident
 from gpuslab.graph.variable.debug_values import DatasetTag, first_rows, with_true_test_values
-from gpuslab.graph.variable.options import SharedOptions
-from gpuslab.graph.variable.residence import may_become_resident
-from gpuslab.graph.variable.values import assign, empty_array, require_shape, value_of
 from gpuslab.pickles import stable_name
 from gpuslab.sources.view import View
 

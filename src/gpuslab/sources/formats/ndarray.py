@@ -19,7 +19,7 @@ from gpuslab.sources.regions import Layout, Region
 from gpuslab.sources.storage import mapped
 from gpuslab.sources.storage.files import OpenFile
 from gpuslab.sources.storage.versions import FileVersion, Versions
-from gpuslab.sources.wrappers.derived import Derived
+from gpuslab.sources.view import Derived
 
 
 @stable_name
@@ -84,7 +84,7 @@ class MemorySource(InMemory):
                 status = os.stat(path)
             except OSError:
                 return
-            if status.st_ino == self._version.inode and not self._version.describes(status):
+            if status.st_ino == self._version.tag and not self._version.describes(status):
                 with open(path, "rb") as file:
                     self._version = self._version.confirmed(file.fileno(), path)
 

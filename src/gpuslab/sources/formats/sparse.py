@@ -16,8 +16,7 @@ from gpuslab.sources.formats.ndarray import MemorySource
 from gpuslab.sources.names import is_url, plain_text
 from gpuslab.sources.options import Location, Options
 from gpuslab.sources.protocol import Details, Source, details_of
-from gpuslab.sources.view import View
-from gpuslab.sources.wrappers.derived import Derived
+from gpuslab.sources.view import Derived, View
 
 # Each format's arrays, with their numbers of dimensions.
 PARTS = {

@@ -12,7 +12,9 @@ import numpy as np
 
 from gpuslab.common.arguments import kind_of
 from gpuslab.errors import ArgumentError, MissingFileError, NoKeysError, UnreadableError, WrongTypeError
+from gpuslab.sources.formats.file_notes import FileNotes
 from gpuslab.sources.formats.foreign import ForeignSource, is_array_like
+from gpuslab.sources.formats.keys import no_such_key
 from gpuslab.sources.formats.ndarray import MemorySource
 from gpuslab.sources.formats.npy import SavedArrays
 from gpuslab.sources.formats.npy_header import refuse_small_floats
@@ -20,8 +22,6 @@ from gpuslab.sources.formats.sliceable import SliceableSource
 from gpuslab.sources.formats.sparse import ScipyMatrix, SparseMatrix, is_scipy_sparse, marked_format, matrix_in_group
 from gpuslab.sources.formats.variables import VariableSource
 from gpuslab.sources.names import is_path, is_url, resolve, without_secrets_in
-from gpuslab.sources.opening.file_notes import FileNotes
-from gpuslab.sources.opening.keys import no_such_key
 from gpuslab.sources.opening.stored import open_stored, shards_in
 from gpuslab.sources.options import WHERE_PACKED, Location, Opened, Options
 from gpuslab.sources.protocol import Source
@@ -219,7 +219,7 @@ def _adopt_zarr_matrix(group: Any, options: Options) -> tuple[Opened, str | None
 def _adopt_zarr(array: Any, options: Options) -> tuple[Opened, str | None]:
     from gpuslab.sources.formats.zarr.array import open_zarr
     from gpuslab.sources.formats.zarr.codecs import OBJECT_CODECS
-    from gpuslab.sources.formats.zarr.stores import Folder
+    from gpuslab.sources.storage.stores import Folder
 
     store, name = getattr(array, "chunk_store", array.store), f"the zarr array /{array.path}"
     is_local_fsspec = type(getattr(store, "fs", None)).__name__ == "LocalFileSystem"

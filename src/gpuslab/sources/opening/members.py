@@ -11,9 +11,9 @@ import numpy as np
 
 from gpuslab.common.sizes import MiB, format_size
 from gpuslab.errors import TooLargeError, WrongTypeError
+from gpuslab.sources.formats.keys import no_such_key, only_key
 from gpuslab.sources.formats.npy_header import read_header
 from gpuslab.sources.names import resolve
-from gpuslab.sources.opening.keys import no_such_key, only_key
 from gpuslab.sources.opening.stored import file_or_store
 from gpuslab.sources.options import Options
 from gpuslab.sources.protocol import details_of
@@ -57,7 +57,7 @@ def read_scalar(paths: Sequence[str], options: Options) -> Scalar | None:
 
 def _member(path: str, options: Options) -> _Member | None:
     """None where the file has nothing by that key."""
-    from gpuslab.sources.formats.zarr.stores import Zipped
+    from gpuslab.sources.storage.stores import Zipped
     from gpuslab.sources.storage.zips import Archive
 
     stored, key = file_or_store(path, options, Versions()), options.key or ""

@@ -6,9 +6,9 @@ import re
 from typing import Iterable
 
 from gpuslab.errors import ArgumentError
+from gpuslab.sources.derived.joined import Joined
 from gpuslab.sources.names import in_natural_order, without_secrets
 from gpuslab.sources.view import View
-from gpuslab.sources.wrappers.joined import Joined
 
 
 def require_same_shard_order(views: Iterable[View]) -> None:

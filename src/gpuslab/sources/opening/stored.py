@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import TYPE_CHECKING, Callable, Iterator
+from typing import TYPE_CHECKING, Callable
 
 from gpuslab.errors import DeniedError, MissingFileError, UnreadableError
 from gpuslab.sources.formats import npy
+from gpuslab.sources.formats.file_notes import FileNotes
+from gpuslab.sources.formats.plug_in import open_by_plug_in
 from gpuslab.sources.names import in_natural_order, is_url
-from gpuslab.sources.opening.file_notes import FileNotes
 from gpuslab.sources.opening.refusals import refusal, zip_refusal
 from gpuslab.sources.options import Opened, Options
-from gpuslab.sources.protocol import Source
 from gpuslab.sources.storage.files import File, OpenFile
-from gpuslab.sources.storage.magic import NPY_MAGIC, ZARR_METADATA, ZIP_MAGICS, is_hdf5, is_zarr
+from gpuslab.sources.storage.magic import ZARR_METADATA, format_of, is_zarr
 from gpuslab.sources.storage.versions import Versions
 
 if TYPE_CHECKING:
-    from gpuslab.sources.formats.zarr.stores import Store
+    from gpuslab.sources.storage.stores import Store
 
-ENTRY_POINTS = "gpuslab.formats"
 _HEAD_BYTES = 4096
 
 
@@ -34,7 +33,7 @@ def file_or_store(path: str, options: Options, versions: Versions) -> File | Sto
     if is_url(path):
         return _at_url(path, options, versions)
     if os.path.isdir(path):
-        from gpuslab.sources.formats.zarr.stores import Folder
+        from gpuslab.sources.storage.stores import Folder
 
         return Folder(path, versions=versions)
     if os.path.isfile(path) or not os.path.exists(path):
@@ -84,24 +83,24 @@ def _open_file(file: File, options: Options, remarks: FileNotes) -> Opened:
         return Opened(npy.open_raw(file, options))
     options.refuse("shape offset", "Without stored_dtype=, this is not read as a file of bare values")
     head = file.read(0, _HEAD_BYTES)
-    if head.startswith(NPY_MAGIC):
+    format = format_of(file, head)
+    if format == "npy":
         return npy.open_npy(file, options, remarks)
-    if head.startswith(ZIP_MAGICS):
+    if format == "zip":
         return _open_zip(file, options, remarks)
-    if is_hdf5(file):
+    if format == "hdf5":
         from gpuslab.sources.formats.hdf5.finding import open_hdf5
 
         return open_hdf5(file, options)
-    for plug_in in () if file.is_remote else _plug_ins():
-        if (source := plug_in(file.path, options.key)) is not None:
-            options.refuse("split", f"{file.path} has no splits")
-            return Opened(source, options.key)
+    if not file.is_remote and (source := open_by_plug_in(file.path, options.key)) is not None:
+        options.refuse("split", f"{file.path} has no splits")
+        return Opened(source, options.key)
     raise refusal(file.path, head)
 
 
 def _open_zip(file: File, options: Options, remarks: FileNotes) -> Opened:
     from gpuslab.sources.formats.npz import open_npz
-    from gpuslab.sources.formats.zarr.stores import Zipped
+    from gpuslab.sources.storage.stores import Zipped
     from gpuslab.sources.storage.zips import Archive
 
     archive = Archive(file)
@@ -111,13 +110,6 @@ def _open_zip(file: File, options: Options, remarks: FileNotes) -> Opened:
         raise zip_refusal(file.path, list(archive.members))
     options.refuse("split", f"{file.path} is an npz file")
     return open_npz(archive, options.key, remarks)
-
-
-def _plug_ins() -> Iterator[Callable[[str, str | None], Source | None]]:
-    import importlib.metadata
-
-    for distribution in importlib.metadata.distributions():
-        yield from (entry.load() for entry in distribution.entry_points if entry.group == ENTRY_POINTS)
 
 
 def shards_in(folder: str) -> list[str]:
@@ -143,4 +135,4 @@ def _holds_arrays(path: str) -> bool:
 
 
 def starts_as_arrays(file: File) -> bool:
-    return file.read(0, 8).startswith((NPY_MAGIC, *ZIP_MAGICS)) or is_hdf5(file)
+    return format_of(file) is not None

@@ -13,6 +13,7 @@ from gpuslab.common.rows import as_slice
 from gpuslab.errors import ArrayKeyError, UnreadableError, WrongTypeError
 from gpuslab.pickles import stable_name
 from gpuslab.sources.absent import AbsentSource
+from gpuslab.sources.derived.joined import Joined
 from gpuslab.sources.names import without_secrets
 from gpuslab.sources.opening.detect import open_source
 from gpuslab.sources.options import Location, Options
@@ -20,7 +21,6 @@ from gpuslab.sources.protocol import details_of
 from gpuslab.sources.view import View
 from gpuslab.sources.wrappers.annotations import class_names
 from gpuslab.sources.wrappers.composite import Composite, Picked
-from gpuslab.sources.wrappers.joined import Joined
 from gpuslab.sources.wrappers.shard_check import ShardCheck
 
 

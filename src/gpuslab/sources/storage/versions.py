@@ -43,10 +43,6 @@ class FileVersion(NamedTuple):
         versions.checksum_bytes -= max(_PAGE, status.st_size if is_whole else sample_bytes)
         return cls.of(status, _checksum(descriptor, status.st_size, is_whole), is_whole)
 
-    @property
-    def inode(self) -> int | None:
-        return self.tag
-
     def with_contents(self, data: bytes) -> FileVersion:
         """The version with the checksum of `data`, which is all of the file."""
         return self._replace(checksum=isal_zlib.crc32(data), is_whole=True)
@@ -78,7 +74,7 @@ class FileVersion(NamedTuple):
     def confirmed(self, descriptor: int, path: str, was_renamed: bool = False) -> FileVersion:
         """A local file's version now. Raises unless only its status has changed, as by chmod, a link or a rename."""
         now = FileVersion.of(os.fstat(descriptor), self.checksum, self.is_whole)
-        is_same_inode = now.inode == self.inode
+        is_same_inode = now.tag == self.tag
         if now.size < self.size and is_same_inode:
             raise changed(path, f"truncated from {self.size:,} to {now.size:,} bytes")
         if (now.size, now.modified) != (self.size, self.modified) or (

@@ -8,7 +8,7 @@ from typing import Callable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
-from gpuslab.common.rows import Rows, as_vector, groups, is_run, pick
+from gpuslab.common.rows import Rows, pick, split_at_edges
 from gpuslab.errors import UnreadableError
 from gpuslab.pickles import stable_name
 from gpuslab.sources.protocol import Details, Source, details_of, with_classes
@@ -85,21 +85,5 @@ class Shards(Composite):
         return with_classes(details_of(self.inner), self.classes)
 
     def split_by_shard(self, rows: Rows) -> Iterator[ShardRead]:
-        edges = self.edges
-        if is_run(rows):
-            first, last = np.searchsorted(edges, [rows[0], rows[-1]], "right") - 1
-            for number in range(first, last + 1):
-                start, stop, base = (
-                    int(max(rows[0], edges[number])),
-                    int(min(rows[-1] + 1, edges[number + 1])),
-                    int(edges[number]),
-                )
-                yield ShardRead(
-                    functools.partial(self._shard, number),
-                    range(start - base, stop - base),
-                    range(start - rows[0], stop - rows[0]),
-                )
-            return
-        vector = as_vector(rows)
-        for number, positions in groups(np.searchsorted(edges, vector, "right") - 1):
-            yield ShardRead(functools.partial(self._shard, number), vector[positions] - edges[number], positions)
+        for number, own_rows, positions in split_at_edges(rows, self.edges):
+            yield ShardRead(functools.partial(self._shard, number), own_rows, positions)

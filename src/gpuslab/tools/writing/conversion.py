@@ -23,8 +23,7 @@ from gpuslab.io.scan import scan
 from gpuslab.sources.formats.sparse import is_sparse, marked_format
 from gpuslab.sources.names import in_natural_order, resolve, without_secrets
 from gpuslab.sources.opening.detect import files_and_keys
-from gpuslab.sources.opening.scalars import Scalar, read_scalar
-from gpuslab.sources.opening.text import is_text
+from gpuslab.sources.opening.members import Scalar, is_text, read_scalar
 from gpuslab.sources.options import Options
 from gpuslab.sources.protocol import details_of
 from gpuslab.sources.view import View

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Callable
 
 from gpuslab.framework import fw
+from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.ops.lazy_ops import ConstantSlice, Data
 from gpuslab.graph.rewrite.analysis import LazyVariables
 from gpuslab.graph.rewrite.static_shapes import datasets_under, fit_whole, limit_of
 from gpuslab.graph.traversal import Variables, rebuilt
-from gpuslab.graph.variable.dataset import Dataset
 
 
 def datasets_in(nodes: list[fw.Apply]) -> set[Dataset]:

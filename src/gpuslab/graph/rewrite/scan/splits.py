@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple, Sequence
 
 from gpuslab.framework import fw
-from gpuslab.graph.reduce.totals import ADD
 from gpuslab.graph.rewrite.rowwise import Split
 from gpuslab.graph.rewrite.static_shapes import StaticShapes, datasets_under
+from gpuslab.graph.totals import ADD
 from gpuslab.graph.traversal import is_stock, scalar_op_of
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ from gpuslab.sources.formats.hdf5 import conventions, netcdf
 from gpuslab.sources.formats.hdf5.datasets import source_for
 from gpuslab.sources.formats.hdf5.handles import descriptor_path, is_stale, open_file, stale_error
 from gpuslab.sources.formats.hdf5.streams import Stream, uncollected
+from gpuslab.sources.formats.keys import no_such_key, only_key
 from gpuslab.sources.formats.sparse import marked_format, matrix_in_group
 from gpuslab.sources.names import without_secrets_in
-from gpuslab.sources.opening.keys import no_such_key, only_key
 from gpuslab.sources.options import Opened, Options
 from gpuslab.sources.protocol import Source
 from gpuslab.sources.storage.files import File, OpenFile

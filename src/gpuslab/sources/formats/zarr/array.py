@@ -16,16 +16,16 @@ import numpy as np
 
 from gpuslab.common.sizes import format_size
 from gpuslab.errors import NoKeysError, NotInstalledError, UnreadableError, WrongTypeError
+from gpuslab.sources.formats.keys import no_such_key, only_key
 from gpuslab.sources.formats.sparse import marked_format, matrix_in_group
 from gpuslab.sources.formats.zarr.extensions import require_understood
 from gpuslab.sources.formats.zarr.grid import ChunkGrid, most_metadata_bytes, read_object
 from gpuslab.sources.formats.zarr.metadata import codec_names, parse_format_2, parse_format_3
 from gpuslab.sources.formats.zarr.neighbours import numbers_of, texts_of
-from gpuslab.sources.formats.zarr.stores import Folder, Store, joined
-from gpuslab.sources.opening.keys import no_such_key, only_key
 from gpuslab.sources.options import Opened, Options
 from gpuslab.sources.protocol import Details, Neighbour
 from gpuslab.sources.storage.magic import is_zarr
+from gpuslab.sources.storage.stores import Folder, Store, joined
 
 _DEEPEST = 32  # groups, since a link can make a loop
 

@@ -12,7 +12,7 @@ from gpuslab.common import settings
 from gpuslab.common.sizes import MiB, format_size
 from gpuslab.sources.formats.zarr.chunks import ABSENT, ShardIndex
 from gpuslab.sources.formats.zarr.metadata import ZarrLayout
-from gpuslab.sources.formats.zarr.stores import Folder, Store, Zipped, joined
+from gpuslab.sources.storage.stores import Folder, Store, Zipped, joined
 
 Span = Tuple[int, int]  # an offset and a length
 

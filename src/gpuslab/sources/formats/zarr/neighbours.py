@@ -11,8 +11,8 @@ import numpy as np
 from gpuslab.common.sizes import MiB
 from gpuslab.sources.formats.zarr.chunks import ABSENT
 from gpuslab.sources.formats.zarr.grid import read_object
-from gpuslab.sources.formats.zarr.stores import Store, joined
 from gpuslab.sources.protocol import ChunkSource, chunk_region
+from gpuslab.sources.storage.stores import Store, joined
 
 _MOST_CHUNK_BYTES = 256 * MiB
 _SAFE_CODECS = {"blosc", "bz2", "crc32c", "gzip", "lz4", "lzma", "vlen-bytes", "vlen-utf8", "zlib", "zstd"}

@@ -8,11 +8,11 @@ import re
 from typing import Callable, TypeVar
 
 from gpuslab.errors import DeniedError, UnreadableError
-from gpuslab.sources.formats.zarr.stores import joined, names_under
 from gpuslab.sources.storage.magic import ZARR_METADATA
 from gpuslab.sources.storage.remote.clients import Client
 from gpuslab.sources.storage.remote.disk_cache import disk_cache
 from gpuslab.sources.storage.remote.endpoints import CLOCK_SLACK, Endpoint
+from gpuslab.sources.storage.stores import joined, names_under
 from gpuslab.sources.storage.versions import ABSENT, FileVersion, Opening, Versions, changed
 
 _METADATA = (*ZARR_METADATA, ".zattrs", ".zmetadata")

@@ -6,8 +6,8 @@ import copy
 from typing import Any
 
 from gpuslab.framework import fw
-from gpuslab.graph.variable.dataset import Dataset
-from gpuslab.graph.variable.values import assign, empty_array, value_of
+from gpuslab.graph.datasets.dataset import Dataset
+from gpuslab.graph.datasets.values import assign, empty_array, value_of
 from gpuslab.pickles import stable_name
 
 

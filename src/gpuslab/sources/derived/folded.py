@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from gpuslab.sources.view import View
-from gpuslab.sources.wrappers.derived import Derived
+from gpuslab.sources.view import Derived, View
 
 
 class Folded(Derived):

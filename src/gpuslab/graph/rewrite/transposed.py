@@ -11,15 +11,14 @@ from gpuslab.array.snapshot import viewing
 from gpuslab.common.rows import as_slice
 from gpuslab.errors import RowIndexError
 from gpuslab.framework import fw
+from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.ops.reshapes import resolved
-from gpuslab.graph.ops.steps import SliceMask, chosen_rows
-from gpuslab.graph.variable.dataset import Dataset
+from gpuslab.graph.row_steps import SliceMask, chosen_rows
 from gpuslab.pickles import stable_name
-from gpuslab.sources.view import View
+from gpuslab.sources.derived.folded import Folded
+from gpuslab.sources.view import Derived, View
 from gpuslab.sources.wrappers.axes import permuted
 from gpuslab.sources.wrappers.composite import Composite
-from gpuslab.sources.wrappers.derived import Derived
-from gpuslab.sources.wrappers.folded import Folded
 
 
 @stable_name

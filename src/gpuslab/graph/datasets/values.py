@@ -14,8 +14,8 @@ from gpuslab.array.private_copy import PrivateCopy
 from gpuslab.array.snapshot import can_be_held, can_change, copied, held, is_affordable, is_small
 from gpuslab.device.backends.choice import backend_for
 from gpuslab.errors import ReadOnlyError, TooLargeError, WrongTypeError
-from gpuslab.graph.variable.dataset import Dataset
-from gpuslab.graph.variable.options import SharedOptions
+from gpuslab.graph.datasets.dataset import Dataset
+from gpuslab.graph.datasets.options import SharedOptions
 from gpuslab.sources.view import View
 
 

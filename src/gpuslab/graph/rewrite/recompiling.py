@@ -14,8 +14,8 @@ from typing import Any, Callable, Mapping, Sequence
 from gpuslab.errors import ArgumentError
 from gpuslab.framework import fw
 from gpuslab.framework.source_graph import attach_source
+from gpuslab.graph.datasets.containers import dataset_of
 from gpuslab.graph.traversal import rebuilt
-from gpuslab.graph.variable.containers import dataset_of
 
 _OF_THE_RESULT = ("unpack_single", "return_none", "output_keys")
 

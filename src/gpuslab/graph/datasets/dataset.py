@@ -21,14 +21,14 @@ from gpuslab.device.published import Published, Run
 from gpuslab.device.slab import Slab
 from gpuslab.errors import TooLargeError
 from gpuslab.framework import fw
-from gpuslab.graph.variable.cells import count_cells
-from gpuslab.graph.variable.failures import diagnosed
-from gpuslab.graph.variable.options import SharedOptions
+from gpuslab.graph.datasets.cells import count_cells
+from gpuslab.graph.datasets.failures import diagnosed
+from gpuslab.graph.datasets.options import SharedOptions
 from gpuslab.io.reads import read_rows
 from gpuslab.pickles import stable_name
 from gpuslab.sampling.detectors import LongerVector, unknown
+from gpuslab.sources.derived.windows import Windows
 from gpuslab.sources.view import View
-from gpuslab.sources.wrappers.windows import Windows
 
 
 class Handle:

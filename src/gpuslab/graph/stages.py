@@ -7,20 +7,20 @@ from typing import Any, Collection
 
 from gpuslab.errors import ReadOnlyError
 from gpuslab.framework import fw
+from gpuslab.graph.datasets.containers import dataset_of
+from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.estimate.forecast import forecast
 from gpuslab.graph.ops.lazy_ops import Indexes, data_of
 from gpuslab.graph.reduce.extremes import with_maxima_by_position, with_true_minima
 from gpuslab.graph.reduce.passes import served_from_slabs
 from gpuslab.graph.reduce.preparation import with_fewer_passes
 from gpuslab.graph.reduce.stabilising import with_stable_reductions
+from gpuslab.graph.rewrite.residence import NeededWhole, make_resident, may_become_resident
 from gpuslab.graph.rewrite.scan.closures import datasets_in, with_scans_rewritten, without_unused_scan_outputs
 from gpuslab.graph.rewrite.scan.totals import with_totals_outside_scans
 from gpuslab.graph.rewrite.stock_graph import with_composites_expanded, with_stock_ops
 from gpuslab.graph.rewrite.transposing import with_batches_on_any_axis, with_long_rows_turned, with_time_major_sets
 from gpuslab.graph.traversal import Variables, rebuilt
-from gpuslab.graph.variable.containers import dataset_of
-from gpuslab.graph.variable.dataset import Dataset
-from gpuslab.graph.variable.residence import NeededWhole, make_resident, may_become_resident
 from gpuslab.sources.opening.shard_order import require_same_shard_order
 
 

@@ -8,8 +8,7 @@ import numpy as np
 
 from gpuslab.pickles import stable_name
 from gpuslab.sources.protocol import Details, details_of
-from gpuslab.sources.view import View
-from gpuslab.sources.wrappers.derived import Derived
+from gpuslab.sources.view import Derived, View
 
 
 @stable_name

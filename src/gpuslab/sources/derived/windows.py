@@ -7,8 +7,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from gpuslab.pickles import stable_name
-from gpuslab.sources.view import View
-from gpuslab.sources.wrappers.derived import Derived
+from gpuslab.sources.view import Derived, View
 
 
 @stable_name

@@ -1,0 +1,1 @@
+"""The data behind a shared variable, its options, and the container that holds it."""

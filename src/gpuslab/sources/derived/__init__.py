@@ -1,0 +1,1 @@
+"""Sources whose rows are worked out from other views."""
