@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def open(
-    source: Any,
+    source: object,
     key: str | None = None,
     *,
     field: str | None = None,
@@ -63,10 +63,10 @@ def open(
 
 
 def load(
-    source: Any = None,
+    source: object = None,
     *in_order: Any,
     key: str | None = None,
-    value: Any = None,
+    value: object = None,
     name: str | None = None,
     strict: bool | None = None,
     allow_downcast: bool | None = None,
@@ -131,7 +131,7 @@ def load(
     return dataset_variable(view, name, broadcastable, limit, manners)
 
 
-def _given_once(what: str, one: Any, other: Any) -> Any:
+def _given_once(what: str, one: object, other: object) -> Any:
     if one is not None and other is not None:
         raise WrongTypeError(f"load was given {what} twice.")
     return other if one is None else one

@@ -58,7 +58,7 @@ class Contents(NamedTuple):
         return as_html(self)
 
 
-def arrays_in(source: Any, options: dict[str, Any]) -> dict[str | None, View | GpuslabError]:
+def arrays_in(source: object, options: dict[str, Any]) -> dict[str | None, View | GpuslabError]:
     """A file's arrays by key. One that can't be read doesn't hide the others."""
     try:
         view = open_view(source, **options)

@@ -183,7 +183,7 @@ class LentRows(np.ndarray):
             self.flags.writeable, self._copy = True, None
         return np.asarray(self)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: Any) -> None:
         self._unlocked()[index] = value
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -207,11 +207,11 @@ class LentRows(np.ndarray):
         return np.array(self).__reduce_ex__(protocol)
 
 
-def _for_writing(array: Any) -> Any:
+def _for_writing(array: object) -> Any:
     return array._unlocked() if isinstance(array, LentRows) else array
 
 
-def _plain(array: Any) -> Any:
+def _plain(array: object) -> Any:
     return np.asarray(array) if isinstance(array, LentRows) else array
 
 

@@ -19,7 +19,7 @@ from gpuslab.sources.view import View
 _ALL = slice(None)
 
 
-def normalised(index: Any, shape: tuple[int, ...]) -> list[Any]:
+def normalised(index: object, shape: tuple[int, ...]) -> list[Any]:
     """The index as slices, ints, None and integer or 0-d bool arrays. Ellipsis stays only where it covers no axis."""
     entries = [_entry(entry) for entry in (index if isinstance(index, tuple) else (index,))]
     spare = len(shape) - sum(map(_axes_consumed, entries))
@@ -41,7 +41,7 @@ def normalised(index: Any, shape: tuple[int, ...]) -> list[Any]:
     return result + [_ALL] * (len(shape) - sum(map(_axes_consumed, result)))
 
 
-def _entry(entry: Any) -> Any:
+def _entry(entry: object) -> Any:
     if entry is None or entry is Ellipsis or isinstance(entry, slice):
         return entry
     if isinstance(entry, (int, np.integer)) and not isinstance(entry, bool):
@@ -54,7 +54,7 @@ def _entry(entry: Any) -> Any:
     return array
 
 
-def _axes_consumed(entry: Any) -> int:
+def _axes_consumed(entry: object) -> int:
     if entry is None or entry is Ellipsis:
         return 0
     return entry.ndim if isinstance(entry, np.ndarray) and entry.dtype == bool else 1
@@ -121,5 +121,5 @@ def _require_ram_for(nbytes: int, view: View) -> None:
     require_ram(nbytes, f"Reading this much of {view.source.name}", "Work on it in batches: array[start:stop].")
 
 
-def is_integer(index: Any) -> bool:
+def is_integer(index: object) -> bool:
     return isinstance(index, (int, np.integer)) and not isinstance(index, bool)

@@ -76,7 +76,7 @@ class LazyArray(PreviewMixin):
     def __repr__(self) -> str:
         return f"<gpuslab lazy array: {self._view}>"
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         entries = indexing.normalised(index, self.shape)
         view = indexing.as_view(self._view, entries)
         return indexing.read_indexed(self._view, entries) if view is None else type(self)(view)
@@ -106,7 +106,7 @@ class LazyArray(PreviewMixin):
     def __bool__(self) -> bool:
         return bool(np.asarray(self) if self.size <= 1 else np.empty(2))  # NumPy's own error, with nothing read
 
-    def __contains__(self, value: Any) -> bool:
+    def __contains__(self, value: object) -> bool:
         return value in np.asarray(self)
 
     def __getattr__(self, name: str) -> Any:
@@ -127,7 +127,7 @@ class LazyArray(PreviewMixin):
             f"{self._view} is read-only. Change a copy (numpy.array(rows)), or swap a variable's data with set_value."
         )
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: Any) -> None:
         self._writable()[index] = value
 
     def copy(self, order: Any = "C") -> np.ndarray:
@@ -189,23 +189,23 @@ class BorrowedValue(LazyArray):
     def __iter__(self) -> Iterator[Any]:
         return map(_read_only, super().__iter__())
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> np.ndarray:
         values = super().__array__(dtype, copy)
         return values if copy or values.dtype != self.dtype else _read_only(values)
 
 
-def _read_only(values: Any) -> Any:
+def _read_only(values: object) -> Any:
     if isinstance(values, np.ndarray):
         values.flags.writeable = False
     return values
 
 
-def _for_writing(array: Any) -> Any:
+def _for_writing(array: object) -> Any:
     return array._writable() if isinstance(array, LazyArray) else array
 
 
 def _in_place(name: str) -> Any:
-    def operate(self: LazyArray, other: Any) -> LazyArray:
+    def operate(self: LazyArray, other: object) -> LazyArray:
         return NotImplemented if getattr(self._writable(), name)(other) is NotImplemented else self
 
     return operate

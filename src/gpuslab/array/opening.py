@@ -15,10 +15,10 @@ from gpuslab.sources.wrappers.unpacking import has_meaning, is_unpacked
 
 
 def open_view(
-    data: Any,
+    data: object,
     key: str | None = None,
     *,
-    dtype: Any = None,
+    dtype: object = None,
     borrow: bool = True,
     unpack: bool | str | None = None,
     **options: Any,
@@ -32,11 +32,11 @@ def open_view(
     return view if dtype is None else view.astype(dtype)
 
 
-def _is_open(data: Any) -> bool:
+def _is_open(data: object) -> bool:
     return isinstance(data, LazyArray) or (hasattr(data, "owner") and hasattr(data, "_view"))
 
 
-def _view_of(data: Any, chosen: Options, borrow: bool) -> View:
+def _view_of(data: object, chosen: Options, borrow: bool) -> View:
     if hasattr(data, "owner") and hasattr(data, "type"):  # a Theano variable
         if not hasattr(data, "get_value"):
             raise WrongTypeError(f"{data} is a symbolic expression, not data. Pass the dataset that it is made from.")

@@ -48,7 +48,7 @@ class PreviewMixin(ReprMixin):
         n: int | None = None,
         *,
         shape: Sequence[int] | None = None,
-        labels: Any = None,
+        labels: object = None,
         kind: str | None = None,
         seed: int = 0,
     ) -> Any:
@@ -64,7 +64,12 @@ class PreviewMixin(ReprMixin):
         return display("gallery").Gallery(self._view, n, shape, labels, kind).sample(seed)
 
     def browse(
-        self, n: int | None = None, *, shape: Sequence[int] | None = None, labels: Any = None, kind: str | None = None
+        self,
+        n: int | None = None,
+        *,
+        shape: Sequence[int] | None = None,
+        labels: object = None,
+        kind: str | None = None,
     ) -> Any:
         """A widget with a slider, which pages through the rows as `show` draws them."""
         return display("gallery").Gallery(self._view, n, shape, labels, kind).pager()

@@ -95,7 +95,7 @@ class PrivateCopy(LazyArray):
         self._latest_rows = (*self._latest_rows[-1:], _Row(index, weakref.ref(result))) if is_row else ()
         return result
 
-    def _indexed(self, index: Any) -> Any:
+    def _indexed(self, index: object) -> Any:
         entries = indexing.normalised(index, self.shape)
         if any(isinstance(entry, np.ndarray) for entry in entries):
             return indexing.read_indexed(self._view, entries)
@@ -112,7 +112,7 @@ class PrivateCopy(LazyArray):
             return indexing.read_indexed(self._view, entries)
         return self._as_ndarray(rows, tuple(entries), chosen.nbytes)
 
-    def _as_ndarray(self, rows: range, index: Any, nbytes: int) -> np.ndarray:
+    def _as_ndarray(self, rows: range, index: object, nbytes: int) -> np.ndarray:
         """A view that lies in these rows of the whole copy. Where it would take far more of them, read-only values."""
         shared, run = self._copied, range(min(rows[0], rows[-1]), max(rows[0], rows[-1]) + 1) if rows else range(0)
         is_compact = len(run) < 2 or len(run) * shared.row_bytes <= 2 * nbytes + _BLOCK_BYTES
@@ -125,7 +125,7 @@ class PrivateCopy(LazyArray):
         values.flags.writeable = False
         return values
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: Any, value: object) -> None:
         """Write. NumPy shuffles all but an ndarray by `a[i], a[j] = a[j], a[i]`, which on views would lose row i."""
         array, rows, displaced = self._writable(), self._latest_rows, self._displaced
         self._latest_rows, self._displaced = (), None
@@ -143,7 +143,7 @@ class PrivateCopy(LazyArray):
         for start in range(0, len(self), step):
             yield from np.asanyarray(self[start : start + step])
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> np.ndarray:
         if copy or (dtype is not None and dtype != self.dtype):
             return super().__array__(dtype)
         return self._as_ndarray(self._rows, ..., self.nbytes)
@@ -165,14 +165,14 @@ class PrivateCopy(LazyArray):
             return getattr(np.asarray(self), name)
         return super().__getattr__(name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in ("flat", "imag", "real"):
             setattr(self._writable(), name, value)
         else:
             object.__setattr__(self, name, value)
 
 
-def _read(value: Any) -> Any:
+def _read(value: object) -> Any:
     return np.asarray(value) if isinstance(value, LazyArray) else value
 
 

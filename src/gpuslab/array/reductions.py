@@ -106,7 +106,7 @@ class Description(NamedTuple):
         return as_html(self)
 
 
-def describe(view: View, axis: Any) -> Description:
+def describe(view: View, axis: object) -> Description:
     if view.dtype.kind == "c":
         raise WrongTypeError(f"{view} is complex, and has no least or largest value. Use mean() and std().")
     axes = _reduced_axes(view, axis)

@@ -54,7 +54,7 @@ class Sequences(ReprMixin):
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         try:
             places, lengths = self._places[index], self.lengths[index]
         except IndexError as error:
@@ -101,7 +101,7 @@ def sequences(
     return Sequences(InOneArray(view), *_extents(view.shape[0], lengths, offsets))
 
 
-def _from_list(items: list[np.ndarray], dtype: Any) -> Sequences:
+def _from_list(items: list[np.ndarray], dtype: object) -> Sequences:
     if not all(item.ndim and item.dtype.kind in "biufc" for item in items):
         raise WrongTypeError("Each item must be an array of numbers. For elements end to end, give lengths= too.")
     filled = [item for item in items if len(item)] or [np.empty(0)]
@@ -127,14 +127,14 @@ def _from_hdf5(source: Any, dtype: np.dtype, lengths: Any) -> Sequences:
     )
 
 
-def _vector(given: Any, name: str) -> np.ndarray:
+def _vector(given: object, name: str) -> np.ndarray:
     values = np.asarray(LazyArray(open_view(given)))
     if values.ndim != 1 or values.dtype.kind not in "iuf" or not ((values >= 0) & (values % 1 == 0)).all():
         raise ArgumentError(f"{name}= must be a vector of whole numbers from 0; it is {values.dtype} {values.shape}.")
     return values.astype(np.int64)
 
 
-def _extents(total: int, lengths: Any, offsets: Any) -> tuple[np.ndarray, np.ndarray]:
+def _extents(total: int, lengths: object, offsets: object) -> tuple[np.ndarray, np.ndarray]:
     """The first row and the length of each sequence."""
     if lengths is None and offsets is None:
         raise ArgumentError("Say where the sequences are in this array, with lengths= or offsets=.")

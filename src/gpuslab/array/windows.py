@@ -69,7 +69,7 @@ def windows(
     return LazyArray(View.whole(found).astype(dtype))
 
 
-def _is_array(item: Any) -> bool:
+def _is_array(item: object) -> bool:
     return isinstance(item, (list, tuple, range)) or bool(getattr(item, "ndim", len(getattr(item, "shape", ()) or ())))
 
 
@@ -80,7 +80,7 @@ def _whole_numbers(given: Any, name: str, least: int) -> list[int]:
     return numbers
 
 
-def _axes(axis: Any, count: int, view: View) -> list[int]:
+def _axes(axis: object, count: int, view: View) -> list[int]:
     rank = len(view.shape)
     given = list(range(count)) if axis is None else _whole_numbers(axis, "axis", -rank)
     if len(given) != count:
@@ -117,7 +117,9 @@ def _grid(lengths: np.ndarray, size: list[int], step: list[int], first: View) ->
     return grid
 
 
-def _checked_corners(at: Any, lengths: np.ndarray, size: list[int], views: Sequence[View], number: int) -> np.ndarray:
+def _checked_corners(
+    at: object, lengths: np.ndarray, size: list[int], views: Sequence[View], number: int
+) -> np.ndarray:
     wanted = f"at= must hold integers of shape (n, {len(size)})" + (", for each source" if len(views) > 1 else "")
     try:
         corners = np.asarray(LazyArray(open_view(at)) if is_path(at) else at)

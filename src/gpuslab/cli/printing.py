@@ -6,7 +6,6 @@ import dataclasses
 import json
 import re
 import sys
-from typing import Any
 
 import click
 
@@ -24,7 +23,7 @@ def show(report: object, as_json: bool) -> None:
     click.echo(json.dumps(_plain(report), indent=2) if as_json else text_of(report))
 
 
-def _plain(value: Any) -> object:
+def _plain(value: object) -> object:
     """The value as dicts and lists, without private attributes."""
     if dataclasses.is_dataclass(value) or hasattr(value, "_asdict"):
         value = vars(value) if dataclasses.is_dataclass(value) else value._asdict()

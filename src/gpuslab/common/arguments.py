@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import operator
 import types
-from typing import Any, Iterable, Sequence, TypeVar
+from typing import Iterable, Sequence, TypeVar
 
 from gpuslab.errors import ArgumentError, WrongTypeError
 
@@ -21,7 +21,7 @@ _MADE_BY = {
 }
 
 
-def whole_number(value: Any, name: str, least: int) -> int:
+def whole_number(value: object, name: str, least: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < least:
         raise ArgumentError(f"{name}={value!r} must be a whole number from {least}.")
     return operator.index(value)
@@ -42,7 +42,7 @@ def unnamed_in_errors(private: Class) -> Class:
     return private
 
 
-def kind_of(value: Any) -> str:
+def kind_of(value: object) -> str:
     """Its class for a message. Most of gpuslab's own are private, and users know them by what made them."""
     own = [kind.__name__ for kind in type(value).__mro__ if kind.__module__.startswith("gpuslab")]
     return next((f"result of gpuslab.{_MADE_BY[name]}" for name in own if name in _MADE_BY), type(value).__name__)

@@ -12,5 +12,5 @@ else:
     class cached_property(functools.cached_property):
         """Without the lock that all instances share. A fork would copy it from a worker, and the child would hang."""
 
-        def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        def __get__(self, instance: object, owner: type | None = None) -> Any:
             return self if instance is None else vars(instance).setdefault(self.attrname, self.func(instance))

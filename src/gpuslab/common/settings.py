@@ -31,7 +31,7 @@ def _parse_threads(count: Any, name: str) -> int:
     return int(count)
 
 
-def _parse_folder(folder: Any, name: str) -> str:
+def _parse_folder(folder: object, name: str) -> str:
     if not isinstance(folder, (str, os.PathLike)) or not os.fspath(folder) or "://" in os.fsdecode(folder):
         raise ArgumentError(f"{name}={folder!r} is not the path of a local folder. Give one such as '~/.cache/data'.")
     return os.path.abspath(os.path.expanduser(os.fsdecode(folder)))

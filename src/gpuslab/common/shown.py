@@ -10,11 +10,11 @@ def display(module: str) -> Any:
     return importlib.import_module(f"gpuslab.display.{module}")
 
 
-def as_html(value: Any) -> str:
+def as_html(value: object) -> str:
     return display("summaries").html_of(value)
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     return display("text").text_of(value)
 
 

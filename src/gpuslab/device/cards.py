@@ -155,7 +155,7 @@ def _all_cards() -> list[NvidiaCard]:
     return cards
 
 
-def _parts(whole: Any) -> list[Any]:
+def _parts(whole: object) -> list[Any]:
     """The handles of a card's MIG instances, or else its own."""
     mode = _asked(pynvml.nvmlDeviceGetMigMode, whole)
     if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
@@ -164,7 +164,7 @@ def _parts(whole: Any) -> list[Any]:
     return list(filter(None, (_asked(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, whole, slot) for slot in slots)))
 
 
-def _card(index: int, whole: Any, part: Any) -> NvidiaCard:
+def _card(index: int, whole: object, part: object) -> NvidiaCard:
     memory = _asked(pynvml.nvmlDeviceGetMemoryInfo, part)
     computing = _asked(pynvml.nvmlDeviceGetComputeRunningProcesses, part) or []
     mode = _asked(pynvml.nvmlDeviceGetComputeMode, whole)

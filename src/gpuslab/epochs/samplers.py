@@ -38,8 +38,8 @@ def choose_sampler(
     drop_last: bool,
     shard: tuple[int, int] | str | None,
     equal_shards: bool,
-    rows: Any,
-    weights: Any,
+    rows: object,
+    weights: object,
     storage_options: Mapping[str, Any] | None,
     epoch_size: int | None,
     batch_size: int | None,
@@ -97,7 +97,7 @@ def _with_a_batch(sampler: Sampler) -> Sampler:
     return sampler
 
 
-def _checked_shard(shard: Any) -> tuple[int, int]:
+def _checked_shard(shard: object) -> tuple[int, int]:
     if shard is None:
         return 0, 1
     if isinstance(shard, str) and shard == "auto":
@@ -110,7 +110,7 @@ def _checked_shard(shard: Any) -> tuple[int, int]:
     return rank, world
 
 
-def _checked_subset(rows: Any, n_rows: int, sort: bool) -> np.ndarray:
+def _checked_subset(rows: object, n_rows: int, sort: bool) -> np.ndarray:
     index = np.asarray(range(n_rows)[rows] if isinstance(rows, slice) else rows)
     if index.ndim != 1 or (index.size and index.dtype.kind not in "biu"):
         raise ArgumentError(f"rows= must be a vector of row numbers or of bools, not {index.dtype} {index.shape}.")
@@ -121,7 +121,7 @@ def _checked_subset(rows: Any, n_rows: int, sort: bool) -> np.ndarray:
     return np.sort(checked(index, n_rows)) if sort else checked(index, n_rows).copy()
 
 
-def _checked_weights(given: Any, n_rows: int, storage_options: Mapping[str, Any] | None) -> np.ndarray:
+def _checked_weights(given: object, n_rows: int, storage_options: Mapping[str, Any] | None) -> np.ndarray:
     """A finite number from 0 for each row."""
     stored = _opened(given, storage_options)
     if stored.shape != (n_rows,) or stored.dtype.kind not in "biuf":
@@ -138,7 +138,7 @@ def _checked_weights(given: Any, n_rows: int, storage_options: Mapping[str, Any]
     return weights
 
 
-def _opened(given: Any, storage_options: Mapping[str, Any] | None) -> LazyArray | np.ndarray:
+def _opened(given: object, storage_options: Mapping[str, Any] | None) -> LazyArray | np.ndarray:
     if type(given) is np.ndarray:
         return given
     if isinstance(given, (list, tuple, range)) and all(isinstance(each, numbers.Real) for each in given):
@@ -152,7 +152,7 @@ def _opened(given: Any, storage_options: Mapping[str, Any] | None) -> LazyArray 
         raise ArgumentError(f"weights= must be a vector of numbers, or a file that holds one. {error}") from error
 
 
-def _draws(n_rows: int, subset: np.ndarray | None, weights: np.ndarray | None, epoch_size: Any) -> Draws | None:
+def _draws(n_rows: int, subset: np.ndarray | None, weights: np.ndarray | None, epoch_size: object) -> Draws | None:
     """The epochs' draws, or None where an epoch is one pass."""
     n_candidates = n_rows if subset is None else len(subset)
     size = n_candidates if epoch_size is None else whole_number(epoch_size, "epoch_size", 1)

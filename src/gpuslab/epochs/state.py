@@ -61,7 +61,7 @@ def saved(
 
 
 def restored(
-    state: Any, sampler: Sampler, settings: dict[str, Any], columns: Sequence[Column]
+    state: object, sampler: Sampler, settings: dict[str, Any], columns: Sequence[Column]
 ) -> tuple[Sampler, Position]:
     """Where `state` goes on. `settings` must match; shuffle sizes not among them are the state's."""
     if not isinstance(state, Mapping) or "version" not in state:

@@ -36,7 +36,9 @@ class Snippet(theano.Op):
         return (1,)
 
 
-def c_thunk(support_code: str, code: str, argument: Any, cell: list[Any], is_computed: list[bool] | None = None) -> Any:
+def c_thunk(
+    support_code: str, code: str, argument: object, cell: list[Any], is_computed: list[bool] | None = None
+) -> Any:
     """A thunk that runs a snippet on `argument` and puts the result in `cell`. Theano's machine calls it from C."""
     given, result = generic(), generic()
     node = theano.Apply(Snippet(support_code, code), [given], [result])

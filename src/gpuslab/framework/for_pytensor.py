@@ -50,7 +50,7 @@ def gpu_has_started() -> bool:
     return False
 
 
-def shared_on_host(array: Any, name: str) -> Any:
+def shared_on_host(array: object, name: str) -> Any:
     return shared(array, name=name, borrow=True)
 
 
@@ -65,7 +65,7 @@ def precede_shared(take: Callable[..., Any]) -> None:
     ordinary = core.compile.sharedvalue.shared_constructor
 
     @functools.wraps(ordinary)  # with its `register`; one of those would lose to a later one for the same class
-    def constructor(value: Any, **options: Any) -> Any:
+    def constructor(value: object, **options: Any) -> Any:
         variable = take(value, **options)
         return ordinary(value, **options) if variable is None else variable
 

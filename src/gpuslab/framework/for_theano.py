@@ -53,19 +53,19 @@ def gpu_has_started() -> bool:
     return gpuarray is not None and gpuarray.gpuarray_shared_constructor in core.compile.shared.constructors
 
 
-def shared_on_host(array: Any, name: str) -> Any:
+def shared_on_host(array: object, name: str) -> Any:
     variable = shared(array, name=name, borrow=True, target="cpu")
     variable.tag.target = "cpu"  # or the optimizer uploads all of it in each call
     return variable
 
 
-def uploaded(array: Any) -> Any:
+def uploaded(array: object) -> Any:
     """A copy on the default card, made as Theano makes it."""
     return core.gpuarray.pygpu.array(array, context=core.gpuarray.get_context(None))
 
 
 def register_shared(kind: type, convert: Callable[..., Any]) -> None:
-    def constructor(value: Any, **options: Any) -> Any:
+    def constructor(value: object, **options: Any) -> Any:
         if not isinstance(value, kind):
             raise TypeError(f"not a {kind.__name__}")  # Theano then tries its next constructor
         return convert(value, **options)
@@ -76,7 +76,7 @@ def register_shared(kind: type, convert: Callable[..., Any]) -> None:
 def precede_shared(take: Callable[..., Any]) -> None:
     """Offer each value of `shared` to `take` first, which gives a variable or None."""
 
-    def constructor(value: Any, **options: Any) -> Any:
+    def constructor(value: object, **options: Any) -> Any:
         if (variable := take(value, **options)) is None:
             raise TypeError("not taken")
         return variable
@@ -84,7 +84,7 @@ def precede_shared(take: Callable[..., Any]) -> None:
     class Constructors(list):
         """The last is tried first, and a GPU that starts later appends its own."""
 
-        def append(self, other: Any) -> None:
+        def append(self, other: object) -> None:
             self.insert(self.index(constructor) if constructor in self else len(self), other)
 
     shared.constructors = Constructors(shared.constructors)

@@ -142,7 +142,7 @@ def inferred_shapes(node: fw.Apply, input_shapes: Sequence[Any]) -> list[list[An
     given = [length for shape in input_shapes for length in shape or ()]
     arrays = {*node.outputs, *(x for x in node.inputs if getattr(x, "ndim", 0) and x.dtype.startswith("float"))}
 
-    def told(length: Any) -> Any:
+    def told(length: object) -> Any:
         length = fw.T.as_tensor_variable(length)
         ends = {*given, *node.inputs, *node.outputs}
         used = {

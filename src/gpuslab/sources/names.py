@@ -10,7 +10,7 @@ from typing import Any, Iterable
 from gpuslab.errors import MissingFileError
 
 
-def is_path(data: Any) -> bool:
+def is_path(data: object) -> bool:
     return isinstance(data, (str, bytes, os.PathLike))
 
 

@@ -41,12 +41,12 @@ def public_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def may_hold_secrets(array: Any) -> bool:
+def may_hold_secrets(array: object) -> bool:
     """Whether the pickle of another library's array would have an fsspec client's credentials, or a signed URL."""
     found = []
 
     class Scanner(pickle.Pickler):
-        def persistent_id(self, part: Any) -> int | None:
+        def persistent_id(self, part: object) -> int | None:
             if isinstance(part, sys.modules["fsspec"].AbstractFileSystem):
                 options = {name: value for name, value in part.storage_options.items() if value}
                 found.append(public_options(options) != options)

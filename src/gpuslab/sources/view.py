@@ -138,7 +138,7 @@ class View:
                 raise RowIndexError(f"index {entry} is out of bounds for axis {number} with size {len(axes[axis])}")
         return dataclasses.replace(self, axes=tuple(axes), dropped=frozenset(dropped))
 
-    def astype(self, dtype: Any) -> View:
+    def astype(self, dtype: object) -> View:
         earlier = self.casts[:-1] if _is_exact(self._before_last_cast, self.dtype) else self.casts
         return dataclasses.replace(self, casts=(*earlier, numeric_dtype(dtype)))
 

@@ -22,7 +22,7 @@ class DatasetContainer(fw.Container):
         return value_of(self.dataset, borrow=True)
 
     @value.setter
-    def value(self, new_value: Any) -> None:
+    def value(self, new_value: object) -> None:
         assign(self.dataset, self.type, new_value, borrow=True)
 
     data = value

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
@@ -22,7 +21,7 @@ class SharedOptions:
     on_host: bool = False
     exemption: str | None = None  # where gpuslab.auto made the variable: the setting that would have kept it from that
 
-    def require_castable(self, value: Any, view: View, dtype: str) -> None:
+    def require_castable(self, value: object, view: View, dtype: str) -> None:
         """As Theano's `TensorType.filter` does. `view` is `value`, opened."""
         is_listed = isinstance(value, (list, tuple, range)) and view.location is None
         if self.strict and (is_listed or view.dtype != dtype):

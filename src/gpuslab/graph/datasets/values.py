@@ -41,7 +41,7 @@ def value_of(dataset: Dataset, borrow: bool) -> Any:
     return private
 
 
-def assign(dataset: Dataset, kind: Any, value: Any, borrow: bool) -> None:
+def assign(dataset: Dataset, kind: Any, value: object, borrow: bool) -> None:
     """Gives the dataset of a variable of the type `kind` other data."""
     manners = dataset.manners
     view = open_view(value, borrow=borrow or bool(manners.exemption))

@@ -61,7 +61,7 @@ def max_batch_size(fn: Any, *examples: Any, memory: Size | None = None) -> int:
     return largest_with(lambda rows: fits(at(rows)), 1, _LARGEST_BATCH)
 
 
-def reserve(room: Any, *examples: Any) -> None:
+def reserve(room: object, *examples: Any) -> None:
     """Keep the slabs out of the device memory that a function needs. Of several reservations the largest counts.
 
     Args:
@@ -111,7 +111,7 @@ def estimate_with_rows(fn: Any, examples: Sequence[Any], rows: int) -> Estimate:
     return estimate_call(fn, [_with_rows(example, rows, is_marked) for example in examples], rows)
 
 
-def _with_rows(example: Any, rows: int, is_marked: bool) -> Any:
+def _with_rows(example: object, rows: int, is_marked: bool) -> Any:
     if is_marked:
         return tuple(rows if n is None else n for n in example) if isinstance(example, tuple) else example
     shape = example if isinstance(example, tuple) else _shape_of(example)
@@ -139,7 +139,7 @@ def estimate_call(fn: Any, examples: Sequence[Any], rows: int | None = None, len
     return estimate_graph(graph, order, values, getattr(fn.fn, "allow_gc", True), rows, lengths)
 
 
-def _checked(variable: theano.Variable, example: Any) -> Any:
+def _checked(variable: theano.Variable, example: object) -> Any:
     shape = example if isinstance(example, tuple) else _shape_of(example)
     if len(shape) != variable.ndim or not all(isinstance(n, (int, np.integer)) and n >= 0 for n in shape):
         raise ArgumentError(f"The input {variable} has {variable.ndim} dimensions, so {shape} can't be its shape.")

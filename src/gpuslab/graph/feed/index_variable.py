@@ -18,7 +18,7 @@ def index_variable() -> fw.TensorVariable:
 
 
 @stable_name
-def filter_index(value: Any, strict: bool = False, allow_downcast: bool | None = None) -> Any:
+def filter_index(value: object, strict: bool = False, allow_downcast: bool | None = None) -> Any:
     if type(value) is int and not strict:
         return np.array(value, np.int64)
     return fw.T.lscalar.filter(value, strict, allow_downcast)

@@ -84,5 +84,5 @@ class PieceSize:
         return sum(known.nbytes(output) or 0 for output in outputs if getattr(output, "ndim", 0))
 
 
-def _shape_of(value: Any) -> Any:
+def _shape_of(value: object) -> Any:
     return value if isinstance(value, tuple) else getattr(value, "shape", None)

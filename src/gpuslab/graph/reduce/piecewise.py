@@ -124,7 +124,7 @@ def _as_type(value: Any, kind: Any) -> Any:
     return value if is_on_device else kind.filter(np.asarray(value).astype(kind.dtype, copy=False))
 
 
-def _scalar(number: Any) -> np.ndarray:
+def _scalar(number: object) -> np.ndarray:
     return np.array(number, np.int64)
 
 

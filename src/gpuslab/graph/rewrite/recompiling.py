@@ -86,7 +86,7 @@ def _swapping_datasets(ordinary_copy: Callable[..., Any]) -> Callable[..., Any]:
         swap: Mapping[Any, Any] | None = None,
         delete_updates: bool = False,
         name: str | None = None,
-        profile: Any = None,
+        profile: object = None,
     ) -> Any:
         variables, pairs = [spec.variable for spec in function.maker.inputs], swap or {}
         swaps_a_dataset = any(map(dataset_of, [*pairs, *pairs.values()]))

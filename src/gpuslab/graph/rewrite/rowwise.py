@@ -206,7 +206,7 @@ def _arange(node: fw.Apply) -> list[Split]:
     )
 
 
-def _is_all(entry: Any) -> bool:
+def _is_all(entry: object) -> bool:
     return isinstance(entry, slice) and entry.start is None and entry.stop is None and entry.step is None
 
 

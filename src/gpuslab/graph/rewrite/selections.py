@@ -94,7 +94,7 @@ def _advanced(op: fw.Op, entries: Sequence[Any], axis: int) -> Selection | None:
     return Selection((Step.of(chosen),), finish_with(positions), None)
 
 
-def _is_basic(entry: Any) -> bool:
+def _is_basic(entry: object) -> bool:
     return isinstance(entry, slice) or (getattr(entry, "ndim", None) == 0 and not _is_mask(entry))
 
 

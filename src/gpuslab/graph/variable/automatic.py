@@ -55,7 +55,7 @@ def _take(value: Any, **options: Any) -> Any:
     return variable
 
 
-def _take_later(variable: Any, value: Any, borrow: bool) -> bool:
+def _take_later(variable: Any, value: object, borrow: bool) -> bool:
     """Pages a variable that `set_value` gives a large array, unless a function needs the variable whole."""
     from gpuslab.graph.datasets.containers import dataset_of, hold_array
     from gpuslab.graph.rewrite.recompiling import compile_in_place, functions_on
@@ -85,7 +85,7 @@ def _take_later(variable: Any, value: Any, borrow: bool) -> bool:
     return True
 
 
-def _page(variable: Any, value: Any, borrow: bool, allow_downcast: bool | None) -> None:
+def _page(variable: Any, value: object, borrow: bool, allow_downcast: bool | None) -> None:
     # Not at the top, since the import of those modules may be what imports Theano, and so this module.
     from gpuslab.graph.datasets.dataset import Dataset
     from gpuslab.graph.datasets.values import assign, empty_array
@@ -99,7 +99,7 @@ def _page(variable: Any, value: Any, borrow: bool, allow_downcast: bool | None) 
     page(variable, dataset)
 
 
-def _announce(variable: Any, value: Any, caller: FrameType) -> None:
+def _announce(variable: Any, value: object, caller: FrameType) -> None:
     name = f"{variable.name!r}, " if variable.name else ""
     place = f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
     print(f"gpuslab.auto: paging {name}{open_view(value)}, from {place}", file=sys.stderr)

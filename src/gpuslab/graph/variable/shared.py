@@ -88,7 +88,7 @@ class DatasetMethods(PreviewMixin):
             return self.type.filter(LazyArray(self._view).copy() if is_whole else first_rows(self._dataset))
         return value_of(self._dataset, borrow)
 
-    def set_value(self, new_value: Any = None, borrow: bool = False, *, value: Any = None) -> None:
+    def set_value(self, new_value: object = None, borrow: bool = False, *, value: object = None) -> None:
         """Swap the data, also under compiled functions, for anything that `load` takes.
 
         As in Theano, an ndarray in RAM is copied unless `borrow` is true. The rank and dtype stay: data that would
@@ -101,12 +101,12 @@ class DatasetMethods(PreviewMixin):
         else:
             assign(self._dataset, self.type, given, borrow)
 
-    def eval(self, inputs_to_values: Any = None, **options: Any) -> Any:
+    def eval(self, inputs_to_values: object = None, **options: Any) -> Any:
         if inputs_to_values or self._dataset is None:
             return self._ordinary.eval(inputs_to_values, **options)
         return self.get_value()
 
-    def __getitem__(self, index: Any) -> fw.TensorVariable:
+    def __getitem__(self, index: object) -> fw.TensorVariable:
         if self._dataset is None:
             return self._ordinary.__getitem__(index)
         entries = index if isinstance(index, tuple) else (index,)
@@ -120,7 +120,7 @@ class DatasetMethods(PreviewMixin):
             return self[first][within_batch]  # Theano would add the axis first, to the whole array
         return with_true_test_values(lambda: self._ordinary.__getitem__(index), self, list(_leaves(index)))
 
-    def take(self, indices: Any, axis: int | None = None, mode: str = "raise") -> fw.TensorVariable:
+    def take(self, indices: object, axis: int | None = None, mode: str = "raise") -> fw.TensorVariable:
         take = functools.partial(self._ordinary.take, indices, axis, mode)
         return with_true_test_values(take, self, list(_leaves(indices))) if self._dataset else take()
 
@@ -158,7 +158,7 @@ def _mixed(methods: Any, ordinary_class: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=None)
-def _paged_class(ordinary_class: Any) -> Any:
+def _paged_class(ordinary_class: object) -> Any:
     return _mixed(SharedDataset, ordinary_class)
 
 
@@ -212,7 +212,7 @@ class DatasetVariable(_mixed(DatasetMethods, fw.TensorVariable)):  # type: ignor
             page(self, dataset)
 
 
-def _leaves(index: Any) -> Iterator[Any]:
+def _leaves(index: object) -> Iterator[Any]:
     if isinstance(index, (tuple, list, slice)):
         for part in (index.start, index.stop, index.step) if isinstance(index, slice) else index:
             yield from _leaves(part)

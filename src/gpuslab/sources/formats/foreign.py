@@ -82,7 +82,7 @@ class ForeignSource(SliceableSource):
         """None, since the array's own library applies its attributes."""
         return Details()
 
-    def _unmasked(self, values: Any) -> np.ndarray:
+    def _unmasked(self, values: object) -> np.ndarray:
         """What is stored."""
         return np.asarray(values)
 

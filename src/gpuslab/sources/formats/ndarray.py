@@ -147,7 +147,7 @@ def _aliases_of(array: Any) -> list[np.ndarray]:
     return found
 
 
-def _mapping_under(array: Any) -> np.memmap | None:
+def _mapping_under(array: object) -> np.memmap | None:
     """The memmap that `array` is a view of. Only that one's `offset` is right: its slices inherit it unchanged."""
     while isinstance(array, np.ndarray):
         if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):

@@ -102,7 +102,7 @@ class SparseMatrix(Derived):
     def damaged(self, reason: str) -> UnreadableError:
         return UnreadableError(f"{self.name} is a damaged sparse matrix: {reason}. Save it again.")
 
-    def _checked_shape(self, shape: Any) -> tuple[int, ...]:
+    def _checked_shape(self, shape: object) -> tuple[int, ...]:
         lengths = np.asarray(shape)
         is_numbers = lengths.ndim == 1 and lengths.dtype.kind in "iuf"
         if not (is_numbers and all(0 <= length < 2**63 and length % 1 == 0 for length in lengths.tolist())):
@@ -165,7 +165,7 @@ def is_sparse(source: Source) -> bool:
     return getattr(source, "nnz", None) is not None
 
 
-def is_scipy_sparse(data: Any) -> bool:
+def is_scipy_sparse(data: object) -> bool:
     """Without the import: a value can't come from a library that nobody imported."""
     return "scipy.sparse" in sys.modules and bool(sys.modules["scipy.sparse"].issparse(data))
 

@@ -50,7 +50,7 @@ class _Netcdf4Variable:
         self._has_meaning = bool(set(ATTRIBUTES).intersection(variable.ncattrs()))
         self._gives_floats = unpack is True or (unpack == WHERE_PACKED and self._has_meaning)
 
-    def __getitem__(self, index: Any) -> np.ndarray:
+    def __getitem__(self, index: object) -> np.ndarray:
         is_on = all(getattr(self._variable, switch, True) for switch in ("mask", "scale"))  # an MFDataset's lacks them
         if not is_on and (self._has_meaning or self._gives_floats):
             raise ArgumentError(

@@ -64,7 +64,7 @@ def files_and_keys(names: Any, key: str | None) -> tuple[list[str], set[str | No
     return paths, {own_key for _, own_key in resolved}
 
 
-def _open_named(names: Any, options: Options) -> tuple[Opened, Location]:
+def _open_named(names: object, options: Options) -> tuple[Opened, Location]:
     paths, keys = files_and_keys(names, options.key)
     if keys != {None}:
         if len(keys) > 1 or options.key is not None:
@@ -157,7 +157,7 @@ def _arranged(opened: Opened, options: Options) -> Opened:
     return opened._replace(source=unpacked(source, options.unpack))
 
 
-def _adopt(data: Any, options: Options) -> tuple[Opened, str | None]:
+def _adopt(data: object, options: Options) -> tuple[Opened, str | None]:
     """With the path, if the array is a stored one."""
     is_hdf5 = _is_instance(data, "h5py", "Dataset") or _is_instance(data, "h5py", "Group")
     options.refuse(_FOR_FILES.replace("split", "" if is_hdf5 else "split"), f"This {kind_of(data)} is an array")
@@ -184,7 +184,7 @@ def _adopt(data: Any, options: Options) -> tuple[Opened, str | None]:
     raise WrongTypeError(f"A {kind_of(data)} can't be read. Pass an array, or the path of a file of arrays.")
 
 
-def refuse_masks(data: Any, is_item: bool = False) -> None:
+def refuse_masks(data: object, is_item: bool = False) -> None:
     """netCDF4 gives masked arrays also where nothing is masked, and a list of those loses nothing."""
     if isinstance(data, np.ma.MaskedArray) and (not is_item or np.ma.is_masked(data)):
         raise WrongTypeError("A masked array would lose its mask. Pass array.filled(value).")
@@ -193,11 +193,11 @@ def refuse_masks(data: Any, is_item: bool = False) -> None:
             refuse_masks(item, is_item=True)
 
 
-def is_stored_array(value: Any) -> bool:
+def is_stored_array(value: object) -> bool:
     return _is_instance(value, "h5py", "Dataset") or _is_instance(value, "zarr", "Array")
 
 
-def _is_instance(value: Any, module: str, class_name: str) -> bool:
+def _is_instance(value: object, module: str, class_name: str) -> bool:
     """`isinstance` without the import: a value can't come from a library that nobody imported."""
     return isinstance(value, getattr(sys.modules.get(module), class_name, ()))
 

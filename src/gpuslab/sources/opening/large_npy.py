@@ -22,7 +22,7 @@ _mapped: weakref.WeakKeyDictionary[mmap.mmap, str] = weakref.WeakKeyDictionary()
 
 def mapping_large_files(ordinary_load: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(ordinary_load)
-    def load(file: Any, mmap_mode: str | None = None, *arguments: Any, **options: Any) -> Any:
+    def load(file: object, mmap_mode: str | None = None, *arguments: Any, **options: Any) -> Any:
         if mmap_mode is None and _is_too_large(file):
             try:
                 header = ordinary_load(file, "r", *arguments, **options)
@@ -39,7 +39,7 @@ def sparing_mapped_files(ordinary_save: Callable[..., None]) -> Callable[..., No
     """`numpy.save` empties its file first, and with it an array that maps the file. So that file is replaced."""
 
     @functools.wraps(ordinary_save)
-    def save(file: Any, *arguments: Any, **options: Any) -> None:
+    def save(file: object, *arguments: Any, **options: Any) -> None:
         path = os.fsdecode(file) if isinstance(file, (str, os.PathLike)) else ""
         path = os.path.realpath(path if path.endswith(".npy") else f"{path}.npy")
         if path not in _mapped.values():
@@ -56,7 +56,7 @@ def sparing_mapped_files(ordinary_save: Callable[..., None]) -> Callable[..., No
     return save
 
 
-def _is_too_large(file: Any) -> bool:
+def _is_too_large(file: object) -> bool:
     from gpuslab.common.ram import available_ram
 
     if not isinstance(file, (str, os.PathLike)) or not os.path.isfile(file) or os.path.getsize(file) <= available_ram():

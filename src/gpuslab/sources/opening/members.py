@@ -135,7 +135,7 @@ def _is_pickled_text(stream: IO[bytes]) -> bool:
     return [next(others, None) for _ in range(3)] == ["TUPLE", "BUILD", "STOP"]
 
 
-def open_strings(name: Any) -> Sequence[Any]:
+def open_strings(name: object) -> Sequence[Any]:
     """The entries of a vector of text in npy, npz or HDF5, or the lines of a text file."""
     path, key = resolve(name)
     if not isinstance(path, str):

@@ -24,7 +24,7 @@ from gpuslab.sources.wrappers.composite import Composite, Picked
 from gpuslab.sources.wrappers.shard_check import ShardCheck
 
 
-def view_of(data: Any, options: Options) -> View:
+def view_of(data: object, options: Options) -> View:
     """The view of all of an array or a file, or of the rows of its split."""
     (source, _, rows), location = open_source(data, options)
     if source.dtype.names:

@@ -85,7 +85,7 @@ def meaning_of(details: Details, dtype: np.dtype, with_default_fill: bool = Fals
         if value != neutral
     }
 
-    def as_values(numbers: Any) -> list[Any]:
+    def as_values(numbers: object) -> list[Any]:
         found = (_as_value(number, meant, is_retyped) for number in numbers_in(numbers))
         return [value for value in found if value is not None]
 
@@ -173,7 +173,7 @@ def _are_ambiguous(limits: list[Any], dtype: np.dtype, packing: Mapping[str, Any
     return all(least <= at <= most for at in given)
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     return plain_text(value).strip()
 
 

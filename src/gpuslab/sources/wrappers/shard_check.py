@@ -83,7 +83,7 @@ def _listed(attribute: Any) -> list[Any]:
     return [part for entry in entries for part in (plain_text(entry).split() if _is_text(entry) else [entry])]
 
 
-def _is_text(value: Any) -> bool:
+def _is_text(value: object) -> bool:
     return isinstance(value, (bytes, str))
 
 

@@ -145,7 +145,12 @@ class Output:
             self.container = _container(self.format)(self._new)
 
     def add(
-        self, key: str, row_shape: tuple[int, ...], dtype: np.dtype, n_rows: int | None = None, fill_value: Any = None
+        self,
+        key: str,
+        row_shape: tuple[int, ...],
+        dtype: np.dtype,
+        n_rows: int | None = None,
+        fill_value: object = None,
     ) -> Appender:
         if self.format == "npz":
             raise ArgumentError("Only a converted sparse matrix is written to .npz. Write rows to .npy, .h5 or .zarr.")

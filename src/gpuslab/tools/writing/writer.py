@@ -103,7 +103,7 @@ class Writer:
     def __len__(self) -> int:
         return self._appenders[0].n_rows
 
-    def append(self, rows: Any = None, *more: Any, **named: Any) -> None:
+    def append(self, rows: object = None, *more: Any, **named: Any) -> None:
         """One row, or an array of rows. A value that the dtype can't hold is an error.
 
         Several arrays take as many rows each: in order, by name, or as a dict.
@@ -149,7 +149,7 @@ class Writer:
     def _name(self, array: _Array) -> str:
         return str(self._output.path) + (f":/{array.key}" if len(self._arrays) > 1 else "")
 
-    def _as_rows(self, rows: Any, array: _Array) -> np.ndarray:
+    def _as_rows(self, rows: object, array: _Array) -> np.ndarray:
         if np.ma.is_masked(rows):
             raise WrongTypeError("These rows would lose their mask. Pass rows.filled(value).")
         values = np.asarray(rows)
@@ -161,7 +161,7 @@ class Writer:
             )
         return values
 
-    def _checked(self, rows: Any, array: _Array) -> np.ndarray:
+    def _checked(self, rows: object, array: _Array) -> np.ndarray:
         values, first = self._as_rows(rows, array), len(self)
         if np.can_cast(values.dtype, array.dtype):
             return values

@@ -14,7 +14,7 @@ from isal import isal_zlib
 from gpuslab.tools.writing.sink import Layout, Sink
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     if isinstance(value, bytes):
         return value.decode()
     if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.names and value.dtype.char not in "gG":
@@ -22,7 +22,7 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"JSON has no {type(value).__name__}")
 
 
-def _fill(value: Any) -> Any:
+def _fill(value: object) -> Any:
     if isinstance(value, complex):
         return [_fill(value.real), _fill(value.imag)]
     return json.dumps(value) if isinstance(value, float) and not np.isfinite(value) else value

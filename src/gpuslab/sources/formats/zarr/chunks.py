@@ -47,7 +47,7 @@ class Plain(NamedTuple):
     def stored_size(self) -> Size:
         return Size(math.prod(self.shape) * self.dtype.itemsize)
 
-    def values(self, data: Any, required: Sequence[int] | None) -> np.ndarray:
+    def values(self, data: object, required: Sequence[int] | None) -> np.ndarray:
         stored = as_bytes(data)
         try:
             return stored.view(self.dtype).reshape(self.shape)
@@ -98,7 +98,7 @@ class Shard(NamedTuple):
     def stored_size(self) -> Size:
         return Size(math.prod(self.table.counts) * self.inner.stored_size.nbytes + self.table.nbytes, False)
 
-    def values(self, data: Any, required: Sequence[int] | None) -> np.ndarray:
+    def values(self, data: object, required: Sequence[int] | None) -> np.ndarray:
         stored, table, chunk = as_bytes(data), self.table, self.inner.shape
         entries = table.decoder.decode(stored[table.start_in(len(stored)) :][: table.nbytes])
         values = np.empty([count * length for count, length in zip(table.counts, chunk)], self.dtype)

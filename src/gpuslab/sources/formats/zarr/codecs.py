@@ -47,7 +47,7 @@ class Codec(NamedTuple):
     dtype: np.dtype | None = None  # a filter's; both are None for bytes
     stored_dtype: np.dtype | None = None
 
-    def undo(self, data: Any, out: np.ndarray | None = None) -> Any:
+    def undo(self, data: object, out: np.ndarray | None = None) -> Any:
         """`out` has the exact size, and is returned if it was filled."""
         decoded = self.decode(data, self.size, out)
         if decoded is not out:
@@ -74,7 +74,7 @@ def codec_for(name: str, configuration: dict[str, Any], size: Size, dtype: np.dt
         return Codec(lambda data, size, out: data, size, size, dtype, dtype)
     codec = numcodecs.get_codec({**configuration, "id": name})
 
-    def decode(data: Any, size: Size, out: np.ndarray | None) -> Any:
+    def decode(data: object, size: Size, out: np.ndarray | None) -> Any:
         decoded = codec.decode(data)
         return decoded if isinstance(decoded, bytes) else numcodecs.compat.ensure_ndarray(decoded)
 

@@ -40,11 +40,11 @@ class Size(NamedTuple):
         return ValueError(f"a chunk holds more than the {self.most:,} bytes that belong in it, so it is damaged")
 
 
-def as_bytes(data: Any) -> np.ndarray:
+def as_bytes(data: object) -> np.ndarray:
     return np.frombuffer(data, np.uint8) if isinstance(data, bytes) else ensure_contiguous_ndarray(data).view(np.uint8)
 
 
-def unblosc(data: Any, size: Size, out: np.ndarray | None) -> Any:
+def unblosc(data: object, size: Size, out: np.ndarray | None) -> Any:
     stored = as_bytes(data)
     # Blosc trusts its header, and would read past a truncated chunk.
     if len(stored) < 16 or int.from_bytes(stored.data[12:16], "little") > len(stored):
@@ -53,12 +53,12 @@ def unblosc(data: Any, size: Size, out: np.ndarray | None) -> Any:
     return numcodecs.blosc.decompress(stored, out if claimed == size.nbytes else None)
 
 
-def unlz4(data: Any, size: Size, out: np.ndarray | None) -> Any:
+def unlz4(data: object, size: Size, out: np.ndarray | None) -> Any:
     size.require_room(claimed := int.from_bytes(as_bytes(data).data[:4], "little"))
     return numcodecs.lz4.decompress(data, out if claimed == size.nbytes else None)
 
 
-def unzstd(data: Any, size: Size, out: np.ndarray | None) -> Any:
+def unzstd(data: object, size: Size, out: np.ndarray | None) -> Any:
     """Any number of frames, which may be skippable or leave their size out."""
     stored, target = as_bytes(data), np.empty(size.most, np.uint8) if out is None else out
     if zstd_frame_bytes(bytes(stored.data[:18])) == target.nbytes:
@@ -82,7 +82,7 @@ def _zstd_library() -> ctypes.CDLL:
     return library
 
 
-def unzlib(data: Any, size: Size, out: np.ndarray | None) -> bytes:
+def unzlib(data: object, size: Size, out: np.ndarray | None) -> bytes:
     """One stream. What follows it is left, as zlib leaves it."""
     stream = isal_zlib.decompressobj()
     decoded = stream.decompress(data, size.most + 1)
@@ -92,7 +92,7 @@ def unzlib(data: Any, size: Size, out: np.ndarray | None) -> bytes:
     return decoded
 
 
-def unstream(new_stream: Callable[[], Any], data: Any, size: Size, out: np.ndarray | None) -> bytes:
+def unstream(new_stream: Callable[[], Any], data: object, size: Size, out: np.ndarray | None) -> bytes:
     """gzip, bzip2 or LZMA: streams one after another, perhaps with zeros between them."""
     stored, parts, nbytes = as_bytes(data).data, [], 0
     step = len(stored)

@@ -49,7 +49,7 @@ def name_of(extension: Any) -> str:
     return extension if isinstance(extension, str) else extension["name"]
 
 
-def named(extension: Any, known: dict[str, list[str]], point: str) -> tuple[str, dict[str, Any]]:
+def named(extension: object, known: dict[str, list[str]], point: str) -> tuple[str, dict[str, Any]]:
     """The name and configuration of an extension that can't be ignored."""
     name = name_of(extension)
     if name not in known:
@@ -75,7 +75,7 @@ def _configuration(extension: Any) -> dict[str, Any]:
     return {**(extension.get("configuration") or {})}
 
 
-def _may_be_ignored(value: Any) -> bool:
+def _may_be_ignored(value: object) -> bool:
     return isinstance(value, dict) and value.get("must_understand") is False
 
 
