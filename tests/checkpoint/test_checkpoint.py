@@ -368,7 +368,7 @@ def test_run_resumes_a_job_with_a_smaller_slab(tmp_path, unbroken):
     program = """
         import json, os, sys, gpuslab
         from tests.checkpoint.test_checkpoint import Run
-        from tests.diagnosis.test_diagnosis import ALLOC
+        from tests.support.failure_logs import ALLOC
         gpuslab.configure(memory="1MiB")
         run = Run(sys.argv[1], every_steps=4)
         is_first = not run.checkpoint.restore()

@@ -14,8 +14,8 @@ import zarr
 import gpuslab
 from gpuslab import GpuslabError
 from tests.support import PEAK_RSS, Spent, assert_same, command_line, run_python, wait_for_workers
+from tests.support.converting import converted
 from tests.support.sparse_files import FILES, SOURCES, fill_group, matrix, untidy, write_h5ad, write_npz, write_zarr
-from tests.tools.test_writing import converted
 
 M = matrix()
 SMALL = {"batch_size": 32, "block_rows": 7, "window_rows": 70}

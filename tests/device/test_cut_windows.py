@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpuslab
-from tests.columns.test_windows import by_numpy, slices_of, windowings
-from tests.graph.feed.test_feed import assert_serves
 from tests.support import FORMATS, Spent, assert_same, examples, read_only, run_python, sample, slow, write_npy
+from tests.support.feeds import assert_serves
 from tests.support.framework import T, theano
+from tests.support.windowings import by_numpy, slices_of, windowings
 
 pytestmark = [pytest.mark.graph, pytest.mark.backend]
 

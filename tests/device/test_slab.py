@@ -15,7 +15,6 @@ import gpuslab
 from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.ledger import ledger
 from gpuslab.device.resident import ResidentRows
-from tests.graph.test_variable import one_pass, slicer
 from tests.support import (
     FORMATS,
     Spent,
@@ -29,6 +28,7 @@ from tests.support import (
     write_npy,
 )
 from tests.support.framework import DEVICE, ON_NUMBA, T, at_once, on_device, scan, theano, theano_only
+from tests.support.slicing import one_pass, slicer
 
 pytestmark = [pytest.mark.graph, pytest.mark.backend]
 

@@ -1,5 +1,4 @@
 import contextlib
-import html.parser
 import time
 from pathlib import Path
 
@@ -14,30 +13,17 @@ from jupyter_client.manager import start_new_kernel
 
 import gpuslab
 from tests.support import Spent, assert_same, ragged, sample, write_zarr2
+from tests.support.pages import HOSTILE, Page
 
 pytestmark = pytest.mark.examples
 
 NOTEBOOKS = sorted(Path(__file__).parents[2].glob("notebooks/*.ipynb"))
-HOSTILE = '<script>"&'
 
 
 @pytest.fixture(autouse=True)
 def a_kernel_may_have_the_device(monkeypatch, tmp_path):
     monkeypatch.setenv("THEANO_GPU_IS_ALREADY_ACTIVE", "")
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-
-
-class Page(html.parser.HTMLParser):
-    def __init__(self, value):
-        super().__init__()
-        self.tags, self.text = set(), ""
-        self.feed(value._repr_html_())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags |= {tag, *dict(attributes)}
-
-    def handle_data(self, data):
-        self.text += data
 
 
 def test_views_keep_names_as_text_and_read_nothing(tmp_path):

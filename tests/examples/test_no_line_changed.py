@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.examples.test_programs import CHECKOUT, run
+from tests.support.programs import CHECKOUT, run
 
 pytestmark = pytest.mark.examples
 

@@ -1,10 +1,8 @@
 import os
 import re
 import shutil
-import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,17 +10,9 @@ import pytest
 import gpuslab
 from examples import digits, forecaster, segmenter
 from tests.simulated_card import WITH_CARD
+from tests.support.programs import CHECKOUT, run
 
 pytestmark = pytest.mark.examples
-
-CHECKOUT = Path(__file__).parents[2]
-
-
-def run(*command, cwd=CHECKOUT, **variables):
-    variables = {**os.environ, "THEANO_GPU_IS_ALREADY_ACTIVE": "", **variables}
-    done = subprocess.run(list(map(str, command)), cwd=cwd, env=variables, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:lasagne", "ignore::UserWarning:theano")

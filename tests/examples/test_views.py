@@ -7,8 +7,8 @@ import pytest
 import gpuslab
 from gpuslab import GpuslabError
 from gpuslab.display.gallery import Gallery
-from tests.examples.test_jupyter import HOSTILE, Page
 from tests.support import assert_same, sample, write_hdf5, write_zarr2
+from tests.support.pages import HOSTILE, Page
 
 pytestmark = pytest.mark.examples
 

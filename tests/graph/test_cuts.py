@@ -5,8 +5,8 @@ import pytest
 
 import gpuslab
 from gpuslab.graph.totals import Total
-from tests.graph.test_whole_sets import assert_close
 from tests.support import assert_same, read_only
+from tests.support.closeness import assert_close
 from tests.support.framework import DEVICE, IS_THEANO, T, scan, softmax, theano
 
 RANDOM = np.random.RandomState(0)

@@ -9,7 +9,7 @@ import pytest
 import gpuslab
 from tests.released import cases
 from tests.released.cases import DATA, RELEASES, STORED
-from tests.released.test_released import TODAY, VALUES, pickle_of
+from tests.released.pickled import TODAY, VALUES, pickle_of
 from tests.support import assert_same
 from tests.support.framework import DEVICE, theano
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import gpuslab
-from tests.graph.test_whole_sets import assert_close
 from tests.support import read_only
+from tests.support.closeness import assert_close
 from tests.support.framework import DEVICE, IS_THEANO, T, change_flags, scan, theano, theano_only
 
 pytestmark = pytest.mark.graph

@@ -10,9 +10,9 @@ import pytest
 
 import gpuslab
 from gpuslab import GpuslabError
-from tests.graph.test_variable import X, one_pass, slicer
 from tests.support import FORMATS, Spent, assert_same, write_hdf5, write_npy, write_zarr2
 from tests.support.framework import DEVICE, IS_THEANO, theano
+from tests.support.slicing import X, one_pass, slicer
 
 pytestmark = pytest.mark.graph
 

@@ -10,22 +10,11 @@ import numpy as np
 import pytest
 
 import gpuslab
-from tests.sources.test_sources import DTYPES
-from tests.support import FORMATS, Spent, assert_same, read_only, run_python, sample, slow, write_npy
+from tests.support import DTYPES, FORMATS, Spent, assert_same, read_only, run_python, sample, slow, write_npy
 from tests.support.framework import ON_NUMBA, T, on_device, scan, softmax, theano, theano_only
+from tests.support.slicing import X, one_pass, slicer
 
 pytestmark = pytest.mark.graph
-
-X = sample((200, 6))
-
-
-def slicer(x, **options):
-    a, b = T.lscalars(2)
-    return theano.function([a, b], x[a:b], **options)
-
-
-def one_pass(rows, n_rows=200, batch=10):
-    return np.concatenate([rows(a, a + batch) for a in range(0, n_rows, batch)])
 
 
 def train(load, folder):

@@ -10,6 +10,7 @@ import gpuslab
 from gpuslab.array import snapshot
 from gpuslab.graph.totals import ARGMAX, Total
 from tests.support import Spent, assert_same, sample, slow
+from tests.support.closeness import assert_close
 from tests.support.framework import DEVICE, IS_THEANO, T, change_flags, ifelse, scan, softmax, theano, theano_only
 
 pytestmark = pytest.mark.graph
@@ -35,18 +36,6 @@ def load(tmp_path):
         return gpuslab.load(path)
 
     return load
-
-
-def assert_close(ours, plain):
-    for one, other in zip(ours, plain):
-        one, other = np.asarray(one), np.asarray(other)
-        assert (one.shape, one.dtype) == (other.shape, other.dtype)
-        if one.dtype.kind == "f":
-            np.testing.assert_allclose(
-                one, other, rtol=2e-4, atol=2e-5 * np.abs(other[np.isfinite(other)]).max(initial=0)
-            )
-        else:
-            assert_same(one, other)
 
 
 def compare(load, build, *arrays):

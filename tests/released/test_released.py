@@ -1,27 +1,14 @@
 """Today's code gives the orders of the releases, and opens what they stored."""
 
-import json
 import pickle
-import re
 
 import pytest
 
 import gpuslab
 from tests.released import cases
-from tests.released.cases import DATA, FOLDER_MARK, RELEASES, STORED
+from tests.released.cases import DATA, RELEASES, STORED
+from tests.released.pickled import TODAY, VALUES, pickle_of
 from tests.support import assert_same
-
-VALUES = {release: json.loads((STORED / release / "values.json").read_text()) for release in RELEASES}
-TODAY = "today's code"
-
-
-def pickle_of(things, folder, made_by):
-    if made_by != TODAY:
-        cases.write_sources(folder)
-        return (STORED / made_by / f"{things.__name__}.pickle").read_bytes().replace(FOLDER_MARK, bytes(folder))
-    pickled = pickle.dumps(things(folder), protocol=2)
-    assert set(re.findall(rb"c(gpuslab[\w.]*)\n", pickled)) == {b"gpuslab.pickles"}
-    return pickled
 
 
 @pytest.mark.parametrize("name", cases.STORAGE)

@@ -11,8 +11,8 @@ import pytest
 import gpuslab
 from gpuslab.common.sizes import MiB, format_size
 from gpuslab.diagnosis.ending import fatal_part
-from tests.diagnosis.test_diagnosis import ALLOC, CASES, raised
 from tests.support import command_line, python_command
+from tests.support.failure_logs import ALLOC, CASES, raised
 
 # Fails with the given log the first few times, and records each start.
 JOB = """

@@ -13,6 +13,7 @@ import zarr
 
 import gpuslab
 from tests.support import (
+    DTYPES,
     FORMATS,
     LITTLE,
     WRITES_SHARDS,
@@ -28,7 +29,6 @@ from tests.support import (
     write_zarr3,
 )
 
-DTYPES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64 complex64 complex128"
 every_format = pytest.mark.parametrize("name", FORMATS)
 
 

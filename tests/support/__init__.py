@@ -269,3 +269,6 @@ def wait_for_a_later_file_time():
     now = time.time_ns()
     while time.clock_gettime_ns(CLOCK_REALTIME_COARSE) <= now:
         time.sleep(0.001)
+
+
+DTYPES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64 complex64 complex128"

@@ -16,12 +16,11 @@ import zarr
 
 import gpuslab
 from gpuslab import GpuslabError
-from gpuslab.tools.writing.conversion import convert
 from tests import support
 from tests.support import PEAK_RSS, assert_same, command_line, run_python, sample
+from tests.support.converting import DEFAULTS, converted
 
 X = sample((1000, 5, 3))
-DEFAULTS = {"dtype": None, "chunk_rows": None, "compression": None, "shuffle": None, "force": False}
 TARGETS = [
     ("x.npy", None),
     *(("x.h5", compression) for compression in (None, "gzip", "lzf", "lz4", "zstd")),
@@ -34,10 +33,6 @@ def read_back(path, key=None):
         with h5py.File(path) as file:
             return file[key or next(iter(file))][()]
     return np.load(path) if path.suffix == ".npy" else zarr.open(str(path), mode="r", path=key)[...]
-
-
-def converted(*names, **options):
-    return convert(list(map(str, names[:-1])), str(names[-1]), **{**DEFAULTS, **options})
 
 
 @pytest.mark.parametrize(

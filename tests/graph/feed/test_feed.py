@@ -9,39 +9,21 @@ import pytest
 
 import gpuslab
 from gpuslab.device.ledger import ledger
-from tests.graph.test_variable import one_pass, slicer
 from tests.support import (
     FORMATS,
     Spent,
     assert_same,
     read_only,
-    sample,
     slow,
     threads_left,
     wait_for_workers,
     write_npy,
 )
+from tests.support.feeds import BUDGETS, IDS, SMALL, N, X, assert_serves, reader
 from tests.support.framework import DEVICE, IS_THEANO, T, at_once, theano
+from tests.support.slicing import one_pass, slicer
 
 pytestmark = [pytest.mark.graph, pytest.mark.backend]
-
-N = 1000
-X = read_only(sample((N, 6)))
-IDS = read_only(np.arange(N))
-SMALL = {"batch_size": 32, "block_rows": 7, "window_rows": 150}
-BUDGETS = pytest.mark.parametrize("memory", [1100, 20_000, 100_000], ids=["one batch", "streams", "fits"])
-
-
-def reader(feed, **options):
-    return theano.function([feed.index], list(feed.batch), **options)
-
-
-def assert_serves(feed, expected, read=None):
-    read = read or reader(feed)
-    for i, arrays in itertools.zip_longest(feed, expected):
-        for actual, wanted in zip(read(i), arrays):
-            assert_same(actual, wanted)
-        assert_same(feed.rows(i), arrays[0])
 
 
 @BUDGETS

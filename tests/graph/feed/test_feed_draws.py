@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import gpuslab
-from tests.graph.feed.test_feed import BUDGETS, IDS, SMALL, X, assert_serves, reader
 from tests.support import FORMATS, Spent, assert_same, ragged
+from tests.support.feeds import BUDGETS, IDS, SMALL, X, assert_serves, reader
 from tests.support.framework import theano, theano_only
 
 pytestmark = pytest.mark.graph

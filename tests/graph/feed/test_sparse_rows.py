@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import gpuslab
-from tests.graph.feed.test_feed import SMALL, assert_serves
 from tests.support import assert_same
+from tests.support.feeds import SMALL, assert_serves
 from tests.support.framework import T, theano
 from tests.support.sparse_files import SOURCES, matrix
 

@@ -1,6 +1,5 @@
 """What an npy or npz file holds beyond one plain array: further arrays, checksums, and floats that NumPy lacks."""
 
-import io
 import pickle
 import re
 import zipfile
@@ -12,30 +11,7 @@ import gpuslab
 from gpuslab import GpuslabError
 from gpuslab.sources.storage.files import OpenFile
 from tests.support import assert_same, sample, write_npz
-
-X = sample((600, 10))
-
-
-def saved(*arrays):
-    stream = io.BytesIO()
-    for array in arrays:
-        np.save(stream, array)
-    return stream.getvalue()
-
-
-def written(path, data):
-    path.write_bytes(data)
-    return path
-
-
-def refusal_of(path):
-    with pytest.raises(GpuslabError, match="bytes after its array") as raised:
-        gpuslab.open(path)
-    return str(raised.value)
-
-
-def names_in(message):
-    return re.findall(r"name '([^']+)'", message)
+from tests.support.numpy_files import X, damaged, epoch, names_in, refusal_of, saved, written
 
 
 class TestSavedSeveralTimes:
@@ -87,21 +63,10 @@ class TestSavedSeveralTimes:
         assert "Unpack x.npy" in refusal_of(tmp_path / "x.npz")
 
 
-def damaged(path):
-    data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
-    return written(path, data)
-
-
 def with_label(array):
     table = np.zeros(len(array), [("label", "i2"), ("x", array.dtype, array.shape[1:])])
     table["x"] = array
     return table
-
-
-def epoch(array, **options):
-    with gpuslab.batches(array, batch_size=100, **options) as loader:
-        return list(loader)
 
 
 WHOLE_READS = {

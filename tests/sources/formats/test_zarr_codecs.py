@@ -26,9 +26,9 @@ from packaging.version import Version
 import gpuslab
 from gpuslab import GpuslabError
 from tests.support import BLOSC, LITTLE, WRITES_SHARDS, assert_same, codec, examples, sample, write_zarr2, write_zarr3
+from tests.support.zarr_files import CRC, GZIP, ZSTD, edit, needs_shards, sharded
 
 X = sample((40, 6))
-GZIP, ZSTD, CRC = codec("gzip", level=1), codec("zstd", level=1), codec("crc32c")
 ENCODERS = {
     "crc32c": lambda data: data + google_crc32c.value(data).to_bytes(4, "little"),
     "gzip": gzip.compress,
@@ -37,16 +37,7 @@ ENCODERS = {
 }
 # tensorstore 0.1.78 fails, or loses values, where the transposes before shards add up to a cycle of three axes.
 CYCLES_AXES_OF_SHARDS = Version(importlib.metadata.version("tensorstore")) >= Version("0.1.87")
-needs_shards = pytest.mark.skipif(not WRITES_SHARDS, reason="no library here writes them")
 needs_zarr_3 = pytest.mark.skipif(zarr.__version__ < "3", reason="only zarr 3 writes them")
-
-
-def sharded(chunks, codecs=(LITTLE,), **more):
-    return codec("sharding_indexed", **{"chunk_shape": chunks, "codecs": codecs, "index_codecs": [LITTLE, CRC], **more})
-
-
-def edit(file, **fields):
-    file.write_text(json.dumps({**json.loads(file.read_text()), **fields}))
 
 
 def append_codecs(path, codecs):

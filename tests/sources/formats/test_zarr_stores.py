@@ -9,7 +9,6 @@ import pytest
 import gpuslab
 from gpuslab import GpuslabError, GpuslabWarning
 from gpuslab.array import contents as info
-from tests.sources.formats.test_zarr_codecs import GZIP, edit, needs_shards, sharded
 from tests.support import (
     LITTLE,
     assert_same,
@@ -20,6 +19,7 @@ from tests.support import (
     write_zarr2,
     write_zarr3,
 )
+from tests.support.zarr_files import GZIP, edit, needs_shards, sharded
 
 X = sample((40, 6)) + 1
 OPTIONAL = {"name": "novel", "must_understand": False}
