@@ -1,3 +1,4 @@
+# ruff: noqa: E402  (the helpers are imported once pytest knows to rewrite their assertions)
 import importlib.util
 import signal
 import subprocess
@@ -5,6 +6,8 @@ from pathlib import Path
 
 import hypothesis
 import pytest
+
+pytest.register_assert_rewrite("tests.support")
 
 from gpuslab import runtime
 from gpuslab.io import workers

@@ -2,9 +2,12 @@
 
 import pickle
 
+import numpy as np
 import pytest
 
 import gpuslab
+from gpuslab.sources.formats.ndarray import MemorySource
+from gpuslab.sources.wrappers.axes import Permuted
 from tests.released import cases
 from tests.released.cases import DATA, RELEASES, STORED
 from tests.released.pickled import TODAY, VALUES, pickle_of
@@ -73,3 +76,13 @@ def test_pickles_of_derived_arrays_and_of_draws(tmp_path, made_by):
 @pytest.mark.parametrize("name", ["converted.npy", "converted.h5", "converted.zarr"])
 def test_converted_files(name):
     assert cases.digest([gpuslab.open(STORED / "ae540be" / name)[:]]) == VALUES["ae540be"]["converted"]
+
+
+@pytest.mark.parametrize(("name", "order"), [("_Permuted", "_order"), ("Permuted", "order")])
+def test_a_transposed_source_as_each_release_pickled_it(name, order):
+    data = np.arange(12).reshape(3, 4)
+    state = vars(Permuted(MemorySource(data), [1, 0]))
+    state[order] = state.pop("order")
+    source = object.__new__(pickle.loads(f"cgpuslab.sources.axes\n{name}\n.".encode()))
+    source.__setstate__(state)
+    assert source.read_chunk((0, 0), None).tolist() == data.T.tolist()

@@ -126,3 +126,22 @@ def test_a_value_that_the_dtype_cant_hold_names_its_row(tmp_path):
     values[3, 7] = 300
     with pytest.raises(gpuslab.GpuslabError, match="Row 3 of"):
         gpuslab.open(write_npy(tmp_path, values), dtype="int8")[[4, 3, 0], 9::-1]
+
+
+@pytest.mark.parametrize("index", [np.s_[1024::-1], np.s_[:2050:2]])
+def test_a_stepped_slice_whose_last_job_has_one_row(tmp_path, index):
+    data = sample((2100, 1024))
+    assert_same(gpuslab.open(RowsOnly(data))[index], data[index])
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        assert_same(gpuslab.open(file.create_dataset("x", data=data))[index], data[index])
+
+
+def test_a_column_of_a_memmap_is_read_without_the_rest(tmp_path):
+    mapped = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", "f4", (50_000, 500))
+    tracemalloc.start()
+    try:
+        column, peak = np.array(gpuslab.open(mapped[:, -1])[::-1]), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert_same(column, np.zeros(50_000, "f4"))
+    assert peak < 16 * MiB

@@ -43,8 +43,10 @@ _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly and match no per
 class Fingerprint:
     """One array's checksum. It is worked out when it is first asked for, and each time if the user holds the array."""
 
+    _is_unknown = False  # that of a closed feed which the first release pickled
+
     def __init__(self, column: Column | None) -> None:
-        self._column = column
+        self._column, self._is_unknown = column, column is None
         self._value: str | None = None
         self.first: str | None = None
         self._reopen: Callable[[], View] | None = None
@@ -57,7 +59,7 @@ class Fingerprint:
                 return None
             self._value = fingerprint(column)
             self.first = self.first or self._value
-        if not may_read:
+        if not may_read or self._is_unknown:
             return self._value
         if self._value is None and self._reopen:
             with contextlib.suppress(GpuslabError, OSError):

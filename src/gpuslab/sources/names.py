@@ -9,6 +9,8 @@ from typing import Any, Iterable
 
 from gpuslab.errors import MissingFileError
 
+FSSPEC_CACHE = re.compile(r"(?:^|(?<=::))(?:simple|file|block)cache(?:://)?::")
+
 
 def is_path(data: object) -> bool:
     return isinstance(data, (str, bytes, os.PathLike))

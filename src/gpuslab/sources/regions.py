@@ -7,7 +7,7 @@ from typing import Any, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
-from gpuslab.common.rows import Rows, as_slice, as_vector, is_run, runs_of
+from gpuslab.common.rows import Rows, as_slice, as_vector, runs_of
 from gpuslab.common.sizes import KiB, MiB
 
 TILE_BYTES = 4 * MiB
@@ -75,7 +75,7 @@ def on_all_axes(region: Region, shape: Sequence[int]) -> list[Rows]:
 def by_runs(region: Region, out: np.ndarray) -> Iterator[tuple[list[range], np.ndarray]]:
     """The region as boxes of consecutive rows, each with its part of `out`."""
     for axis, taken in enumerate(region):
-        if not isinstance(taken, range) or (axis == 0 and not is_run(taken)):
+        if not isinstance(taken, range) or (axis == 0 and taken.step != 1):
             for start, stop in runs_of(as_vector(taken)):
                 run, place = range(taken[start], taken[stop - 1] + 1), (*[slice(None)] * axis, slice(start, stop))
                 yield from by_runs([*region[:axis], run, *region[axis + 1 :]], out[place])

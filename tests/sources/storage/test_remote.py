@@ -15,6 +15,7 @@ import zarr
 
 import gpuslab
 from gpuslab import GpuslabError
+from gpuslab.array.lazy import LazyArray
 from tests import support
 from tests.support import FORMATS, assert_same, command_line, run_python, sample, servers, slow
 
@@ -215,11 +216,26 @@ def test_no_credential_is_shown(tmp_path, web, s3_port, monkeypatch, capsys):
     assert "hunter2" not in repr(shown) + notices
 
 
-@pytest.mark.parametrize("cache", ["simplecache", "filecache", "blockcache"])
+@pytest.mark.parametrize("cache", ["simplecache", "filecache", "blockcache", "simplecache://"])
 def test_fsspecs_caches_are_refused_for_gpuslabs_own(tmp_path, web, cache):
     with pytest.raises(GpuslabError, match=rf"Leave out '{cache}::'.*configure\(cache=") as caught:
         gpuslab.open(f"{cache}::{web.url}/{support.write_npy(tmp_path, X).name}?signature=hunter2")
     assert "hunter2" not in str(caught.value) and not web.requests
+
+
+def test_a_pickle_that_names_a_cache_of_fsspecs_reads_without_it(tmp_path, web):
+    url = f"{web.url}/{support.write_npy(tmp_path, X).name}"
+    reopen, (location, *rest) = gpuslab.open(url)._view.__reduce__()
+    assert_same(LazyArray(reopen(location._replace(path=f"simplecache::{url}"), *rest)), X)
+
+
+def test_a_passing_failure_under_another_file_system_is_no_absent_chunk(tmp_path, web):
+    zarr.save_array(str(tmp_path / "a.zarr"), X, chunks=(len(X) // 2, *X.shape[1:]))
+    web.tells = "tag"
+    array, answers = gpuslab.open(f"dir://a.zarr::{web.url}/"), iter([None, 503, 503])
+    web.fault = lambda path: next(answers, None) if "/1." in path else None
+    assert_same(array, X)
+    assert next(answers, "all were given") == "all were given"
 
 
 def test_an_s3_key_that_must_be_quoted(tmp_path, s3_port):

@@ -14,7 +14,7 @@ from gpuslab.errors import ArrayKeyError, UnreadableError, WrongTypeError
 from gpuslab.pickles import stable_name
 from gpuslab.sources.absent import AbsentSource
 from gpuslab.sources.derived.joined import Joined
-from gpuslab.sources.names import without_secrets
+from gpuslab.sources.names import FSSPEC_CACHE, without_secrets
 from gpuslab.sources.opening.detect import open_source
 from gpuslab.sources.options import Location, Options
 from gpuslab.sources.protocol import details_of
@@ -44,6 +44,7 @@ def view_of(data: object, options: Options) -> View:
 
 @stable_name
 def _reopen(location: Location, shape: tuple[int, ...], dtype: np.dtype, *selection: Any) -> View:
+    location = _without_fsspecs_caches(location)
     try:
         whole = view_of(*location)
     except (OSError, ArrayKeyError) as error:
@@ -55,6 +56,16 @@ def _reopen(location: Location, shape: tuple[int, ...], dtype: np.dtype, *select
             "or move it away to open the pickle without its data."
         )
     return View(whole.source, whole.location, *selection)
+
+
+def _without_fsspecs_caches(location: Location) -> Location:
+    """The pickles of earlier releases may name such a cache, and then have their options by protocol."""
+    paths = tuple(FSSPEC_CACHE.sub("", path) for path in location.paths)
+    if paths == location.paths:
+        return location
+    by_protocol = location.options.storage_options or {}
+    options = dataclasses.replace(location.options, storage_options=by_protocol.get(paths[0].partition("://")[0]))
+    return Location(paths[0] if isinstance(location.path, str) else paths, options)
 
 
 def joined_views(views: Sequence[View]) -> View:

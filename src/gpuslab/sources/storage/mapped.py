@@ -24,7 +24,7 @@ _MOST_AT_ONCE = 2**30
 
 def copy_mapped(array: np.ndarray, region: Region, out: np.ndarray, after: Callable[[], object] = int) -> int:
     """Fills `out` from a mapped array, and gives the bytes that were copied. `after` follows each touch of pages."""
-    gap_bytes = regions.MAPPED.gap_bytes if len(region) == array.ndim else 0
+    gap_bytes = regions.MAPPED.gap_bytes if len(region) > 1 else 0  # only a tile is sized with its gaps
     array, rows, out = regions.as_rows(array, region, out)
     block = out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
     nbytes = _copy_rows(array, rows, block, after, gap_bytes)

@@ -8,6 +8,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from gpuslab.common.sizes import MiB
+from gpuslab.pickles import stable_name
 from gpuslab.sources.protocol import Source
 from gpuslab.sources.regions import Layout, Region
 from gpuslab.sources.wrappers.elementwise import Elementwise
@@ -25,6 +26,7 @@ def is_rows_permuted(source: object) -> bool:
     return isinstance(source, Permuted) and source.inner.chunks is None
 
 
+@stable_name
 class Permuted:
     """A chunk source. Of a row source, each run of rows becomes a chunk."""
 
@@ -35,6 +37,9 @@ class Permuted:
         self._stored_chunks = inner.chunks or (max(1, MiB // (math.prod(row) * inner.dtype.itemsize)), *row)
         self.shape = tuple(inner.shape[axis] for axis in order)
         self.chunks = tuple(self._stored_chunks[axis] for axis in order)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"order" if name == "_order" else name: value for name, value in state.items()})
 
     def permuted(self, order: Sequence[int]) -> Source:
         return permuted(self.inner, [self.order[axis] for axis in order])

@@ -6,6 +6,7 @@ bucket would read as an absent chunk, and it knows neither s3fs's options nor AW
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import contextvars
 import datetime
@@ -93,7 +94,7 @@ class Client:
         try:
             return self._system.info(self._path(key))
         except FileNotFoundError as error:
-            if self._protocol not in HTTP or error.__cause__ is None:
+            if error.__cause__ is None or not (self._protocol in HTTP or _is_a_failed_request(error.__cause__)):
                 raise
             cause = error.__cause__  # fsspec's HTTP client calls every failure a missing file
         raise cause
@@ -110,6 +111,13 @@ class Client:
         url, path = self._url.rstrip("/"), self._root.rstrip("/")
         before = url[: -len(path)] if path and url.endswith(path) else f"{self._protocol}://"
         return [before + name for name in {each.rstrip("/") for each in found} - {path}]
+
+
+def _is_a_failed_request(error: BaseException) -> bool:
+    """Whether this is an HTTP client's failure. That client may lie under another file system."""
+    import aiohttp
+
+    return isinstance(error, (aiohttp.ClientError, asyncio.TimeoutError, OSError))
 
 
 def _version_in_headers(headers: Mapping[str, str]) -> FileVersion:

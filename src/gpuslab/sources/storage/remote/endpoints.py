@@ -12,7 +12,7 @@ from typing import Any, Callable, Iterator, Mapping, TypeVar
 
 from gpuslab.common import cancellation
 from gpuslab.errors import ArgumentError, DeniedError, NotInstalledError, UnreadableError, warn_once
-from gpuslab.sources.names import without_secrets, without_secrets_in
+from gpuslab.sources.names import FSSPEC_CACHE, without_secrets, without_secrets_in
 from gpuslab.sources.secrets import WITHHELD
 from gpuslab.sources.storage.remote import retries
 from gpuslab.sources.storage.remote.clients import GOOGLE, HTTP, S3, Client, Description, listening, seconds_of
@@ -34,9 +34,10 @@ class Endpoint:
         self.name, protocol = without_secrets(url).rstrip("/"), url.partition("://")[0]
         if url.endswith(WITHHELD):
             raise UnreadableError(f"The query of {self.name} was left out of the pickle, since it may be a credential.")
-        if "::" in protocol:  # fsspec's caches serve a download that is unfinished, or was cut off, as the whole object
+        # fsspec's caches serve a download that is unfinished, or was cut off, as the whole object.
+        if cache := FSSPEC_CACHE.search(url):
             raise UnreadableError(
-                f"{self.name} can't be read through fsspec's caches. Leave out '{protocol.rpartition('::')[0]}::', and "
+                f"{self.name} can't be read through fsspec's caches. Leave out '{cache[0]}', and "
                 "call gpuslab.configure(cache=FOLDER)."
             )
         self.is_in_a_bucket = protocol in (*S3, *GOOGLE)
