@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -260,6 +261,59 @@ def test_between_epochs_values_are_those_of_the_last_step_and_of_the_handler(tmp
     assert checkpoint.values == {"losses": list(range(20_000)), "counts": {"seen": 1}, "why": "interrupted"}
 
 
+@pytest.mark.parametrize("n", [3, 5])
+@pytest.mark.parametrize("changed", ["rate", "b"])
+def test_a_validation_between_two_calls_of_steps_is_not_saved(tmp_path, n, changed):
+    run = Run(tmp_path)
+    for index in run.feed.steps(n):
+        run.first(index), run.second(), run.checkpoint.step()
+    variable = getattr(run, changed)
+    variable.set_value(variable.get_value() * np.float32(2))
+    assert save_after_an_interrupt(run.checkpoint) == (changed == "rate")
+    restored = Run(tmp_path)
+    assert (restored.checkpoint.restore(), restored.rate.get_value()) == (changed == "rate", 0.5)
+
+
+@pytest.mark.parametrize(("size", "is_saved"), [(1, True), (10_000, False)])
+def test_a_small_variable_in_extra_may_change_between_epochs(tmp_path, size, is_saved):
+    rate, feed = theano.shared(np.ones(size)), gpuslab.batches([1, 2], batch_size=1)
+    checkpoint = gpuslab.Checkpoint(tmp_path, [], feed, extra=[rate])
+    for _ in feed:
+        checkpoint.step()
+    rate.set_value(np.zeros(size))
+    assert save_after_an_interrupt(checkpoint) == checkpoint.restore() == is_saved
+    assert rate.get_value()[0] == is_saved
+
+
+def test_each_checkpoint_of_a_feed_learns_of_a_ranges_end(tmp_path):
+    feed = gpuslab.Feed(DATA, batch_size=8)
+    checkpoints = [gpuslab.Checkpoint(tmp_path / name, [], feed) for name in "ab"]
+    for _ in feed.slabs():
+        for checkpoint in checkpoints:
+            checkpoint.step()
+    assert list(map(save_after_an_interrupt, checkpoints)) == [True, True]
+
+
+@pytest.mark.parametrize("place", ["before 0", "trained 0"])
+def test_the_first_step_replaces_a_save_that_took_its_batch_as_trained(tmp_path, unbroken, place):
+    run = Run(tmp_path)
+    run.finish(lambda here: here == place and run.checkpoint.save())
+    assert (run.checkpoint.restore(), run.checkpoint.steps) == (True, 1)
+    assert resumed(tmp_path) == (1, unbroken)
+
+
+@pytest.mark.parametrize("loop", [iter, lambda feed: feed.steps(3)], ids=["epoch", "steps"])
+def test_a_save_of_the_last_step_does_not_undo_a_later_save(tmp_path, loop):
+    run = Run(tmp_path)
+    for index in loop(run.feed):
+        run.first(index), run.second(), run.checkpoint.step()
+        run.checkpoint.values["index"] = index
+        run.checkpoint.save()
+    run.checkpoint.values["index"] = "validating"
+    assert save_after_an_interrupt(run.checkpoint)
+    assert (run.checkpoint.restore(), run.checkpoint.values) == (True, {"index": index})
+
+
 class TestOrdinarySavesWriteThePresentState:
     @pytest.fixture
     def run(self, tmp_path):
@@ -440,6 +494,15 @@ def test_a_live_run_keeps_its_directory_and_a_dead_one_does_not(tmp_path):
         first.step()
         assert may_step(tmp_path)  # a cell that is run again
         first.step()
+
+
+def test_a_run_whose_directory_was_deleted_leaves_it_to_the_next(tmp_path):
+    (checkpoint := gpuslab.Checkpoint(directory := tmp_path / "run", [])).step()
+    shutil.rmtree(directory)
+    with started(HOLDER, directory, None) as holder:
+        assert holder.stdout.readline()
+        with pytest.raises(OSError, match="Another run"):
+            checkpoint.save()
 
 
 def test_a_launchers_ranks_share_a_directory(tmp_path, monkeypatch):

@@ -164,9 +164,11 @@ class Checkpoint:
             _stepped_last[self._directory] = self
         if not self._new_error():
             self._model.forget_cut_off_calls()  # the run has gone on from whatever they left
+        if not self._is_stepped and self._feed is not None and self._feed._item_start is not None:
+            self._is_due |= self._saved_position is self._position()  # that save took this batch as trained on
         self.steps, self._is_stepped, self._known_error = self.steps + 1, True, sys.exc_info()[1]
         if self._feed is not None and self._feed._after_item is not None:  # inside a range of `slabs`
-            cast("Feed", self._feed)._at_range_end = self._end_step
+            cast("Feed", self._feed)._at_range_end.add(self._end_step)
         else:
             self._end_step()
         if (
@@ -221,12 +223,16 @@ class Checkpoint:
         feed = self._feed
         if feed is not None and feed._item_start is not None and feed._position is not self._whole_at:
             if feed._position.batch - feed._item_start.batch > 1:
-                raise _NotExactError("a loop over slabs() was left inside a range")
+                raise _NotExactError("a loop over slabs() was left inside a range. Save a range before you leave")
             if self._expects_steps or self.steps:  # else save() is the program's only word that a batch is done
                 raise _NotExactError("the feed's last batch has had no step() yet. Call step() before save() or break")
         self._write(_NO_POSITION if feed is None else feed._resuming_at(), self._values, {}, may_read=True)
         if self._position() is not self._whole_at:
             self._mark_whole()
+        elif last := self._last_step:
+            self._last_step = None  # in case this is interrupted
+            last.note_state(self._values)  # or a later save of that step would undo this one
+            self._last_step = last
 
     def _write_last_step(self, may_read: bool) -> None:
         if self._feed is None:
@@ -235,7 +241,7 @@ class Checkpoint:
             raise _NotExactError("the latest work on the model hasn't ended with a step() on a batch of the feed")
         if obstacle := last.obstacle():
             raise _NotExactError(obstacle)
-        self._write(last.position, last.values(self._values, self._new_error()), last.read_variables, may_read)
+        self._write(last.position, last.values(self._values, self._new_error()), last.settings, may_read)
 
     def _write(self, position: Position, values: files.Json, instead: Mapping[str, np.ndarray], may_read: bool) -> None:
         """Write the model, with the arrays `instead` in place of those variables' own."""
@@ -271,6 +277,7 @@ class Checkpoint:
 
     def _claim_directory(self) -> None:
         """Take the lock, unless a new checkpoint would hide another run's from the next run, and then prune them."""
+        self._lock = DirectoryLock.of(self._directory)  # another, if the directory was deleted and made again
         there = files.checkpoints_in(self._directory)
         if self._member.world > 1:  # those that have appeared since are the other ranks'
             there = [path for path in there if path in self._there_at_first]

@@ -24,28 +24,39 @@ def _next_batch(feed: Epochs[Any], position: Position) -> Position:
     return Position(position.epoch + 1) if position.batch >= feed._sampler.n_batches(position) else position
 
 
+def _ends_its_loop(feed: Epochs[Any]) -> bool:
+    if feed._is_stepping:
+        return feed._is_last_of_steps and feed._item_start is not None
+    return _next_batch(feed, feed._position).batch == 0
+
+
 class LastStep:
     """A run's state at a `step()`, for saving it later.
 
-    A run that resumes between two epochs goes through the code there again, so what that code changes must not be
-    saved. A step there keeps the small things, and a checksum of the rest: a copy of the model might not fit the RAM.
+    The code after a loop, such as a validation, belongs to no step, so what it changes must not be saved. A loop's last
+    step keeps the small things, and a checksum of the rest: a copy of the model might not fit the RAM.
 
     Attributes:
-        read_variables: What the variables that are only read held then, if the step was between two epochs.
+        settings: What the small variables that no function updates held then, if the step was its loop's last.
     """
 
     def __init__(self, feed: Epochs[Any], model: ModelState, values: Json) -> None:
         self._feed, self._model = feed, model
         self.position = feed._settled(feed._position)
-        self.read_variables: Mapping[str, np.ndarray] = {}
+        self.settings: Mapping[str, np.ndarray] = {}
         self._checksum: int | None = None
         self._has_changed = False
         self._values: Json | None = None
         self._error: BaseException | None = None
         self._values_at_error: Json = {}
-        if not feed._is_stepping and _next_batch(feed, self.position).batch == 0:
-            self.read_variables = model.copy_read_variables()
-            self._checksum = model.checksum()
+        self._is_last_of_its_loop = _ends_its_loop(feed)
+        self.note_state(values)
+
+    def note_state(self, values: Json) -> None:
+        """Take the present state as the step's."""
+        if self._is_last_of_its_loop:
+            self.settings = self._model.copy_settings()
+            self._checksum, self._has_changed = self._model.checksum(self.settings), False
             self._values = as_json(values)
 
     def obstacle(self) -> str | None:
@@ -53,8 +64,8 @@ class LastStep:
         if has_moved(self._feed, self.position):
             return "the feed has handed out a batch since the last step()"
         if self._checksum is not None and not self._has_changed:  # SIGTERM asks again and again
-            self._has_changed = self._checksum != self._model.checksum()
-        return "the model has changed since the epoch's last step()" if self._has_changed else None
+            self._has_changed = self._checksum != self._model.checksum(self.settings)
+        return "the model has changed since the loop's last step()" if self._has_changed else None
 
     def note_handler(self, error: BaseException, values: Json) -> None:
         """Remember the values as this error's `except` block finds them."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import json
-from typing import TYPE_CHECKING, Any, Iterable, Mapping, Protocol, Sequence
+from typing import TYPE_CHECKING, Any, Container, Iterable, Mapping, Protocol, Sequence
 
 import numpy as np
 from isal.isal_zlib import crc32
@@ -79,14 +79,17 @@ class ModelState:
         for each in self._arguments:
             each.storage[0] = None
 
-    def copy_read_variables(self) -> dict[str, np.ndarray]:
-        return {name: np.array(as_array(each)) for name, each in self._to_save().items() if name.endswith(_READ)}
+    def copy_settings(self) -> dict[str, np.ndarray]:
+        """The values of the small variables that no function updates, such as a learning rate."""
+        updated = {variable for variable, _ in self._updates}
+        settings = {name: each for name, each in self._to_save().items() if each not in updated and _is_small(each)}
+        return {name: np.array(as_array(each)) for name, each in settings.items()}
 
-    def checksum(self) -> int:
-        """The CRC-32 of all variables but those that are only read."""
+    def checksum(self, settings: Container[str]) -> int:
+        """The CRC-32 of all variables but these, and those that are only read."""
         checksum = 0
         for name, variable in self.variables.items():
-            if not name.endswith(_READ):
+            if name not in settings and not name.endswith(_READ):
                 checksum = crc32(np.ravel(as_array(variable)).view(np.uint8).data, checksum)
         return checksum
 

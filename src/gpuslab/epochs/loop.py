@@ -75,6 +75,7 @@ class Epochs(Generic[Item], ReprMixin):
     _was_left = False
     _epoch_told_at: Position | None = None
     _is_stepping = False  # whether the latest loop is one of `steps`
+    _is_last_of_steps = False  # whether the latest item is the last that a call of `steps` gives
     _took_one_item = False  # whether the latest loop was left at its first item, as `next(iter(...))` leaves it
 
     def __init__(
@@ -253,6 +254,7 @@ class Epochs(Generic[Item], ReprMixin):
                 self._require_same_data()
                 item, n_batches = take()
                 self._item_start, n_taken = self._position, n_taken + 1
+                self._is_last_of_steps = n_taken == n_steps
                 self._position = self._handed_out = Position(start.epoch, done + n_batches, start.earlier)
                 if progress:
                     progress.advance(1 if n_steps else rows_before(done + n_batches) - rows_before(done))
@@ -277,7 +279,7 @@ class Epochs(Generic[Item], ReprMixin):
             raise
         finally:
             if self._after_item:
-                warn_once("A loop over slabs() was left before a save that was due. Call save() again.", about="saves")
+                warn_once("A loop over slabs() was left before a save that was due, which is left out.", about="saves")
             self._after_item = None
             if progress:
                 progress.close()

@@ -53,7 +53,6 @@ class Feed(Epochs[Any]):
     index: fw.TensorVariable
     batch: tuple[fw.TensorVariable, ...]
     slab: tuple[fw.TensorVariable, ...]  # each array's rows of all the batches that `slabs` last gave
-    _at_range_end: Callable[[], None] | None = None  # a checkpoint's, called if the loop comes back from the range
 
     def _set_up(self, arrays: tuple[Any, ...]) -> None:
         count_cells()
@@ -67,6 +66,9 @@ class Feed(Epochs[Any]):
         self._held = range(0)  # the indices of the present piece
         self._stream: FeedStream | None = None  # that it came from, which may have been closed
         self._piece: Any = _NO_PIECE  # as `take` gave it
+        self._at_range_end: set[Callable[[], None]] = (
+            set()
+        )  # of checkpoints; called if the loop comes back from a range
         self._build_graph()
         self._first_cell = self._first.container.storage
 
@@ -118,10 +120,10 @@ class Feed(Epochs[Any]):
             return indices, len(indices)
 
         for indices in self._pass(take):
-            self._at_range_end = None
+            self._at_range_end.clear()
             yield indices
-            if self._at_range_end:
-                self._at_range_end()
+            while self._at_range_end:
+                self._at_range_end.pop()()
 
     def rows(self, index: int) -> np.ndarray:
         """The dataset's row numbers in this batch."""
