@@ -77,7 +77,7 @@ def with_zarr(store, sampler, epochs):
     """The same order, a whole window in one call, so that zarr fetches its chunks side by side."""
     array = zarr.open_array(store, mode="r")
     for epoch in range(epochs):
-        for window in sampler.split(Position(epoch)).windows(0, 0, array.shape[0]):
+        for window in sampler.split(Position(epoch)).buffers(0, 0, array.shape[0]):
             stored, places = np.unique(window, return_inverse=True)
             with zarr.config.set({"async.concurrency": 64}):
                 rows = array.oindex[stored]

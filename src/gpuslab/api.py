@@ -125,10 +125,10 @@ def load(
     from gpuslab.graph.variable.shared import dataset_variable
 
     if dtype is not None:
-        manners = SharedOptions(allow_downcast=True, on_host=is_host(target))
+        shared_options = SharedOptions(allow_downcast=True, on_host=is_host(target))
     else:
-        manners = SharedOptions(strict and not may_lack_chunks(view), allow_downcast, is_host(target))
-    return dataset_variable(view, name, broadcastable, limit, manners)
+        shared_options = SharedOptions(strict and not may_lack_chunks(view), allow_downcast, is_host(target))
+    return dataset_variable(view, name, broadcastable, limit, shared_options)
 
 
 def _given_once(what: str, one: object, other: object) -> Any:

@@ -70,7 +70,7 @@ class DeviceError(GpuslabError, RuntimeError):
 
 
 class DeviceMemoryError(DeviceError, MemoryError):
-    """And for lack of memory."""
+    """The device ran out of memory inside one of gpuslab's own calls."""
 
 
 class WriteError(GpuslabError, OSError):

@@ -1,6 +1,8 @@
 """The one module that gpuslab's pickles name, so that code can move and they still load.
 
 A name here keeps its meaning for good: a class whose state changes must read the old state too, or take a new name.
+Old states are read by `__setstate__` of `batches`, `Dataset`, `SharedOptions` and `DatasetVariable`, and old Ops are in
+`graph/ops/old_ops.py`. `tests/released/stored` has the pickles, checkpoints and states of each release.
 """
 
 from __future__ import annotations
@@ -11,9 +13,9 @@ from typing import Any, TypeVar
 
 Pickled = TypeVar("Pickled")
 
-# Today's module, the module that version 0.1's pickles name if that is another, and the names in it.
+# Today's module, the module that the first release's pickles name if that is another, and the names in it.
 _HOMES = [
-    ("array.contents", None, "Contents Entry"),
+    ("array.contents", None, "ArrayInfo Contents"),
     ("array.lazy", "arrays.lazy", "LazyArray"),
     ("array.lazy", None, "BorrowedValue"),
     ("array.private_copy", None, "PrivateCopy"),
@@ -23,7 +25,7 @@ _HOMES = [
     ("columns.ragged", "reading.elements", "InOneArray OneByOne RaggedColumn"),
     ("columns.windows.layout", None, "LocalityKey"),
     ("common.counters", "counters", "Stats"),
-    ("device.ledger", None, "Allowance"),
+    ("device.ledger", None, "MemoryLimit"),
     ("diagnosis.diagnose", None, "Diagnosis"),
     ("epochs.batches", "arrays.batches", "batches"),
     ("epochs.fingerprints", None, "Fingerprint _Reopener _reopen_windows"),
@@ -36,7 +38,7 @@ _HOMES = [
     ("graph.ops.lazy_ops", "graph.lazy_ops", "ConstantSlice Data LazySubtensor"),
     ("graph.ops.reshapes", "graph.reshapes", "SourceRows TakeReshaped"),
     ("graph.ops.slab_ops", "graph.slab_ops", "DataShape Fetch FetchRun FetchWhole"),
-    ("graph.ops.twins", "graph.twins", "LazyAdvancedSubtensor LazyBooleanSubtensor LazyShape LazyTake"),
+    ("graph.ops.old_ops", "graph.twins", "LazyAdvancedSubtensor LazyBooleanSubtensor LazyShape LazyTake"),
     ("graph.ops.uploads", None, "AwaitUploads"),
     ("graph.reduce.piece_size", None, "PieceSize"),
     ("graph.reduce.piecewise", None, "Pass Piecewise Result"),
@@ -72,6 +74,8 @@ _HOMES = [
 _RENAMED = {
     "Itinerary": "Sampler",
     "RaggedItinerary": "BucketSampler",
+    "Allowance": "MemoryLimit",
+    "Entry": "ArrayInfo",
     "Cover": "SourceRows",
     "Cut": "TakeReshaped",
     "DenseColumn": "column_of",
@@ -105,7 +109,7 @@ def __getattr__(name: str) -> Any:
 
 
 class _Unused:
-    """Stands for what version 0.1 kept in a `batches`, and nothing reads any more."""
+    """Stands for what the first release kept in a `batches`, and nothing reads any more."""
 
 
 # `pickle` finds this module under the names of those that have moved.

@@ -139,7 +139,7 @@ def _first_batches(feed: Epochs[Any]) -> Iterator[np.ndarray]:
     if isinstance(sampler, BucketSampler):
         yield from (as_vector(request.rows) for request in itertools.islice(sampler.requests(start, 0, int), count))
         return
-    windows = sampler.split(start).windows(sampler.rank, 0, min(count * size, sampler.n_rows(start)))
+    windows = sampler.split(start).buffers(sampler.rank, 0, min(count * size, sampler.n_rows(start)))
     rows = np.concatenate(list(windows))
     yield from np.split(rows, range(size, len(rows), size))
 

@@ -1,4 +1,4 @@
-"""The one object that owns a process's state: its settings, counters, workers, buffer pool and ledger.
+"""The owner of a process's settings, counters, workers, buffer pool and ledger.
 
 Each of those is a class in its own layer, which asks for its instance with `owned`. The runtime imports none of them.
 """

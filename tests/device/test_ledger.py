@@ -8,7 +8,7 @@ import pytest
 
 import gpuslab
 from gpuslab.device.backends.cpu import Backend
-from gpuslab.device.ledger import Allowance, SlabSpec, ledger
+from gpuslab.device.ledger import MemoryLimit, SlabSpec, ledger
 
 MiB = 2**20
 
@@ -36,10 +36,10 @@ class Memory:
 
 
 class Slab:
-    def __init__(self, device, mib, allowance=None):
+    def __init__(self, device, mib, memory_limit=None):
         need = SlabSpec(mib * 1024, (1024,), np.dtype("uint8"))
         self.entry = ledger().add(
-            self, device, need, allowance or Allowance(), lambda _, p: Memory(device, p.slab_bytes)
+            self, device, need, memory_limit or MemoryLimit(), lambda _, p: Memory(device, p.slab_bytes)
         )
 
     def use(self, whole=False):
@@ -65,8 +65,8 @@ def test_small_slabs_fit_and_large_ones_share_the_rest(device):
 
 
 def test_an_allowance_is_shared_by_its_slabs(device):
-    allowance = Allowance(100 * MiB)
-    slabs = [Slab(device, 1000, allowance), Slab(device, 1000, allowance), Slab(device, 1000)]
+    memory_limit = MemoryLimit(100 * MiB)
+    slabs = [Slab(device, 1000, memory_limit), Slab(device, 1000, memory_limit), Slab(device, 1000)]
     assert [slab.use() for slab in slabs] == [50, 50, 1000]
 
 
@@ -120,7 +120,7 @@ def test_a_slab_of_an_earlier_era_gives_way_until_it_is_used(device):
     gpuslab.configure(memory=320 * MiB)
     old = Slab(device, 1000)
     old.use()
-    ledger().begin_era()
+    ledger().begin_cell()
     new = Slab(device, 1000)
     assert (new.use(), old.use(), new.use()) == (310, 155, 155)
 

@@ -22,7 +22,7 @@ import gpuslab
 from tests.support import command_line, ragged, sample
 
 STORED = Path(__file__).with_name("stored")
-RELEASES = ["a500f96", "ae540be"]
+RELEASES = ["a500f96", "ae540be"]  # the commits of the first release and of the second
 FOLDER_MARK = b"<folder>"  # stands in a stored pickle for the folder of its data
 DATA = sample((60, 4))
 LENGTHS = np.random.RandomState(0).lognormal(2.5, 0.8, 700).astype(int)

@@ -22,7 +22,7 @@ def order_of(n_rows, block=1, window=2**20, offset=0, subset=None, shuffle=True,
 
 def served(split, rank=0, start=0, stop=None):
     stop = split.size(rank) if stop is None else min(stop, split.size(rank))
-    return [row for window in split.windows(rank, start, stop) for row in window.tolist()]
+    return [row for window in split.buffers(rank, start, stop) for row in window.tolist()]
 
 
 @pytest.mark.parametrize("length", [1, 2, 3, 7, 64, 1000, 65537, 200_001])
@@ -110,7 +110,7 @@ def test_seed_and_epoch_are_hashed_not_added():
 def test_ten_billion_rows_need_no_index():
     tracemalloc.start()
     split = split_epoch(order_of(10**10, block=83, window=20_000), 0, 1024, earlier=[(1000, 12_345)])
-    window = next(split.windows(1023, 5_000_000, 6_000_000))
+    window = next(split.buffers(1023, 5_000_000, 6_000_000))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(np.unique(window)) == len(window) > 0

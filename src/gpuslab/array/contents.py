@@ -23,15 +23,15 @@ from gpuslab.sources.options import OPEN_ARGUMENTS
 from gpuslab.sources.protocol import details_of
 from gpuslab.sources.view import View
 
-_SMALL = 64 * MiB  # one shuffle window, so no layout is slow
-_WIDEST_BAND = 12 * MiB  # the largest window holds 16 of these
+_SMALL = 64 * MiB  # one shuffle buffer, so no layout is slow
+_WIDEST_BAND = 12 * MiB  # the largest shuffle buffer holds 16 of these
 _LONG_READ = (10**6, 64 * GiB)  # chunks or bytes: minutes
 _MOST_ABSENT = (10**5, 4 * GiB)  # that --stats goes through, where they outnumber those stored
 _MOST_UNCOUNTED = (10**8, 2**14 * GiB)  # and where nobody knows how many are stored
 
 
 @stable_name
-class Entry(NamedTuple):
+class ArrayInfo(NamedTuple):
     key: str
     shape: tuple[int, ...] | None = None
     dtype: str | None = None
@@ -49,7 +49,7 @@ class Contents(NamedTuple):
     """What `info` found. Its attributes, and those of each array, are the keys of `gpuslab info --json`."""
 
     path: str
-    arrays: list[Entry]
+    arrays: list[ArrayInfo]
 
     def __repr__(self) -> str:
         return as_text(self)
@@ -98,11 +98,11 @@ def info(path: Any, *, stats: bool = False, **options: Any) -> Contents:
     return Contents(without_secrets(path), [_entry(key or "", view, stats, is_url(path)) for key, view in found])
 
 
-def _entry(key: str, view: View | GpuslabError, with_stats: bool, is_remote: bool) -> Entry:
+def _entry(key: str, view: View | GpuslabError, with_stats: bool, is_remote: bool) -> ArrayInfo:
     if not isinstance(view, View):
-        return Entry(key, error=str(view))
+        return ArrayInfo(key, error=str(view))
     details = details_of(view.source)
-    entry = Entry(key, view.shape, view.dtype.name, view.nbytes, view.source.chunks, details.compression)
+    entry = ArrayInfo(key, view.shape, view.dtype.name, view.nbytes, view.source.chunks, details.compression)
     entry = entry._replace(warnings=tuple(layout_warnings(view)))
     try:
         is_countable = not is_remote and view.location and len(view.location.paths) == 1
@@ -129,7 +129,7 @@ def layout_warnings(view: View) -> Iterator[str]:
         yield "float64 takes twice the disk and memory of float32. gpuslab convert SRC DST --dtype float32."
 
 
-def _with_stats(entry: Entry, view: View) -> Entry:
+def _with_stats(entry: ArrayInfo, view: View) -> ArrayInfo:
     """The entry with its statistics, unless it declares more chunks than could ever be visited."""
     source, absent = view.source, entry.absent_chunks
     count = math.prod(-(-length // size) for length, size in zip(source.shape, source.chunks or ()))

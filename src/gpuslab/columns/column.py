@@ -38,7 +38,7 @@ class CompactSize(NamedTuple):
         return self.n_rows * self.row_bytes + self.run_bytes
 
 
-class Layout(NamedTuple):
+class RowLocality(NamedTuple):
     """Which samples lie together in storage."""
 
     row_bytes: int
@@ -73,7 +73,7 @@ class Column(Protocol):
     def dtype(self) -> np.dtype: ...
 
     @property
-    def layout(self) -> Layout: ...
+    def layout(self) -> RowLocality: ...
 
     @property
     def is_borrowed(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Callable, Iterable
 import numpy as np
 
 from gpuslab import pickles
-from gpuslab.columns.column import Job, Layout, ShuffleBuffer, array_in
+from gpuslab.columns.column import Job, RowLocality, ShuffleBuffer, array_in
 from gpuslab.columns.read_jobs import read_jobs, run_here
 from gpuslab.common.cached import cached_property
 from gpuslab.common.rows import Rows, pick, simplified
@@ -21,9 +21,9 @@ class DenseColumn:
         self.view, self.shape, self.dtype = view, view.shape, view.dtype
 
     @cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> RowLocality:
         view = self.view
-        return Layout(view.row_bytes, view.band_rows, view.band_start(0) % view.band_rows, self.in_ram)
+        return RowLocality(view.row_bytes, view.band_rows, view.band_start(0) % view.band_rows, self.in_ram)
 
     @property
     def is_borrowed(self) -> bool:

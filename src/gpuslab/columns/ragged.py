@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterable, Union
 import numpy as np
 
 from gpuslab.columns.casts import checked_cast
-from gpuslab.columns.column import Job, Layout
+from gpuslab.columns.column import Job, RowLocality
 from gpuslab.columns.kinds import column_of
 from gpuslab.columns.read_jobs import rows_in
 from gpuslab.common import counters
@@ -104,8 +104,8 @@ class RaggedColumn:
         return int(self.lengths.sum()) * self.element_bytes
 
     @property
-    def layout(self) -> Layout:
-        return Layout(self.nbytes // max(1, len(self.lengths)), 1, 0, in_ram=False)
+    def layout(self) -> RowLocality:
+        return RowLocality(self.nbytes // max(1, len(self.lengths)), 1, 0, in_ram=False)
 
     @property
     def is_borrowed(self) -> bool:

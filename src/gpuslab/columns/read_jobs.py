@@ -33,7 +33,7 @@ from gpuslab.errors import AbsentDataError, GpuslabError, UnreadableError
 from gpuslab.sources.formats.flat import RowMajorFile
 from gpuslab.sources.formats.sliceable import SliceableSource
 from gpuslab.sources.protocol import ChunkSource, RowSource
-from gpuslab.sources.regions import TILE_BYTES, Layout
+from gpuslab.sources.regions import TILE_BYTES, StorageLayout
 from gpuslab.sources.view import View
 from gpuslab.sources.wrappers.axes import is_rows_permuted
 from gpuslab.sources.wrappers.fields import FieldSource
@@ -148,7 +148,7 @@ def _is_read_in_parts(view: View) -> bool:
     return is_cut or (row_bytes > TILE_BYTES and not is_computed)
 
 
-def _part_jobs(view: View, layout: Layout, stored_rows: Rows, out: np.ndarray) -> Iterator[Job]:
+def _part_jobs(view: View, layout: StorageLayout, stored_rows: Rows, out: np.ndarray) -> Iterator[Job]:
     selection: list[Rows] = [stored_rows, *view.axes[1:]]
     steps = [-1 if isinstance(taken, range) and taken.step < 0 else 1 for taken in selection]
     selection = [taken[::step] for taken, step in zip(selection, steps)]

@@ -66,7 +66,7 @@ def launched_shard() -> tuple[int, int]:
         # A second srun, typed in such a session, hands the variable on to real ranks.
         raise ArgumentError(
             f"This is task {rank} under srun --pty, whose task 0 counts as an interactive session and reads all rows. "
-            f"To train as ranks, leave --pty out and unset {_TERMINAL} before srun, or pass shard=(rank, world)."
+            f"To train as ranks, leave --pty out and unset {_TERMINAL} before srun."
         )
     return int(rank), int(world)
 

@@ -8,18 +8,11 @@ _ROWS_LOOKED_AT = 2**18
 
 
 class RowSet:
-    """Holds rows below `n_rows` only. It is empty at first."""
+    """A set of row numbers below `n_rows`, which is empty at first."""
 
     def __init__(self, n_rows: int) -> None:
         self.n_rows = self._n_absent = n_rows
         self._bits = np.zeros(n_rows // 8 + 1, np.uint8)
-
-    @classmethod
-    def full(cls, n_rows: int) -> RowSet:
-        """It takes no memory."""
-        rows = cls(0)
-        rows.n_rows = n_rows
-        return rows
 
     @property
     def is_full(self) -> bool:
@@ -35,7 +28,7 @@ class RowSet:
         return copy
 
     def holds(self, rows: np.ndarray) -> np.ndarray:
-        """A mask."""
+        """For each of these rows, whether it is in the set."""
         if self.is_full:
             return rows < self.n_rows
         rows = np.minimum(rows, self.n_rows)  # whose bit is never set

@@ -91,7 +91,7 @@ def split_by_block(rows: Rows, block_rows: int) -> Iterator[tuple[int, slice | n
 
 
 def _split_ascending(rows: np.ndarray, block_rows: int) -> Iterator[tuple[int, slice, slice | np.ndarray]]:
-    """With no array work for a block whose rows are a run, as all of a window's are."""
+    """`split_by_block` for ascending rows, as those of a shuffle buffer are."""
     blocks = rows // block_rows
     edges = np.flatnonzero(np.concatenate([[True], blocks[1:] != blocks[:-1], [True]]))
     columns = (edges[:-1], edges[1:], rows[edges[:-1]], rows[edges[1:] - 1])

@@ -24,5 +24,5 @@ class ReprMixin:
     _repr_html_ = as_html
 
 
-class Shown(ReprMixin):
+class TextReprMixin(ReprMixin):
     __repr__ = as_text

@@ -1,1 +1,1 @@
-"""The back ends, the slab, and the ledger that divides a device's memory. Theano is imported on first use."""
+"""The cards, the back ends, the device stream, the slab and the ledger. Theano is imported on first use."""

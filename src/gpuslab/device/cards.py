@@ -136,7 +136,10 @@ def _is_order_known(cards: list[NvidiaCard]) -> bool:
 
 @functools.lru_cache(maxsize=None)
 def _cuda_uuids(*cache_key: str | None) -> list[str]:
-    """Empty where CUDA doesn't answer. The key is what the answer depends on; starting CUDA can take seconds."""
+    """The UUIDs of CUDA's devices in its order, or none if it doesn't answer.
+
+    The key is what the answer depends on; starting CUDA can take seconds.
+    """
     command = [sys.executable, "-I", "-S", "-c", _LIST_CUDA_DEVICES]
     try:
         done = subprocess.run(command, capture_output=True, errors="replace", timeout=_SECONDS_FOR_CUDA, check=True)
@@ -212,7 +215,7 @@ def _nvml() -> Iterator[bool]:
 
 
 def _asked(query: Callable[..., Any], *arguments: Any) -> Any:
-    """None for what this card or driver doesn't tell."""
+    """The result of an NVML query, or None if it isn't supported."""
     try:
         return query(*arguments)
     except pynvml.NVMLError:

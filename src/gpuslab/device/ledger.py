@@ -35,7 +35,7 @@ _USES_BETWEEN_LOOKS = 16  # at whether another process has given memory back
 
 
 @stable_name
-class Allowance:
+class MemoryLimit:
     """The `memory=` of one `load`, shared by all its slices."""
 
     def __init__(self, limit: int | None = None) -> None:
@@ -78,10 +78,10 @@ class LedgerEntry(Generic[Kind]):
     """
 
     def __init__(
-        self, ledger: Ledger, backend: Backend, need: SlabSpec, allowance: Allowance, allocate: Allocator[Kind]
+        self, ledger: Ledger, backend: Backend, need: SlabSpec, memory_limit: MemoryLimit, allocate: Allocator[Kind]
     ) -> None:
         self._ledger = ledger
-        self.backend, self.need, self.allowance, self.allocate = backend, need, allowance, allocate
+        self.backend, self.need, self.memory_limit, self.allocate = backend, need, memory_limit, allocate
         self.contents: Kind | None = None
         self.plan = NO_SLAB
         self.last_needed_whole = 0
@@ -90,7 +90,7 @@ class LedgerEntry(Generic[Kind]):
         self.is_dead = False
         self.is_in_use = False  # a batch that was handed out: it gives up its share, but not its memory
         self.is_dormant = False  # it has no share until it is used again
-        self.made_in_era = self.used_in_era = ledger.era
+        self.made_in_era = self.used_in_era = ledger.cell_number
         self.settled_at: tuple[int, int] | None = None
 
     def release(self) -> None:
@@ -114,7 +114,7 @@ class Ledger:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.generation = 0
-        self.era = 0  # a slab that was last used in an era before another's birth gives way to it
+        self.cell_number = 0  # a slab that was last used in an era before another's birth gives way to it
         self._entries: list[LedgerEntry] = []
         self._revision = 0
         self._clock = itertools.count(1)
@@ -137,8 +137,8 @@ class Ledger:
 
     after_configure = after_fork = after_fork_in_parent = invalidate  # a fork ends threads and page locks
 
-    def begin_era(self) -> None:
-        self.era += 1
+    def begin_cell(self) -> None:
+        self.cell_number += 1
         self.invalidate()
 
     def _revise(self) -> None:
@@ -147,10 +147,10 @@ class Ledger:
         self.invalidate()
 
     def add(
-        self, owner: object, backend: Backend, need: SlabSpec, allowance: Allowance, allocate: Allocator[Kind]
+        self, owner: object, backend: Backend, need: SlabSpec, memory_limit: MemoryLimit, allocate: Allocator[Kind]
     ) -> LedgerEntry[Kind]:
         """Ask for a share for as long as `owner` lives. Allocates nothing."""
-        entry = LedgerEntry(self, backend, need, allowance, allocate)
+        entry = LedgerEntry(self, backend, need, memory_limit, allocate)
         with self.lock:
             self._entries.append(entry)
         weakref.finalize(owner, self.remove, entry).atexit = False
@@ -224,11 +224,11 @@ class Ledger:
     def budget(self) -> int:
         return settings.memory() or default_budget(self._free_at_first_use())
 
-    def limit(self, allowance: Allowance) -> int:
-        return min(self.budget(), allowance.limit or self.budget())
+    def limit(self, memory_limit: MemoryLimit) -> int:
+        return min(self.budget(), memory_limit.limit or self.budget())
 
-    def held_bytes(self, allowance: Allowance | None = None) -> int:
-        return sum(entry.plan.slab_bytes for entry in self._entries if allowance in (None, entry.allowance))
+    def held_bytes(self, memory_limit: MemoryLimit | None = None) -> int:
+        return sum(entry.plan.slab_bytes for entry in self._entries if memory_limit in (None, entry.memory_limit))
 
     def free_without_slabs(self) -> int:
         """What a function could have, since slabs give way."""
@@ -252,7 +252,7 @@ class Ledger:
     def largest_request(self, entry: LedgerEntry) -> int:
         """The most bytes that one array for this entry may have."""
         if entry.settled_at != (self._revision, settings.revision()):
-            entry.largest_request = min(self.limit(entry.allowance), self.largest_allocation(entry.backend))
+            entry.largest_request = min(self.limit(entry.memory_limit), self.largest_allocation(entry.backend))
         return entry.largest_request
 
     def largest_allocation(self, backend: Backend) -> int:
@@ -260,7 +260,7 @@ class Ledger:
             self._largest_allocation[backend] = backend.largest_allocation()
         return self._largest_allocation[backend]
 
-    def provide(self, entry: LedgerEntry[Kind], whole: bool = False, looks: bool = False) -> Kind:
+    def provide(self, entry: LedgerEntry[Kind], whole: bool = False, checks_free_memory: bool = False) -> Kind:
         """The entry's contents, allocated now if need be.
 
         Args:
@@ -268,10 +268,10 @@ class Ledger:
             looks: See whether another process has given memory back, which otherwise only some uses do.
         """
         entry.n_uses += 1
-        entry.used_in_era, is_short = self.era, entry.plan.resident_rows < entry.need.n_rows
+        entry.used_in_era, is_short = self.cell_number, entry.plan.resident_rows < entry.need.n_rows
         if whole:
             entry.last_needed_whole = next(self._clock)
-        elif is_short and entry.backend.overlaps and (looks or entry.n_uses % _USES_BETWEEN_LOOKS == 0):
+        elif is_short and entry.backend.overlaps and (checks_free_memory or entry.n_uses % _USES_BETWEEN_LOOKS == 0):
             self._notice_more_memory(entry.backend)
         if entry.contents is None or entry.settled_at != (self._revision, settings.revision()) or (whole and is_short):
             self._settle(entry)
@@ -307,7 +307,8 @@ class Ledger:
     def _beside_the_model(self) -> int:
         """The budget, or less where the model needs more than the budget leaves."""
         batches = sum(entry.batch_bytes for entry in self._entries if entry.backend.overlaps)
-        room = max(self._room(), self._reserved + batches * bool(self._reserved))  # an estimate has its batch already
+        reserved = self._reserved + batches if self._reserved else 0
+        room = max(self._room(), reserved)  # an estimate has its batch already
         left = self._free_at_first_use() - room - 2 * batches if room else sys.maxsize
         return max(0, min(self.budget(), self._ceiling, left))
 
@@ -343,9 +344,9 @@ class Ledger:
         if plan != entry.plan and (now_fits or plan.slab_bytes > entry.plan.slab_bytes * _WORTH_GROWING):
             entry.release()
         if entry.contents is not None:
-            self._make_room(entry.allowance, 0, shares)
+            self._make_room(entry.memory_limit, 0, shares)
         if entry.contents is None:
-            self._make_room(entry.allowance, plan.slab_bytes, shares)
+            self._make_room(entry.memory_limit, plan.slab_bytes, shares)
             free = backend.free_bytes() if backend.overlaps and not entry.last_needed_whole else sys.maxsize
             smaller = self.held_bytes() + default_budget(free)
             if plan.slab_bytes > free - free // 16 and smaller < self._ceiling:
@@ -371,29 +372,29 @@ class Ledger:
         self._free_dead()
         self._entries = [entry for entry in self._entries if not entry.is_dead or entry.contents is not None]
         left = budget = self.budget()
-        allowed = {entry.allowance: self.limit(entry.allowance) for entry in self._entries}
+        allowed = {entry.memory_limit: self.limit(entry.memory_limit) for entry in self._entries}
         shares: dict[LedgerEntry, int] = {}
         streaming = collections.defaultdict(list)
         for entry in sorted((e for e in self._entries if not e.is_dormant), key=lambda e: -e.last_needed_whole):
-            if entry.last_needed_whole and entry.need.nbytes <= min(left, allowed[entry.allowance]):
+            if entry.last_needed_whole and entry.need.nbytes <= min(left, allowed[entry.memory_limit]):
                 shares[entry] = entry.need.nbytes
                 left -= shares[entry]
-                allowed[entry.allowance] -= shares[entry]
+                allowed[entry.memory_limit] -= shares[entry]
             else:
-                streaming[entry.allowance].append(entry)
+                streaming[entry.memory_limit].append(entry)
         wants: dict[LedgerEntry, int] = {}
-        for allowance, entries in streaming.items():
-            wants.update(zip(entries, divide(allowed[allowance], [entry.need.nbytes for entry in entries])))
+        for memory_limit, entries in streaming.items():
+            wants.update(zip(entries, divide(allowed[memory_limit], [entry.need.nbytes for entry in entries])))
         is_capped = any(want < entry.need.nbytes for entry, want in wants.items())
         for_slabs = self._beside_the_model()
         streamed = slab_shares(for_slabs, for_slabs - (budget - left), list(wants.values()), is_capped)
         return {**shares, **dict(zip(wants, streamed))}
 
-    def _make_room(self, allowance: Allowance | None, nbytes: int, shares: dict[LedgerEntry, int]) -> None:
+    def _make_room(self, memory_limit: MemoryLimit | None, nbytes: int, shares: dict[LedgerEntry, int]) -> None:
         """Free the slabs that are furthest over their shares, until `nbytes` more fit the allowance and the budget."""
-        limits = [(allowance, self.limit(allowance))] if allowance else []
+        limits = [(memory_limit, self.limit(memory_limit))] if memory_limit else []
         for payer, limit in [*limits, (None, max(self._beside_the_model(), sum(shares.values())))]:
-            rivals = [other for other in shares if payer in (None, other.allowance) and other.plan.slab_bytes]
+            rivals = [other for other in shares if payer in (None, other.memory_limit) and other.plan.slab_bytes]
             for other in sorted(rivals, key=lambda other: shares[other] - other.plan.slab_bytes):
                 if self.held_bytes(payer) + nbytes <= limit:
                     break

@@ -119,7 +119,7 @@ def _plans(
     batch_rows: int,
 ) -> Plans:
     read = list(reading.routes) if reading else []
-    most_listed = max(4, min(256, _MOST_LISTED_ROWS // max(1, reading.plan.stream_rows))) if reading else 0
+    most_listed = max(4, min(256, _MOST_LISTED_ROWS // max(1, reading.plan.buffer_rows))) if reading else 0
     n_planned = 0
 
     def go_on(latest: Request) -> bool:

@@ -18,7 +18,7 @@ from gpuslab.common.rows import Rows, as_vector, is_run, simplified
 from gpuslab.device.backends.cpu import Backend, DeviceArray, Slots
 from gpuslab.device.contents import SlabContents, joined
 from gpuslab.device.cursors import PermutationCursor, ScanCursor
-from gpuslab.device.ledger import Allowance, SlabSpec, ledger
+from gpuslab.device.ledger import MemoryLimit, SlabSpec, ledger
 from gpuslab.device.limits import require_whole_fits, too_large
 from gpuslab.device.published import Published, Run
 from gpuslab.device.resident import ResidentRows
@@ -39,12 +39,14 @@ class Slab:
     ordinary slabs while it fits, and after that they are plain rows.
     """
 
-    def __init__(self, view: View, backend: Backend, allowance: Allowance, published: Published | None = None) -> None:
-        self._backend, self._allowance, self._ledger = backend, allowance, ledger()
+    def __init__(
+        self, view: View, backend: Backend, memory_limit: MemoryLimit, published: Published | None = None
+    ) -> None:
+        self._backend, self._allowance, self._ledger = backend, memory_limit, ledger()
         self._published = published or Published()
         self._release_page_lock: Callable[[], object] = lambda: None
         self._show(view)
-        self._entry = self._ledger.add(self, backend, self._need(), allowance, self._allocator())
+        self._entry = self._ledger.add(self, backend, self._need(), memory_limit, self._allocator())
         self._is_lent = False
 
     def swap(self, view: View) -> None:
@@ -171,7 +173,7 @@ class Slab:
         self._requested, self._view = view, view.narrowest()
         self._column = column = column_of(self._view)
         self._flags, self._may_change = write_flags(column), may_change(column)
-        self._cutter = cutter_for(view, partial(Slab, backend=self._backend, allowance=self._allowance))
+        self._cutter = cutter_for(view, partial(Slab, backend=self._backend, memory_limit=self._allowance))
         self._widen = None if view.dtype == self._view.dtype else _copier(view.dtype)
         self._scans, self._permutations = ScanDetector(), PermutationDetector()
         self._generation, self._most_rows, self._published.run = -1, 0, None

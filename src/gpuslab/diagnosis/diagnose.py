@@ -7,7 +7,7 @@ import dataclasses
 from typing import BinaryIO
 
 from gpuslab.common.arguments import kind_of
-from gpuslab.common.shown import Shown
+from gpuslab.common.shown import TextReprMixin
 from gpuslab.diagnosis import advice
 from gpuslab.diagnosis.causes import SETUP, UNKNOWN, cause_of
 from gpuslab.diagnosis.figures import Figures, figures_in
@@ -21,7 +21,7 @@ _ENCODINGS = ["utf_8", "utf_16", "latin_1"]  # all that matters is ASCII; PowerS
 
 @stable_name
 @dataclasses.dataclass(frozen=True, repr=False)
-class Diagnosis(Figures, Shown):
+class Diagnosis(Figures, TextReprMixin):
     """What a log's first failure means. The attributes are the keys of `gpuslab doctor LOG --json`.
 
     Attributes:

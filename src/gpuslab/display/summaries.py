@@ -154,7 +154,7 @@ def _epochs(epochs: Epochs[Any]) -> str:
     if isinstance(sampler, BucketSampler):
         order = "by buckets of like lengths"
     elif blocking.block_rows > 1:
-        order = f"blocks of {blocking.block_rows:,} rows, mixed in windows of {blocking.window_rows:,}"
+        order = f"blocks of {blocking.block_rows:,} rows, mixed in buffers of {blocking.window_rows:,}"
     else:
         order = "a true shuffle"
     bounds = [f"{sampler.batch_size:,} rows", settings["max_tokens"] and f"{settings['max_tokens']:,} tokens"]

@@ -37,7 +37,7 @@ class batches(Epochs[Arrays]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if "_itinerary" in state:  # of version 0.1
+        if "_itinerary" in state:  # of the first release
             self._sampler = state["_itinerary"]
             self._columns = [getattr(column, "_column", None) or column_of(column) for column in state["_columns"]]
             views = [column.view for column in self._columns]

@@ -356,7 +356,7 @@ class Epochs(Generic[Item], ReprMixin):
                 raise ArgumentError(f"{variable} was given other data with set_value. Make a new feed for that.")
 
     def _follow_set_value(self) -> None:
-        """Data of another shape is left out, since the position can't be meant for it."""
+        """Point the fingerprints at data that `set_value` swapped in, if it has the same shape."""
         for k, variable in self._variables.items():
             with contextlib.suppress(RowIndexError):  # a slice of columns that are gone
                 if variable._view is not self._columns[k].view and variable._view.shape == self._columns[k].shape:

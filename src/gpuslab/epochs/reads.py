@@ -42,17 +42,17 @@ def epoch_reads(
         return sampler.requests(position, 0, int), plan_batches(columns, _largest_padded_bytes(columns, sampler))
     require_shuffle_fits(columns, sampler, position)
     order, lead = sampler.order, leading_column(columns)
-    stream_rows = sampler.largest_buffer(position) if order.shuffle else _sequential_rows(columns, lead, order.n_rows)
+    buffer_rows = sampler.largest_buffer(position) if order.shuffle else _sequential_rows(columns, lead, order.n_rows)
     # One buffer that holds all the data is better kept. Draws have gaps and repeats, and each would end a read.
-    may_scatter = stream_rows < order.n_rows and order.draws is None
+    may_scatter = buffer_rows < order.n_rows and order.draws is None
     batch_rows = min(batch_rows, order.n_rows)
     epoch_rows = sampler.n_rows(Position())
-    plan = plan_requests(columns, stream_rows, batch_rows, order.shuffle, may_scatter, not has_transform, epoch_rows)
+    plan = plan_requests(columns, buffer_rows, batch_rows, order.shuffle, may_scatter, not has_transform, epoch_rows)
     # What is read for an epoch that never comes is lost. So the second is read only once the first has ended, and
     # where a buffer costs requests or much decoding, each only once it is begun.
     decodes_more = ReadMethod.BUFFERED in plan.methods and bool(order.draws or lead.layout.compact)
     plan = plan._replace(last_awaited_epoch=math.inf if decodes_more or is_remote(columns) else position.epoch + 1)
-    return sampler.requests(position, stream_rows, lead.view.band_start if lead.view else lambda rows: rows), plan
+    return sampler.requests(position, buffer_rows, lead.view.band_start if lead.view else lambda rows: rows), plan
 
 
 def require_shuffle_fits(columns: Sequence[Column], sampler: Sampler, position: Position) -> None:

@@ -11,7 +11,7 @@ from gpuslab.array.lazy import LazyArray
 from gpuslab.array.opening import open_view
 from gpuslab.columns.column import Column
 from gpuslab.columns.ragged import RaggedColumn
-from gpuslab.columns.windows.layout import places_of
+from gpuslab.columns.windows.layout import locality_key_of
 from gpuslab.common import settings
 from gpuslab.common.arguments import whole_number
 from gpuslab.common.ram import require_ram
@@ -73,7 +73,7 @@ def choose_sampler(
     buffer_rows = None if window_rows is None else whole_number(window_rows, "window_rows", 1)
     layouts = [column.layout for column in columns]
     blocking = Blocking(1, 0, 1) if ragged else default_blocking(layouts, n_rows, world, block, buffer_rows)
-    places = next(filter(None, (places_of(column.view) for column in columns)), None) if shuffle else None
+    places = next(filter(None, (locality_key_of(column.view) for column in columns)), None) if shuffle else None
     seed = whole_number(seed, "seed", 0)
     order = Order(n_rows, subset, bool(shuffle), seed, blocking, bool(equal_shards), draws, places)
     size = whole_number(max_tokens if batch_size is None else batch_size, "batch_size", 1)

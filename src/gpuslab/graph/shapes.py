@@ -30,7 +30,10 @@ def for_op(table: Mapping[str, Any], op: fw.Op) -> Any:
 
 
 class Shapes:
-    """`given` has, for each input of the graph, an array, a shape, or None."""
+    """The shapes of a graph's variables, worked out from those of its inputs.
+
+    `given` has, for each input of the graph, an array, a shape, or None.
+    """
 
     def __init__(self, given: Mapping[fw.Variable, Any], rules: Mapping[str, Rule], rows: int | None) -> None:
         self.rules = rules

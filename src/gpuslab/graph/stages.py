@@ -19,7 +19,7 @@ from gpuslab.graph.rewrite.residence import NeededWhole, make_resident, may_beco
 from gpuslab.graph.rewrite.scan.closures import datasets_in, with_scans_rewritten, without_unused_scan_outputs
 from gpuslab.graph.rewrite.scan.totals import with_totals_outside_scans
 from gpuslab.graph.rewrite.stock_graph import with_composites_expanded, with_stock_ops
-from gpuslab.graph.rewrite.transposing import with_batches_on_any_axis, with_long_rows_turned, with_time_major_sets
+from gpuslab.graph.rewrite.transposing import with_batches_on_any_axis, with_long_rows_transposed, with_time_major_sets
 from gpuslab.graph.traversal import Variables, rebuilt
 from gpuslab.sources.opening.shard_order import require_same_shard_order
 
@@ -31,7 +31,7 @@ def rewrite(outputs: Variables, kept: list[Any], movable: Collection[Dataset]) -
 
     A batch's model is left alone, so that the framework optimizes it as on a shared variable.
     """
-    outputs = with_composites_expanded(with_batches_on_any_axis(with_long_rows_turned(with_stock_ops(outputs))))
+    outputs = with_composites_expanded(with_batches_on_any_axis(with_long_rows_transposed(with_stock_ops(outputs))))
     outputs = with_time_major_sets(with_totals_outside_scans(without_unused_scan_outputs(outputs)))
     outputs = with_scans_rewritten(outputs, partial(rewrite, kept=kept, movable=movable))
     kept += datasets_in(fw.nodes_of(outputs))
@@ -68,7 +68,7 @@ def _prepare_update(variable: fw.Variable) -> None:
     if (dataset := dataset_of(variable)) is None:
         return
     if not may_become_resident(variable.container):
-        raise ReadOnlyError(dataset.manners.refusal_to_update(variable.name, dataset.view))
+        raise ReadOnlyError(dataset.shared_options.refusal_to_update(variable.name, dataset.view))
     make_resident(variable.container)
 
 

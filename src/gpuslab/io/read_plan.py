@@ -41,7 +41,7 @@ class ReadPlan(NamedTuple):
     held_bytes: int
     depth: int  # groups under way at once, with the one that is being served
     group_size: int = 1  # batches that are one task
-    stream_rows: int = 0  # the most of a request, which a shuffle buffer must hold
+    buffer_rows: int = 0  # the most of a request, which a shuffle buffer must hold
     n_buffers: int = 1  # shuffle buffers for each column
     keeps_chunks: bool = True  # that are read directly, for the batches that want their other rows
     last_awaited_epoch: float = -1  # of a later one, the first request is read before the epoch is begun
@@ -60,33 +60,33 @@ def plan_batches(columns: Sequence[Column], batch_bytes: int) -> ReadPlan:
 
 def plan_requests(
     columns: Sequence[Column],
-    stream_rows: int,
+    buffer_rows: int,
     batch_rows: int,
     shuffled: bool,
     may_scatter: bool,
     grouped: bool,
     epoch_rows: int,
 ) -> ReadPlan:
-    """The plan for requests of up to `stream_rows`. Without `grouped`, each batch is a task of its own."""
+    """The plan for requests of up to `buffer_rows`. Without `grouped`, each batch is a task of its own."""
     row_bytes = max(1, sum(column.layout.row_bytes for column in columns))
     require_ram(batch_rows * row_bytes, "One batch", "Use a smaller batch_size.")
     methods = [_method(column, shuffled) for column in columns]
     # Scattering saves a copy, but allocates a request's batches at once.
-    if may_scatter and grouped and 4 * (stream_rows + batch_rows) * row_bytes <= settings.host_memory():
+    if may_scatter and grouped and 4 * (buffer_rows + batch_rows) * row_bytes <= settings.host_memory():
         for k, column in enumerate(columns):
             is_buffered = methods[k] is ReadMethod.BUFFERED
             if is_buffered and isinstance(column, DenseColumn) and prepare_scatter(column.view, epoch_rows):
                 methods[k] = ReadMethod.SCATTERED
     holds_all = shuffled and _is_best_fetched_whole(columns, methods, epoch_rows)
-    held_rows = columns[0].shape[0] if holds_all else stream_rows
+    held_rows = columns[0].shape[0] if holds_all else buffer_rows
     buffer_bytes = sum(buffer_sizes(columns, methods, held_rows))
     group_bytes = min(GROUP_BYTES, settings.host_memory() // 16)
     if buffer_bytes:  # so that what is gathered ahead stays within a request
-        group_bytes = min(group_bytes, stream_rows * row_bytes // 8)
+        group_bytes = min(group_bytes, buffer_rows * row_bytes // 8)
     group_size = min(max(1, group_bytes // (batch_rows * row_bytes)), _GROUP_BATCHES) if grouped else 1
     if ReadMethod.SCATTERED in methods:
-        group_size = stream_rows // batch_rows + 2
-    group_bytes = min(group_size * batch_rows, stream_rows + batch_rows) * row_bytes
+        group_size = buffer_rows // batch_rows + 2
+    group_bytes = min(group_size * batch_rows, buffer_rows + batch_rows) * row_bytes
     depth = max(2, min(_AHEAD_BYTES // group_bytes, 2 * settings.threads(is_remote(columns))))
     wanted = (2 - holds_all) * buffer_bytes + (depth + 1) * group_bytes
     allowed = allowance(columns, wanted)
@@ -108,14 +108,14 @@ def _is_best_fetched_whole(columns: Sequence[Column], methods: Sequence[ReadMeth
     return 2 * epoch_rows >= n_rows and nbytes <= min(settings.host_memory() // 2, allowance(columns, nbytes))
 
 
-def require_buffer_fits(columns: Sequence[Column], stream_rows: int) -> None:
+def require_buffer_fits(columns: Sequence[Column], buffer_rows: int) -> None:
     plain = [column for column in columns if not column.layout.compact]  # the others hold what there is room for
-    nbytes = sum(buffer_sizes(plain, [_method(column, shuffled=True) for column in plain], stream_rows))
+    nbytes = sum(buffer_sizes(plain, [_method(column, shuffled=True) for column in plain], buffer_rows))
     if nbytes > settings.host_memory():
         raise TooLargeError(
-            f"A shuffle buffer of {stream_rows:,} rows takes {format_size(nbytes)}, and host_memory is "
+            f"A shuffle buffer of {buffer_rows:,} rows takes {format_size(nbytes)}, and host_memory is "
             f"{format_size(settings.host_memory())}. Raise that with gpuslab.configure(host_memory=...), or pass "
-            f"window_rows={max(1, stream_rows * settings.host_memory() // nbytes // 3)}, which gives another order."
+            f"window_rows={max(1, buffer_rows * settings.host_memory() // nbytes // 3)}, which gives another order."
         )
 
 
@@ -128,17 +128,17 @@ def _method(column: Column, shuffled: bool) -> ReadMethod:
     return ReadMethod.BUFFERED if is_buffered else ReadMethod.DIRECT
 
 
-def buffer_sizes(columns: Sequence[Column], methods: Sequence[ReadMethod], stream_rows: int) -> list[int]:
+def buffer_sizes(columns: Sequence[Column], methods: Sequence[ReadMethod], buffer_rows: int) -> list[int]:
     """The bytes of each column's shuffle buffer."""
     layouts = [c.narrowest().layout if m is ReadMethod.BUFFERED else None for c, m in zip(columns, methods)]
-    sizes = [stream_rows * layout.row_bytes if layout and not layout.compact else 0 for layout in layouts]
+    sizes = [buffer_rows * layout.row_bytes if layout and not layout.compact else 0 for layout in layouts]
     compacts = {k: layout.compact for k, layout in enumerate(layouts) if layout and layout.compact}
     # What compact rows take depends on which are drawn. A buffer's pages cost nothing until they are used.
-    usual = {k: _SPARE * each.held_bytes(stream_rows, each.block_rows, 1) + 1 for k, each in compacts.items()}
+    usual = {k: _SPARE * each.held_bytes(buffer_rows, each.block_rows, 1) + 1 for k, each in compacts.items()}
     total, in_all = settings.host_memory() - sum(sizes), sum(usual.values())
     room = max(0, min(max(in_all, total * _COMPACT_BUFFER[0]), total * _COMPACT_BUFFER[1]))
     for k, each in compacts.items():
-        most = _SPARE * min(stream_rows * each.lone_bytes, each.whole_bytes)
+        most = _SPARE * min(buffer_rows * each.lone_bytes, each.whole_bytes)
         sizes[k] = int(min(most, room * usual[k] / in_all))
     return sizes
 

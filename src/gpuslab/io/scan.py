@@ -23,13 +23,13 @@ from gpuslab.sources.view import View
 _DEPTH = 4
 
 
-def scan(view: View, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, np.ndarray]]:
-    """Rows `start` to `stop` as (first row, values), each valid until the next is asked for."""
-    column, stop = column_of(view), view.shape[0] if stop is None else stop
-    if (stop - start) * view.row_bytes <= min(PIECE_BYTES, settings.host_memory() // 8):
-        yield from [(start, read_samples(column, range(start, stop)))] if start < stop else ()
+def scan(view: View) -> Iterator[tuple[int, np.ndarray]]:
+    """All rows as (first row, values), each valid until the next is asked for."""
+    column, rows, start = column_of(view), range(view.shape[0]), 0
+    if view.nbytes <= min(PIECE_BYTES, settings.host_memory() // 8):
+        yield from [(0, read_samples(column, rows))] if rows else ()
         return
-    for (values,) in Scan(column, range(start, stop), recycles=True).read(stop - start):
+    for (values,) in Scan(column, rows, recycles=True).read(len(rows)):
         yield start, values
         start += len(values)
 
@@ -62,9 +62,6 @@ class Scan:
                 self.close()
             yield part
             del part
-
-    def read_ahead(self) -> None:
-        self._prefetcher().read_ahead(self._is_before_horizon)
 
     def close(self) -> None:
         _close(self._prefetchers)

@@ -33,9 +33,9 @@ class ShuffleBuffers:
     def __init__(self, columns: Sequence[Column], plan: ReadPlan) -> None:
         numbers = [k for k, method in enumerate(plan.methods) if method is ReadMethod.BUFFERED]
         self._columns = {k: cast(DenseColumn, columns[k]).narrowest() for k in numbers}
-        self._sizes = buffer_sizes(columns, plan.methods, plan.stream_rows)
+        self._sizes = buffer_sizes(columns, plan.methods, plan.buffer_rows)
         self._n_buffers, self._remote = plan.n_buffers, is_remote(columns)
-        self._all_rows = np.arange(plan.stream_rows) if plan.holds_all_rows else None
+        self._all_rows = np.arange(plan.buffer_rows) if plan.holds_all_rows else None
         self._is_borrowed = any(column.is_borrowed for column in self._columns.values())
         self._latest: collections.deque[BufferedRequest] = collections.deque()
 

@@ -99,7 +99,7 @@ def plan_sizes(
     plans, n_rows = slabs(budget), max(array.shape[0] for array in arrays)
     slab_bytes = sum(plan.slab_bytes for plan in plans)
     streamed = [(a, p) for a, p in zip(held, plans) if a.nbytes and p.resident_rows < a.shape[0]]
-    rows = min((plan.resident_rows + plan.window_rows for _, plan in streamed), default=n_rows)
+    rows = min((plan.resident_rows + plan.stream_rows for _, plan in streamed), default=n_rows)
     size = min(batch_size or 1, max(1, n_rows))
     if batch_size and row_bytes and size <= max_batch_size:
         piece = min(-(-n_rows // size), batches_per_piece(size * sum(row_bytes), budget)) * size * sum(row_bytes)

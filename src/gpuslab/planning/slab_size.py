@@ -18,13 +18,13 @@ class SlabPlan(NamedTuple):
     """The layout of one dataset's slab."""
 
     resident_rows: int  # the dataset's first rows, which stay once uploaded
-    window_rows: int  # room for the pieces in which a scan passes through the other rows
+    stream_rows: int  # room for the pieces in which a scan passes through the other rows
     rows_per_allocation: int
     row_bytes: int
 
     @property
     def slab_bytes(self) -> int:
-        return (self.resident_rows + self.window_rows) * self.row_bytes
+        return (self.resident_rows + self.stream_rows) * self.row_bytes
 
 
 NO_SLAB = SlabPlan(0, 0, 1, 0)
@@ -41,14 +41,14 @@ def plan_slab(n_rows: int, row_bytes: int, budget: int, largest_allocation: int 
     capacity = budget // row_bytes
     if n_rows <= capacity:
         return SlabPlan(n_rows, 0, rows_per_allocation, row_bytes)
-    window_rows = min(capacity // 8, 2 * PIECE_BYTES // row_bytes, rows_per_allocation)
-    return SlabPlan(capacity - window_rows, window_rows, rows_per_allocation, row_bytes)
+    stream_rows = min(capacity // 8, 2 * PIECE_BYTES // row_bytes, rows_per_allocation)
+    return SlabPlan(capacity - stream_rows, stream_rows, rows_per_allocation, row_bytes)
 
 
 def foreseen_piece_rows(plan: SlabPlan, batch_rows: int, most_rows: int) -> int:
     """The most rows in a piece of a scan or a permutation: whole batches, two pieces of which fit the window."""
-    window_rows = plan.window_rows or min(2 * PIECE_BYTES // plan.row_bytes, plan.resident_rows // 8, most_rows // 4)
-    return batch_rows * max(1, min(window_rows // 2, _MOST_PIECE_ROWS) // batch_rows)
+    stream_rows = plan.stream_rows or min(2 * PIECE_BYTES // plan.row_bytes, plan.resident_rows // 8, most_rows // 4)
+    return batch_rows * max(1, min(stream_rows // 2, _MOST_PIECE_ROWS) // batch_rows)
 
 
 def batches_per_piece(batch_bytes: int, budget: int) -> int:

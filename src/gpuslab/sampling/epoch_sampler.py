@@ -69,7 +69,7 @@ class Sampler:
         for here in position.onwards():
             split, start, stop = self.split(here), here.batch * size, self.n_rows(here)
             if self.order.shuffle:
-                parts = split.windows(self.rank, start, stop)
+                parts = split.buffers(self.rank, start, stop)
             else:
                 parts = self._in_stored_order(split, start, stop, most_rows, band_start)
             for rows in parts:

@@ -6,7 +6,7 @@ from typing import Callable, NamedTuple, Sequence
 
 import numpy as np
 
-from gpuslab.columns.column import Column, Layout
+from gpuslab.columns.column import Column, RowLocality
 from gpuslab.common.sizes import GOOD_READ_BYTES, MiB
 from gpuslab.pickles import stable_name
 from gpuslab.sampling.draws import Draws
@@ -44,7 +44,7 @@ class Order(NamedTuple):
     places: Callable[[np.ndarray], np.ndarray] | None = None  # of rows in storage, if not their numbers
 
 
-def leading_layout(layouts: Sequence[Layout]) -> Layout:
+def leading_layout(layouts: Sequence[RowLocality]) -> RowLocality:
     """The array that blocks must suit. A small one, such as the labels, is cheap to read in any order."""
     largest = max(layout.row_bytes for layout in layouts)
     large = [layout for layout in layouts if layout.row_bytes * 4 >= largest]
@@ -57,7 +57,7 @@ def leading_column(columns: Sequence[Column]) -> Column:
 
 
 def default_blocking(
-    layouts: Sequence[Layout], n_rows: int, world: int, block_rows: int | None, window_rows: int | None
+    layouts: Sequence[RowLocality], n_rows: int, world: int, block_rows: int | None, window_rows: int | None
 ) -> Blocking:
     lead, row_bytes = leading_layout(layouts), max(1, sum(layout.row_bytes for layout in layouts))
     if lead.compact:
@@ -80,7 +80,7 @@ def default_blocking(
 
 
 def _blocking_of_compact(
-    layouts: Sequence[Layout], n_rows: int, world: int, block_rows: int | None, window_rows: int | None
+    layouts: Sequence[RowLocality], n_rows: int, world: int, block_rows: int | None, window_rows: int | None
 ) -> Blocking:
     """The default sizes for compact rows. They go by the bytes that are held, and not by those that are served."""
     lead = leading_layout(layouts)

@@ -54,7 +54,7 @@ class Split:
         split = max(start, self._gap_start)
         return np.concatenate([self._stream.rows(start, split), self._stream.rows(split + self.gap, stop + self.gap)])
 
-    def windows(self, rank: int, start: int, stop: int) -> Iterator[np.ndarray]:
+    def buffers(self, rank: int, start: int, stop: int) -> Iterator[np.ndarray]:
         """The rank's rows from position `start` to `stop`, in the order that it serves them, a buffer at a time."""
         while start < stop:
             first, last = self._buffer_at(rank, start)

@@ -12,7 +12,7 @@ from gpuslab.sources.regions import Region
 
 
 class AbsentSource:
-    """It has the shape and dtype of the data, and raises when it is read. `recipe` is how the data was pickled."""
+    """A source with the shape and dtype of missing data, which raises when it is read. `recipe` is its pickle."""
 
     chunks = None
     borrowed = False

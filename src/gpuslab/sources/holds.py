@@ -18,7 +18,7 @@ _n_holds: collections.Counter[int] = collections.Counter()  # by the id of an ar
 
 
 class Hold:
-    """While it lives, a write to these arrays raises.
+    """A hold that keeps some ndarrays read-only while it lives.
 
     NumPy can't reach a view that was made earlier, so that stays writable. A held array still counts as writable for a
     slab, since the hold may end between two steps.

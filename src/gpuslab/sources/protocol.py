@@ -1,4 +1,4 @@
-"""What the readers need from a storage format. Every method may be called from several threads at once."""
+"""What the columns need from a storage format. Every method may be called from several threads at once."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any, Callable, Mapping, NamedTuple, Protocol, Sequence
 
 import numpy as np
 
-from gpuslab.sources.regions import Layout, Region
+from gpuslab.sources.regions import Region, StorageLayout
 
 
 class Source(Protocol):
@@ -25,7 +25,7 @@ class Source(Protocol):
 class RowSource(Source, Protocol):
     """Storage with no chunks, from which any run of rows can be read alone. A flat file also has `scatter`."""
 
-    def layout(self) -> Layout | None:
+    def layout(self) -> StorageLayout | None:
         """None where only whole rows can be read."""
 
     def read_region(self, region: Region, out: np.ndarray) -> int:

@@ -29,7 +29,7 @@ ON_DISK = Costs(8 * KiB, KiB)
 ON_A_SERVER = Costs(256 * KiB, TILE_BYTES)  # a tile for each request, so that all wait side by side
 
 
-class Layout(NamedTuple):
+class StorageLayout(NamedTuple):
     """How a source's values lie in storage, and what a gap between them costs."""
 
     strides: Sequence[int]

@@ -14,7 +14,7 @@ from gpuslab.common.rows import as_slice
 from gpuslab.common.sizes import format_size
 from gpuslab.errors import RowIndexError, WrongTypeError
 from gpuslab.pickles import (
-    __getattr__,  # noqa: F401 (the pickles of version 0.1 look for `_reopen` here)
+    __getattr__,  # noqa: F401 (the pickles of the first release look for `_reopen` here)
     stable_name,
 )
 from gpuslab.sources.holds import Hold
@@ -27,6 +27,8 @@ from gpuslab.sources.wrappers.missing import MissingCheck
 @stable_name
 @dataclasses.dataclass(frozen=True, eq=False)
 class View:
+    """A slice of a source, in a chosen dtype."""
+
     source: Source
     location: Location | None
     axes: tuple[range, ...]  # the stored positions taken, for each stored axis

@@ -12,7 +12,7 @@ import numpy as np
 
 from gpuslab.common import settings
 from gpuslab.common.arguments import require_known, whole_number
-from gpuslab.common.shown import Shown
+from gpuslab.common.shown import TextReprMixin
 from gpuslab.common.sizes import MiB, Size, format_size, parse_shape, parse_size, percentage
 from gpuslab.errors import ArgumentError
 from gpuslab.pickles import stable_name
@@ -32,7 +32,7 @@ _FEWEST_BYTES = 300_000  # a count below this is more likely one of GB or MiB
 
 @stable_name
 @dataclasses.dataclass(frozen=True, repr=False)
-class Plan(Sizes, Shown):
+class Plan(Sizes, TextReprMixin):
     __doc__ = f"""What `plan` worked out. Its attributes are the keys of `gpuslab plan --json`.
 
     {Sizes.__doc__}    device, arrays: The card's name; each array's name, shape and dtype.

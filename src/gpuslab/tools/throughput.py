@@ -62,7 +62,7 @@ def _read(array: LazyArray, batch_size: int, seconds: float, most_batches: int |
     with batches(array, batch_size=batch_size, progress=False) as epoch:
         for (batch,) in itertools.islice(epoch, most_batches):
             nbytes, count, elapsed = nbytes + batch.nbytes, count + 1, time.perf_counter() - started
-            # The first batch costs a whole window, whose other batches are then free.
+            # The first batch costs a whole shuffle buffer, whose other batches are then free.
             if elapsed > seconds and count * batch_size >= epoch._sampler.order.blocking.window_rows:
                 break
     return nbytes / elapsed, count

@@ -348,10 +348,10 @@ def test_an_array_whose_slab_takes_its_share_back_from_the_other(tmp_path):
     feed = gpuslab.Feed(x, y, batch_size=10, shuffle=False)
     read = reader(feed)
     next(iter(feed))
-    ledger().begin_era()  # a notebook's next cell, whose new dataset makes both give way
+    ledger().begin_cell()  # a notebook's next cell, whose new dataset makes both give way
     newcomer, rows = slicer(gpuslab.load(X[:8], dtype="float64")), slicer(x)
     newcomer(0, 4), one_pass(rows, N)
-    ledger().begin_era()
+    ledger().begin_cell()
     for i in itertools.chain(feed, feed):
         assert_same(read(i), [X[feed.rows(i)]] * 2)
 

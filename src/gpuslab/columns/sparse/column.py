@@ -10,7 +10,7 @@ from typing import Any, Iterable, Iterator, cast
 import numpy as np
 
 from gpuslab.columns import chunks
-from gpuslab.columns.column import CompactSize, Job, Layout, ShuffleBuffer, array_in
+from gpuslab.columns.column import CompactSize, Job, RowLocality, ShuffleBuffer, array_in
 from gpuslab.columns.dense import DenseColumn
 from gpuslab.columns.nested import ShardedColumn
 from gpuslab.columns.read_jobs import ROW_JOB_BYTES, fill_at, job_slices, naming_failures
@@ -45,13 +45,13 @@ class SparseColumn(DenseColumn):
         self._chunk_bytes = chunk_entries * self._entry_bytes
 
     @cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> RowLocality:
         if self.in_ram:
-            return Layout(self.view.row_bytes, 1, 0, in_ram=True)
+            return RowLocality(self.view.row_bytes, 1, 0, in_ram=True)
         block_rows = math.ceil(max(_BLOCK_BYTES, _BLOCK_CHUNKS * self._chunk_bytes) / self._row_bytes)
         lone_bytes = math.ceil(2 * self._row_bytes)  # chosen rows may be fuller than the average
         compact = CompactSize(self.shape[0], self._row_bytes, 0, lone_bytes, block_rows, _FEWEST_BLOCKS)
-        return Layout(self.view.row_bytes, 1, 0, False, compact)
+        return RowLocality(self.view.row_bytes, 1, 0, False, compact)
 
     def read_jobs(self, rows: Rows, out: np.ndarray, keep_chunks: bool) -> Iterable[Job]:
         if isinstance(self.view.source, Composite):

@@ -12,14 +12,15 @@ from gpuslab.columns.dense import DenseColumn
 from gpuslab.columns.read_jobs import begins_read, rows_in
 from gpuslab.common import counters
 from gpuslab.common.rows import Rows, as_vector
-from gpuslab.common.sizes import KiB, MiB
+from gpuslab.common.sizes import MiB
 from gpuslab.sources.formats.sparse import SparseMatrix
+from gpuslab.sources.regions import ON_A_SERVER
 from gpuslab.sources.view import View
 
 _CHECKED_AT_ONCE = 2**20  # entries of indptr
 # From these lengths on, a call for each stretch costs less than a vector of all positions.
 _LONG_IN_RAM, _LONG_IN_A_FILE = 64, 1024
-REMOTE_GAP_BYTES = 256 * KiB  # cheaper to fetch than a row's three requests are to make
+REMOTE_GAP_BYTES = ON_A_SERVER.gap_bytes  # cheaper to fetch than a row's three requests are to make
 _BYTES_AT_ONCE = MiB  # of dense rows, which stay in the processor's cache between their zeros and their values
 
 

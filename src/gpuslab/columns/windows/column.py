@@ -11,7 +11,7 @@ import numpy as np
 
 from gpuslab.columns import chunks
 from gpuslab.columns.casts import converted
-from gpuslab.columns.column import Job, Layout, ShuffleBuffer, array_in
+from gpuslab.columns.column import Job, RowLocality, ShuffleBuffer, array_in
 from gpuslab.columns.nested import NestedColumn
 from gpuslab.columns.read_jobs import ROW_JOB_BYTES, naming_failures, run_here
 from gpuslab.columns.windows.geometry import WindowGeometry
@@ -37,7 +37,7 @@ class WindowColumn(NestedColumn):
         return WindowGeometry(self.view)
 
     @cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> RowLocality:
         return layout_of(self.view)
 
     def shuffle_buffer(self, rows: np.ndarray, memory: np.ndarray, keep_chunks: bool) -> ShuffleBuffer:

@@ -102,7 +102,7 @@ class WindowGeometry:
 
 
 def copy_windows(all_windows: np.ndarray, corners: np.ndarray, out: np.ndarray, positions: np.ndarray) -> None:
-    """Fill `out[positions]` with the windows at these corners. It is the host's one way to cut windows."""
+    """Fill `out[positions]` with the windows at these corners."""
     if out[:1].nbytes < _COPIED_ALONE_BYTES and len(corners) > 4:
         out[positions] = all_windows[tuple(corners.T)]
     else:

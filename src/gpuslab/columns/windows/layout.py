@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from gpuslab.columns.column import CompactSize, Layout
+from gpuslab.columns.column import CompactSize, RowLocality
 from gpuslab.columns.windows.geometry import WindowGeometry
 from gpuslab.common.rows import as_vector, pick
 from gpuslab.common.sizes import GOOD_READ_BYTES
@@ -63,7 +63,7 @@ class LocalityKey:
         return along * self._scale // abs(self._taken.step)
 
 
-def places_of(view: View | None) -> LocalityKey | None:
+def locality_key_of(view: View | None) -> LocalityKey | None:
     """The key by which a shuffle takes its blocks. None where the rows' own numbers are in the order of storage."""
     source = view and view.source
     return (
@@ -75,11 +75,11 @@ def _is_series(source: Windows) -> bool:
     return isinstance(source.corners, Grid) and len(source.axes) == 1
 
 
-def layout_of(view: View) -> Layout:
+def layout_of(view: View) -> RowLocality:
     geometry, taken = WindowGeometry(view), view.axes[0]
     source, first = geometry.source, geometry.source.views[0]
     is_flat = first.source.chunks is None and not (isinstance(first.source, Derived) or source.is_remote)
-    in_any_order = Layout(view.row_bytes, 1, 0, in_ram=True)
+    in_any_order = RowLocality(view.row_bytes, 1, 0, in_ram=True)
     if (
         source.in_ram
         or not view.nbytes
@@ -108,7 +108,7 @@ def layout_of(view: View) -> Layout:
         fewest_blocks=_FEWEST_FLAT_BLOCKS if is_flat else _FEWEST_SERIES_BLOCKS if is_series else _FEWEST_CROP_BLOCKS,
         enough_rows=max(fewest_rows, _NEGLIGIBLE * decoded_twice * line_bytes / geometry.span_bytes),
     )
-    return Layout(view.row_bytes, band_rows, band_offset, False, compact)
+    return RowLocality(view.row_bytes, band_rows, band_offset, False, compact)
 
 
 def _chunks_along(view: View, axes: tuple[int, ...]) -> np.ndarray:

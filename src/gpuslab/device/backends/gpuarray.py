@@ -19,6 +19,7 @@ from gpuslab.planning.slab_size import LARGEST_ALLOCATION
 _MOST_BLOCKS = 65535  # along an axis of a launch
 _BLOCKS_ON_THE_BUS = 128  # enough reads to fill it; more would take the card from the model's kernels
 _WARP, _WORDS_PER_THREAD = 32, 32  # each warp reads its row's number across the bus, so it should copy much
+# pygpu's exceptions carry no code, so their words are all that tells a refused allocation.
 _OUT_OF_MEMORY = re.compile(r"out.of.(host.)?memory|allocat|buffer.size|out.of.resources|cache size", re.IGNORECASE)
 
 

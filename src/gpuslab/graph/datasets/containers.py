@@ -13,7 +13,10 @@ from gpuslab.pickles import stable_name
 
 @stable_name
 class DatasetContainer(fw.Container):
-    """Compiled functions share its `storage`, and never read it. Its `value` is the dataset's."""
+    """The container of a paged variable.
+
+    Compiled functions share its `storage`, and never read it. Its `value` is the dataset's.
+    """
 
     dataset: Dataset
 

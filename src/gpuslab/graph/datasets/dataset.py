@@ -15,7 +15,7 @@ from gpuslab.common import counters, settings
 from gpuslab.common.rows import Rows
 from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.backends.cpu import CPU, Backend
-from gpuslab.device.ledger import Allowance, ledger
+from gpuslab.device.ledger import MemoryLimit, ledger
 from gpuslab.device.limits import require_whole_fits
 from gpuslab.device.published import Published, Run
 from gpuslab.device.slab import Slab
@@ -55,26 +55,29 @@ class Handle:
 
 @stable_name
 class Dataset:
-    """Its own view, or a constant slice that follows a parent dataset until it is given a view of its own."""
+    """The data behind a variable: a view, or a constant slice of a parent dataset.
+
+    A slice follows its parent until it is given a view of its own.
+    """
 
     def __init__(
         self,
         view: View | None,
-        allowance: Allowance,
-        manners: SharedOptions,
+        memory_limit: MemoryLimit,
+        shared_options: SharedOptions,
         parent: Dataset | None = None,
         index: Sequence[slice | int] = (),
     ) -> None:
-        self.__setstate__((view, allowance, manners, parent, index))
+        self.__setstate__((view, memory_limit, shared_options, parent, index))
         self._follow_private_copy()
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self.own_view, self.allowance, self.manners, self.parent, self.index
+        return self.own_view, self.memory_limit, self.shared_options, self.parent, self.index
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.own_view, self.allowance, self.manners, self.parent, self.index = state
-        if isinstance(state[2], bool):  # version 0.1 kept only whether `load` was given a dtype
-            self.manners = SharedOptions(allow_downcast=state[2] or None)
+        self.own_view, self.memory_limit, self.shared_options, self.parent, self.index = state
+        if isinstance(state[2], bool):  # the first release kept only whether `load` was given a dtype
+            self.shared_options = SharedOptions(allow_downcast=state[2] or None)
         self._view: View | None = self.own_view
         self.handle = Handle(self)
         self._slabs: dict[Backend, Slab] = {}
@@ -86,7 +89,7 @@ class Dataset:
             self.parent._slices.add(self)
 
     def sliced(self, index: Sequence[slice | int]) -> Dataset:
-        return Dataset(None, self.allowance, self.manners, self, index)
+        return Dataset(None, self.memory_limit, self.shared_options, self, index)
 
     @property
     def root(self) -> Dataset:
@@ -101,7 +104,7 @@ class Dataset:
 
     @property
     def configured_limit(self) -> int | None:
-        return min(filter(None, (settings.memory(), self.allowance.limit)), default=None)
+        return min(filter(None, (settings.memory(), self.memory_limit.limit)), default=None)
 
     def swap(self, view: View) -> None:
         self.own_view = view
@@ -177,7 +180,7 @@ class Dataset:
     def _beyond_the_budget(self, backend: Backend, rows: Rows, refusal: TooLargeError) -> Any:
         """A batch that the slab refuses. Under gpuslab.auto it need only fit the device, as on plain Theano."""
         nbytes = len(rows) * self.view.row_bytes
-        if not self.manners.exemption or nbytes > ledger().free_without_slabs():
+        if not self.shared_options.is_automatic or nbytes > ledger().free_without_slabs():
             raise refusal
         ledger().reserve(nbytes)
         values = read_to_ram(self.view, rows)
@@ -189,13 +192,13 @@ class Dataset:
         if slab and (backend.is_gpu or array is None):
             return slab.whole(others, needed_by)
         if slab:
-            require_whole_fits(self.view, ledger().limit(self.allowance), others, needed_by)
+            require_whole_fits(self.view, ledger().limit(self.memory_limit), others, needed_by)
         return read_to_ram(self.view, range(self.view.shape[0])) if array is None else np.require(array, None, "A")
 
     def whole_on_host(self, view: View) -> np.ndarray:
         """All its values as an ndarray, for a graph that no rewrite has seen."""
         if self._needs_slab(CPU):
-            require_whole_fits(view, ledger().limit(self.allowance))
+            require_whole_fits(view, ledger().limit(self.memory_limit))
         return read_rows(view, range(view.shape[0]))
 
     def slab(self, backend: Backend) -> Slab | None:
@@ -204,12 +207,12 @@ class Dataset:
             self._slabs.pop(backend, None)
         elif backend not in self._slabs:
             count_cells()
-            self._slabs[backend] = Slab(self.view, backend, self.allowance, self.published[backend])
+            self._slabs[backend] = Slab(self.view, backend, self.memory_limit, self.published[backend])
         return self._slabs.get(backend)
 
     def _needs_slab(self, backend: Backend) -> bool:
         """On the CPU an ndarray is used where it lies, as `theano.shared` does, unless a budget is to be kept."""
-        if self.manners.on_host and not backend.is_gpu and backend_for().is_gpu:  # the budget is the card's
+        if self.shared_options.on_host and not backend.is_gpu and backend_for().is_gpu:  # the budget is the card's
             return False
         is_at_hand = self.view.plain_array is not None or (isinstance(self.view.source, Windows) and self.view.in_ram)
         return backend.is_gpu or not is_at_hand or self.configured_limit is not None

@@ -14,12 +14,20 @@ from gpuslab.sources.view import View
 @stable_name
 @dataclasses.dataclass(frozen=True)
 class SharedOptions:
-    """A dataset's, and those of its constant slices."""
+    """The options of `theano.shared` for a dataset and its constant slices."""
 
     strict: bool = False
     allow_downcast: bool | None = None
     on_host: bool = False
-    exemption: str | None = None  # where gpuslab.auto made the variable: the setting that would have kept it from that
+    auto_skip_hint: str | None = None  # the setting that would have kept gpuslab.auto from making the variable
+
+    @property
+    def is_automatic(self) -> bool:
+        """Whether gpuslab.auto made the variable."""
+        return bool(self.auto_skip_hint)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"auto_skip_hint" if name == "exemption" else name: value for name, value in state.items()})
 
     def require_castable(self, value: object, view: View, dtype: str) -> None:
         """As Theano's `TensorType.filter` does. `view` is `value`, opened."""
@@ -37,10 +45,10 @@ class SharedOptions:
 
     def refusal_to_update(self, name: str | None, view: View) -> str:
         what = f"{name!r}, {view}," if name else view
-        if self.exemption:
+        if self.is_automatic:
             remedy = (
                 "gpuslab.auto took it for data, and it is too large to be an ordinary shared variable. To try that all "
-                f"the same, set {self.exemption} in the environment."
+                f"the same, set {self.auto_skip_hint} in the environment."
             )
         else:
             remedy = "Use theano.shared for what the model changes, or swap the data between calls with set_value."

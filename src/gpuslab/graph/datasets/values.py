@@ -21,11 +21,11 @@ from gpuslab.sources.view import View
 
 def value_of(dataset: Dataset, borrow: bool) -> Any:
     """A private copy, or with `borrow` a read-only view."""
-    view, manners = dataset.view, dataset.manners
-    if not manners.exemption:
+    view, shared_options = dataset.view, dataset.shared_options
+    if not shared_options.is_automatic:
         return BorrowedValue(view) if borrow else PrivateCopy(view)
     # A program written for Theano expects an ndarray, and may write to it: a download, or the variable's own array.
-    if borrow and is_on_host(view, manners):
+    if borrow and is_on_host(view, shared_options):
         if view.plain_array is None or not view.is_borrowed:
             return BorrowedValue(view)
         for copy in list(dataset.copies):  # which would hold the array read-only
@@ -43,14 +43,14 @@ def value_of(dataset: Dataset, borrow: bool) -> Any:
 
 def assign(dataset: Dataset, kind: Any, value: object, borrow: bool) -> None:
     """Gives the dataset of a variable of the type `kind` other data."""
-    manners = dataset.manners
-    view = open_view(value, borrow=borrow or bool(manners.exemption))
-    manners.require_castable(value, view, kind.dtype)
+    shared_options = dataset.shared_options
+    view = open_view(value, borrow=borrow or shared_options.is_automatic)
+    shared_options.require_castable(value, view, kind.dtype)
     if view.nbytes == 0 and len(view.shape) != kind.ndim:  # [] or [[]], to free the memory
         view = open_view(empty_array(kind))
     require_shape(view, kind)
-    if manners.exemption and not borrow:
-        view = as_theano_keeps(view, manners)
+    if shared_options.is_automatic and not borrow:
+        view = as_theano_keeps(view, shared_options)
     dataset.swap(view.astype(kind.dtype))
 
 
@@ -68,17 +68,17 @@ def require_shape(view: View, kind: Any) -> None:
         )
 
 
-def is_on_host(view: View, manners: SharedOptions) -> bool:
-    return manners.on_host or not backend_for(view.dtype).is_gpu
+def is_on_host(view: View, shared_options: SharedOptions) -> bool:
+    return shared_options.on_host or not backend_for(view.dtype).is_gpu
 
 
-def as_theano_keeps(view: View, manners: SharedOptions) -> View:
+def as_theano_keeps(view: View, shared_options: SharedOptions) -> View:
     """A copy of all that the program could change, or else a hold on it: `borrow=False` under gpuslab.auto."""
     view = dataclasses.replace(view, borrower=None)
     if not (can_change(view) or (view.source.borrowed and view.in_memory is not None)):
         return view
     if is_affordable(view):
-        return copied(view, borrowed=is_on_host(view, manners))  # there, get_value(borrow=True) lends it
+        return copied(view, borrowed=is_on_host(view, shared_options))  # there, get_value(borrow=True) lends it
     if can_change(view) and not can_be_held(view):
         raise TooLargeError(f"{view} is writable, and too large to be copied. Open it read-only, or pass borrow=True.")
     return held(view) if can_change(view) else view

@@ -7,7 +7,7 @@ from typing import NamedTuple, Sequence
 
 import theano
 
-from gpuslab.common.shown import Shown
+from gpuslab.common.shown import TextReprMixin
 from gpuslab.graph.estimate.walk import Block, Usage
 from gpuslab.graph.traversal import nearest_line
 from gpuslab.pickles import stable_name
@@ -27,7 +27,7 @@ class Allocation(NamedTuple):
 
 @stable_name
 @dataclasses.dataclass(frozen=True, repr=False)
-class Estimate(Shown):
+class Estimate(TextReprMixin):
     """The device memory of one call. A dataset's slab is not part of it; its batch is.
 
     Attributes:

@@ -13,7 +13,7 @@ from gpuslab.array.sequences import Sequences
 from gpuslab.columns.borrowed import are_as_noted
 from gpuslab.common.sizes import Size
 from gpuslab.device.backends.cpu import DeviceArray
-from gpuslab.device.ledger import Allowance, ledger
+from gpuslab.device.ledger import MemoryLimit, ledger
 from gpuslab.device.route import Route
 from gpuslab.epochs.loop import Epochs
 from gpuslab.errors import ArgumentError, RowIndexError, WrongTypeError
@@ -25,7 +25,7 @@ from gpuslab.graph.datasets.options import SharedOptions
 from gpuslab.graph.estimate import stand_ins
 from gpuslab.graph.estimate.forecast import forecast
 from gpuslab.graph.feed.index_variable import index_variable
-from gpuslab.graph.feed.layout import STALE, Layout, RowLayout
+from gpuslab.graph.feed.layout import STALE, FeedLayout, RowLayout
 from gpuslab.graph.feed.sequence_layout import SequenceLayout
 from gpuslab.graph.feed.stream import FeedStream
 from gpuslab.graph.variable.shared import DatasetMethods
@@ -72,10 +72,10 @@ class Feed(Epochs[Any]):
         self._build_graph()
         self._first_cell = self._first.container.storage
 
-    def _make_layout(self, arrays: tuple[Any, ...]) -> Layout:
+    def _make_layout(self, arrays: tuple[Any, ...]) -> FeedLayout:
         # A loaded array's dataset has the slab that its slices use too.
         datasets = [
-            (isinstance(x, DatasetMethods) and x._dataset) or Dataset(column.view, Allowance(), SharedOptions())
+            (isinstance(x, DatasetMethods) and x._dataset) or Dataset(column.view, MemoryLimit(), SharedOptions())
             for x, column in zip(arrays, self._columns)
         ]
         if not any(isinstance(array, Sequences) for array in arrays):

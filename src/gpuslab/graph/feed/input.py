@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.backends.cpu import CPU, DeviceArray, Slots
-from gpuslab.device.ledger import Allowance, SlabSpec, ledger
+from gpuslab.device.ledger import MemoryLimit, SlabSpec, ledger
 
 
 class _Contents(NamedTuple):
@@ -33,7 +33,7 @@ class FeedInput:
     """
 
     def __init__(
-        self, row_shape: tuple[int, ...], dtype: np.dtype, allowance: Allowance, on_host: bool, leading: int = 1
+        self, row_shape: tuple[int, ...], dtype: np.dtype, memory_limit: MemoryLimit, on_host: bool, leading: int = 1
     ) -> None:
         self.backend, self._ledger = CPU if on_host else backend_for(dtype), ledger()
         self.need, self.slots = SlabSpec(0, row_shape, dtype), self.backend.slots(row_shape, dtype)
@@ -42,7 +42,7 @@ class FeedInput:
         self.cell = self.variable.container.storage
         self._contents = contents = _Contents(self.cell, self.nothing, self.slots)
         self.is_budgeted = not (on_host and backend_for().is_gpu)  # the budget is the card's
-        self._entry = self._ledger.add(self, self.backend, self.need, allowance, lambda need, plan: contents)
+        self._entry = self._ledger.add(self, self.backend, self.need, memory_limit, lambda need, plan: contents)
 
     @property
     def largest_request(self) -> int:

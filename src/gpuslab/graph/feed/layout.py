@@ -30,7 +30,7 @@ Expressions = Tuple[fw.TensorVariable, ...]
 STALE = "This batch index is not in the feed's slab. Use each index inside the loop that gave it; do not collect them."
 
 
-class Layout(abc.ABC):
+class FeedLayout(abc.ABC):
     """The part of a feed that depends on whether its samples are rows or sequences.
 
     Attributes:
@@ -78,7 +78,7 @@ class Layout(abc.ABC):
         return [(max(1, in_budget), ledger().budget()), *zip(sizes, (each.largest_request for each in self.inputs))]
 
 
-class RowLayout(Layout):
+class RowLayout(FeedLayout):
     """Batches of rows, of which several lie in a piece, one after the other.
 
     Args:
@@ -91,15 +91,15 @@ class RowLayout(Layout):
         super().__init__(columns, datasets, sampler)
         if transformed is None:
             pairs = zip(self.columns, datasets)
-            self.inputs = [FeedInput(c.shape[1:], c.dtype, d.allowance, d.manners.on_host) for c, d in pairs]
+            self.inputs = [FeedInput(c.shape[1:], c.dtype, d.memory_limit, d.shared_options.on_host) for c, d in pairs]
             self._dtypes = [column.dtype for column in columns]
             return
-        on_host = [dataset.manners.on_host for dataset in datasets]
+        on_host = [dataset.shared_options.on_host for dataset in datasets]
         if len(transformed) != len(on_host):
             on_host = [all(on_host)] * len(transformed)
         for array, is_on_host in zip(transformed, on_host):
             self.inputs.append(
-                FeedInput(array.shape[1:], np.dtype(array.dtype.name), datasets[0].allowance, is_on_host)
+                FeedInput(array.shape[1:], np.dtype(array.dtype.name), datasets[0].memory_limit, is_on_host)
             )
             self._dtypes.append(array.dtype)
 

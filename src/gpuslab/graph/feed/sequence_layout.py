@@ -16,7 +16,7 @@ from gpuslab.framework import fw
 from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.estimate.stand_ins import Staged
 from gpuslab.graph.feed.input import FeedInput
-from gpuslab.graph.feed.layout import STALE, Expressions, Layout, estimates
+from gpuslab.graph.feed.layout import STALE, Expressions, FeedLayout, estimates
 from gpuslab.sampling.bucket_sampler import BucketSampler
 from gpuslab.sampling.buckets import Buckets
 from gpuslab.sampling.epoch_sampler import Sampler
@@ -30,7 +30,7 @@ _MASK = np.dtype(np.float32)
 _FULLEST_TRIED = 6
 
 
-class SequenceLayout(Layout):
+class SequenceLayout(FeedLayout):
     """Each array of sequences has two inputs, the padded batch and its mask."""
 
     _sampler: BucketSampler
@@ -44,15 +44,17 @@ class SequenceLayout(Layout):
         for column, narrow, dataset in zip(columns, self.columns, datasets):
             self._first_inputs.append(len(inputs))
             if isinstance(column, RaggedColumn):
-                allowance = dataset.allowance
+                memory_limit = dataset.memory_limit
                 inputs += [
-                    FeedInput(narrow.shape[2:], narrow.dtype, allowance, False, 2),
-                    FeedInput((), _MASK, allowance, False, 2),
+                    FeedInput(narrow.shape[2:], narrow.dtype, memory_limit, False, 2),
+                    FeedInput((), _MASK, memory_limit, False, 2),
                 ]
                 dtypes += [column.dtype, _MASK]
                 self._sequence_numbers += [len(set(self._sequence_numbers) - {None})] * 2
             else:
-                inputs.append(FeedInput(narrow.shape[1:], narrow.dtype, dataset.allowance, dataset.manners.on_host))
+                inputs.append(
+                    FeedInput(narrow.shape[1:], narrow.dtype, dataset.memory_limit, dataset.shared_options.on_host)
+                )
                 dtypes.append(column.dtype)
                 self._sequence_numbers.append(None)
 

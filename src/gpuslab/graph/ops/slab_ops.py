@@ -48,7 +48,7 @@ class OnDevice(fw.Op):
 class _FromSlab(OnDevice):
     def __init__(self, dataset: Dataset, type: fw.TensorType) -> None:
         super().__init__(type)
-        self.on_gpu &= not dataset.manners.on_host
+        self.on_gpu &= not dataset.shared_options.on_host
         self.handle = dataset.handle
 
     def make_node(self, *inputs: fw.Variable) -> fw.Apply:
@@ -167,8 +167,8 @@ class FetchWhole(_Lends):
     """All rows, as a view of the slab, since a copy would double its memory. On the CPU it is of the user's ndarray."""
 
     __props__ = ("handle", "type", "on_gpu", "companions")
-    view_map = {0: [0]}  # noqa: RUF012 (the pickles of version 0.1 have only the token)
-    needed_by = ""  # the Op that can't be split; the pickles of version 0.1 name none
+    view_map = {0: [0]}  # noqa: RUF012 (the pickles of the first release have only the token)
+    needed_by = ""  # the Op that can't be split; the pickles of the first release name none
 
     def __init__(self, dataset: Dataset, type: fw.TensorType, companions: tuple[Dataset, ...], needed_by: str) -> None:
         super().__init__(dataset, type)

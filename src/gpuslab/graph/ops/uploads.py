@@ -24,7 +24,7 @@ if (result) {
 
 @stable_name
 class AwaitUploads(fw.Op):
-    """Its input, once the card has read the users' arrays."""
+    """An Op that passes its input on once the card has read the users' arrays."""
 
     __props__ = ()
     view_map = {0: [0]}  # noqa: RUF012 (Theano's convention)

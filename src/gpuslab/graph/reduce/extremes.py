@@ -44,7 +44,7 @@ def with_maxima_by_position(outputs: Variables) -> Variables:
                 continue
             is_rounded = values.dtype.startswith("float") and not isinstance(values.owner.op, Data)
             axes = reduced_axes(largest.owner)
-            if is_rounded and lazy[values].laps == 1 and _keeps_axes(node.inputs[place], axes):
+            if is_rounded and lazy[values].outer_repeats == 1 and _keeps_axes(node.inputs[place], axes):
                 is_a_number = fw.T.eq(inputs[place], inputs[place])
                 return [with_inputs(node, inputs)[0] | (_is_first_largest(inputs[1 - place], axes) & is_a_number)]
         return None

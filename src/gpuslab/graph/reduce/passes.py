@@ -29,31 +29,31 @@ def served_from_slabs(outputs: Variables, kept: list[Any], movable: Collection[D
     A pass is built even where the data fits, since `set_value` may bring more.
     """
     lazy = LazyVariables(outputs)
-    needs, pushdown = EvaluationPlan(lazy, outputs), Pushdown(lazy)
+    plan, pushdown = EvaluationPlan(lazy, outputs), Pushdown(lazy)
     whole = list(
-        dict.fromkeys(node.op.dataset for node in lazy.nodes if isinstance(node.op, Data) and node in needs.in_full)
+        dict.fromkeys(node.op.dataset for node in lazy.nodes if isinstance(node.op, Data) and node in plan.in_full)
     )
     require_paging_suffices(lazy, whole, movable)
     nodes: dict[int, list[fw.Apply]] = collections.defaultdict(list)  # by their depth
     targets: dict[int, list[fw.Variable]] = collections.defaultdict(list)
     for node in lazy.nodes:
-        if node in needs.in_full:
-            nodes[needs.depth[node.outputs[0]]].append(node)
-        for output in filter(needs.by_pass.__contains__, node.outputs):
-            targets[needs.depth[output]].append(output)
+        if node in plan.in_full:
+            nodes[plan.depth[node.outputs[0]]].append(node)
+        for output in filter(plan.by_pass.__contains__, node.outputs):
+            targets[plan.depth[output]].append(output)
     for depth in sorted({*nodes, *targets}):
         for group in _sharing_rows(targets[depth], pushdown):
-            kept.append(_add_pass(group, needs, pushdown))
+            kept.append(_add_pass(group, plan, pushdown))
         for node in nodes[depth]:
             if isinstance(op := node.op, Data):
-                reason = named(needs.needed_by[node.outputs[0]])
+                reason = named(plan.needed_by[node.outputs[0]])
                 require_known_to_fit(op.dataset, whole, reason)
                 fetch = FetchWhole(op.dataset, op.type, tuple(each for each in whole if each is not op.dataset), reason)
                 pushdown.build(node.outputs[0], fetch.tensor(*map(pushdown.full, node.inputs)), by_rows=True)
             else:
                 # Theano stabilises `log(sigmoid(z))` and its kin only where it sees them together.
                 is_repeated = node in lazy.splits and (isinstance(node.op, fw.Elemwise) or is_softmax(node))
-                is_as_it_is = node in needs.of_labels
+                is_as_it_is = node in plan.of_labels
                 built = with_inputs(node, [pushdown.full(node.inputs[0])]) if is_as_it_is else pushdown.in_full(node)
                 for old, new in zip(node.outputs, built):
                     pushdown.build(old, new, by_rows=is_repeated)
@@ -76,7 +76,7 @@ def _sharing_rows(targets: Variables, pushdown: Pushdown) -> list[list[fw.Variab
     return [members for _, members in groups]
 
 
-def _add_pass(targets: Variables, needs: EvaluationPlan, pushdown: Pushdown) -> Pass:
+def _add_pass(targets: Variables, plan: EvaluationPlan, pushdown: Pushdown) -> Pass:
     lazy, piece = pushdown.lazy, Piece()
     results, parts = [], []
     for target in targets:
@@ -86,8 +86,8 @@ def _add_pass(targets: Variables, needs: EvaluationPlan, pushdown: Pushdown) -> 
             (given,) = with_inputs(target.owner, [given, *target.owner.inputs[1:]])
         given = list(given) if isinstance(given, tuple) else [given]
         if target in lazy:
-            given.append(pushdown.laps(target))
-            results.append(Result(target.type, lazy[target].axis, len(given), named(needs.needed_by[target])))
+            given.append(pushdown.outer_repeats(target))
+            results.append(Result(target.type, lazy[target].axis, len(given), named(plan.needed_by[target])))
         else:
             given[0] = placed(fw.with_pattern(_not_narrowed(given[0]), target.broadcastable))
             results.append(Result(target.type, lazy.total_of(source) or ADD, len(given)))
@@ -121,7 +121,7 @@ def _not_narrowed(part: fw.Variable) -> fw.Variable:
 
 
 def _ops_under(variables: Variables) -> list[fw.Op]:
-    """With those in the steps of scans and the pieces of passes."""
+    """The Ops under these variables, with those inside scans and passes."""
     ops = [node.op for node in fw.nodes_of(variables)]
     graphs = [fw.inner_outputs(op) for op in ops if isinstance(op, fw.Scan)]
     graphs += [op.work.outputs for op in ops if isinstance(op, Piecewise)]
@@ -134,8 +134,8 @@ def _cut_out(outputs: Variables, bounds: Variables) -> tuple[list[Any], list[Any
     for node in in_order(outputs, lambda node: node.inputs, lambda node: False):
         if any(variable in inside for variable in node.inputs):
             inside.update(node.outputs)
-        elif is_stock(node.op):
-            fixed.update(node.outputs * all(x in fixed or isinstance(x, fw.Constant) for x in node.inputs))
+        elif is_stock(node.op) and all(x in fixed or isinstance(x, fw.Constant) for x in node.inputs):
+            fixed.update(node.outputs)
 
     def is_outside(node: fw.Apply) -> bool:
         """Theano's rewrites need to see constants and broadcasts."""

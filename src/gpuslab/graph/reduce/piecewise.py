@@ -25,7 +25,10 @@ from gpuslab.pickles import stable_name
 
 
 def placed(variable: fw.Variable) -> fw.Variable:
-    """Weights and their gradients stay on the device. Lengths and indices are of use on the host."""
+    """The variable on the device if it is a float array, and else as it is.
+
+    Weights and their gradients stay on the device. Lengths and indices are of use on the host.
+    """
     is_real = isinstance(variable.type, fw.TensorType) and variable.ndim and variable.dtype.startswith("float")
     if is_real and backend_for().is_gpu:
         return fw.core.gpuarray.basic_ops.as_gpuarray_variable(variable, None)
@@ -51,11 +54,13 @@ class _Rows:
         self._done = 0
 
     def add(self, parts: Sequence[Any]) -> None:
-        rows, laps, axis = np.asarray(parts[0]), max(1, int(parts[1])), int(self._result.joined_by)
+        rows, outer_repeats, axis = np.asarray(parts[0]), max(1, int(parts[1])), int(self._result.joined_by)
         if not self.parts:
             self.parts = [self._room_for(rows, axis)]
-        before, after, count = rows.shape[:axis], rows.shape[axis + 1 :], rows.shape[axis] // laps
-        whole = self.parts[0].reshape(math.prod(before) * laps, self.parts[0].shape[axis] // laps, *after)
+        before, after, count = rows.shape[:axis], rows.shape[axis + 1 :], rows.shape[axis] // outer_repeats
+        whole = self.parts[0].reshape(
+            math.prod(before) * outer_repeats, self.parts[0].shape[axis] // outer_repeats, *after
+        )
         whole[:, self._done : self._done + count] = rows.reshape(len(whole), count, *after)
         self._done += count
 
@@ -103,7 +108,7 @@ class Pass:
     def _compute(self, inputs: Sequence[Any], types: Sequence[Any]) -> list[Any]:
         _, size, n_units, *fixed = self.first_piece(inputs)
         share, limit = size / n_units if n_units else 1, limit_of(self.datasets)
-        if all(dataset.manners.exemption for dataset in self.datasets):  # plain Theano knows no budget
+        if all(dataset.shared_options.is_automatic for dataset in self.datasets):  # plain Theano knows no budget
             limit = sys.maxsize
         joiners = [
             Total(result.joined_by) if isinstance(result.joined_by, str) else _Rows(result, share, limit)
@@ -131,7 +136,9 @@ def _scalar(number: object) -> np.ndarray:
 @stable_name
 @fw.runs_in_python
 class Piecewise(fw.Op):
-    """Inputs: the lengths of the arrays that are cut, then the values that are the same for all pieces.
+    """The Op that runs a `Pass`.
+
+    Inputs: the lengths of the arrays that are cut, then the values that are the same for all pieces.
 
     A `scan` wouldn't do: it can't give rows to the host, or end on a short piece.
     """

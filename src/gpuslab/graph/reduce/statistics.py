@@ -21,7 +21,7 @@ from gpuslab.sources.view import View
 _LARGEST_KEPT = 64 * MiB
 
 
-class _Witness:
+class _ChangeCheck:
     """Tells whether a view is as it was. A small writable array is compared with a copy, and a large one is held."""
 
     def __init__(self, view: View) -> None:
@@ -65,18 +65,18 @@ class ResultCache:
         return ResultCache, (self.datasets, self._in_a_step)
 
     def forget(self) -> None:
-        self._witnesses: list[_Witness] = []
+        self._checks: list[_ChangeCheck] = []
         self._values: list[Any] | None = None
 
     def values(self, compute: Callable[[], list[Any]]) -> list[Any]:
-        if self._values is None or not all(witness.is_unchanged() for witness in self._witnesses):
+        if self._values is None or not all(check.is_unchanged() for check in self._checks):
             self.forget()
             values = compute()
             limit = min(filter(None, [_LARGEST_KEPT, *(each.configured_limit for each in self.datasets)]))
             is_worth_keeping = sum(value.size * value.itemsize for value in values) <= limit
             if not (is_worth_keeping and all(self._may_rely_on(dataset.view) for dataset in self.datasets)):
                 return values
-            self._witnesses, self._values = [_Witness(dataset.view) for dataset in self.datasets], values
+            self._checks, self._values = [_ChangeCheck(dataset.view) for dataset in self.datasets], values
             for dataset in self.datasets:
                 dataset.statistics.add(self)
         ledger().keep_to_the_budget()  # which may have been lowered, and no slab is asked for anything

@@ -22,7 +22,7 @@ class Lazy(NamedTuple):
     axis: int
     is_batch: bool = False
     is_whole: bool = True  # it has a dataset's rows, or too many of them to be fetched at once
-    laps: int = 1  # how often the axis runs through the rows, as it does once (time, rows) is flattened
+    outer_repeats: int = 1  # how often the axis runs through the rows, as it does once (time, rows) is flattened
 
 
 class LazyVariables(dict):
@@ -55,7 +55,7 @@ class LazyVariables(dict):
             return None
         lazy = self[node.inputs[0]]
         selection = selection_of(node.op, inputs or node.inputs, lazy.axis)
-        return None if selection and selection.steps and lazy.laps > 1 else selection
+        return None if selection and selection.steps and lazy.outer_repeats > 1 else selection
 
     def count_chosen(self, n_rows: int, selection: Selection) -> int | None:
         shape = self.known.shape(row_numbers(fw.T.constant(n_rows, dtype="int64"), selection.steps))
@@ -96,14 +96,20 @@ class LazyVariables(dict):
             return [self._selected(node, first, selection)]
         if best is None or not (cut := [self[node.inputs[place]] for place in self._lined_up(node, best)]):
             return []
-        is_batch, laps = any(lazy.is_batch for lazy in cut), max(lazy.laps for lazy in cut)
+        is_batch, outer_repeats = any(lazy.is_batch for lazy in cut), max(lazy.outer_repeats for lazy in cut)
         is_whole = any(lazy.is_whole for lazy in cut) and not is_batch
         reduces = any(isinstance(way, str) for way in best.outputs)
         # A batch's model begins at its first product, and its graph is left as Theano's own rewrites expect it.
-        if (reduces and not is_whole) or (is_batch and fw.is_dot(node)) or (laps > 1 and ARGMAX in best.outputs):
+        if (
+            (reduces and not is_whole)
+            or (is_batch and fw.is_dot(node))
+            or (outer_repeats > 1 and ARGMAX in best.outputs)
+        ):
             return []
         self.splits[node] = best
-        return [None if isinstance(axis, str) else Lazy(axis, is_batch, is_whole, laps) for axis in best.outputs]
+        return [
+            None if isinstance(axis, str) else Lazy(axis, is_batch, is_whole, outer_repeats) for axis in best.outputs
+        ]
 
     def _suits(self, node: fw.Apply, split: Split) -> bool:
         """Whether its inputs have the same rows. An `arange` that is too short chooses the first ones instead."""
@@ -112,7 +118,7 @@ class LazyVariables(dict):
             return one is not None and one == other
         if split.scatters:
             array, values = node.inputs[:2]
-            is_on_rows = self.is_whole(array) and (self[array].axis, self[array].laps) == (split.inputs[0], 1)
+            is_on_rows = self.is_whole(array) and (self[array].axis, self[array].outer_repeats) == (split.inputs[0], 1)
             return is_on_rows and not self.is_whole(values)
         if split.counter is None:
             return True
@@ -132,21 +138,29 @@ class LazyVariables(dict):
         is_whole = first.is_whole
         if is_whole and selection.chooses_few:
             is_whole = self.exceeds_the_budget(node.inputs[0], selection)
-        return Lazy(selection.row_axis, first.is_batch or (selection.is_batch and not is_whole), is_whole, first.laps)
+        return Lazy(
+            selection.row_axis, first.is_batch or (selection.is_batch and not is_whole), is_whole, first.outer_repeats
+        )
 
     def _reshaped(self, node: fw.Apply, first: Lazy) -> Lazy | None:
         """Rows that aren't outermost must stay as many, and today's lengths tell which axis they go to."""
-        if first.axis == 0 and first.laps == 1:
+        if first.axis == 0 and first.outer_repeats == 1:
             if not first.is_whole and (self.known.nbytes(node.outputs[0]) or 0) > limit_of(
                 datasets_under(node.inputs[:1])
             ):
                 first = Lazy(0)  # the new shape tells that it was no batch
             return first if node.outputs[0].ndim else None
         old, new = self.known.shape(node.inputs[0]), self.known.shape(node.outputs[0])
-        if not first.is_whole or not old or not new or 0 in old or (n_rows := old[first.axis] // first.laps) < 2:
+        if (
+            not first.is_whole
+            or not old
+            or not new
+            or 0 in old
+            or (n_rows := old[first.axis] // first.outer_repeats) < 2
+        ):
             return None
-        outer = math.prod(old[: first.axis]) * first.laps
+        outer = math.prod(old[: first.axis]) * first.outer_repeats
         for axis, length in enumerate(new):
             if length % n_rows == 0 and math.prod(new[: axis + 1]) == outer * n_rows:
-                return first._replace(axis=axis, laps=length // n_rows)
+                return first._replace(axis=axis, outer_repeats=length // n_rows)
         return None

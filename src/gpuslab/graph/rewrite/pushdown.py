@@ -46,7 +46,7 @@ class Pushdown:
         self._cut: dict[fw.Variable, fw.Variable] = {}
         self._chosen: dict[tuple[fw.Apply, Any, Choice], Sequence[Any]] = {}
         self._shapes: dict[fw.Variable, Variables] = {}
-        self._laps: dict[fw.Variable, fw.Variable] = {}
+        self._outer_repeats: dict[fw.Variable, fw.Variable] = {}
         self._parts: dict[tuple[Choice, fw.Variable], Part] = {}
         self._checks: list[tuple[str, fw.Variable]] | None = None  # of the batch that is being built
 
@@ -55,11 +55,15 @@ class Pushdown:
         return self.built.get(variable, variable)
 
     def build(self, old: fw.Variable, new: fw.Variable, by_rows: bool = False) -> None:
-        """`by_rows`: whatever wants some of its rows computes those all the same."""
+        """Record `new` as the variable that stands for `old`.
+
+        `by_rows`: whatever wants some of its rows computes those all the same.
+        """
         if new.type != old.type:
             new = old.type.filter_variable(fw.with_pattern(new, old.broadcastable))
         self.built[old] = new
-        self._by_rows.update([old] * by_rows)
+        if by_rows:
+            self._by_rows.add(old)
 
     def take_as_cut(self, variable: fw.Variable, length: fw.Variable) -> fw.Variable:
         """A new input of a scan's step in place of this one, which has only the chosen ones of its `length` rows."""
@@ -117,8 +121,8 @@ class Pushdown:
                         self._chosen[key] = self._split(node, split, choice)
                     return fw.with_pattern(self._chosen[key][variable.index], variable.broadcastable)
         result = self.full(variable)
-        if variable in self.lazy and self.lazy[variable].axis == axis and self.lazy[variable].laps > 1:
-            choice = self._in_all_laps(choice, self.length(variable), self.laps(variable))
+        if variable in self.lazy and self.lazy[variable].axis == axis and self.lazy[variable].outer_repeats > 1:
+            choice = self._in_all_repeats(choice, self.length(variable), self.outer_repeats(variable))
         for step in self._steps(choice, self.shape(variable)[axis]):
             result = step.applied_to(result, axis)
         return result
@@ -177,28 +181,36 @@ class Pushdown:
         lengths = [self.shape(node.inputs[place])[axis] for place, axis in cut]
         lengths += [inputs[place] for place in split.stated]
         length = lengths[0] if lengths else self.shape(node.outputs[0])[int(split.outputs[0])]
-        laps = {k: self.laps(node.inputs[k]) for k in self.lazy.row_inputs(node) if self.lazy[node.inputs[k]].laps > 1}
-        in_all_laps = self._in_all_laps(choice, length, next(iter(laps.values()))) if laps else choice
+        outer_repeats = {
+            k: self.outer_repeats(node.inputs[k])
+            for k in self.lazy.row_inputs(node)
+            if self.lazy[node.inputs[k]].outer_repeats > 1
+        }
+        in_all_repeats = (
+            self._in_all_repeats(choice, length, next(iter(outer_repeats.values()))) if outer_repeats else choice
+        )
         for place, axis in cut:
-            inputs[place] = self.rows(node.inputs[place], axis, choice if place in laps else in_all_laps)
-        part = self._part(in_all_laps, length)
+            inputs[place] = self.rows(node.inputs[place], axis, choice if place in outer_repeats else in_all_repeats)
+        part = self._part(in_all_repeats, length)
         for place in split.stated:
             inputs[place] = part.count
         if cut:  # their rows could agree in number, and be misaligned in silence
-            pairs = [(length, other) for other in lengths] + [(next(iter(laps.values())), n) for n in laps.values()]
+            pairs = [(length, other) for other in lengths] + [
+                (next(iter(outer_repeats.values())), n) for n in outer_repeats.values()
+            ]
             inputs[cut[0][0]] = self._checked(inputs[cut[0][0]], choice, _SAME_LENGTH, pairs)
         if isinstance(split, ScanSplit):
             return _scan_on_rows(node, split, inputs, part, Pushdown(split.inner))
         return split.build(inputs, part) if split.build else fw.on_fewer_rows(node, inputs)
 
-    def _in_all_laps(self, choice: Choice, length: fw.Variable, laps: fw.Variable) -> tuple[Step, ...]:
-        n_rows = length // laps
-        return (Step.of(fw.T.arange(laps).dimshuffle(0, "x") * n_rows + self._part(choice, n_rows).numbers),)
+    def _in_all_repeats(self, choice: Choice, length: fw.Variable, outer_repeats: fw.Variable) -> tuple[Step, ...]:
+        n_rows = length // outer_repeats
+        return (Step.of(fw.T.arange(outer_repeats).dimshuffle(0, "x") * n_rows + self._part(choice, n_rows).numbers),)
 
     def _reshaped(self, node: fw.Apply, choice: Choice) -> fw.Variable:
         first, output = node.inputs[0], node.outputs[0]
         old, new = self.lazy[first], self.lazy[output]
-        is_outermost = (old.axis, old.laps) == (0, 1)
+        is_outermost = (old.axis, old.outer_repeats) == (0, 1)
         if is_outermost and not isinstance(choice, Piece):
             old_shape = fw.MakeVector("int64")(*self.shape(first))
             rows, starts, shape = SourceRows(forms_of(choice))(old_shape, self.full(node.inputs[1]), *inputs_of(choice))
@@ -208,11 +220,11 @@ class Pushdown:
         pairs = [(math.prod(old_shape), math.prod(shape))]
         piece = self._checked(self.rows(first, old.axis, choice), choice, f"Cannot reshape {first}", pairs)
         if not is_outermost:
-            n_rows = self.length(first) // self.laps(first)
+            n_rows = self.length(first) // self.outer_repeats(first)
             outer = [math.prod(each[:axis]) for each, axis in ((old_shape, old.axis + 1), (shape, new.axis + 1))]
-            pairs = [(n_rows * self.laps(output), shape[new.axis]), outer]  # type: ignore[list-item]
+            pairs = [(n_rows * self.outer_repeats(output), shape[new.axis]), outer]  # type: ignore[list-item]
             piece = self._checked(piece, choice, _SAME_LAYOUT, pairs)
-            shape[new.axis] = self._part(choice, n_rows).count * self.laps(output)
+            shape[new.axis] = self._part(choice, n_rows).count * self.outer_repeats(output)
         else:
             assert isinstance(choice, Piece)
             piece = self._checked(
@@ -224,17 +236,21 @@ class Pushdown:
     def length(self, variable: fw.Variable) -> fw.Variable:
         return self.shape(variable)[self.lazy[variable].axis]
 
-    def laps(self, variable: fw.Variable) -> fw.Variable:
+    def outer_repeats(self, variable: fw.Variable) -> fw.Variable:
         """`Lazy.laps`, at the time of the call."""
-        if self.lazy[variable].laps == 1:
+        if self.lazy[variable].outer_repeats == 1:
             return fw.T.constant(1, dtype="int64")
-        if variable not in self._laps:
+        if variable not in self._outer_repeats:
             node = variable.owner
-            source = max((node.inputs[k] for k in self.lazy.row_inputs(node)), key=lambda each: self.lazy[each].laps)
-            self._laps[variable] = self.laps(source)
+            source = max(
+                (node.inputs[k] for k in self.lazy.row_inputs(node)), key=lambda each: self.lazy[each].outer_repeats
+            )
+            self._outer_repeats[variable] = self.outer_repeats(source)
             if isinstance(node.op, fw.Reshape):
-                self._laps[variable] = self.length(variable) // at_least_one(self.length(source) // self.laps(source))
-        return self._laps[variable]
+                self._outer_repeats[variable] = self.length(variable) // at_least_one(
+                    self.length(source) // self.outer_repeats(source)
+                )
+        return self._outer_repeats[variable]
 
     def shape(self, variable: fw.Variable) -> Variables:
         if variable not in self._shapes and not self.is_pending(variable):

@@ -29,7 +29,7 @@ def functions_on(container: Any) -> list[Any]:
 
 
 def compile_in_place(functions: Sequence[Any]) -> None:
-    """If one of them fails, none is changed."""
+    """Compile these functions anew in place: all of them, or none."""
     for old, new in zip(functions, [_compiled_anew(each, {}, keeps_state=True) for each in functions]):
         for name in _OF_THE_RESULT:
             for owner in (new, new.maker) if hasattr(old, name) else ():

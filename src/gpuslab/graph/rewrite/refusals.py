@@ -27,7 +27,9 @@ def named(node: fw.Apply | None) -> str:
 
 def require_known_to_fit(needed: Dataset | int | None, datasets: Sequence[Dataset], needed_by: str) -> None:
     """`needed` is one of the datasets, or the bytes of a result. A budget that nobody has set may still change."""
-    limit = min(filter(None, (each.configured_limit for each in datasets if not each.manners.exemption)), default=None)
+    limit = min(
+        filter(None, (each.configured_limit for each in datasets if not each.shared_options.is_automatic)), default=None
+    )
     try:
         if isinstance(needed, Dataset) and needed.configured_limit:
             require_whole_fits(
@@ -40,7 +42,10 @@ def require_known_to_fit(needed: Dataset | int | None, datasets: Sequence[Datase
 
 
 def require_inputs_fit(inputs: Sequence[fw.Variable], known: StaticShapes) -> None:
-    """A random draw for every row, say, is made whole before the pieces take their parts of it."""
+    """Raise if a value that the pieces take whole, such as a random draw, can't fit.
+
+    Such a value is made whole before the pieces take their parts of it.
+    """
     for variable in inputs:
         is_computed = variable.owner and not any(hasattr(each, "container") for each in variable.owner.inputs[:1])
         if is_computed and getattr(variable, "ndim", 0):

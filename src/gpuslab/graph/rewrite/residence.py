@@ -37,7 +37,7 @@ class NeededWhole(Exception):
 def may_become_resident(container: Any) -> bool:
     """Whether gpuslab.auto took its data, and that fits where an ordinary variable has it."""
     view = container.dataset.view
-    if not container.dataset.manners.exemption:
+    if not container.dataset.shared_options.is_automatic:
         return False
     if isinstance(container.type, fw.TensorType):
         return _own_array(view, on_host=True) is not None or view.nbytes <= available_ram()

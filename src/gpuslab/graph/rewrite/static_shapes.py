@@ -81,7 +81,7 @@ def datasets_under(variables: list[fw.Variable]) -> list[Dataset]:
 
 def limit_of(datasets: list[Dataset]) -> int:
     """The most device memory that any of them may take."""
-    return min((ledger().limit(dataset.allowance) for dataset in datasets), default=ledger().budget())
+    return min((ledger().limit(dataset.memory_limit) for dataset in datasets), default=ledger().budget())
 
 
 def fit_whole(datasets: list[Dataset]) -> bool:

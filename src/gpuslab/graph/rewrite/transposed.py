@@ -31,38 +31,45 @@ class BatchAxis(NamedTuple):
 
 @stable_name
 class TransposedDataset(Dataset):
-    """Its `index` is a `BatchAxis`. It has a slab of its own, and so resident rows and read-ahead like any dataset."""
+    """A dataset whose rows are another axis of its parent.
+
+    Its `index` is a `BatchAxis`. It has a slab of its own, and so resident rows and read-ahead like any dataset.
+    """
 
     @classmethod
-    def of(cls, parent: Dataset, turn: BatchAxis) -> TransposedDataset:
+    def of(cls, parent: Dataset, batch_axis: BatchAxis) -> TransposedDataset:
         """All functions share one, unless its shape follows their inputs."""
-        same = [each for each in parent._slices if isinstance(each, cls) and each.index == turn and not turn.is_folded]
-        return same[0] if same else cls(None, parent.allowance, parent.manners, parent, turn)  # type: ignore[arg-type]
+        same = [
+            each
+            for each in parent._slices
+            if isinstance(each, cls) and each.index == batch_axis and not batch_axis.is_folded
+        ]
+        return same[0] if same else cls(None, parent.memory_limit, parent.shared_options, parent, batch_axis)  # type: ignore[arg-type]
 
     @property
     def view(self) -> View:
         if self._view is None:
-            turn, whole = self.index, self.parent.view
-            part = whole.sliced([as_slice(turn.rows)]) if turn.is_folded else whole
-            shape = turn.shape if turn.is_folded else whole.shape
+            batch_axis, whole = self.index, self.parent.view
+            part = whole.sliced([as_slice(batch_axis.rows)]) if batch_axis.is_folded else whole
+            shape = batch_axis.shape if batch_axis.is_folded else whole.shape
             if not shape or np.prod(shape, dtype=object) != np.prod(part.shape, dtype=object):
                 raise RowIndexError(f"{whole} hasn't been reshaped yet")
-            self._view = _along(part, shape, turn.axis)
+            self._view = _along(part, shape, batch_axis.axis)
         return self._view
 
     def fold(self, rows: range, shape: list[int]) -> None:
         old_shape = [len(rows), *self.parent.view.shape[1:]]
-        turn = self.index._replace(rows=rows, shape=tuple(resolved(old_shape, shape)))
-        if turn != self.index:
-            self.index = turn
+        batch_axis = self.index._replace(rows=rows, shape=tuple(resolved(old_shape, shape)))
+        if batch_axis != self.index:
+            self.index = batch_axis
             self._refresh()
 
 
 def _along(view: View, shape: tuple[int, ...], axis: int) -> View:
     source, array = view.source, view.in_memory
     if array is not None and (shape == view.shape or array.flags.c_contiguous):
-        turned = viewing(np.moveaxis(array.reshape(shape), axis, 0), source.borrowed, view.casts)
-        return dataclasses.replace(turned, hold=view.hold)
+        transposed = viewing(np.moveaxis(array.reshape(shape), axis, 0), source.borrowed, view.casts)
+        return dataclasses.replace(transposed, hold=view.hold)
     if (
         shape == view.shape
         and (hasattr(source, "permuted") or source.chunks)

@@ -32,21 +32,21 @@ def with_batches_on_any_axis(outputs: Variables) -> Variables:
         spares = (is_plain or prepares or isinstance(node.op, fw.Reshape)) and not wholly.intersection(node.outputs)
         spared = lazy.row_inputs(node) if spares or isinstance(node.op, (fw.Shape, fw.Shape_i)) else []
         wholly.update(variable for place, variable in enumerate(node.inputs) if place not in spared)
-    turner = _Turner(new)
+    transposer = _Transposer(new)
 
-    def turn(node: fw.Apply, inputs: Variables) -> Variables | None:
+    def transpose(node: fw.Apply, inputs: Variables) -> Variables | None:
         new.extend(inputs)
         if not inputs or not new.is_whole(inputs[0]) or node.outputs[0] not in wholly:
             return None
         axis = _batch_axis(node.op, inputs, new)
-        turned = None if axis is None else turner.turned(inputs[0], axis)
-        return None if turned is None else with_inputs(node, [turned, *inputs[1:]])
+        transposed = None if axis is None else transposer.transposed(inputs[0], axis)
+        return None if transposed is None else with_inputs(node, [transposed, *inputs[1:]])
 
-    return rebuilt(outputs, turn)
+    return rebuilt(outputs, transpose)
 
 
 def _takes_few_rows(array: fw.Variable, selection: Selection, lazy: LazyVariables) -> bool:
-    """Then those are read, whatever is chosen within them."""
+    """Whether the selection takes few enough rows to read them whole."""
     is_known = lazy.known.shape(array) is not None
     sized = array if is_known else next(n.outputs[0] for n in fw.nodes_of([array]) if isinstance(n.op, Data))
     if not selection.steps or sized not in lazy or not (shape := lazy.known.shape(sized)):
@@ -96,7 +96,7 @@ def _is_narrow(op: fw.Op, inputs: Variables, axis: int, lazy: LazyVariables) -> 
     return bool(is_longer) and chosen is not None and 8 * chosen <= (lazy.known.nbytes(inputs[0]) or 0)
 
 
-def with_long_rows_turned(outputs: Variables) -> Variables:
+def with_long_rows_transposed(outputs: Variables) -> Variables:
     """A set of which one row is over the budget can be passed over along its second axis only."""
     lazy = LazyVariables(outputs)
     if any(selection and _is_step(selection) for selection in map(lazy.selection, lazy.nodes)):
@@ -124,13 +124,13 @@ def _with_second_axes(outputs: Variables, sets: Variables, lazy: LazyVariables) 
     if not (sets := [each for each in sets if each.ndim > 1 and each in lazy and _has_small_rows(each, 1, lazy)]):
         return outputs
     shapes = {node.outputs[0]: lazy.known.shape(node.outputs[0]) for node in lazy.nodes if isinstance(node.op, Data)}
-    lengths, turner = {shape[1] for each, shape in shapes.items() if shape and each in sets}, _Turner(lazy)
-    turned = {
-        each: turner.turned(each, 1)
+    lengths, transposer = {shape[1] for each, shape in shapes.items() if shape and each in sets}, _Transposer(lazy)
+    transposed = {
+        each: transposer.transposed(each, 1)
         for each, shape in shapes.items()
         if shape and len(shape) > 1 and shape[1] in lengths and each in lazy and (each in sets or shape[0] != shape[1])
     }
-    return rebuilt(outputs, replacing={old: new for old, new in turned.items() if new is not None})
+    return rebuilt(outputs, replacing={old: new for old, new in transposed.items() if new is not None})
 
 
 def _streamed_scans(lazy: LazyVariables) -> list[fw.Apply]:
@@ -138,12 +138,12 @@ def _streamed_scans(lazy: LazyVariables) -> list[fw.Apply]:
     return [node for node in scans if any(map(lazy.is_whole, node.op.outer_seqs(node.inputs)))]
 
 
-class _Turner:
+class _Transposer:
     def __init__(self, lazy: LazyVariables) -> None:
         self._lazy = lazy
-        self.turned = functools.lru_cache(maxsize=None)(self._turned)
+        self.transposed = functools.lru_cache(maxsize=None)(self._transposed)
 
-    def _turned(self, variable: fw.Variable, axis: int) -> fw.Variable | None:
+    def _transposed(self, variable: fw.Variable, axis: int) -> fw.Variable | None:
         """The same values, with their rows along `axis`, or None if they can't be had so."""
         lazy, node = self._lazy, variable.owner
         if lazy[variable].axis == axis:
@@ -151,7 +151,9 @@ class _Turner:
         if variable.broadcastable[axis]:
             return None
         if isinstance(node.op, Data):
-            return _turned_back(TransposedDataset.of(node.op.dataset, BatchAxis(axis)), node.inputs[0], variable, axis)
+            return _in_original_order(
+                TransposedDataset.of(node.op.dataset, BatchAxis(axis)), node.inputs[0], variable, axis
+            )
         if isinstance(node.op, fw.Reshape):
             return self._folded(node.inputs[0], (), node, axis)
         ways = [way.inputs for way in splits(node, with_layers=False) if way.outputs[variable.index] == axis]
@@ -162,7 +164,7 @@ class _Turner:
             return None
         axes = dict(enumerate(ways[0]))
         inputs = [
-            x if not lazy.is_whole(x) else None if axes.get(k) is None else self.turned(x, axes[k])
+            x if not lazy.is_whole(x) else None if axes.get(k) is None else self.transposed(x, axes[k])
             for k, x in enumerate(node.inputs)
         ]
         return None if any(each is None for each in inputs) else with_inputs(node, inputs)[variable.index]
@@ -178,7 +180,7 @@ class _Turner:
             token = SetReshape(dataset, forms_of(steps))(node.inputs[0], reshape.inputs[1], *inputs_of(steps))
             with contextlib.suppress(Unknown, GpuslabError):  # so that its sizes are known before the first call
                 fw.perform(token.owner, list(map(self._lazy.known.value, token.owner.inputs)))
-            return _turned_back(dataset, token, like, axis)
+            return _in_original_order(dataset, token, like, axis)
         if isinstance(node.op, fw.Reshape) and not steps:
             return self._folded(node.inputs[0], steps, reshape, axis)
         if type(node.op) is fw.Subtensor and len(node.op.idx_list) == 1 and isinstance(node.op.idx_list[0], slice):
@@ -190,7 +192,7 @@ class _Turner:
         return None
 
 
-def _turned_back(dataset: TransposedDataset, token: fw.Variable, like: fw.Variable, axis: int) -> fw.Variable:
+def _in_original_order(dataset: TransposedDataset, token: fw.Variable, like: fw.Variable, axis: int) -> fw.Variable:
     order = [axis, *(other for other in range(like.ndim) if other != axis)]
     dtype = dataset.parent.view.dtype.name
     rows = Data(dataset, fw.TensorType(dtype, [like.broadcastable[other] for other in order]))(token)

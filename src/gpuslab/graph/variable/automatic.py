@@ -17,7 +17,7 @@ from gpuslab.array.lazy import LazyArray
 from gpuslab.array.opening import open_view
 from gpuslab.common.sizes import MiB, parse_size
 from gpuslab.device.backends.choice import backend_for
-from gpuslab.device.ledger import Allowance
+from gpuslab.device.ledger import MemoryLimit
 from gpuslab.device.sharing import own_share
 from gpuslab.errors import WrongTypeError
 from gpuslab.framework import fw
@@ -91,10 +91,10 @@ def _page(variable: Any, value: object, borrow: bool, allow_downcast: bool | Non
     from gpuslab.graph.datasets.values import assign, empty_array
     from gpuslab.graph.variable.shared import page
 
-    exemption = f"{_SKIP}={','.join([*_skipped(), _shape_text(value)])}"
+    auto_skip_hint = f"{_SKIP}={','.join([*_skipped(), _shape_text(value)])}"
     on_host = isinstance(variable.type, fw.TensorType) and backend_for(variable.dtype).is_gpu
-    manners = SharedOptions(bool(variable.container.strict), bool(allow_downcast), on_host, exemption)
-    dataset = Dataset(open_view(empty_array(variable.type)), Allowance(), manners)
+    shared_options = SharedOptions(bool(variable.container.strict), bool(allow_downcast), on_host, auto_skip_hint)
+    dataset = Dataset(open_view(empty_array(variable.type)), MemoryLimit(), shared_options)
     assign(dataset, variable.type, value, borrow)
     page(variable, dataset)
 

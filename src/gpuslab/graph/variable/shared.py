@@ -15,7 +15,7 @@ from gpuslab.array.lazy import LazyArray
 from gpuslab.array.preview import PreviewMixin
 from gpuslab.common.arguments import unnamed_in_errors
 from gpuslab.device.backends.choice import backend_for
-from gpuslab.device.ledger import Allowance
+from gpuslab.device.ledger import MemoryLimit
 from gpuslab.errors import ReadOnlyError, WrongTypeError
 from gpuslab.framework import fw
 from gpuslab.graph.datasets.containers import dataset_of, hold_dataset
@@ -30,7 +30,7 @@ from gpuslab.sources.view import View
 
 
 def dataset_variable(
-    view: View, name: str | None, broadcastable: Sequence[bool] | None, limit: int | None, manners: SharedOptions
+    view: View, name: str | None, broadcastable: Sequence[bool] | None, limit: int | None, shared_options: SharedOptions
 ) -> SharedDataset:
     pattern = (False,) * len(view.shape) if broadcastable is None else tuple(broadcastable)
     try:
@@ -41,7 +41,7 @@ def dataset_variable(
     backend_for(view.dtype)  # warns now if the GPU didn't start
     variable = fw.TensorSharedVariable(name=name, type=tensor_type, value=empty_array(tensor_type), strict=False)
     fw.add_tag_trace(variable)
-    return page(variable, Dataset(view, Allowance(limit), manners))
+    return page(variable, Dataset(view, MemoryLimit(limit), shared_options))
 
 
 def page(variable: Any, dataset: Dataset) -> SharedDataset:
@@ -138,8 +138,8 @@ class SharedDataset(DatasetMethods):
     def zero(self, borrow: bool = False) -> None:
         if self._dataset is None:
             self._ordinary.zero(borrow)
-        elif not self._dataset.manners.exemption:
-            raise ReadOnlyError(self._dataset.manners.refusal_to_update(self.name, self._view))
+        elif not self._dataset.shared_options.is_automatic:
+            raise ReadOnlyError(self._dataset.shared_options.refusal_to_update(self.name, self._view))
         elif borrow and isinstance(own := self.get_value(borrow=True), np.ndarray):
             own[...] = 0
         else:

@@ -50,7 +50,10 @@ class Corners:
 
 @stable_name
 class Windows(Derived):
-    """Each row has the shape of the arrays, but with `size` along `axes`, which ascend."""
+    """A source whose rows are windows of some views.
+
+    Each row has the shape of the arrays, but with `size` along `axes`, which ascend.
+    """
 
     def __init__(
         self, views: Sequence[View], axes: tuple[int, ...], size: tuple[int, ...], corners: Grid | Corners

@@ -11,7 +11,7 @@ from gpuslab.common.rows import as_vector, is_run, runs_of
 from gpuslab.common.sizes import KiB, MiB
 from gpuslab.sources.formats.strided import Strided
 from gpuslab.sources.protocol import Details, details_of
-from gpuslab.sources.regions import Layout, Region
+from gpuslab.sources.regions import Region, StorageLayout
 from gpuslab.sources.storage import batched_reads, direct
 from gpuslab.sources.storage.files import File, OpenFile
 from gpuslab.sources.storage.targets import Run, Targets
@@ -29,6 +29,8 @@ def flat_source(file: File, name: str, offset: int, shape: tuple[int, ...], dtyp
 
 
 class FlatRows:
+    """A row source whose values lie in one stretch of a file."""
+
     chunks = None
     borrowed = False
     inner: Any = None  # the source that knows the details
@@ -44,7 +46,7 @@ class FlatRows:
         self.is_remote = file.is_remote
         self._row_bytes = math.prod(shape[1:]) * dtype.itemsize
 
-    def layout(self) -> Layout:
+    def layout(self) -> StorageLayout:
         return Strided.of(self).layout()
 
     def of_field(self, field: str) -> Strided:
@@ -109,7 +111,7 @@ class FlatRows:
 
 
 class RowMajorFile(FlatRows):
-    """Read with `pread`, not mapped: a mapped file counts as the process's memory."""
+    """Flat rows in a local file. They are read with `pread`, since a mapped file counts as the process's memory."""
 
     file: OpenFile
 
@@ -148,7 +150,7 @@ class RowMajorFile(FlatRows):
 
 
 class TransposedFile:
-    """Fortran order, or samples along a later axis. A row is too scattered for `pread`, so this maps the file."""
+    """A flat file in Fortran order, or with its samples along a later axis. It is mapped for each read."""
 
     chunks = None
     borrowed = False
@@ -165,7 +167,7 @@ class TransposedFile:
     def details(self) -> Details:
         return details_of(self.inner)._replace(is_transposed=self.order[0] != 0)
 
-    def layout(self) -> Layout:
+    def layout(self) -> StorageLayout:
         return self.of_field(None).layout()
 
     def of_field(self, field: str | None) -> Strided:

@@ -79,7 +79,7 @@ class ForeignSource(SliceableSource):
         return self._takes_regions
 
     def details(self) -> Details:
-        """None, since the array's own library applies its attributes."""
+        """Empty details, since the array's own library applies its attributes."""
         return Details()
 
     def _unmasked(self, values: object) -> np.ndarray:

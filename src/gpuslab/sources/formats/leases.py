@@ -68,7 +68,9 @@ class _Mappings:
 
 @contextlib.contextmanager
 def _lease(path: str) -> Iterator[bool]:
-    """Meanwhile, whoever opens the file for writing waits.
+    """Hold a read lease on the file, and give whether it was granted.
+
+    Meanwhile, whoever opens the file for writing waits.
 
     If this process opens a leased HDF5 file for writing, it may wait the kernel's `lease-break-time` for the refusal.
     """

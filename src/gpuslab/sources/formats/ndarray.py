@@ -15,7 +15,7 @@ from gpuslab.sources import regions
 from gpuslab.sources.absent import AbsentSource
 from gpuslab.sources.holds import is_writable_unless_held
 from gpuslab.sources.protocol import Details, InMemory, Source
-from gpuslab.sources.regions import Layout, Region
+from gpuslab.sources.regions import Region, StorageLayout
 from gpuslab.sources.storage import mapped
 from gpuslab.sources.storage.files import OpenFile
 from gpuslab.sources.storage.versions import FileVersion, Versions
@@ -58,9 +58,9 @@ class MemorySource(InMemory):
         vars(source).update(vars(self), array=array, shape=array.shape, dtype=array.dtype)
         return source
 
-    def layout(self) -> Layout:
+    def layout(self) -> StorageLayout:
         strides = [max(1, abs(each)) for each in self.array.strides]
-        return Layout(strides, self.dtype.itemsize, regions.IN_RAM if self.mapping is None else regions.MAPPED)
+        return StorageLayout(strides, self.dtype.itemsize, regions.IN_RAM if self.mapping is None else regions.MAPPED)
 
     def read_region(self, region: Region, out: np.ndarray) -> int:
         if self.mapping is None:

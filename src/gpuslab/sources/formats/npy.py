@@ -40,7 +40,7 @@ class SavedArrays(NamedTuple):
         return shards
 
 
-def open_npy(file: File, options: Options, remarks: FileNotes) -> Opened:
+def open_npy(file: File, options: Options, notes: FileNotes) -> Opened:
     """Its array. If further calls of `save` added others, a key must choose among them."""
     key = (options.key or "").strip("/")
     chosen = _KEY.fullmatch(key)
@@ -53,7 +53,7 @@ def open_npy(file: File, options: Options, remarks: FileNotes) -> Opened:
         return Opened(source)
 
     first, last = int(chosen[1] or 0), math.inf if key == "all" else int(chosen[2] or chosen[1])
-    found = remarks.headers = remarks.headers or _headers(file, last)
+    found = notes.headers = notes.headers or _headers(file, last)
     if first > last or (key != "all" and last >= len(found)):
         raise ArrayKeyError(
             f"{file.path} has no array {key!r}. Its arrays are numbered from 0, and up to {len(found) - 1}."

@@ -33,13 +33,13 @@ _LARGEST_WHOLE_ROW = 4 * MiB
 _SPARSE_MEMBERS = {"format", "shape", "data"}
 
 
-def open_npz(archive: Archive, key: str | None, remarks: FileNotes) -> Opened:
+def open_npz(archive: Archive, key: str | None, notes: FileNotes) -> Opened:
     file, keys = archive.file, [name[: -len(".npy")] for name in archive.members if name.endswith(".npy")]
-    if key is None and set(keys) > _SPARSE_MEMBERS and (matrix := _sparse_matrix(archive, remarks)):
+    if key is None and set(keys) > _SPARSE_MEMBERS and (matrix := _sparse_matrix(archive, notes)):
         return Opened(matrix)
     key = only_key(file.path, keys) if key is None else key.lstrip("/")
     member = archive.members.get(f"{key}.npy") or archive.members.get(key)
-    if member is None and set(keys) > _SPARSE_MEMBERS and _sparse_matrix(archive, remarks):
+    if member is None and set(keys) > _SPARSE_MEMBERS and _sparse_matrix(archive, notes):
         raise NoKeysError(f"{file.path} is one sparse matrix. Leave the key {key!r} out.")
     if member is None:
         raise no_such_key(file.path, key, keys)
@@ -60,7 +60,7 @@ def open_npz(archive: Archive, key: str | None, remarks: FileNotes) -> Opened:
             return _Deflated(file, name, member, start, header.nbytes, shape, header.dtype)
         source = flat_source(file, name, start + header.nbytes, shape, header.dtype)
         due = header.end - header.nbytes
-        source.checksum = remarks.checksums.setdefault(name, Checksum(start, member.file_size, member.CRC, due))
+        source.checksum = notes.checksums.setdefault(name, Checksum(start, member.file_size, member.CRC, due))
         return source
 
     source = header.source(name, rows)
@@ -72,11 +72,11 @@ def open_npz(archive: Archive, key: str | None, remarks: FileNotes) -> Opened:
     return Opened(source, key)
 
 
-def _sparse_matrix(archive: Archive, remarks: FileNotes) -> SparseMatrix | None:
+def _sparse_matrix(archive: Archive, notes: FileNotes) -> SparseMatrix | None:
     """What `scipy.sparse.save_npz` wrote, or None for other arrays of the same names."""
 
     def part(key: str) -> Source | None:
-        return open_npz(archive, key, remarks).source if f"{key}.npy" in archive.members else None
+        return open_npz(archive, key, notes).source if f"{key}.npy" in archive.members else None
 
     mark = _small_array(archive, "format")
     format = mark.item() if mark is not None and mark.size == 1 and mark.dtype.kind in "SU" else None
@@ -116,7 +116,10 @@ class _Inflater:
 
 
 class _Deflated:
-    """Deflate can't seek. So the first read goes through the whole member, checks it, and leaves bookmarks."""
+    """A deflated npz member as a chunk source.
+
+    Deflate can't seek. So the first read goes through the whole member, checks it, and leaves bookmarks.
+    """
 
     borrowed = False
 

@@ -12,7 +12,7 @@ from gpuslab.pickles import stable_name
 from gpuslab.sources import regions
 from gpuslab.sources.absent import withheld
 from gpuslab.sources.protocol import Details, chunk_region
-from gpuslab.sources.regions import Layout, Region
+from gpuslab.sources.regions import Region, StorageLayout
 from gpuslab.sources.secrets import may_hold_secrets
 
 
@@ -45,9 +45,9 @@ class SliceableSource:
         """A zarr array's attributes and fill value."""
         return Details(attributes=dict(self.array.attrs), fill_value=self.array.fill_value)
 
-    def layout(self) -> Layout | None:
+    def layout(self) -> StorageLayout | None:
         strides = c_strides(self.shape, self.dtype.itemsize)
-        return Layout(strides, self.dtype.itemsize, regions.IN_RAM) if self.takes_regions() else None
+        return StorageLayout(strides, self.dtype.itemsize, regions.IN_RAM) if self.takes_regions() else None
 
     def read_region(self, region: Region, out: np.ndarray) -> int:
         for box, to in regions.by_runs(regions.on_all_axes(region, self.shape), out):

@@ -1,4 +1,4 @@
-"""Sparse matrices as SciPy and AnnData keep them: a few arrays, of which the readers make dense rows."""
+"""Sparse matrices as SciPy and AnnData keep them: a few arrays, of which the columns make dense rows."""
 
 from __future__ import annotations
 
@@ -46,7 +46,10 @@ def matrix_in_group(name: str, attributes: Mapping[str, Any], part: Callable[[st
 
 @stable_name
 class SparseMatrix(Derived):
-    """Its rows can be read where `has_rows`. `gpuslab convert` reads the other formats too."""
+    """A source made of a sparse matrix's arrays.
+
+    Its rows can be read where `has_rows`. `gpuslab convert` reads the other formats too.
+    """
 
     is_transposed = False
 
@@ -144,7 +147,7 @@ def largest_count(dtype: np.dtype) -> int:
 
 
 def _view_of(part: Source) -> View:
-    # The location only tells the readers of a server. A pickle names that of the matrix.
+    # The location only tells the columns of a server. A pickle names that of the matrix.
     return View.whole(part, Location(part.name, Options()) if is_url(part.name) else None)
 
 

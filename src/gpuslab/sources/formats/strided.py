@@ -11,7 +11,7 @@ import numpy as np
 from gpuslab.common.rows import as_vector
 from gpuslab.common.sizes import c_strides
 from gpuslab.sources import regions
-from gpuslab.sources.regions import Costs, Layout, Region
+from gpuslab.sources.regions import Costs, Region, StorageLayout
 from gpuslab.sources.storage.files import File, OpenFile
 from gpuslab.sources.storage.mapped import copy_mapped
 
@@ -59,8 +59,8 @@ class Strided(NamedTuple):
             return regions.MAPPED
         return regions.ON_A_SERVER if self.flat.file.is_remote else regions.ON_DISK
 
-    def layout(self) -> Layout:
-        return Layout(self.strides, self.dtype.itemsize, self.costs)
+    def layout(self) -> StorageLayout:
+        return StorageLayout(self.strides, self.dtype.itemsize, self.costs)
 
     def read_region(self, region: Region, out: np.ndarray) -> int:
         if self.is_mapped:

@@ -1,4 +1,4 @@
-"""Other libraries' variables unless `unpack=False`. What their library has applied is not applied again."""
+"""Variables of netCDF4 and xarray, whose unpacking must not be applied twice."""
 
 from __future__ import annotations
 

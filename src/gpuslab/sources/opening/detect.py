@@ -84,27 +84,27 @@ def _open_named(names: object, options: Options) -> tuple[Opened, Location]:
 
 
 def _open_paths(paths: list[str], options: Options) -> tuple[Opened, Location]:
-    versions, remarks = Versions(), {path: FileNotes() for path in paths}
+    versions, notes = Versions(), {path: FileNotes() for path in paths}
     if len(paths) == 1:
-        opened = _arranged(open_stored(paths[0], options, versions, remarks[paths[0]]), options)
+        opened = _arranged(open_stored(paths[0], options, versions, notes[paths[0]]), options)
         return opened, Location(paths[0], dataclasses.replace(options, key=opened.key or None))
 
-    first = open_stored(paths[0], options, versions, remarks[paths[0]])
-    key, name, agreement = first.key, first.source.name, ShardCheck(first.source, _axis_of(first.source, options))
+    first = open_stored(paths[0], options, versions, notes[paths[0]])
+    key, name, check = first.key, first.source.name, ShardCheck(first.source, _axis_of(first.source, options))
     classes, checked = Classes(), {paths[0]}
     del first
 
     def open_shard(path: str) -> Source:
-        opened = open_stored(path, options, versions, remarks[path])
+        opened = open_stored(path, options, versions, notes[path])
         if re.sub(r"\d+", "0", opened.key or "") != re.sub(r"\d+", "0", key or ""):  # shards may be numbered inside too
             raise UnreadableError(
                 f"{opened.source.name} is no shard of the same array as {name}: it has another name. Open them apart."
             )
         if options.is_checked and path not in checked:
             other = ShardCheck(opened.source, _axis_of(opened.source, options))
-            agreement.require_same_labels(other)
+            check.require_same_labels(other)
             if not options.unpack:
-                agreement.require_same_packing(other)
+                check.require_same_packing(other)
             checked.add(path)
         if options.is_checked:
             opened = opened._replace(source=classes.relabelled(opened.source))
@@ -122,9 +122,10 @@ def _open_paths(paths: list[str], options: Options) -> tuple[Opened, Location]:
 
 def _axis_of(source: Source, options: Options) -> int:
     """The samples' axis among the stored ones."""
-    rank = len(getattr(source, "shape", (0,)))
+    shape = getattr(source, "shape", (0,))
+    rank = len(shape)
     if not isinstance(options.axis, (int, np.integer)) or (rank and not -rank <= options.axis < rank):
-        raise ArgumentError(f"axis={options.axis!r} is not an axis of {source.name}, which has {rank} axes.")
+        raise ArgumentError(f"axis={options.axis!r} is not an axis of {source.name}, which has shape {shape}.")
     return int(options.axis % (rank or 1))
 
 
@@ -134,7 +135,7 @@ def _files_of(path: str, key: str | None) -> list[str]:
 
 
 def _arranged(opened: Opened, options: Options) -> Opened:
-    source, axis = opened.source, options.axis
+    source = opened.source
     if isinstance(source, SavedArrays):
         return opened._replace(source=source.joined(lambda each: _arranged(Opened(each), options).source))
     if not source.shape:
@@ -143,11 +144,10 @@ def _arranged(opened: Opened, options: Options) -> Opened:
         source = FieldSource(source, options.field)
     refuse_small_floats(source)
     rank = len(source.shape)
-    if not isinstance(axis, (int, np.integer)) or not -rank <= axis < rank:
-        raise ArgumentError(f"axis={axis!r} is not an axis of {source.name}, which has shape {source.shape}.")
-    if axis % rank and opened.rows is not None:
+    axis = _axis_of(source, options)
+    if axis and opened.rows is not None:
         raise ArgumentError("A split is of the first axis. Leave axis= out.")
-    source = permuted(source, [axis % rank, *(k for k in range(rank) if k != axis % rank)])
+    source = permuted(source, [axis, *(k for k in range(rank) if k != axis)])
     if isinstance(source, SparseMatrix):
         if options.unpack is True:
             options.refuse("unpack", f"{source.name} is a sparse matrix, which is never packed; dtype= gives floats")

@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 _HEAD_BYTES = 4096
 
 
-def open_stored(path: str, options: Options, versions: Versions, remarks: FileNotes) -> Opened:
+def open_stored(path: str, options: Options, versions: Versions, notes: FileNotes) -> Opened:
     """The array at a path or a URL. If `versions` has seen the path before, it must hold the same data."""
     stored = file_or_store(path, options, versions)
-    return _open_file(stored, options, remarks) if isinstance(stored, File) else _open_store(stored, options)
+    return _open_file(stored, options, notes) if isinstance(stored, File) else _open_store(stored, options)
 
 
 def file_or_store(path: str, options: Options, versions: Versions) -> File | Store:
@@ -77,7 +77,7 @@ def _open_store(store: Store, options: Options) -> Opened:
         raise UnreadableError(f"{store.name} can't be read: {error}.") from error
 
 
-def _open_file(file: File, options: Options, remarks: FileNotes) -> Opened:
+def _open_file(file: File, options: Options, notes: FileNotes) -> Opened:
     if options.stored_dtype is not None:
         options.refuse("key split", f"{file.path} is read as bare values")
         return Opened(npy.open_raw(file, options))
@@ -85,9 +85,9 @@ def _open_file(file: File, options: Options, remarks: FileNotes) -> Opened:
     head = file.read(0, _HEAD_BYTES)
     format = format_of(file, head)
     if format == "npy":
-        return npy.open_npy(file, options, remarks)
+        return npy.open_npy(file, options, notes)
     if format == "zip":
-        return _open_zip(file, options, remarks)
+        return _open_zip(file, options, notes)
     if format == "hdf5":
         from gpuslab.sources.formats.hdf5.finding import open_hdf5
 
@@ -98,7 +98,7 @@ def _open_file(file: File, options: Options, remarks: FileNotes) -> Opened:
     raise refusal(file.path, head)
 
 
-def _open_zip(file: File, options: Options, remarks: FileNotes) -> Opened:
+def _open_zip(file: File, options: Options, notes: FileNotes) -> Opened:
     from gpuslab.sources.formats.npz import open_npz
     from gpuslab.sources.storage.stores import Zipped
     from gpuslab.sources.storage.zips import Archive
@@ -109,7 +109,7 @@ def _open_zip(file: File, options: Options, remarks: FileNotes) -> Opened:
     if not any(name.endswith(".npy") for name in archive.members):
         raise zip_refusal(file.path, list(archive.members))
     options.refuse("split", f"{file.path} is an npz file")
-    return open_npz(archive, options.key, remarks)
+    return open_npz(archive, options.key, notes)
 
 
 def shards_in(folder: str) -> list[str]:

@@ -69,7 +69,7 @@ def _without_fsspecs_caches(location: Location) -> Location:
 
 
 def joined_views(views: Sequence[View]) -> View:
-    """As a list of paths is joined. Whole files that were opened alike are opened again as that list."""
+    """The views end to end, checked as a list of paths is. Whole files that were opened alike become that list."""
     first = views[0]
     if len(views) == 1:
         return first

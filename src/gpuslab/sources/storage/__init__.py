@@ -1,1 +1,1 @@
-"""The bytes under the formats: local files, zip files and their versions."""
+"""The bytes under the formats: local files, zip files, stores, URLs and their versions."""

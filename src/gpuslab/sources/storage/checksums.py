@@ -16,7 +16,9 @@ _MOST_STRETCHES = 2**16
 
 
 class Checksum:
-    """Gives its verdict in the read that brings the bytes served to `due`, and in each read after it.
+    """The CRC check of a zip member that is read in pieces.
+
+    Gives its verdict in the read that brings the bytes served to `due`, and in each read after it.
 
     So whatever reads the whole member gets the verdict, and a small read pays nothing. The CRCs of large pieces are
     noted on their way and joined. The verdict reads only what those leave out, which after a scan is nearly nothing.

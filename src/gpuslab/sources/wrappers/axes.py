@@ -10,7 +10,7 @@ import numpy as np
 from gpuslab.common.sizes import MiB
 from gpuslab.pickles import stable_name
 from gpuslab.sources.protocol import Source
-from gpuslab.sources.regions import Layout, Region
+from gpuslab.sources.regions import Region, StorageLayout
 from gpuslab.sources.wrappers.elementwise import Elementwise
 
 
@@ -44,7 +44,7 @@ class Permuted:
     def permuted(self, order: Sequence[int]) -> Source:
         return permuted(self.inner, [self.order[axis] for axis in order])
 
-    def layout(self) -> Layout | None:
+    def layout(self) -> StorageLayout | None:
         stored = self.inner.layout()
         return stored and stored._replace(strides=[stored.strides[axis] for axis in self.order])
 

@@ -1,4 +1,4 @@
-"""Sources whose rows lie in other sources. The readers ask `split_by_shard` where, and read there."""
+"""Sources whose rows lie in other sources. The columns ask `split_by_shard` where, and read there."""
 
 from __future__ import annotations
 

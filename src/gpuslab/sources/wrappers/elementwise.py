@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuslab.sources.regions import Layout, Region
+from gpuslab.sources.regions import Region, StorageLayout
 
 
 class Elementwise:
@@ -22,7 +22,7 @@ class Elementwise:
         """Fills `out` with what the stored values stand for. Both may have any strides."""
         raise NotImplementedError
 
-    def layout(self) -> Layout | None:
+    def layout(self) -> StorageLayout | None:
         return self.inner.layout()
 
     def read_region(self, region: Region, out: np.ndarray) -> int:

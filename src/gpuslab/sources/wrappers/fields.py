@@ -10,7 +10,7 @@ import numpy as np
 from gpuslab.errors import ArrayKeyError
 from gpuslab.pickles import stable_name
 from gpuslab.sources import regions
-from gpuslab.sources.regions import Layout, Region
+from gpuslab.sources.regions import Region, StorageLayout
 
 
 @stable_name
@@ -33,7 +33,7 @@ class FieldSource:
     def field(self) -> str:
         return self._field
 
-    def layout(self) -> Layout | None:
+    def layout(self) -> StorageLayout | None:
         if hasattr(self.inner, "of_field"):
             return self.inner.of_field(self._field).layout()
         records = self.inner.layout()  # a record is read whole, so the field's own axes are never cut

@@ -88,7 +88,7 @@ def _is_text(value: object) -> bool:
 
 
 def _difference(one: Any, other: Any) -> str | None:
-    """The first, in words."""
+    """The first difference between two labels' values, in words."""
     if one is None or other is None:
         return None if one is other else "one of them can't be read"
     if isinstance(one, str):

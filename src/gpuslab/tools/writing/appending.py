@@ -11,7 +11,7 @@ import numpy as np
 
 from gpuslab.common import settings
 from gpuslab.io.workers import Task
-from gpuslab.tools.writing.sink import Layout, Sink
+from gpuslab.tools.writing.sink import OutputLayout, Sink
 
 
 class _Write:
@@ -45,7 +45,7 @@ class _Write:
 class Appender:
     """The rows of one array on their way to its sink. It is for one thread at a time."""
 
-    def __init__(self, sink: Sink, layout: Layout) -> None:
+    def __init__(self, sink: Sink, layout: OutputLayout) -> None:
         self._sink, self._layout = sink, layout
         self._chunk, self._filled, self.n_rows = self._empty(), 0, 0
         self._writes: collections.deque[_Write] = collections.deque()

@@ -15,10 +15,10 @@ from isal import isal_zlib
 from gpuslab.errors import NotInstalledError
 from gpuslab.sources.formats.hdf5.handles import filter_plug_ins
 from gpuslab.sources.formats.hdf5.streams import LIBRARY_LOCK
-from gpuslab.tools.writing.sink import Layout, Sink
+from gpuslab.tools.writing.sink import OutputLayout, Sink
 
 
-class _Forgiving(io.FileIO):
+class _ErrorDeferringFile(io.FileIO):
     """Keeps a failed write from HDF5, which can't close a file after one, and may crash at exit.
 
     It ignores a forked child, which flushes its stale metadata when it ends, and shares the position in the file.
@@ -64,10 +64,10 @@ def _filters(compression: str) -> dict[str, Any]:
 
 class Hdf5File:
     def __init__(self, path: Path) -> None:
-        self._stream = _Forgiving(path)
+        self._stream = _ErrorDeferringFile(path)
         self._file = h5py.File(self._stream, "w", rdcc_nbytes=0)
 
-    def add(self, key: str, layout: Layout) -> Sink:
+    def add(self, key: str, layout: OutputLayout) -> Sink:
         row_shape, is_flat = layout.row_shape, layout.flat_rows is not None
         options = {
             "chunks": (layout.chunk_rows, *row_shape),

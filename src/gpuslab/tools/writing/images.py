@@ -111,7 +111,7 @@ def _convert(
                 appender.finish()
     output.publish()
     count = appenders[0].n_rows
-    written = [Written(keys[0] * (not output.is_bare), folder, (count, *shape), dtype.name)]
+    written = [Written("" if output.is_bare else keys[0], folder, (count, *shape), dtype.name)]
     if files.classes:
         written.append(Written(keys[1], f"{len(files.classes):,} folders", (count,), "int32"))
     classes = list(map(ImageClass, files.classes, counts))

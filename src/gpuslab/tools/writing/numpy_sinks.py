@@ -16,10 +16,10 @@ from gpuslab.common.sizes import MiB
 from gpuslab.sources.formats.flat import bytes_of
 from gpuslab.sources.storage.magic import NPY_MAGIC
 from gpuslab.sources.view import View
-from gpuslab.tools.writing.sink import Layout, Sink
+from gpuslab.tools.writing.sink import OutputLayout, Sink
 
 
-def _header(n_rows: int, layout: Layout) -> bytes:
+def _header(n_rows: int, layout: OutputLayout) -> bytes:
     """An npy header, which is as long for any number of rows."""
     text = repr({"descr": layout.dtype.str, "fortran_order": False, "shape": (n_rows, *layout.row_shape)})
     length = -(-(len(text) - len(str(n_rows)) + 32) // 64) * 64 - 10
@@ -32,7 +32,7 @@ class NpyFile:
     def __init__(self, path: Path) -> None:
         self._file = open(path, "wb", buffering=0)  # noqa: SIM115
 
-    def add(self, key: str, layout: Layout) -> Sink:
+    def add(self, key: str, layout: OutputLayout) -> Sink:
         offset = len(_header(0, layout))
         return Sink(
             lambda row, block: self._write(bytes_of(block), offset + row * block[:1].nbytes),

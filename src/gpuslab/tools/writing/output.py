@@ -24,7 +24,7 @@ from gpuslab.sources.names import is_path, is_url
 from gpuslab.sources.storage.magic import is_zarr
 from gpuslab.tools.writing.appending import Appender
 from gpuslab.tools.writing.numpy_sinks import NpyFile, NpzFile
-from gpuslab.tools.writing.sink import Container, Layout
+from gpuslab.tools.writing.sink import Container, OutputLayout
 
 _FORMATS = {".npy": "npy", ".h5": "hdf5", ".hdf5": "hdf5", ".hdf": "hdf5", ".zarr": "zarr", ".npz": "npz"}
 # The first is the default.
@@ -165,7 +165,7 @@ class Output:
             )
         is_flat = (self._chunk_rows is None and self._compression == "none") or not row_bytes
         compression = self._compression if row_bytes else "none"
-        layout = Layout(row_shape, dtype, chunk_rows, compression, fill_value, n_rows if is_flat else None)
+        layout = OutputLayout(row_shape, dtype, chunk_rows, compression, fill_value, n_rows if is_flat else None)
         self._appenders.append(Appender(self.container.add(key, layout), layout))
         return self._appenders[-1]
 

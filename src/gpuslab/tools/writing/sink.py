@@ -7,7 +7,7 @@ from typing import Any, Callable, NamedTuple, Protocol
 import numpy as np
 
 
-class Layout(NamedTuple):
+class OutputLayout(NamedTuple):
     """How one array is to be stored."""
 
     row_shape: tuple[int, ...]
@@ -33,7 +33,7 @@ class Sink(NamedTuple):
 class Container(Protocol):
     """A file or a store that takes arrays."""
 
-    def add(self, key: str, layout: Layout) -> Sink: ...
+    def add(self, key: str, layout: OutputLayout) -> Sink: ...
 
     def add_scalar(self, key: str, value: np.ndarray) -> None: ...
 

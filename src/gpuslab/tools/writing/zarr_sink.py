@@ -11,7 +11,7 @@ import numcodecs
 import numpy as np
 from isal import isal_zlib
 
-from gpuslab.tools.writing.sink import Layout, Sink
+from gpuslab.tools.writing.sink import OutputLayout, Sink
 
 
 def _plain(value: object) -> Any:
@@ -49,7 +49,7 @@ class ZarrFolder:
         self._root = path
         self._attributes: dict[str, dict[str, Any]] = collections.defaultdict(dict)
 
-    def add(self, key: str, layout: Layout) -> Sink:
+    def add(self, key: str, layout: OutputLayout) -> Sink:
         folder, compression = self._new_folder(key), layout.compression
         codec = (
             numcodecs.Zlib(1)

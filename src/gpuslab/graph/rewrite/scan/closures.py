@@ -65,7 +65,10 @@ def with_scans_rewritten(outputs: Variables, rewrite: Callable[[Variables], Vari
 
 
 def _is_streamed(sequence: fw.Variable, lazy: LazyVariables) -> bool:
-    """A row at a time is slower, so a sequence that fits is given whole."""
+    """Whether a scan's sequence is too large to be given whole.
+
+    A row at a time is slower, so a sequence that fits is given whole.
+    """
     if not lazy.is_whole(sequence) or lazy[sequence].axis != 0:
         return False
     datasets, nbytes = datasets_under([sequence]), lazy.known.nbytes(sequence)

@@ -59,7 +59,7 @@ def _over_time(node: fw.Apply, lazy: LazyVariables, analyse: Callable[..., LazyV
     cut: dict[int, Lazy] = {}  # by the place of the outer input, with the inner axis
     for place in set(source):
         if (found := lazy.get(node.inputs[place])) and found.is_whole:
-            if found.axis < lead[place] or found.laps > 1:
+            if found.axis < lead[place] or found.outer_repeats > 1:
                 return None
             cut[place] = found._replace(axis=found.axis - lead[place])
     while True:  # a state has rows if what is written to it has
@@ -74,7 +74,7 @@ def _over_time(node: fw.Apply, lazy: LazyVariables, analyse: Callable[..., LazyV
     ways: dict[int, int | str] = {}
     sizes = _sizes_in_a_step(node, lazy, dict(zip(inputs, source)), lead)
     for k, y in enumerate(outputs):
-        if y in inner and (inner[y].laps > 1 or not inner[y].is_whole or _changes_rows(y, inner, sizes)):
+        if y in inner and (inner[y].outer_repeats > 1 or not inner[y].is_whole or _changes_rows(y, inner, sizes)):
             return None
         ways[places["outer_out_from_inner_out"][k]] = inner[y].axis + 1 if y in inner else ADD if y in sums else SAME
     if set(ways.values()) == {SAME}:  # the step uses no values of the rows

@@ -60,7 +60,10 @@ class ExternalFiles(File):
 
 
 class VirtualSource(LibrarySource):
-    """Checks each source when it is opened, and before each read that they can all be opened at once."""
+    """A virtual HDF5 dataset, whose source files are checked.
+
+    Checks each source when it is opened, and before each read that they can all be opened at once.
+    """
 
     def __init__(
         self, dataset: h5py.Dataset, name: str, file: File | None, strict: bool, check: Callable[..., Any]
@@ -181,4 +184,5 @@ def _virtual_candidates(linked: str, folder: str) -> list[str]:
     """In the order in which HDF5 looks."""
     relative = os.path.basename(linked) if os.path.isabs(linked) else linked
     prefixes = filter(None, os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", folder).split(":"))
-    return [linked] * os.path.isabs(linked) + [os.path.join(each, relative) for each in (*prefixes, folder, "")]
+    places = [os.path.join(each, relative) for each in (*prefixes, folder, "")]
+    return [linked, *places] if os.path.isabs(linked) else places

@@ -13,7 +13,7 @@ from gpuslab.sources.formats.hdf5.chunk_index import count_chunks
 from gpuslab.sources.formats.hdf5.conventions import is_bookkeeping
 from gpuslab.sources.names import plain_text
 from gpuslab.sources.protocol import Details, Source, chunk_region, details_of
-from gpuslab.sources.regions import Layout, Region, by_runs, on_all_axes
+from gpuslab.sources.regions import Region, StorageLayout, by_runs, on_all_axes
 from gpuslab.sources.wrappers.cf_encoding import default_fill
 
 
@@ -115,7 +115,7 @@ class PaddedSource:
             count_absent=lambda: None if (absent := own.count_absent()) is None else absent + added,
         )
 
-    def layout(self) -> Layout | None:
+    def layout(self) -> StorageLayout | None:
         return self.inner.layout()
 
     def read_region(self, region: Region, out: np.ndarray) -> int:

@@ -31,7 +31,10 @@ def most_metadata_bytes() -> int:
 
 
 class ChunkGrid:
-    """Every answer rests on a read of the chunk's own key, since it is the store that notices a change."""
+    """The stored bytes of a Zarr array's chunks, by index.
+
+    Every answer rests on a read of the chunk's own key, since it is the store that notices a change.
+    """
 
     def __init__(self, store: Store, key: str, layout: ZarrLayout, may_change: bool) -> None:
         self._store, self._key, self._layout, self._may_change = store, key, layout, may_change
@@ -93,7 +96,7 @@ class ChunkGrid:
             )
         if span is not None:
             stored = self._part(key, span[0] + table.start_in(span[1]), table.nbytes)
-        elif (found := self._store.read(key, -table.nbytes * table.is_at_end, table.nbytes)) is None:
+        elif (found := self._store.read(key, -table.nbytes if table.is_at_end else 0, table.nbytes)) is None:
             return None
         elif len(stored := found) < table.nbytes:
             raise OSError(f"the shard {key} is truncated")

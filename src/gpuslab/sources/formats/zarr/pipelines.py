@@ -155,6 +155,9 @@ def _chain(codecs: Sequence[Named], size: Size, dtype: np.dtype | None) -> list[
 
 
 def _require_narrow(codec: Codec, chunk: Size) -> None:
-    """Or filters could raise the bound on a decompressor as far as they like."""
+    """Raise if the filters widen a chunk too much.
+
+    Or filters could raise the bound on a decompressor as far as they like.
+    """
     if codec.stored_dtype is not None and codec.stored_size.nbytes > _MOST_WIDENING * chunk.nbytes + 2**12:
         raise ValueError(f"its filters make a chunk more than {_MOST_WIDENING} times as large")
