@@ -31,6 +31,7 @@ CASES = {
     "draws": "draws:against_plain_epochs",
     "shuffle": "shuffle:against_limit_and_peers",
     "small-rows": "shuffle:small_rows_against_loops",
+    "flat": "flat_files:ways_of_reading",
     "windows": "windows:series_and_crops",
     "sparse": "sparse:against_annbatch",
 }

@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuslab.sampling.order import Blocking, Layout, Order, default_blocking
+from gpuslab.columns.column import RowLocality
+from gpuslab.sampling.order import Blocking, Order, default_blocking
 from gpuslab.sampling.permutations import permuted, shuffled, spread
 from gpuslab.sampling.shares import split_epoch
 from gpuslab.sampling.streams import stream_of
@@ -154,4 +155,4 @@ class TestThePromise:
         ],
     )
     def test_default_blocks_and_windows(self, layouts, n_rows, world, expected):
-        assert default_blocking([Layout(*each) for each in layouts], n_rows, world, None, None) == expected
+        assert default_blocking([RowLocality(*each) for each in layouts], n_rows, world, None, None) == expected

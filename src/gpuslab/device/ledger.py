@@ -114,7 +114,7 @@ class Ledger:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.generation = 0
-        self.cell_number = 0  # a slab that was last used in an era before another's birth gives way to it
+        self.cell_number = 0  # a slab gives way to one that was made in a later cell than its last use
         self._entries: list[LedgerEntry] = []
         self._revision = 0
         self._clock = itertools.count(1)
@@ -391,7 +391,7 @@ class Ledger:
         return {**shares, **dict(zip(wants, streamed))}
 
     def _make_room(self, memory_limit: MemoryLimit | None, nbytes: int, shares: dict[LedgerEntry, int]) -> None:
-        """Free the slabs that are furthest over their shares, until `nbytes` more fit the allowance and the budget."""
+        """Free the slabs that are furthest over their shares, until `nbytes` more fit the limit and the budget."""
         limits = [(memory_limit, self.limit(memory_limit))] if memory_limit else []
         for payer, limit in [*limits, (None, max(self._beside_the_model(), sum(shares.values())))]:
             rivals = [other for other in shares if payer in (None, other.memory_limit) and other.plan.slab_bytes]

@@ -46,7 +46,7 @@ class Result(NamedTuple):
 
 
 class _Rows:
-    """A result with a value for each row, so far. Its parts are the rows, and their laps."""
+    """A result with a value for each row, so far. Its parts are the rows, and their outer repeats."""
 
     def __init__(self, result: Result, share: float, limit: int) -> None:
         self._result, self._share, self._limit = result, share, limit

@@ -237,7 +237,7 @@ class Pushdown:
         return self.shape(variable)[self.lazy[variable].axis]
 
     def outer_repeats(self, variable: fw.Variable) -> fw.Variable:
-        """`Lazy.laps`, at the time of the call."""
+        """`Lazy.outer_repeats`, at the time of the call."""
         if self.lazy[variable].outer_repeats == 1:
             return fw.T.constant(1, dtype="int64")
         if variable not in self._outer_repeats:
