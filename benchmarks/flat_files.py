@@ -37,12 +37,12 @@ def chosen_rows(path, n_batches, spread):
     return lambda: [len(array[rows]) for rows in batches]
 
 
-def epoch(make_data, batch_size, most_batches=None, **options):
+def epoch(make_data, batch_size, **options):
     seeds = itertools.count()
 
     def run():
         with gpuslab.batches(make_data(), batch_size=batch_size, seed=next(seeds), **options) as batches:
-            return sum(1 for _ in itertools.islice(batches, most_batches))
+            return sum(1 for _ in batches)
 
     return run
 
@@ -78,6 +78,6 @@ def ways_of_reading(folder):
     ram = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
     huge = saved(folder / "huge.npy", (100_000, 3136), repeats=ram * 11 // 10 // (100_000 * 3136))
     switch = mock.patch.object(direct, "direct_reader", return_value=None)
-    name = "2 GB of a shuffled file larger than the RAM"
-    rows.append(("reads past the page cache", name, gain(epoch(lambda: huge, 128, 5000), switch, 5)))
+    name = "a shuffled epoch of a file larger than the RAM"
+    rows.append(("reads past the page cache", name, gain(epoch(lambda: huge, 128), switch, 2)))
     report("Ways of reading a flat file", ["way", "job", "time without it, over that with it"], rows)

@@ -31,11 +31,17 @@ def card():
     card["real_time"], card["memory"] = 0, memory
 
 
-def counted(card, compile_way, n_steps, made):
-    """For a step of the third epoch."""
-    epoch = compile_way()
+def warmed_up(epochs):
+    """All at once, since the calls that an allocation makes depend on which blocks pygpu has at hand."""
     gc.collect()
-    list(epoch()), list(epoch())
+    for epoch in epochs:
+        list(epoch()), list(epoch())
+    gc.collect()
+    return epochs
+
+
+def counted(card, epoch, n_steps, made):
+    """The calls that one step makes."""
     made.clear()
     before = {name: card[name] for name in COUNTS}
     functions = functions_entered(epoch)
@@ -48,7 +54,8 @@ def test_a_steady_step(card, tmp_path, monkeypatch, model, way):
     made, create = [], Driver.create  # of events and of device memory
     monkeypatch.setattr(Driver, "create", lambda *arguments: made.append(arguments[1]) or create(*arguments))
     ways = Contest(model, tmp_path).ways()
-    resident, ours = (counted(card, ways[name], model.n_steps, made) for name in ("resident", way))
+    epochs = warmed_up([ways["resident"](), ways[way]()])
+    resident, ours = (counted(card, epoch, model.n_steps, made) for epoch in epochs)
     more = {name: ours[name] - resident[name] for name in ours}
     assert more["functions"] <= (0.1 if way in HITS else 40)
     assert more["calls"] <= (0 if way == HITS[0] else 25)

@@ -17,9 +17,9 @@ GiB = 2**30
 def test_a_slab_keeps_its_limits_and_uses_its_budget(n_rows, row_bytes, budget):
     plan = plan_slab(n_rows, row_bytes, budget)
     assert plan.slab_bytes <= budget
-    assert max(plan.rows_per_allocation, plan.window_rows) * row_bytes < 4 * GiB
+    assert max(plan.rows_per_allocation, plan.stream_rows) * row_bytes < 4 * GiB
     if n_rows * row_bytes <= budget:
-        assert (plan.resident_rows, plan.window_rows) == (n_rows, 0)
+        assert (plan.resident_rows, plan.stream_rows) == (n_rows, 0)
     else:
         assert plan.resident_rows >= 7 / 8 * (budget // row_bytes)
 

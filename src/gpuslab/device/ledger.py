@@ -25,7 +25,10 @@ from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.backends.cpu import Backend
 from gpuslab.device.sharing import own_share
 from gpuslab.errors import GpuslabWarning
-from gpuslab.pickles import stable_name
+from gpuslab.pickles import (
+    __getattr__,  # noqa: F401 (the pickles of the first release look for `Allowance` here)
+    stable_name,
+)
 from gpuslab.planning.budget import default_budget, divide, slab_shares
 from gpuslab.planning.slab_size import NO_SLAB, PIECE_BYTES, SlabPlan, plan_slab
 from gpuslab.runtime import owned
