@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import mmap
 import os
 from unittest import mock
 
@@ -12,21 +11,15 @@ import gpuslab
 from benchmarks.measure import interleaved, once, ratio, report
 from gpuslab.columns.windows import column
 from gpuslab.sources.formats import flat
-from gpuslab.sources.storage import batched_reads, direct
+from gpuslab.sources.storage import batched_reads
 from gpuslab.sources.storage.files import OpenFile
 
 RANDOM = np.random.RandomState(0)
 
 
-def saved(path, shape, repeats=1):
-    """An npy file of random bytes, which repeats one array of this shape."""
-    block = RANDOM.randint(0, 256, shape, np.uint8)
-    with open(path, "wb") as file:
-        header = {"descr": "|u1", "fortran_order": False, "shape": (repeats * shape[0], *shape[1:])}
-        np.lib.format.write_array_header_1_0(file, header)
-        for _ in range(repeats):
-            file.write(block)
-        os.fsync(file.fileno())
+def saved(path, shape):
+    np.save(path, RANDOM.randint(0, 256, shape, np.uint8))
+    os.sync()
     return path
 
 
@@ -74,10 +67,4 @@ def ways_of_reading(folder):
         mock.patch.object(column, "may_be_leased", return_value=False),
     ]
     rows = [(way, name, gain(job, switch, 9)) for (way, name, job), switch in zip(cases, switches)]
-
-    ram = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-    huge = saved(folder / "huge.npy", (100_000, 3136), repeats=ram * 11 // 10 // (100_000 * 3136))
-    switch = mock.patch.object(direct, "direct_reader", return_value=None)
-    name = "a shuffled epoch of a file larger than the RAM"
-    rows.append(("reads past the page cache", name, gain(epoch(lambda: huge, 128), switch, 2)))
     report("Ways of reading a flat file", ["way", "job", "time without it, over that with it"], rows)

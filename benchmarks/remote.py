@@ -17,7 +17,7 @@ import gpuslab
 from benchmarks.measure import interleaved, once, ratio, report
 from examples import photographs
 from gpuslab.sampling.epoch_sampler import Position
-from tests.support import servers
+from tests import servers
 
 DELAY, BATCH = 0.03, 128
 NAMES = ("x.npy", "x.zarr", "x.h5")

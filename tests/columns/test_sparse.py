@@ -180,7 +180,7 @@ def test_what_anndata_writes(tmp_path, name):
 @pytest.mark.parametrize("name", ["h5ad", "h5ad, gzip", "zarr", "npz", "npz, stored"])
 def test_urls(tmp_path, name):
     pytest.importorskip("s3fs")
-    from tests.support.servers import WebServer
+    from tests.servers import WebServer
 
     values = M[:60]
     with WebServer(tmp_path) as web:
@@ -191,7 +191,7 @@ def test_urls(tmp_path, name):
 
 def test_draws_behind_a_url_share_their_requests(tmp_path):
     pytest.importorskip("s3fs")
-    from tests.support.servers import WebServer
+    from tests.servers import WebServer
 
     cells = scipy.sparse.random(600, 400, 0.2, "csr", "f4", random_state=0)
     scipy.sparse.save_npz(tmp_path / "rows.npz", cells, compressed=False)

@@ -136,7 +136,7 @@ def test_dtypes_windows_of_windows_and_pickles(tmp_path):
 
 def test_windows_behind_a_url(tmp_path):
     pytest.importorskip("s3fs")
-    from tests.support import servers
+    from tests import servers
 
     paths = write_npy(tmp_path, VOLUME), write_zarr2(tmp_path, VOLUME, chunks=(5, 4, 14))
     with servers.WebServer(tmp_path) as server:

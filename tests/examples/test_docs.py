@@ -17,7 +17,8 @@ import zarr
 from PIL import Image
 
 import gpuslab
-from tests.support import command_line, sample, servers
+from tests import servers
+from tests.support import command_line, sample
 
 pytestmark = pytest.mark.examples
 

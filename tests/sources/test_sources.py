@@ -81,7 +81,6 @@ def test_pickle_refuses_a_file_that_changed_shape(tmp_path):
 
 
 def test_a_file_larger_than_ram(tmp_path):
-    """It is read past the page cache, where the file system can."""
     expected, n_rows = sample((40, 70_001)), 10**7
     with open(tmp_path / "sparse.npy", "wb") as file:
         np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (n_rows, 70_001)})

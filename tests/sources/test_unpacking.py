@@ -194,7 +194,7 @@ def test_bounds_that_are_floats(tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"chunks": (4, 5, 4)}, {"chunks": (4, 2, 3), "compression": "gzip"}], ids=str)
 def test_every_way_to_name_and_read_it(tmp_path, options):
-    servers = pytest.importorskip("tests.support.servers")
+    servers = pytest.importorskip("tests.servers")
     path, expected = write_hdf5(tmp_path / "x.h5", stored("i2"), PACKED, **options), by_xarray(stored("i2"), PACKED)
     with h5py.File(path) as file, servers.WebServer(tmp_path) as web:
         for source in (path, file["v"], f"{web.url}/x.h5"):

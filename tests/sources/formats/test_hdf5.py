@@ -37,7 +37,7 @@ X = sample((60, 4))
 @pytest.fixture(scope="module")
 def web(tmp_path_factory):
     pytest.importorskip("s3fs")
-    from tests.support.servers import WebServer
+    from tests.servers import WebServer
 
     with WebServer(tmp_path_factory.getbasetemp()) as server:
         yield server

@@ -15,7 +15,8 @@ import zarr
 
 import gpuslab
 from gpuslab import GpuslabError
-from tests.support import LITTLE, assert_same, command_line, sample, servers, write_zarr3
+from tests import servers
+from tests.support import LITTLE, assert_same, command_line, sample, write_zarr3
 
 
 @pytest.fixture

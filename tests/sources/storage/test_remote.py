@@ -16,8 +16,8 @@ import zarr
 import gpuslab
 from gpuslab import GpuslabError
 from gpuslab.array.lazy import LazyArray
-from tests import support
-from tests.support import FORMATS, assert_same, command_line, run_python, sample, servers, slow
+from tests import servers, support
+from tests.support import FORMATS, assert_same, command_line, run_python, sample, slow
 
 pytestmark = pytest.mark.servers
 

@@ -19,12 +19,12 @@ from gpuslab.sources.storage.remote.endpoints import Endpoint
 from gpuslab.sources.storage.remote.files import BLOCK_BYTES, RemoteFile
 from gpuslab.sources.storage.targets import Targets
 from gpuslab.sources.storage.versions import Versions
+from tests import servers
 from tests.support import (
     FORMATS,
     assert_same,
     python_command,
     sample,
-    servers,
     slow,
     wait_for_workers,
     write_hdf5,

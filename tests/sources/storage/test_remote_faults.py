@@ -23,8 +23,8 @@ import gpuslab
 from gpuslab import GpuslabError
 from gpuslab.io import workers
 from gpuslab.sources.storage.remote import retries
-from tests import support
-from tests.support import FORMATS, LITTLE, assert_same, codec, sample, servers, slow
+from tests import servers, support
+from tests.support import FORMATS, LITTLE, assert_same, codec, sample, slow
 
 pytestmark = pytest.mark.servers
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import gpuslab
+from tests.servers import WebServer
 from tests.support import Spent, assert_same, examples, write_hdf5, write_npy, write_npz
 from tests.support.indexes import SMALL, check_random_indexes, small_limits  # noqa: F401
 from tests.support.numpy_files import X, damaged, epoch, names_in, refusal_of, saved, written
-from tests.support.servers import WebServer
 
 pytestmark = pytest.mark.servers
 

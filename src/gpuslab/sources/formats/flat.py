@@ -12,7 +12,7 @@ from gpuslab.common.sizes import KiB, MiB
 from gpuslab.sources.formats.strided import Strided
 from gpuslab.sources.protocol import Details, details_of
 from gpuslab.sources.regions import Region, StorageLayout
-from gpuslab.sources.storage import batched_reads, direct
+from gpuslab.sources.storage import batched_reads
 from gpuslab.sources.storage.files import File, OpenFile
 from gpuslab.sources.storage.targets import Run, Targets
 
@@ -102,12 +102,9 @@ class FlatRows:
         return [(start, stop, offset) for (start, stop), offset in zip(runs, offsets)]
 
     def _read_bytes(self, buffer: memoryview, offset: int) -> None:
-        self._fetch(buffer, offset)
+        self.file.read_into(buffer, offset)
         if self.checksum:
             self.checksum.note(offset, buffer)
-
-    def _fetch(self, buffer: memoryview, offset: int) -> None:
-        self.file.read_into(buffer, offset)
 
 
 class RowMajorFile(FlatRows):
@@ -115,21 +112,13 @@ class RowMajorFile(FlatRows):
 
     file: OpenFile
 
-    def __init__(self, file: Any, name: str, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        super().__init__(file, name, offset, shape, dtype)
-        self._direct = direct.direct_reader(file, shape[0] * self._row_bytes)
-
-    def prepare_scatter(self, rows: range, n_wanted: int) -> bool:
-        return self._direct is None and super().prepare_scatter(rows, n_wanted)
-
     def permuted(self, order: Sequence[int]) -> TransposedFile:
         return TransposedFile(self, order)
 
     def read_stretches(self, offsets: Integers, lengths: Integers, out: np.ndarray) -> None:
-        is_buffered = self._direct is None or out.nbytes < len(offsets) * direct.SMALLEST_READ
-        if len(offsets) > 1 and is_buffered:
+        if len(offsets) > 1:
             self.file.announce(int(offsets[0]), zip(offsets, lengths))
-        if len(offsets) >= batched_reads.FEWEST_READS and is_buffered and not self.checksum:
+        if len(offsets) >= batched_reads.FEWEST_READS and not self.checksum:
             vectors = np.asarray(offsets, np.int64), np.asarray(lengths, np.int64)
             if batched_reads.read_stretches(self.file.descriptor, *vectors, out):
                 return
@@ -138,15 +127,8 @@ class RowMajorFile(FlatRows):
     def _locate(self, rows: np.ndarray, runs: list[tuple[int, int]]) -> list[Run]:
         """Also lets the disk know of them all."""
         located, row_bytes = super()._locate(rows, runs), self._row_bytes
-        if self._direct is None or len(rows) * row_bytes < len(runs) * direct.SMALLEST_READ:
-            self.file.announce(located[0][2], ((at, (stop - start) * row_bytes) for start, stop, at in located))
+        self.file.announce(located[0][2], ((at, (stop - start) * row_bytes) for start, stop, at in located))
         return located
-
-    def _fetch(self, buffer: memoryview, offset: int) -> None:
-        if self._direct and len(buffer) >= direct.SMALLEST_READ:
-            self._direct.read_into(np.asarray(buffer), offset)
-        else:
-            self.file.read_into(buffer, offset)
 
 
 class TransposedFile:
