@@ -67,6 +67,19 @@ def test_an_exception_leaves_nothing(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_no_worker_is_left_when_h5py_shuts_down(tmp_path):
+    program = """
+        import atexit, sys, threading, weakref, gpuslab.io.workers
+        weakref.finalize(sys, int)  # so the finalizers, which end the writer, run last
+        assert "h5py" not in sys.modules
+        import h5py
+        atexit.register(lambda: print([each.name for each in threading.enumerate()]))  # runs just before h5py's
+        writer = gpuslab.create(sys.argv[1], (), "int32")
+        writer.append(range(10**6))
+    """
+    assert support.run_python(program, tmp_path / "x.h5").strip() == "['MainThread']"
+
+
 @pytest.mark.parametrize("ending", ["npy", "h5", "zarr"])
 def test_a_writer_that_is_never_closed_keeps_its_rows_under_another_name(tmp_path, ending):
     with pytest.warns(gpuslab.GpuslabWarning, match=rf"never closed. Its 3 rows are kept in .*x.unfinished.{ending}"):

@@ -11,6 +11,8 @@ import atexit
 import collections
 import concurrent.futures
 import contextlib
+import functools
+import sys
 import threading
 import time
 import weakref
@@ -173,6 +175,8 @@ class _Pool:
 
     def _recruit(self) -> None:
         """Get one more thread working. It recruits the next if jobs remain, so the caller pays for one at most."""
+        if "h5py" in sys.modules:
+            _close_before_h5py()
         if not self._may_begin_job:
             return
         if self._idle:
@@ -183,9 +187,6 @@ class _Pool:
             thread = threading.Thread(target=self._work, name="gpuslab-worker", daemon=True)
             self._threads.add(thread)
             thread.start()
-            if self._is_remote:  # before h5py's exit handler, which needs a lock that a wait for a server may hold
-                atexit.unregister(_close)
-                atexit.register(_close)
 
     def withdraw(self, task: Task) -> None:
         task._next, task._jobs = None, iter(())
@@ -355,4 +356,10 @@ def _close() -> None:
     owned(_Workers).close()
 
 
-atexit.register(lambda: _close())  # stays in this place, whatever `_recruit` does
+@functools.lru_cache(maxsize=None)
+def _close_before_h5py() -> None:
+    """h5py's exit handler calls HDF5 without h5py's lock, and can deadlock with a worker that is inside HDF5."""
+    atexit.register(_close)
+
+
+atexit.register(_close)
