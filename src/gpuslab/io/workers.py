@@ -187,6 +187,9 @@ class _Pool:
             thread = threading.Thread(target=self._work, name="gpuslab-worker", daemon=True)
             self._threads.add(thread)
             thread.start()
+            if self._is_remote:  # also before the exit handlers of the clients that its job waits for
+                atexit.unregister(_close)
+                atexit.register(_close)
 
     def withdraw(self, task: Task) -> None:
         task._next, task._jobs = None, iter(())
@@ -362,4 +365,4 @@ def _close_before_h5py() -> None:
     atexit.register(_close)
 
 
-atexit.register(_close)
+atexit.register(lambda: _close())  # stays in this place, whatever `_recruit` does

@@ -173,6 +173,8 @@ def listening() -> Iterator[Reply]:
     try:
         yield _reply.get()
     finally:
+        # The event loop keeps this context, and the error's traceback would keep an HDF5 file open past Python's end.
+        _reply.get().pause = None
         _reply.reset(token)
 
 
