@@ -22,6 +22,7 @@ from gpuslab.common.rows import (
     Rows,
     as_slice,
     as_vector,
+    begins_read,
     groups,
     is_run,
     pick,
@@ -81,11 +82,6 @@ def rows_in(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     """The rows of these stretches, end to end."""
     counts = stops - starts
     return np.arange(counts.sum()) + np.repeat(stops - counts.cumsum(), counts)
-
-
-def begins_read(starts: np.ndarray, stops: np.ndarray, largest_gap: float) -> np.ndarray:
-    """For each of some ascending stretches, whether it begins a read. The others share one, with the gaps between."""
-    return np.append(True, starts[1:] - stops[:-1] > largest_gap)
 
 
 def prepare_scatter(view: View, epoch_rows: int) -> bool:

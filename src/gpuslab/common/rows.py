@@ -131,3 +131,8 @@ def split_at_edges(rows: Rows, edges: np.ndarray) -> Iterator[tuple[int, Rows, R
         base = int(edges[number])
         start, stop = max(int(rows[0]), base), int(min(rows[-1] + 1, edges[number + 1]))
         yield number, range(start - base, stop - base), range(start - rows[0], stop - rows[0])
+
+
+def begins_read(starts: np.ndarray, stops: np.ndarray, largest_gap: float) -> np.ndarray:
+    """For each of some ascending stretches, whether it begins a read. The others share one, with the gaps between."""
+    return np.append(True, starts[1:] - stops[:-1] > largest_gap)

@@ -1,5 +1,6 @@
 """Objects that change, servers that are down for a while, and servers that answer 403 for an absent key."""
 
+import contextlib
 import copy
 import email.utils
 import itertools
@@ -206,6 +207,22 @@ def clock(monkeypatch):
     return clock
 
 
+@contextlib.contextmanager
+def child_in_an_outage(program, path, web):
+    """A process that waits for the server. The program prints a line when it is ready, and then reads one."""
+    command = support.python_command(program, f"{web.url}/bucket/{path.name}")
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, text=True, **pipes) as child:
+        try:
+            child.stdout.readline()
+            web.fault = lambda path: (503, {"Retry-After": 100}, b"")
+            print(file=child.stdin, flush=True)
+            assert "waiting for" in child.stderr.readline()
+            yield child
+        finally:
+            child.kill()
+
+
 class TestOutages:
     @pytest.mark.parametrize("fault", [503, slow(429), slow(502), slow("reset"), slow("drop")])
     def test_a_minute_is_outlasted(self, bucket, web, remote, clock, capsys, fault):
@@ -297,18 +314,9 @@ class TestOutages:
     def test_ctrl_c(self, bucket, web, format, rows):
         path = FORMATS[format](bucket, np.random.RandomState(0).rand(70, 10**4))
         program = f"import sys, gpuslab; x = gpuslab.open(sys.argv[1]); print(flush=True); input(); x[{rows}].sum()"
-        command = support.python_command(program, f"{web.url}/bucket/{path.name}")
-        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        with subprocess.Popen(command, text=True, **pipes) as child:
-            try:
-                child.stdout.readline()
-                web.fault = lambda path: (503, {"Retry-After": 100}, b"")
-                print(file=child.stdin, flush=True)
-                assert "waiting for" in child.stderr.readline()
-                child.send_signal(signal.SIGINT)
-                assert child.wait(60) == -signal.SIGINT
-            finally:
-                child.kill()
+        with child_in_an_outage(program, path, web) as child:
+            child.send_signal(signal.SIGINT)
+            assert child.wait(60) == -signal.SIGINT
 
     @pytest.mark.parametrize("format", ["hdf5, lzf", slow("zarr 2")])
     def test_exit(self, bucket, web, format):
@@ -323,18 +331,9 @@ class TestOutages:
             task = Task([lambda: array[63].copy()], remote=True)  # in case the loader has read all that it wants
             sys.stdin.read()
         """
-        command = support.python_command(program, f"{web.url}/bucket/{path.name}")
-        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        with subprocess.Popen(command, text=True, **pipes) as child:
-            try:
-                child.stdout.readline()
-                web.fault = lambda path: (503, {"Retry-After": 100}, b"")
-                print(file=child.stdin, flush=True)
-                assert "waiting for" in child.stderr.readline()
-                child.stdin.close()
-                assert child.wait(60) == 0
-            finally:
-                child.kill()
+        with child_in_an_outage(program, path, web) as child:
+            child.stdin.close()
+            assert child.wait(60) == 0
 
 
 class TestForbiddenWhereAbsent:

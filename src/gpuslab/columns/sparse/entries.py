@@ -9,9 +9,9 @@ import numpy as np
 from gpuslab.columns import chunks
 from gpuslab.columns.casts import converted
 from gpuslab.columns.dense import DenseColumn
-from gpuslab.columns.read_jobs import begins_read, rows_in
+from gpuslab.columns.read_jobs import rows_in
 from gpuslab.common import counters
-from gpuslab.common.rows import Rows, as_vector
+from gpuslab.common.rows import Rows, as_vector, begins_read
 from gpuslab.common.sizes import MiB
 from gpuslab.sources.formats.sparse import SparseMatrix
 from gpuslab.sources.regions import ON_A_SERVER

@@ -8,8 +8,7 @@ from typing import Iterable, NamedTuple, cast
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from gpuslab.columns.read_jobs import begins_read
-from gpuslab.common.rows import Rows, as_slice, as_vector
+from gpuslab.common.rows import Rows, as_slice, as_vector, begins_read
 from gpuslab.common.sizes import KiB
 from gpuslab.sources.derived.windows import Windows
 from gpuslab.sources.view import View

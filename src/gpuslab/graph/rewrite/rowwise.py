@@ -10,9 +10,7 @@ from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 from gpuslab.framework import fw
 from gpuslab.graph.row_steps import Matches, Step, row_numbers
 from gpuslab.graph.totals import ADD, ARGMAX, DEVIATIONS
-from gpuslab.graph.traversal import is_stock
-
-Variables = Sequence[fw.Variable]
+from gpuslab.graph.traversal import Variables, is_stock
 
 _UFUNCS = {
     "Add": ADD,

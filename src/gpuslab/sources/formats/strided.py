@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, Sequence, cast
 
 import numpy as np
 
-from gpuslab.common.rows import as_vector
+from gpuslab.common.rows import as_vector, begins_read
 from gpuslab.common.sizes import c_strides
 from gpuslab.sources import regions
 from gpuslab.sources.regions import Costs, Region, StorageLayout
@@ -102,7 +102,7 @@ class Strided(NamedTuple):
         for taken, stride in zip(region[:n_outer], self.strides):
             cells = np.add.outer(cells, (as_vector(taken) - taken[0]) * stride)
         ordered = np.sort(cells, axis=None, kind="stable")
-        is_first = np.append(True, np.diff(ordered) - span > gap_bytes)
+        is_first = begins_read(ordered, ordered + span, gap_bytes)
         starts = ordered[is_first]
         lengths = ordered[np.append(is_first[1:], True)] + span - starts
         buffer = np.empty(lengths.sum(), np.uint8)

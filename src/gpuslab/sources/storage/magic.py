@@ -24,7 +24,7 @@ def format_of(file: File, head: bytes | None = None) -> Literal["npy", "zip", "h
         return "npy"
     if head.startswith(ZIP_MAGICS):
         return "zip"
-    return None if hdf5_superblock(file) is None else "hdf5"
+    return "hdf5" if is_hdf5(file) else None
 
 
 def hdf5_superblock(file: File) -> bytes | None:

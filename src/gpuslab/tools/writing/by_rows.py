@@ -41,7 +41,7 @@ def sparse_pieces(view: View, seed: int | None, folder: Path) -> Iterator[Entrie
     dtype = view.source.dtype.name
     record = np.dtype([("place", position), ("row", position), ("column", position), ("value", dtype)])
 
-    def locality_key_of(rows: np.ndarray) -> np.ndarray:
+    def places_of(rows: np.ndarray) -> np.ndarray:
         if seed is None:
             return rows
         distinct, numbers = np.unique(rows, return_inverse=True)
@@ -50,13 +50,13 @@ def sparse_pieces(view: View, seed: int | None, folder: Path) -> Iterator[Entrie
     cell_rows = max(1, -(-n_rows // _MOST_CELLS))
     counts = np.zeros(-(-n_rows // cell_rows), np.int64)
     for rows, _, _ in _triples(view.source, most, with_values=False):
-        counts += np.bincount(locality_key_of(rows) // cell_rows, minlength=len(counts))
+        counts += np.bincount(places_of(rows) // cell_rows, minlength=len(counts))
     _, first_cells, bucket_of = np.unique((counts + cell_rows).cumsum() // most, return_index=True, return_inverse=True)
     starts = np.append(0, counts.cumsum())[[*first_cells, len(counts)]].tolist()
     with tempfile.TemporaryFile(dir=folder) as file:
         ends = starts[:-1]
         for rows, columns, values in _triples(view.source, most, with_values=True):
-            records, places = np.empty(len(rows), record), locality_key_of(rows)
+            records, places = np.empty(len(rows), record), places_of(rows)
             records["place"], records["row"], records["column"], records["value"] = places, rows, columns, values
             for bucket, positions in groups(bucket_of[places // cell_rows].astype(np.min_scalar_type(len(ends)))):
                 file.seek(ends[bucket] * record.itemsize)

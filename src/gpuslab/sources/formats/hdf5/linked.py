@@ -13,6 +13,7 @@ import psutil
 from gpuslab.errors import UnreadableError
 from gpuslab.sources.formats.hdf5.handles import is_stale, open_file, stale_error
 from gpuslab.sources.formats.hdf5.library import LibrarySource
+from gpuslab.sources.formats.hdf5.streams import LIBRARY_LOCK
 from gpuslab.sources.protocol import details_of
 from gpuslab.sources.storage.files import File, OpenFile
 from gpuslab.sources.storage.magic import is_hdf5
@@ -125,7 +126,7 @@ class VirtualSource(LibrarySource):
         next_row = np.where(rows.start < first, first, rows.start + (within >= block) * (stride - within))
         touched = np.flatnonzero((next_row < rows.stop) & (next_row <= last))
         needed = {path for number in touched for path in self._needs[number]}
-        with h5py._objects.phil:
+        with LIBRARY_LOCK:
             if self._make_room(needed):
                 try:
                     return super()._values(region)
