@@ -1,5 +1,8 @@
 # ruff: noqa: E402  (the helpers are imported once pytest knows to rewrite their assertions)
+import collections
+import gc
 import importlib.util
+import os
 import signal
 import subprocess
 from pathlib import Path
@@ -45,6 +48,8 @@ collect_ignore_glob = [
 MARKERS = {
     "graph": "compiles functions, so it runs on each device",
     "backend": "depends most on the device, so even the quick run has it on each",
+    "any_device": "depends little on the device and the linker, so OpenCL and PyTensor's C linker leave it out",
+    "versions": "depends on the version of Python or of the framework, so each environment runs it even if it is slow",
     "servers": "starts an S3, GCS or HTTP server",
     "examples": "runs the docs, the examples and the notebooks",
 }
@@ -55,10 +60,41 @@ def pytest_configure(config):
         config.addinivalue_line("markers", f"{name}: {meaning}")
 
 
+def pytest_addoption(parser):
+    meaning = "run each value of a test's parameters, but not each combination of them"
+    parser.addoption("--each-value", action="store_true", help=meaning)
+
+
+def covering_each_value(items):
+    """A few cases of each test, in which every entry of its `parametrize` lists and of its fixtures' occurs."""
+    tests = collections.defaultdict(dict)
+    for item in items:
+        entries = item.callspec._idlist if hasattr(item, "callspec") else [None]  # one for each list
+        tests[item.parent, item.originalname][item] = set(enumerate(entries))
+    for cases in tests.values():
+        missing = set().union(*cases.values())
+        while missing:
+            best = max(cases, key=lambda item: len(cases[item] & missing))
+            missing -= cases[best]
+            yield best
+
+
+def is_due(item):
+    if RUNS_ALL or not item.get_closest_marker("slow"):
+        return True
+    return bool(item.get_closest_marker("versions") and os.environ.get("GPUSLAB_ENV_FILE"))
+
+
 def pytest_collection_modifyitems(config, items):
-    if not RUNS_ALL:
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    kept = list(filter(is_due, items))
+    kept = set(covering_each_value(kept) if config.getoption("each_value") else kept)
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or each later collection would go through all that the tests have imported
 
 
 @pytest.fixture(autouse=True)

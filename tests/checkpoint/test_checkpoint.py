@@ -19,7 +19,7 @@ import gpuslab
 from gpuslab.checkpoint import files
 from tests.support import command_line, python_command, run_python, sample, slow
 
-pytestmark = pytest.mark.graph
+pytestmark = [pytest.mark.graph, pytest.mark.any_device]
 
 DATA = sample((100, 6)) / 120
 
@@ -297,6 +297,8 @@ def test_a_checkpoint_that_a_live_run_prunes_during_a_restore(saved, monkeypatch
     assert (reader.checkpoint.restore(), reader.checkpoint.steps) == (True, 40)
 
 
+@pytest.mark.slow
+@pytest.mark.versions
 def test_a_killed_save_stops_no_later_run_where_there_is_no_flock(tmp_path):
     program = """
         import errno, fcntl, os, sys, zipfile, gpuslab
@@ -364,6 +366,8 @@ def test_inside_a_slab_the_save_waits_for_its_end(tmp_path):
     assert run.checkpoint.steps == run.feed.state_dict()["batch"] == 13
 
 
+@pytest.mark.slow
+@pytest.mark.versions
 def test_run_resumes_a_job_with_a_smaller_slab(tmp_path, unbroken):
     program = """
         import json, os, sys, gpuslab

@@ -19,7 +19,7 @@ import gpuslab
 from tests.support import python_command, sample, slow
 from tests.support.framework import DEVICE, T, theano
 
-pytestmark = pytest.mark.graph
+pytestmark = [pytest.mark.graph, pytest.mark.any_device]
 
 DATA = sample((40, 3)) / 120
 # Quick to compile, and with its updates in Python. Some of the device's Ops exist in C only.

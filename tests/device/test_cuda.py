@@ -68,8 +68,8 @@ def test_uploads_hide_behind_kernels(card, tmp_path, compute_over_upload):
     ("order", "flags"),
     [
         ("late", ""),
-        ("uploads-first", ""),
-        ("late", "gpuarray.single_stream=False"),
+        slow("uploads-first", ""),
+        slow("late", "gpuarray.single_stream=False"),
         slow("early", ""),
         slow("uploads-first", "gpuarray.single_stream=False"),
         slow("late", "gpuarray.preallocate=-1"),
@@ -85,7 +85,7 @@ def test_where_memory_cannot_be_pinned(pinnable):
     assert float(run_program("trains_as_theano_shared", CARD_PINNABLE=str(pinnable))) <= pinnable
 
 
-@pytest.mark.parametrize(("pinnable", "words"), [("1e9", "Uploads overlap"), ("4096", "can't be page-locked")])
+@pytest.mark.parametrize(("pinnable", "words"), [slow("1e9", "Uploads overlap"), ("4096", "can't be page-locked")])
 def test_doctor_tells_whether_memory_can_be_pinned(pinnable, words):
     done = command_line("doctor", input="", CARD_PINNABLE=pinnable)
     assert (done.returncode, words in done.stdout) == (0, True), done.stdout

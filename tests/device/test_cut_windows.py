@@ -13,7 +13,7 @@ from tests.support.feeds import assert_serves
 from tests.support.framework import T, theano
 from tests.support.windowings import by_numpy, slices_of, windowings
 
-pytestmark = [pytest.mark.graph, pytest.mark.backend]
+pytestmark = pytest.mark.graph
 
 SERIES = read_only(sample((400, 6)))
 

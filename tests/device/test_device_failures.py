@@ -6,7 +6,7 @@ import theano
 
 from tests.support import command_line, run_python
 
-pytestmark = [pytest.mark.graph, pytest.mark.backend]
+pytestmark = pytest.mark.graph
 
 on_opencl = pytest.mark.skipif(not theano.config.device.startswith("opencl"), reason="needs PoCL's small device")
 

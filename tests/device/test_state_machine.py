@@ -33,7 +33,7 @@ from gpuslab.device.ledger import ledger
 from tests.support import FORMATS, assert_same, examples, sample, wait_for_workers
 from tests.support.framework import DEVICE, IS_THEANO, T, at_once, on_device, theano
 
-pytestmark = [pytest.mark.graph, pytest.mark.backend]
+pytestmark = pytest.mark.graph
 
 ROW_SHAPES = [(), (1,), (5,), (3, 11), (300,), (9000,)]  # the last makes batches that are uploaded one by one
 DTYPES = [("float32", "float32"), ("uint8", "float32"), ("float64", "float32"), ("int32", "int32")]

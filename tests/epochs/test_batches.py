@@ -10,7 +10,6 @@ import pty
 import subprocess
 import textwrap
 import threading
-import time
 
 import numpy as np
 import psutil
@@ -29,6 +28,7 @@ from tests.support import (
     run_python,
     sample,
     threads_left,
+    wait_for_workers,
     write_hdf5,
     write_npy,
     write_zarr2,
@@ -187,10 +187,8 @@ def test_data_that_fits_the_window_is_read_once(tmp_path):
 def test_the_next_epoch_is_read_ahead(tmp_path):
     batches = gpuslab.batches(write_npy(tmp_path, X), **SMALL)
     list(batches)
-    deadline = time.monotonic() + 30
-    while gpuslab.stats().bytes_read <= X.nbytes:
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    wait_for_workers()
+    assert gpuslab.stats().bytes_read > X.nbytes
 
 
 class TestQuality:
@@ -373,7 +371,6 @@ class TestRows:
 class TestTransform:
     @staticmethod
     def jitter(ids, x, rng):
-        time.sleep(np.random.rand() / 1000)
         assert threading.current_thread() is not threading.main_thread()
         return ids, (x[:, :2] + rng.random((len(x), 2))).astype("f8")
 
@@ -382,6 +379,21 @@ class TestTransform:
         batches = gpuslab.batches(IDS, X, transform=self.jitter, **SMALL, **options)
         list(itertools.islice(batches, skip))
         return [np.concatenate([x - X[ids, :2] for ids, x in batches]) for _ in range(2)]
+
+    def test_batches_keep_their_order_and_their_numbers_when_one_is_overtaken(self):
+        def jittered(transform):
+            return [x for _, x in gpuslab.batches(IDS, X, transform=transform, shuffle=False, **SMALL)]
+
+        def first_waits_for_second(ids, x, rng):
+            assert ids[0] != 32 or overtaken.wait(600)
+            result = self.jitter(ids, x, rng)
+            if ids[0] == 64:
+                overtaken.set()
+            return result
+
+        overtaken = threading.Event()
+        gpuslab.configure(threads=4)
+        assert_same(np.concatenate(jittered(first_waits_for_second)), np.concatenate(jittered(self.jitter)))
 
     def test_depends_on_epoch_rank_and_batch_only(self):
         first, second = self.run()

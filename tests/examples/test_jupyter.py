@@ -1,4 +1,7 @@
 import contextlib
+import itertools
+import sys
+import threading
 import time
 from pathlib import Path
 
@@ -12,6 +15,8 @@ import theano.tensor as T
 from jupyter_client.manager import start_new_kernel
 
 import gpuslab
+from gpuslab.common import counters
+from gpuslab.io import workers
 from tests.support import Spent, assert_same, ragged, sample, write_zarr2
 from tests.support.pages import HOSTILE, Page
 
@@ -85,16 +90,34 @@ def test_signals_tables_and_paging():
         gpuslab.open(signals).show(shape=(7, 7))
 
 
-@pytest.mark.parametrize(("slow", "verdict"), [("reader", "Reading"), ("loop", "Computing")])
-def test_the_timeline_names_the_limit(slow, verdict):
+@pytest.mark.parametrize(
+    ("activity", "verdict"), [("waiting", "Reading"), ("uploading", "Uploading"), ("reading", "Computing")]
+)
+def test_the_timeline_names_the_limit(monkeypatch, activity, verdict):
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "perf_counter", iter([0, 0, 9, 10]).__next__)
+        with gpuslab.plots.timeline() as run:
+            counters.spent(activity, started=1)
+    assert run.seconds[activity] == pytest.approx(8)
+    assert run.figure().axes[0].get_title("left").startswith(verdict)
+
+
+def test_the_timeline_records_a_wait_for_a_batch(monkeypatch):
     def transform(rows, rng):
-        time.sleep(0.1 * (slow == "reader"))
+        assert loop_waits.wait(600)
         return rows
 
+    def clock():
+        """The loop looks at it when it starts to wait."""
+        if sys._getframe(1).f_globals is vars(workers) and threading.current_thread() is threading.main_thread():
+            loop_waits.set()
+        return next(ticks)
+
+    loop_waits, ticks = threading.Event(), itertools.count()
+    monkeypatch.setattr(time, "perf_counter", clock)
     with gpuslab.plots.timeline() as run:
-        for _ in gpuslab.batches(range(10), batch_size=1, transform=transform):
-            time.sleep(0.1 * (slow == "loop"))
-    assert run.figure().axes[0].get_title("left").startswith(verdict)
+        list(gpuslab.batches(range(10), batch_size=1, transform=transform))
+    assert run.seconds["waiting"] > 0
 
 
 @pytest.mark.parametrize(("shuffle", "share"), [(True, "100%"), (False, " 0%")])

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+from tests.support import slow
 from tests.support.programs import CHECKOUT, run
 
 pytestmark = pytest.mark.examples
@@ -32,7 +33,7 @@ def figures(output):
     return np.array(re.findall(r"\d+\.\d+", output), float).reshape(3, 3)
 
 
-@pytest.mark.parametrize("is_writable", [True, False])
+@pytest.mark.parametrize("is_writable", [True, slow(False)])
 def test_the_same_figures_within_the_budget(tmp_path, is_writable):
     assert "gpuslab" not in PROGRAM.read_text()
     expected = figures(run(sys.executable, PROGRAM))

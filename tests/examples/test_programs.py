@@ -10,13 +10,14 @@ import pytest
 import gpuslab
 from examples import digits, forecaster, segmenter
 from tests.simulated_card import WITH_CARD
+from tests.support import slow
 from tests.support.programs import CHECKOUT, run
 
 pytestmark = pytest.mark.examples
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:lasagne", "ignore::UserWarning:theano")
-@pytest.mark.parametrize("name", ["logistic_regression", "lasagne_convnet", "denoising_autoencoder"])
+@pytest.mark.parametrize("name", ["logistic_regression", slow("lasagne_convnet"), slow("denoising_autoencoder")])
 def test_a_program_gives_what_its_twin_gives(tmp_path, name):
     ours = (CHECKOUT / "examples" / f"{name}.py").read_text()
     twin = re.sub(r"gpuslab\.load\((.*?)\)(\[rows\])?", r"theano.shared(np.load(\1)\2, borrow=True)", ours)
@@ -31,12 +32,14 @@ def test_a_program_gives_what_its_twin_gives(tmp_path, name):
     assert results[0]["error"] < 0.2
 
 
+@pytest.mark.slow
 def test_the_forecaster_beats_persistence(tmp_path):
     gpuslab.configure(memory="2MB")  # holds the field, and a seventh of its windows
     errors = forecaster.main(tmp_path)
     assert errors["forecast"] < errors["persistence"] / 2
 
 
+@pytest.mark.slow
 def test_the_segmenter_beats_a_threshold(tmp_path):
     errors = segmenter.main(tmp_path)
     assert errors["model"] < errors["threshold"] / 2

@@ -8,9 +8,10 @@ import textwrap
 import pytest
 
 from tests.simulated_card import WITH_CARD
+from tests.support import slow
 from tests.support.framework import DEVICE, theano, theano_only
 
-pytestmark = pytest.mark.graph
+pytestmark = [pytest.mark.graph, pytest.mark.any_device]
 
 AUTO = ["-m", "gpuslab.auto"]
 FLAGS = f"{theano.__name__.upper()}_FLAGS"
@@ -121,6 +122,8 @@ def test_what_is_taken_and_how_it_behaves(run):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.versions
 def test_the_error_of_an_update_says_how_to_exempt(run):
     program = """
         import gpuslab.graph.stages
@@ -169,6 +172,8 @@ def test_what_is_needed_whole_becomes_an_ordinary_variable(run):
     assert len(said(same_as_plain(run, program))) == 5
 
 
+@pytest.mark.slow
+@pytest.mark.versions
 def test_a_function_that_is_compiled_anew_keeps_its_ways(run):
     program = """
         import pickle
@@ -190,6 +195,8 @@ def test_a_function_that_is_compiled_anew_keeps_its_ways(run):
     same_as_plain(run, program)
 
 
+@pytest.mark.slow
+@pytest.mark.versions
 def test_a_large_value_is_there_for_tests_and_for_writing(run):
     program = """
         x = shared(np.ones((3000, 3000), "float32"))
@@ -218,6 +225,8 @@ def test_a_mapped_file_can_be_saved_over(run):
     assert run(program).stdout.split() == ["memmap", "[5.000e+00", "5.994e+03]", "[5.000e+00", "5.994e+03]"]
 
 
+@pytest.mark.slow
+@pytest.mark.versions
 def test_a_variable_that_gets_its_data_later_is_paged(run):
     program = """
         import sys
@@ -277,7 +286,10 @@ def test_arrays_of_more_than_half_the_card(run):
     assert done.stdout.splitlines()[-1] == "True False 1.0"
 
 
-@pytest.mark.parametrize("first", ["", f"import {theano.__name__}", "import gpuslab; later = lambda: gpuslab.Feed"])
+@pytest.mark.versions
+@pytest.mark.parametrize(
+    "first", [slow(""), slow(f"import {theano.__name__}"), "import gpuslab; later = lambda: gpuslab.Feed"]
+)
 def test_the_import(run, first):
     start = f"""
 import os

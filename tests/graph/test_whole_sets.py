@@ -105,9 +105,10 @@ MODELS = {
     "tagger, time-major": (tagger, TIME_MAJOR, TAGS),
     **({"convolutional": (convolutional, X, Y)} if IS_THEANO else {}),
 }
+MARKS = {"perceptron": [], "recurrent": [pytest.mark.slow, pytest.mark.versions]}
 
 
-@pytest.mark.parametrize("name", [n if n in ("perceptron", "recurrent") else slow(n) for n in MODELS])
+@pytest.mark.parametrize("name", [pytest.param(n, marks=MARKS.get(n, pytest.mark.slow)) for n in MODELS])
 def test_a_models_loss_errors_predictions_and_gradients_take_one_pass(load, name):
     assert compare(load, *MODELS[name]) <= 1
 

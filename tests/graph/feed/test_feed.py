@@ -23,7 +23,7 @@ from tests.support.feeds import BUDGETS, IDS, SMALL, N, X, assert_serves, reader
 from tests.support.framework import DEVICE, IS_THEANO, T, at_once, theano
 from tests.support.slicing import one_pass, slicer
 
-pytestmark = [pytest.mark.graph, pytest.mark.backend]
+pytestmark = pytest.mark.graph
 
 
 @BUDGETS

@@ -5,7 +5,7 @@ import gpuslab
 from tests.support import Spent, assert_same, padded, ragged, run_python
 from tests.support.framework import DEVICE, T, theano, theano_only
 
-pytestmark = [pytest.mark.graph, pytest.mark.backend]
+pytestmark = pytest.mark.graph
 
 LENGTHS = np.random.RandomState(0).lognormal(2, 0.8, 90).astype(int)
 
@@ -59,6 +59,7 @@ def test_check_reports_sequences_that_dont_fit_alone():
 
 @theano_only
 @pytest.mark.slow
+@pytest.mark.examples
 @pytest.mark.skipif(not DEVICE.startswith("opencl"), reason="only PoCL can be made a 1 GiB device")
 def test_the_example_of_a_late_long_batch():
     output = run_python("from examples import long_tracks; long_tracks.main(epochs=1)", POCL_MEMORY_LIMIT="1")
