@@ -34,7 +34,7 @@ from gpuslab.planning.slab_size import NO_SLAB, PIECE_BYTES, SlabPlan, plan_slab
 from gpuslab.runtime import owned
 
 _WORTH_GROWING = 1.25  # growing costs a new allocation and a second upload
-_USES_BETWEEN_LOOKS = 16  # at whether another process has given memory back
+_USES_PER_CHECK = 16  # of whether another process has given memory back
 
 
 @stable_name
@@ -93,7 +93,7 @@ class LedgerEntry(Generic[Kind]):
         self.is_dead = False
         self.is_in_use = False  # a batch that was handed out: it gives up its share, but not its memory
         self.is_dormant = False  # it has no share until it is used again
-        self.made_in_era = self.used_in_era = ledger.cell_number
+        self.made_in_cell = self.used_in_cell = ledger.cell_number
         self.settled_at: tuple[int, int] | None = None
 
     def release(self) -> None:
@@ -268,13 +268,13 @@ class Ledger:
 
         Args:
             whole: Take from other slabs what all its rows need.
-            looks: See whether another process has given memory back, which otherwise only some uses do.
+            checks_free_memory: See whether another process has given memory back, which otherwise only some uses do.
         """
         entry.n_uses += 1
-        entry.used_in_era, is_short = self.cell_number, entry.plan.resident_rows < entry.need.n_rows
+        entry.used_in_cell, is_short = self.cell_number, entry.plan.resident_rows < entry.need.n_rows
         if whole:
             entry.last_needed_whole = next(self._clock)
-        elif is_short and entry.backend.overlaps and (checks_free_memory or entry.n_uses % _USES_BETWEEN_LOOKS == 0):
+        elif is_short and entry.backend.overlaps and (checks_free_memory or entry.n_uses % _USES_PER_CHECK == 0):
             self._notice_more_memory(entry.backend)
         if entry.contents is None or entry.settled_at != (self._revision, settings.revision()) or (whole and is_short):
             self._settle(entry)
@@ -362,7 +362,7 @@ class Ledger:
     def _fresh_shares(self, entry: LedgerEntry) -> dict[LedgerEntry, int]:
         entry.is_dormant = False
         for other in self._entries if entry.settled_at is None else ():
-            if other.used_in_era < entry.made_in_era:  # perhaps this one's predecessor, which a notebook keeps alive
+            if other.used_in_cell < entry.made_in_cell:  # perhaps this one's predecessor, which a notebook keeps alive
                 other.is_dormant = True
                 other.release()
         shares = self._shares()

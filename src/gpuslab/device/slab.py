@@ -42,7 +42,7 @@ class Slab:
     def __init__(
         self, view: View, backend: Backend, memory_limit: MemoryLimit, published: Published | None = None
     ) -> None:
-        self._backend, self._allowance, self._ledger = backend, memory_limit, ledger()
+        self._backend, self._memory_limit, self._ledger = backend, memory_limit, ledger()
         self._published = published or Published()
         self._release_page_lock: Callable[[], object] = lambda: None
         self._show(view)
@@ -80,7 +80,7 @@ class Slab:
                 return self._lend_in_place(contents, start, stop, is_awaited_later)
             scan = contents.scan
             if not (scan and scan.first <= start <= scan.frontier):
-                contents = self._provide(stop - start, looks=is_scan)
+                contents = self._provide(stop - start, checks_free_memory=is_scan)
                 scan = self._begin_scan(contents, start, stop) if is_scan else None
             batch = self._lend_scanned(contents, scan, start, stop) if scan else None
             return self._lend_alone(contents, start, stop, is_scan) if batch is None else batch
@@ -143,7 +143,7 @@ class Slab:
 
     def resident_rows(self, filled: bool = False) -> ResidentRows:
         """With `filled`, the absent rows are uploaded now if all can be resident. Hold the ledger's lock."""
-        contents, n_rows = self._provide(0, looks=not filled), self._view.shape[0]
+        contents, n_rows = self._provide(0, checks_free_memory=not filled), self._view.shape[0]
         if filled and contents.resident.present.n_rows == n_rows:
             contents.fill_run(0, n_rows)
         return contents.resident
@@ -173,7 +173,7 @@ class Slab:
         self._requested, self._view = view, view.narrowest()
         self._column = column = column_of(self._view)
         self._flags, self._may_change = write_flags(column), may_change(column)
-        self._cutter = cutter_for(view, partial(Slab, backend=self._backend, memory_limit=self._allowance))
+        self._cutter = cutter_for(view, partial(Slab, backend=self._backend, memory_limit=self._memory_limit))
         self._widen = None if view.dtype == self._view.dtype else _copier(view.dtype)
         self._scans, self._permutations = ScanDetector(), PermutationDetector()
         self._generation, self._most_rows, self._published.run = -1, 0, None
@@ -212,14 +212,14 @@ class Slab:
         self._cutter = None
         self._renew_need()
 
-    def _provide(self, n_rows: int, whole: bool = False, looks: bool = False) -> SlabContents:
+    def _provide(self, n_rows: int, whole: bool = False, checks_free_memory: bool = False) -> SlabContents:
         """Settle with the ledger for a batch of this many rows. Until its generation changes, nothing need be asked."""
         self._follow_flags()
         view, limit = self._view, self._ledger.largest_request(self._entry)
         if n_rows * self._requested.row_bytes > limit:
             raise too_large(self._requested, n_rows, limit)
         self._entry.batch_bytes = n_rows * view.row_bytes or self._entry.batch_bytes
-        contents = self._ledger.provide(self._entry, whole, looks)
+        contents = self._ledger.provide(self._entry, whole, checks_free_memory)
         cutting = self._cutting() if self._cutter and self._cutter.is_due(n_rows * view.row_bytes) else None
         if self._entry.contents is None:  # the windows' source doesn't fit after all
             contents = self._ledger.provide(self._entry, whole)
