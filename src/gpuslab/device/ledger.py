@@ -24,7 +24,7 @@ from gpuslab.common.sizes import MiB, format_size
 from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.backends.cpu import Backend
 from gpuslab.device.sharing import own_share
-from gpuslab.errors import GpuslabWarning
+from gpuslab.errors import GpuslabError, GpuslabWarning
 from gpuslab.pickles import (
     __getattr__,  # noqa: F401 (the pickles of the first release look for `Allowance` here)
     stable_name,
@@ -316,7 +316,10 @@ class Ledger:
         return max(0, min(self.budget(), self._ceiling, left))
 
     def _settle(self, entry: LedgerEntry) -> None:
-        """Give an entry its share. Where the device has less than it said, all slabs together make do with less."""
+        """Give an entry its share. Where the device has less than it said, all slabs together make do with less.
+
+        Any failed allocation is tried again smaller. A fault of another kind recurs at every size, and is then raised.
+        """
         if self._theanos_thread is None:
             self._measured = None  # another process may have come since the planning
         self._theanos_thread, before = threading.get_ident(), self._ceiling
@@ -324,10 +327,10 @@ class Ledger:
             try:
                 if (smaller := self._allocate(entry)) is None:
                     break
-            except Exception as error:
+            except entry.backend.allocation_errors as error:
                 held = self.held_bytes()
                 smaller = min(self._ceiling, held + self._shares().get(entry, 0)) * 2 // 3
-                if not entry.backend.is_out_of_memory(error) or smaller < MiB or (entry.last_needed_whole and not held):
+                if isinstance(error, GpuslabError) or smaller < MiB or (entry.last_needed_whole and not held):
                     self._ceiling = before
                     raise
             self._ceiling = smaller

@@ -12,7 +12,6 @@ from gpuslab import framework
 from gpuslab.columns.ragged import pad_sequences
 from gpuslab.columns.windows.geometry import copy_windows
 from gpuslab.common.ram import available_ram
-from gpuslab.errors import GpuslabError
 from gpuslab.io.buffer_pool import Pinner
 
 DeviceArray = Any  # a GpuArray, or an ndarray on the CPU back end
@@ -76,6 +75,7 @@ class Backend:
     is_gpu = False
     counts_allocations = True  # what exists already is not in `free_bytes`
     overlaps = False  # an upload can run beside the kernels
+    allocation_errors: tuple[type[Exception], ...] = (MemoryError,)  # that a refused allocation may raise
     pinner: Pinner | None = None
     bus_id: str | None = None
     context: ContextManager[Any] = contextlib.nullcontext()
@@ -90,9 +90,6 @@ class Backend:
     def largest_array(self) -> int:
         """The most bytes in one array of Theano's."""
         return sys.maxsize
-
-    def is_out_of_memory(self, error: Exception) -> bool:
-        return isinstance(error, MemoryError) and not isinstance(error, GpuslabError)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> DeviceArray:
         """An array for a batch. Its memory is used again once nothing refers to it."""

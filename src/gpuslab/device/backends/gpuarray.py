@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from typing import Any, Sequence
 
 import numpy as np
@@ -19,13 +18,13 @@ from gpuslab.planning.slab_size import LARGEST_ALLOCATION
 _MOST_BLOCKS = 65535  # along an axis of a launch
 _BLOCKS_ON_THE_BUS = 128  # enough reads to fill it; more would take the card from the model's kernels
 _WARP, _WORDS_PER_THREAD = 32, 32  # each warp reads its row's number across the bus, so it should copy much
-# pygpu's exceptions carry no code, so their words are all that tells a refused allocation.
-_OUT_OF_MEMORY = re.compile(r"out.of.(host.)?memory|allocat|buffer.size|out.of.resources|cache size", re.IGNORECASE)
 
 
 class GpuArrayBackend(Backend):
     is_gpu = True
     counts_allocations = False
+    # pygpu drops libgpuarray's error code, which is the same for every failure of a driver anyway.
+    allocation_errors = (MemoryError, GpuArrayException)
 
     def __init__(self, context: Any) -> None:
         self._context = context
@@ -43,10 +42,6 @@ class GpuArrayBackend(Backend):
     def largest_array(self) -> int:
         """The most bytes in one array. On OpenCL `free_gmem` is that limit."""
         return max(self._context.free_gmem, self._context.largest_memblock)
-
-    def is_out_of_memory(self, error: Exception) -> bool:
-        is_refusal = isinstance(error, GpuArrayException) and _OUT_OF_MEMORY.search(str(error))
-        return bool(is_refusal) or super().is_out_of_memory(error)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> GpuArray:
         return pygpu.empty(shape, dtype, context=self._context)

@@ -6,7 +6,6 @@ import functools
 import traceback
 from typing import Any, Callable, TypeVar, cast
 
-from gpuslab.device.backends.choice import backend_for
 from gpuslab.errors import DeviceError, DeviceMemoryError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -20,12 +19,13 @@ def diagnosed(function: Function) -> Function:
         except Exception as error:
             if not type(error).__module__.startswith("pygpu"):
                 raise
+            from gpuslab.diagnosis.causes import CONTEXT_LOST, SETUP, UNKNOWN
             from gpuslab.diagnosis.diagnose import diagnose
 
             diagnosis = diagnose(
                 "".join(traceback.format_exception(type(error), error, error.__traceback__, chain=False))
             )
-            kind = DeviceMemoryError if backend_for().is_out_of_memory(error) else DeviceError
+            kind = DeviceError if diagnosis.kind in (CONTEXT_LOST, SETUP, UNKNOWN) else DeviceMemoryError
             raise kind(f"{error}\n{diagnosis}") from error
 
     return cast(Function, call)
