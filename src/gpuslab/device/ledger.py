@@ -409,3 +409,17 @@ class Ledger:
 
 def ledger() -> Ledger:
     return owned(Ledger)
+
+
+def count_cells() -> None:
+    """Have IPython tell the ledger of each new cell.
+
+    A notebook keeps old datasets alive, and the ledger tells those by the cell that last used them.
+    """
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    if shell is not None and _begin_cell not in shell.events.callbacks["pre_run_cell"]:
+        shell.events.register("pre_run_cell", _begin_cell)
+
+
+def _begin_cell(*event: object) -> None:
+    ledger().begin_cell()

@@ -1,19 +1,30 @@
-"""The container of a shared variable that is paged. It has a dataset, and in its storage an empty stand-in."""
+"""The container of a shared variable that is paged, and the `get_value` and `set_value` of its dataset."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import dataclasses
 from typing import Any
 
+import numpy as np
+
+from gpuslab.array.lazy import BorrowedValue, LazyArray
+from gpuslab.array.opening import open_view
+from gpuslab.array.private_copy import PrivateCopy
+from gpuslab.array.snapshot import can_be_held, can_change, copied, held, is_affordable, is_small
+from gpuslab.device.backends.choice import backend_for
+from gpuslab.errors import ReadOnlyError, TooLargeError, WrongTypeError
 from gpuslab.framework import fw
 from gpuslab.graph.datasets.dataset import Dataset
-from gpuslab.graph.datasets.values import assign, empty_array, value_of
+from gpuslab.graph.datasets.options import SharedOptions
 from gpuslab.pickles import stable_name
+from gpuslab.sources.view import View
 
 
 @stable_name
 class DatasetContainer(fw.Container):
-    """The container of a paged variable.
+    """The container of a paged variable. It has a dataset, and in its storage an empty stand-in.
 
     Compiled functions share its `storage`, and never read it. Its `value` is the dataset's.
     """
@@ -52,3 +63,68 @@ def hold_array(container: Any, array: Any) -> None:
     container.storage[0] = array
     container.__class__ = fw.Container
     del container.dataset
+
+
+def value_of(dataset: Dataset, borrow: bool) -> Any:
+    """A private copy, or with `borrow` a read-only view."""
+    view, shared_options = dataset.view, dataset.shared_options
+    if not shared_options.is_automatic:
+        return BorrowedValue(view) if borrow else PrivateCopy(view)
+    # A program written for Theano expects an ndarray, and may write to it: a download, or the variable's own array.
+    if borrow and is_on_host(view, shared_options):
+        if view.plain_array is None or not view.is_borrowed:
+            return BorrowedValue(view)
+        for given in list(dataset.copies):  # which would hold the array read-only
+            with contextlib.suppress(TooLargeError, ReadOnlyError):
+                given.make_real()
+        return view.plain_array
+    if is_small(view):
+        return LazyArray(view).copy()
+    if borrow and can_change(view) and not can_be_held(view):
+        return BorrowedValue(view)
+    private = PrivateCopy(view)
+    dataset.copies.add(private._copied)
+    return private
+
+
+def assign(dataset: Dataset, kind: Any, value: object, borrow: bool) -> None:
+    """Gives the dataset of a variable of the type `kind` other data."""
+    shared_options = dataset.shared_options
+    view = open_view(value, borrow=borrow or shared_options.is_automatic)
+    shared_options.require_castable(value, view, kind.dtype)
+    if view.nbytes == 0 and len(view.shape) != kind.ndim:  # [] or [[]], to free the memory
+        view = open_view(empty_array(kind))
+    require_shape(view, kind)
+    if shared_options.is_automatic and not borrow:
+        view = as_theano_keeps(view, shared_options)
+    dataset.swap(view.astype(kind.dtype))
+
+
+def empty_array(kind: Any) -> np.ndarray:
+    """The smallest array of a tensor type."""
+    return np.zeros([int(flag) for flag in kind.broadcastable], kind.dtype)
+
+
+def require_shape(view: View, kind: Any) -> None:
+    pattern = kind.broadcastable
+    if len(pattern) != len(view.shape) or any(flag and length != 1 for flag, length in zip(pattern, view.shape)):
+        raise WrongTypeError(
+            f"{view} doesn't suit a variable of {len(pattern)} dimensions with broadcastable={pattern}. "
+            "The rank must match, and a broadcastable axis must have length 1."
+        )
+
+
+def is_on_host(view: View, shared_options: SharedOptions) -> bool:
+    return shared_options.on_host or not backend_for(view.dtype).is_gpu
+
+
+def as_theano_keeps(view: View, shared_options: SharedOptions) -> View:
+    """A copy of all that the program could change, or else a hold on it: `borrow=False` under gpuslab.auto."""
+    view = dataclasses.replace(view, borrower=None)
+    if not (can_change(view) or (view.source.borrowed and view.in_memory is not None)):
+        return view
+    if is_affordable(view):
+        return copied(view, borrowed=is_on_host(view, shared_options))  # there, get_value(borrow=True) lends it
+    if can_change(view) and not can_be_held(view):
+        raise TooLargeError(f"{view} is writable, and too large to be copied. Open it read-only, or pass borrow=True.")
+    return held(view) if can_change(view) else view

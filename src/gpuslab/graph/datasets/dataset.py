@@ -15,13 +15,12 @@ from gpuslab.common import counters, settings
 from gpuslab.common.rows import Rows
 from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.backends.cpu import CPU, Backend
-from gpuslab.device.ledger import MemoryLimit, ledger
+from gpuslab.device.ledger import MemoryLimit, count_cells, ledger
 from gpuslab.device.limits import require_whole_fits
 from gpuslab.device.published import Published, Run
 from gpuslab.device.slab import Slab
 from gpuslab.errors import TooLargeError
 from gpuslab.framework import fw
-from gpuslab.graph.datasets.cells import count_cells
 from gpuslab.graph.datasets.failures import diagnosed
 from gpuslab.graph.datasets.options import SharedOptions
 from gpuslab.io.reads import read_rows

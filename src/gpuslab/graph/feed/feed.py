@@ -13,12 +13,11 @@ from gpuslab.array.sequences import Sequences
 from gpuslab.columns.borrowed import are_as_noted
 from gpuslab.common.sizes import Size
 from gpuslab.device.backends.cpu import DeviceArray
-from gpuslab.device.ledger import MemoryLimit, ledger
+from gpuslab.device.ledger import MemoryLimit, count_cells, ledger
 from gpuslab.device.route import Route
 from gpuslab.epochs.loop import Epochs
 from gpuslab.errors import ArgumentError, RowIndexError, WrongTypeError
 from gpuslab.framework import fw
-from gpuslab.graph.datasets.cells import count_cells
 from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.datasets.failures import diagnosed
 from gpuslab.graph.datasets.options import SharedOptions

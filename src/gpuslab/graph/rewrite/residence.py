@@ -14,9 +14,8 @@ from gpuslab.common.ram import available_ram
 from gpuslab.device.ledger import ledger
 from gpuslab.errors import ArgumentError
 from gpuslab.framework import fw
-from gpuslab.graph.datasets.containers import DatasetContainer, hold_array, hold_dataset
+from gpuslab.graph.datasets.containers import DatasetContainer, empty_array, hold_array, hold_dataset
 from gpuslab.graph.datasets.dataset import Dataset
-from gpuslab.graph.datasets.values import empty_array
 from gpuslab.graph.rewrite.analysis import LazyVariables
 from gpuslab.graph.rewrite.recompiling import compile_in_place, functions_on
 from gpuslab.graph.rewrite.static_shapes import datasets_under, fit_whole

@@ -87,8 +87,8 @@ def _take_later(variable: Any, value: object, borrow: bool) -> bool:
 
 def _page(variable: Any, value: object, borrow: bool, allow_downcast: bool | None) -> None:
     # Not at the top, since the import of those modules may be what imports Theano, and so this module.
+    from gpuslab.graph.datasets.containers import assign, empty_array
     from gpuslab.graph.datasets.dataset import Dataset
-    from gpuslab.graph.datasets.values import assign, empty_array
     from gpuslab.graph.variable.shared import page
 
     auto_skip_hint = f"{_SKIP}={','.join([*_skipped(), _shape_text(value)])}"

@@ -18,10 +18,9 @@ from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.ledger import MemoryLimit
 from gpuslab.errors import ReadOnlyError, WrongTypeError
 from gpuslab.framework import fw
-from gpuslab.graph.datasets.containers import dataset_of, hold_dataset
+from gpuslab.graph.datasets.containers import assign, dataset_of, empty_array, hold_dataset, require_shape, value_of
 from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.datasets.options import SharedOptions
-from gpuslab.graph.datasets.values import assign, empty_array, require_shape, value_of
 from gpuslab.graph.ops.lazy_ops import ConstantSlice
 from gpuslab.graph.rewrite.residence import may_become_resident
 from gpuslab.graph.variable.debug_values import DatasetTag, first_rows, with_true_test_values
