@@ -135,7 +135,7 @@ def info(path: str, as_json: bool, **options: Any) -> None:
       gpuslab info images.zarr --stats
     """
     found = gpuslab.info(path, **options)
-    arrays = [entry._replace(error=entry.error and with_flags(entry.error)) for entry in found.arrays]
+    arrays = [entry._replace(error=entry.error and with_flags(entry.error, info)) for entry in found.arrays]
     show(found._replace(arrays=arrays), as_json)
 
 

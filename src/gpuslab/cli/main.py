@@ -37,12 +37,19 @@ def commands() -> None:
 
 
 def main() -> NoReturn:
-    warnings.formatwarning = lambda message, *place, **more: f"gpuslab: {with_flags(str(message))}\n"
+    arguments = sys.argv[1:] or ["--help"]
+    command = commands.commands.get(arguments[0], commands)
+    warnings.formatwarning = lambda message, *place, **more: f"gpuslab: {with_flags(str(message), command)}\n"
     try:
-        sys.exit(commands(sys.argv[1:] or ["--help"], prog_name="gpuslab", standalone_mode=False))
+        sys.exit(commands(arguments, prog_name="gpuslab", standalone_mode=False))
     except click.Abort:
         sys.exit(130)
-    except (click.ClickException, gpuslab.GpuslabError) as error:
-        message = error.format_message() if isinstance(error, click.ClickException) else with_flags(str(error))
-        click.echo(f"gpuslab: {' '.join(message.split())}", err=True)
-        sys.exit(1 if isinstance(error, WriteError) else 2)
+    except click.ClickException as error:
+        _fail(error.format_message(), 2)
+    except gpuslab.GpuslabError as error:
+        _fail(with_flags(str(error), command), 1 if isinstance(error, WriteError) else 2)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    click.echo(f"gpuslab: {' '.join(message.split())}", err=True)
+    sys.exit(status)

@@ -9,11 +9,6 @@ import sys
 
 import click
 
-_ARGUMENTS = (
-    "axis|batch_size|chunk_rows|compression|device|dtype|field|force|key|memory|offset|reserve|resize|row|shape|size|"
-    "split|storage_options|stored_dtype|strict|unpack|wait_for"
-)
-
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -32,14 +27,16 @@ def _plain(value: object) -> object:
     return list(map(_plain, value)) if isinstance(value, (list, tuple)) else value
 
 
-def with_flags(message: str) -> str:
-    """The message with flags in place of Python's arguments. A typed path, such as split=train/x.npy, stays."""
+def with_flags(message: str, command: click.Command) -> str:
+    """The message with the command's flags in place of Python's arguments of the same names."""
+    names = "|".join(str(each.name) for each in command.params if isinstance(each, click.Option))
+    # A path that the user typed, such as split=train/x.npy, only looks like an argument.
     typed = "".join(f"{re.escape(word)}|" for word in sys.argv[1:] if re.search(r"\w=.*[/.]", word))
     message = re.sub(r"gpuslab\.configure\((\w+)=\.\.\.\)", lambda call: f"GPUSLAB_{call[1].upper()}", message)
     message = re.sub(r"(--\w+) or \w+=(True)?", r"\1", message).replace("={'anon': True}", """='{"anon": true}'""")
     message = message.replace("unpack=False", "--no-unpack")
     message = re.sub(r"gpuslab\.info\(path\)", "gpuslab info PATH", message)
-    return re.sub(rf"{typed}(?<![^\s])({_ARGUMENTS})=(True\b|(?=([\w'\"(\[-])))?", _as_flag, message)
+    return re.sub(rf"{typed}(?<![^\s])({names})=(True\b|(?=([\w'\"(\[-])))?", _as_flag, message)
 
 
 def _as_flag(match: re.Match[str]) -> str:
