@@ -273,7 +273,8 @@ class Epochs(Generic[Item], ReprMixin):
         except BaseException as error:
             if loop == self._loops:
                 self._was_left, self._took_one_item = True, n_taken == 1 and isinstance(error, GeneratorExit)
-                # A program that takes single batches will be back. The threads end by themselves if it isn't.
+                # One `next(iter(...))` is a look, which should hold no memory. Two in a row are a program that takes
+                # its batches that way, and would read a shuffle buffer for each. Idle threads end by themselves.
                 if not (follows_one_item and self._took_one_item):
                     _stop(self._readers)
             raise

@@ -23,7 +23,7 @@ if fw.IS_THEANO:
     from gpuslab.graph.estimate.walk import execution_order
 
 _MOST_DATA = 32 * MiB  # enough to keep a card and its bus busy
-_MOST_IN_ALL = 256 * MiB
+_MOST_IN_ALL = 256 * MiB  # with all that is computed from it; libgpuarray never gives that memory back
 
 
 @stable_name
@@ -49,9 +49,7 @@ class PieceSize:
         return self._latest[1]
 
     def _largest(self, n_units: int, fixed: Sequence[Any]) -> int:
-        limit, free = limit_of(self._datasets), ledger().free_without_slabs()
-        headroom = max(free - ledger().budget(), free // 4)
-        room = min(headroom // 2, _MOST_IN_ALL, backend_for().largest_array())
+        limit, room = limit_of(self._datasets), _room_for_a_piece()
 
         def arguments(units: int) -> list[Any]:
             return [*(np.array(number, np.int64) for number in (0, units, n_units)), *fixed]
@@ -61,9 +59,10 @@ class PieceSize:
         if fit_whole(self._datasets) and self._peak(arguments(n_units)) - for_weights <= room:
             return n_units
         most = min(limit, room // 3, _MOST_DATA)  # two more pieces may be on their way while one is computed on
-        units, room = max(1, min(n_units, most // max(1, self._bytes_of(arguments(1), Fetch)))), min(room, 2 * limit)
+        units = max(1, min(n_units, most // max(1, self._bytes_of(arguments(1), Fetch))))
+        room = min(room, 2 * limit)  # a small `memory=` also bounds what is computed from the rows
         while units > 1 and (for_rows := self._peak(arguments(units)) - for_weights) > room:
-            units = max(1, min(units * room // for_rows, units * 7 // 8))
+            units = max(1, min(units * room // for_rows, units * 7 // 8))  # at least an eighth, to end in few rounds
         return units
 
     def _peak(self, arguments: list[Any]) -> int:
@@ -82,6 +81,13 @@ class PieceSize:
             output for node in fw.nodes_of(self._outputs) if isinstance(node.op, kind) for output in node.outputs
         ]
         return sum(known.nbytes(output) or 0 for output in outputs if getattr(output, "ndim", 0))
+
+
+def _room_for_a_piece() -> int:
+    """Half of the memory that the slabs leave. The other half is for the function that the pass is a part of."""
+    free = ledger().free_without_slabs()
+    headroom = max(free - ledger().budget(), free // 4)  # a budget may claim all; the default leaves a quarter
+    return min(headroom // 2, _MOST_IN_ALL, backend_for().largest_array())
 
 
 def _shape_of(value: object) -> Any:

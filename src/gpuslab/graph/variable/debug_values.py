@@ -15,9 +15,9 @@ from gpuslab.graph.traversal import Variables, rebuilt
 from gpuslab.io.reads import read_rows
 from gpuslab.pickles import stable_name
 
-_WHOLE_UP_TO = 32 * MiB
-_HEAD_ROWS = 1024
-_HEAD_BYTES = 256 * MiB
+_WHOLE_UP_TO = 32 * MiB  # so that a small set has the test values of a shared variable
+_HEAD_ROWS = 1024  # a count and not a size, so that the heads of images and of their labels match
+_HEAD_BYTES = 256 * MiB  # Theano keeps a test value for every variable that is computed from it
 _INDEXING = ("Shape", "Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1", "AdvancedBooleanSubtensor")
 
 

@@ -24,8 +24,10 @@ from gpuslab.device.backends.cuda.driver import Driver
 from gpuslab.device.backends.cuda.native import Native
 
 _MAPPED = 2  # CU_MEMHOSTREGISTER_DEVICEMAP: kernels may read it too
-_SHARE_OF_RAM = 7 / 8  # locked memory can't be swapped out
-_STAGED_SHARE = 16  # a user's array is locked once this fraction of it was wanted, so a mere look doesn't wait for all
+_SHARE_OF_RAM = 7 / 8  # locked memory can't be swapped out, so the rest is left for the system
+# Locking takes time for each page. So a user's array is locked only once the card has asked for this share of it, and a
+# mere look at a large one doesn't wait.
+_LOCKED_AFTER_SHARE = 1 / 16
 
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
@@ -48,7 +50,7 @@ class _Range:
 
     def request(self, nbytes: int) -> bool:
         self.wanted_bytes += nbytes
-        is_due = not self.is_borrowed or self.wanted_bytes * _STAGED_SHARE >= self.nbytes
+        is_due = not self.is_borrowed or self.wanted_bytes >= self.nbytes * _LOCKED_AFTER_SHARE
         if is_due and not (self.is_locked or self.is_refused):
             self._locks.lock(self)
         return self.is_locked
