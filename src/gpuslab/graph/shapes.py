@@ -1,4 +1,9 @@
-"""The shapes in a graph, and the few small values that they depend on."""
+"""The shapes in a graph, from the Ops' own `infer_shape`: as numbers, or as expressions.
+
+`Shapes` gives numbers for today's data, and guesses where it must. They size memory and choose between correct graphs.
+`symbolic_shapes` gives expressions that become part of a function. They must hold for every call and after every
+`set_value`, so they never contain a guess or one of today's numbers.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +44,7 @@ class Shapes:
         self.rules = rules
         self.rows = rows  # of each batch from a dataset, in place of what the graph asks for
         self.guessed: list[str] = []
-        self.inner: dict[fw.Apply, Shapes] = {}  # of one step of each scan
+        self.inner: dict[fw.Apply, Shapes] = {}  # of each scan's step and each pass's piece
         self._shapes: dict[fw.Variable, Lengths] = {}
         self._values: dict[fw.Variable, Any] = {}
         for variable, example in given.items():
@@ -82,6 +87,14 @@ class Shapes:
                     list(map(fw.T.as_tensor_variable, shape or ())) for shape in op.infer_shape(node, shapes)
                 ]
         return [tuple(map(self.integer, shape)) for shape in memo["gpuslab_shapes"]]
+
+    def infer_inner(self, node: fw.Apply, graph: Any, examples: Sequence[object], rows: int | None) -> Shapes:
+        """The shapes in the compiled graph that a node runs: a scan's step, or a pass's piece."""
+        inner = self.inner[node] = Shapes(dict(zip(graph.inputs, examples)), self.rules, rows)
+        for each in graph.toposort():
+            inner.infer(each)
+        self.guessed += inner.guessed
+        return inner
 
     def _memo_of(self, node: fw.Apply) -> dict[str, Any]:
         return vars(node.tag)
@@ -135,7 +148,15 @@ class Shapes:
         return fw.perform(node, inputs)
 
 
-def inferred_shapes(node: fw.Apply, input_shapes: Sequence[Any]) -> list[list[Any]]:
+def as_lengths(variable: fw.Variable, lengths: Sequence[fw.Variable | None]) -> list[fw.Variable]:
+    """Its symbolic shape as `infer_shape` wants it, with a constant for a broadcast axis. None is its own length."""
+    return [
+        fw.T.constant(1, dtype="int64") if flag else variable.shape[k] if n is None else fw.T.cast(n, "int64")
+        for k, (flag, n) in enumerate(zip(variable.broadcastable, lengths))
+    ]
+
+
+def symbolic_shapes(node: fw.Apply, input_shapes: Sequence[Any]) -> list[list[Any]]:
     """The symbolic lengths of a node's outputs, with None for one that doesn't follow from its inputs' shapes."""
     unknown = [[None] * getattr(output, "ndim", 0) for output in node.outputs]
     try:

@@ -98,7 +98,7 @@ def _fetch(shapes: Shapes, node: theano.Apply) -> list[Lengths]:
 
 
 def _count(shapes: Shapes, n_rows: int, node: theano.Apply) -> int:
-    """The number of rows that a node's steps choose."""
+    """The most rows that a node's steps may choose."""
     inputs = iter(node.inputs[1:])
     for form in node.op.forms:
         if form:
@@ -116,10 +116,7 @@ def _scan(shapes: Shapes, node: theano.Apply) -> Sequence[Lengths]:
     examples += [shapes.of(state)[1:] for state, taps in zip(states, op.tap_array) for _ in taps]
     examples += [*map(shapes.of, op.outer_shared(node)), *map(shapes.example, op.outer_non_seqs(node))]
     graph = op.fn.maker.fgraph
-    step = shapes.inner[node] = Shapes(dict(zip(graph.inputs, examples)), shapes.rules, shapes.rows)
-    for inner_node in graph.toposort():
-        step.infer(inner_node)
-    shapes.guessed += step.guessed
+    step = shapes.infer_inner(node, graph, examples, shapes.rows)
 
     # States that are updated in place have moved to the end of the compiled step's outputs.
     results = graph.outputs[op.n_mit_mot_outs - sum(op.mitmots_preallocated) + op.n_mit_sot + op.n_sit_sot :]
@@ -130,10 +127,7 @@ def _scan(shapes: Shapes, node: theano.Apply) -> Sequence[Lengths]:
 def _piecewise(shapes: Shapes, node: theano.Apply) -> list[Lengths]:
     work = node.op.work
     graph, arguments = work.function.maker.fgraph, work.first_piece(list(map(shapes.example, node.inputs)))
-    piece = shapes.inner[node] = Shapes(dict(zip(graph.inputs, arguments)), shapes.rules, None)
-    for inner_node in graph.toposort():
-        piece.infer(inner_node)
-    shapes.guessed += piece.guessed
+    piece = shapes.infer_inner(node, graph, arguments, None)
     size, n_units = map(int, arguments[1:3])
     firsts = itertools.accumulate([0, *(result.n_parts for result in work.results)])
     return [

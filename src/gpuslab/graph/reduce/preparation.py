@@ -10,7 +10,7 @@ from gpuslab.graph.rewrite.analysis import LazyVariables
 from gpuslab.graph.rewrite.rowwise import OnePassReduction, reduced_axes
 from gpuslab.graph.rewrite.scan.splits import is_fill
 from gpuslab.graph.row_steps import at_least_one
-from gpuslab.graph.shapes import inferred_shapes
+from gpuslab.graph.shapes import as_lengths, symbolic_shapes
 from gpuslab.graph.totals import ADD, DEVIATIONS
 from gpuslab.graph.traversal import Variables, like, rebuilt, scalar_op_of, with_inputs
 
@@ -42,6 +42,8 @@ def with_fewer_passes(outputs: Variables) -> Variables:
 
 
 class _Shapes:
+    """The symbolic shapes of variables. Those in `later` are inferred, so that a shape doesn't wait for a pass."""
+
     def __init__(self) -> None:
         self.later: set[fw.Variable] = set()
         self._found: dict[fw.Variable, list[Any]] = {}
@@ -52,11 +54,8 @@ class _Shapes:
         if variable not in self._found:
             lengths = [None] * variable.ndim
             if variable in self.later and variable.ndim:
-                lengths = inferred_shapes(variable.owner, list(map(self.of, variable.owner.inputs)))[variable.index]
-            self._found[variable] = [
-                fw.T.constant(1, dtype="int64") if flag else variable.shape[k] if n is None else fw.T.cast(n, "int64")
-                for k, (flag, n) in enumerate(zip(variable.broadcastable, lengths))
-            ]
+                lengths = symbolic_shapes(variable.owner, list(map(self.of, variable.owner.inputs)))[variable.index]
+            self._found[variable] = as_lengths(variable, lengths)
         return self._found[variable]
 
 

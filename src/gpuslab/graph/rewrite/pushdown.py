@@ -22,7 +22,7 @@ from gpuslab.graph.row_steps import (
     inputs_of,
     row_numbers,
 )
-from gpuslab.graph.shapes import inferred_shapes
+from gpuslab.graph.shapes import as_lengths, symbolic_shapes
 from gpuslab.graph.traversal import Variables, in_order, with_inputs
 
 Choice = Union[Tuple[Step, ...], Piece]
@@ -263,11 +263,7 @@ class Pushdown:
         return self._shapes[variable]
 
     def _give_shape(self, variable: fw.Variable, shape: Sequence[Any]) -> None:
-        """`infer_shape` knows a broadcast axis by its constant length."""
-        self._shapes[variable] = [
-            fw.T.constant(1, dtype="int64") if flag else fw.T.cast(length, "int64")
-            for flag, length in zip(variable.broadcastable, shape)
-        ]
+        self._shapes[variable] = as_lengths(variable, shape)
 
     def _pending_inputs(self, node: fw.Apply) -> Variables:
         return list(filter(self.is_pending, node.inputs))
@@ -298,7 +294,7 @@ class Pushdown:
             n_rows = fw.T.sum(index) if index.dtype == "bool" else index.size
             return [[n_rows, *(others.shape[k] for k in range(1, others.ndim))]]
         twin = node.clone_with_new_inputs(inputs)
-        return inferred_shapes(
+        return symbolic_shapes(
             twin, [self.shape(x) if isinstance(x.type, fw.TensorType) else None for x in node.inputs]
         )
 

@@ -22,6 +22,7 @@ def _fetch(shapes: Shapes, node: fw.Apply) -> list[Lengths]:
 
 
 def _count(shapes: Shapes, n_rows: int, node: fw.Apply) -> int:
+    """The exact number of rows that a node's steps choose. An estimate takes an upper bound instead."""
     if node.op.forms and not node.op.forms[-1] and node.inputs[-1].dtype != "bool":
         return math.prod(shapes.of(node.inputs[-1]))
     return len(chosen_rows(n_rows, node.op.forms, list(map(shapes.value, node.inputs[1:]))))
