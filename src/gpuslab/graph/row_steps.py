@@ -9,6 +9,7 @@ import numpy as np
 from gpuslab.common.rows import Rows, as_vector, checked, pick
 from gpuslab.errors import RowIndexError
 from gpuslab.framework import fw
+from gpuslab.graph.traversal import Cell
 from gpuslab.pickles import stable_name
 
 # Which of start, stop and step a slice has; () for an integer index or a mask.
@@ -87,7 +88,7 @@ class RowNumbers(fw.Op):
     def make_node(self, *inputs: fw.Variable) -> fw.Apply:
         return fw.Apply(self, list(map(fw.T.as_tensor_variable, inputs)), [fw.T.lvector()])
 
-    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
+    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
         outputs[0][0] = np.array(as_vector(chosen_rows(int(inputs[0]), self.forms, inputs[1:])), np.int64)
 
 
@@ -101,7 +102,7 @@ class Matches(fw.Op):
     def make_node(self, *vectors: fw.Variable) -> fw.Apply:
         return fw.Apply(self, list(vectors), [fw.T.lvector(), fw.T.lvector()])
 
-    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
+    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
         first, second = inputs
         order = np.argsort(first, kind="stable")
         starts, stops = (np.searchsorted(first[order], second, side) for side in ("left", "right"))

@@ -8,14 +8,15 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, Mapping, Sequence, Tuple
+from typing import Any, Callable, Mapping, Sequence, Tuple, TypeVar
 
 import numpy as np
 
 from gpuslab.errors import GpuslabError
 from gpuslab.framework import fw
-from gpuslab.graph.traversal import in_order, is_stock
+from gpuslab.graph.traversal import Variables, in_order, is_stock
 
+Listed = TypeVar("Listed")
 Lengths = Tuple[int, ...]
 Rule = Callable[["Shapes", fw.Apply], Sequence[Lengths]]
 
@@ -29,7 +30,7 @@ class Unknown(Exception):
     """A value or a shape that only running the function would tell."""
 
 
-def for_op(table: Mapping[str, Any], op: fw.Op) -> Any:
+def for_op(table: Mapping[str, Listed], op: fw.Op) -> Listed | None:
     """Ops are looked up by name, since the gpuarray ones can't be imported everywhere."""
     return next((table[kind.__name__] for kind in type(op).__mro__ if kind.__name__ in table), None)
 
@@ -156,7 +157,7 @@ def as_lengths(variable: fw.Variable, lengths: Sequence[fw.Variable | None]) -> 
     ]
 
 
-def symbolic_shapes(node: fw.Apply, input_shapes: Sequence[Any]) -> list[list[Any]]:
+def symbolic_shapes(node: fw.Apply, input_shapes: Sequence[Variables | None]) -> list[list[fw.Variable | None]]:
     """The symbolic lengths of a node's outputs, with None for one that doesn't follow from its inputs' shapes."""
     unknown = [[None] * getattr(output, "ndim", 0) for output in node.outputs]
     try:
@@ -166,7 +167,7 @@ def symbolic_shapes(node: fw.Apply, input_shapes: Sequence[Any]) -> list[list[An
     given = [length for shape in input_shapes for length in shape or ()]
     arrays = {*node.outputs, *(x for x in node.inputs if getattr(x, "ndim", 0) and x.dtype.startswith("float"))}
 
-    def told(length: object) -> Any:
+    def told(length: object) -> fw.Variable | None:
         length = fw.T.as_tensor_variable(length)
         ends = {*given, *node.inputs, *node.outputs}
         used = {

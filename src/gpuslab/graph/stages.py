@@ -24,7 +24,7 @@ from gpuslab.graph.traversal import Variables, rebuilt
 from gpuslab.sources.opening.shard_order import require_same_shard_order
 
 
-def rewrite(outputs: Variables, kept: list[Any], movable: Collection[Dataset]) -> Variables:
+def rewrite(outputs: Variables, kept: list[fw.Variable], movable: Collection[Dataset]) -> Variables:
     """The outputs after all stages.
 
     `kept` is given what the new Ops refer to weakly. The `movable` datasets may raise `NeededWhole`.
@@ -54,7 +54,7 @@ def _serve_datasets(graph: Any) -> Variables:
         paged = {variable: dataset for variable in graph.inputs if (dataset := dataset_of(variable))}
         movable = {paged[each]: each.container for each in paged if may_become_resident(each.container)}
         data = {each: each.type.filter_variable(data_of(paged[each], each.type)) for each in paged}
-        kept: list[Any] = []
+        kept: list[fw.Variable] = []
         try:
             outputs = rewrite(rebuilt(graph.outputs, replacing=data), kept, movable)
         except NeededWhole as needed:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import os
-from typing import Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator, List, Mapping, Sequence
 
 import gpuslab
 from gpuslab.framework import fw
@@ -12,6 +12,8 @@ from gpuslab.framework import fw
 _LIBRARIES = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (fw.core, gpuslab))
 
 Variables = Sequence[fw.Variable]
+Cell = List[Any]  # of one element: where a compiled function keeps a variable's value
+StorageMap = Mapping[fw.Variable, Cell]
 
 
 def rebuilt(

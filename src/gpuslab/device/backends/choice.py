@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from gpuslab.device.backends.cpu import CPU, Backend
 from gpuslab.errors import warn_once
 
 
-def backend_for(dtype: Any = "float32") -> Backend:
+def backend_for(dtype: np.dtype | str = "float32") -> Backend:
     """The back end where `theano.shared` would put an array of this dtype."""
     if framework.fw.gpu_has_started():
         return CPU if np.dtype(dtype).kind == "c" else gpu_backend()

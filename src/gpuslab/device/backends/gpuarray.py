@@ -8,7 +8,7 @@ from typing import Any, Sequence
 import numpy as np
 import pygpu
 import theano.gpuarray
-from pygpu.gpuarray import SIZE, GpuArray, GpuArrayException, GpuKernel
+from pygpu.gpuarray import SIZE, GpuArray, GpuArrayException, GpuContext, GpuKernel
 
 from gpuslab.common.ram import available_ram
 from gpuslab.device.backends import kernels
@@ -26,10 +26,10 @@ class GpuArrayBackend(Backend):
     # pygpu drops libgpuarray's error code, which is the same for every failure of a driver anyway.
     allocation_errors = (MemoryError, GpuArrayException)
 
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: GpuContext) -> None:
         self._context = context
         self._is_card = context.maxlsize0 <= 1024
-        self._kernels: dict[tuple[str, int], Any] = {}
+        self._kernels: dict[tuple[str, int], GpuKernel] = {}
 
     def free_bytes(self) -> int:
         """A guess: OpenCL can't tell what is free, and its device memory may be this machine's RAM."""
@@ -46,7 +46,7 @@ class GpuArrayBackend(Backend):
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> GpuArray:
         return pygpu.empty(shape, dtype, context=self._context)
 
-    def as_shared(self, array: GpuArray) -> Any:
+    def as_shared(self, array: GpuArray) -> theano.Variable:
         return theano.gpuarray.gpuarray_shared_constructor(array, name="gpuslab slab", borrow=True, target=None)
 
     def write(self, destination: GpuArray, parts: Sequence[HostArray]) -> None:

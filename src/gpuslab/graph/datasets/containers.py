@@ -47,25 +47,25 @@ class DatasetContainer(fw.Container):
         return copied
 
 
-def dataset_of(variable: Any) -> Dataset | None:
+def dataset_of(variable: object) -> Dataset | None:
     """The dataset of a shared variable that is paged. None for anything else."""
     return getattr(getattr(variable, "container", None), "dataset", None)
 
 
-def hold_dataset(container: Any, dataset: Dataset) -> None:
+def hold_dataset(container: fw.Container, dataset: Dataset) -> None:
     """Changes the container in place, since a variable's clones share it."""
     container.storage[0] = container.type.filter(empty_array(container.type))
     container.__class__, container.dataset = DatasetContainer, dataset
 
 
-def hold_array(container: Any, array: Any) -> None:
+def hold_array(container: fw.Container, array: Any) -> None:
     """Makes it an ordinary container again. `array` is of its type."""
     container.storage[0] = array
     container.__class__ = fw.Container
     del container.dataset
 
 
-def value_of(dataset: Dataset, borrow: bool) -> Any:
+def value_of(dataset: Dataset, borrow: bool) -> np.ndarray | LazyArray | PrivateCopy:
     """A private copy, or with `borrow` a read-only view."""
     view, shared_options = dataset.view, dataset.shared_options
     if not shared_options.is_automatic:
@@ -87,7 +87,7 @@ def value_of(dataset: Dataset, borrow: bool) -> Any:
     return private
 
 
-def assign(dataset: Dataset, kind: Any, value: object, borrow: bool) -> None:
+def assign(dataset: Dataset, kind: fw.TensorType, value: object, borrow: bool) -> None:
     """Gives the dataset of a variable of the type `kind` other data."""
     shared_options = dataset.shared_options
     view = open_view(value, borrow=borrow or shared_options.is_automatic)
@@ -100,12 +100,12 @@ def assign(dataset: Dataset, kind: Any, value: object, borrow: bool) -> None:
     dataset.swap(view.astype(kind.dtype))
 
 
-def empty_array(kind: Any) -> np.ndarray:
+def empty_array(kind: fw.TensorType) -> np.ndarray:
     """The smallest array of a tensor type."""
     return np.zeros([int(flag) for flag in kind.broadcastable], kind.dtype)
 
 
-def require_shape(view: View, kind: Any) -> None:
+def require_shape(view: View, kind: fw.TensorType) -> None:
     pattern = kind.broadcastable
     if len(pattern) != len(view.shape) or any(flag and length != 1 for flag, length in zip(pattern, view.shape)):
         raise WrongTypeError(

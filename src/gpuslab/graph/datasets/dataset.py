@@ -14,7 +14,7 @@ from gpuslab.array.indexing import read_to_ram
 from gpuslab.common import counters, settings
 from gpuslab.common.rows import Rows
 from gpuslab.device.backends.choice import backend_for
-from gpuslab.device.backends.cpu import CPU, Backend
+from gpuslab.device.backends.cpu import CPU, Backend, DeviceArray
 from gpuslab.device.ledger import MemoryLimit, count_cells, ledger
 from gpuslab.device.limits import require_whole_fits
 from gpuslab.device.published import Published, Run
@@ -134,7 +134,7 @@ class Dataset:
                 dataset._refresh()
 
     @diagnosed
-    def lend(self, backend: Backend, rows: range, is_awaited_later: bool = False) -> Any:
+    def lend(self, backend: Backend, rows: range, is_awaited_later: bool = False) -> DeviceArray:
         """Consecutive rows that aren't published. They must not be written to."""
         if not backend.is_gpu and (batch := self._lend_in_place(rows)) is not None:
             return batch
@@ -161,12 +161,12 @@ class Dataset:
         return published.hit(rows.start, rows.stop)
 
     @diagnosed
-    def foreseen(self, backend: Backend, index: np.ndarray) -> Any:
+    def foreseen(self, backend: Backend, index: np.ndarray) -> DeviceArray | None:
         """A copy of the rows with these numbers, if they have been read ahead. Else None."""
         return self._slabs[backend].foreseen(index) if backend in self._slabs else None
 
     @diagnosed
-    def fetch(self, backend: Backend, rows: Rows, longer_vector: LongerVector = unknown) -> Any:
+    def fetch(self, backend: Backend, rows: Rows, longer_vector: LongerVector = unknown) -> DeviceArray:
         """A copy of these rows."""
         slab = self._slabs.get(backend) or self.slab(backend)
         if len(rows) == 0:  # as a slice, since BLAS refuses the strides of an array that was made empty
@@ -176,7 +176,7 @@ class Dataset:
         except TooLargeError as refusal:
             return self._beyond_the_budget(backend, rows, refusal)
 
-    def _beyond_the_budget(self, backend: Backend, rows: Rows, refusal: TooLargeError) -> Any:
+    def _beyond_the_budget(self, backend: Backend, rows: Rows, refusal: TooLargeError) -> DeviceArray:
         """A batch that the slab refuses. Under gpuslab.auto it need only fit the device, as on plain Theano."""
         nbytes = len(rows) * self.view.row_bytes
         if not self.shared_options.is_automatic or nbytes > ledger().free_without_slabs():
@@ -186,7 +186,7 @@ class Dataset:
         return fw.uploaded(values) if backend.is_gpu else values
 
     @diagnosed
-    def whole(self, backend: Backend, companions: Sequence[Dataset], needed_by: str) -> Any:
+    def whole(self, backend: Backend, companions: Sequence[Dataset], needed_by: str) -> DeviceArray:
         slab, array, others = self.slab(backend), self.view.plain_array, [other.view for other in companions]
         if slab and (backend.is_gpu or array is None):
             return slab.whole(others, needed_by)

@@ -6,11 +6,12 @@ import contextlib
 import dataclasses
 import weakref
 from functools import partial
-from typing import Any, Mapping
+from typing import Any
 
 from gpuslab.device.ledger import ledger
 from gpuslab.errors import GpuslabError
 from gpuslab.framework import fw
+from gpuslab.graph.traversal import Cell, StorageMap
 from gpuslab.runtime import owned
 
 if fw.IS_THEANO:
@@ -21,7 +22,7 @@ if fw.IS_THEANO:
 @dataclasses.dataclass
 class _Known:
     graph: weakref.ref
-    cells: list[list[Any]]  # hold the inputs during a call
+    cells: list[Cell]  # hold the inputs during a call
     shows_calls: bool
     room: int | None = None
 
@@ -34,7 +35,7 @@ class Forecast:
         self._pending: dict[int, _Known] = {}  # whose room may still grow
         self._has_changed = False
 
-    def watch(self, graph: Any, storage: Mapping[fw.Variable, list[Any]] | None = None) -> None:
+    def watch(self, graph: Any, storage: StorageMap | None = None) -> None:
         if fw.IS_THEANO:  # estimates are of Theano's machine and Ops
             shared = {x: x.container.storage for x in graph.inputs if hasattr(x, "container")}
             cells = [(storage or shared).get(variable, [None]) for variable in graph.inputs]
@@ -64,7 +65,7 @@ def forecast() -> Forecast:
     return owned(Forecast)
 
 
-def _room(graph: Any, cells: list[list[Any]], is_called: bool) -> int:
+def _room(graph: Any, cells: list[Cell], is_called: bool) -> int:
     values = [cell[0] for cell in cells]
     # The call may be on the short last batch, so the first is tried too.
     first = [

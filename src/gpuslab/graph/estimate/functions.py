@@ -23,7 +23,7 @@ from gpuslab.planning.budget import with_margin
 _LARGEST_BATCH = 2**40
 
 
-def estimate(fn: Any, *examples: Any) -> Estimate:
+def estimate(fn: theano.compile.Function, *examples: object) -> Estimate:
     """The peak device memory of one call of a compiled Theano function. Runs nothing and allocates nothing.
 
     Args:
@@ -39,7 +39,7 @@ def estimate(fn: Any, *examples: Any) -> Estimate:
     return estimate_call(fn, examples)
 
 
-def max_batch_size(fn: Any, *examples: Any, memory: Size | None = None) -> int:
+def max_batch_size(fn: theano.compile.Function, *examples: object, memory: Size | None = None) -> int:
     """The most rows in a batch with which `fn` fits.
 
     Args:
@@ -61,7 +61,7 @@ def max_batch_size(fn: Any, *examples: Any, memory: Size | None = None) -> int:
     return largest_with(lambda rows: fits(at(rows)), 1, _LARGEST_BATCH)
 
 
-def reserve(room: object, *examples: Any) -> None:
+def reserve(room: object, *examples: object) -> None:
     """Keep the slabs out of the device memory that a function needs. Of several reservations the largest counts.
 
     Args:
@@ -106,7 +106,7 @@ def largest_with(holds: Callable[[int], bool], true_at: int, false_at: int, with
     return true_at
 
 
-def estimate_with_rows(fn: Any, examples: Sequence[Any], rows: int) -> Estimate:
+def estimate_with_rows(fn: theano.compile.Function, examples: Sequence[object], rows: int) -> Estimate:
     is_marked = any(isinstance(example, tuple) and None in example for example in examples)
     return estimate_call(fn, [_with_rows(example, rows, is_marked) for example in examples], rows)
 
@@ -122,7 +122,9 @@ def _shape_of(example: Any) -> tuple[int, ...]:
     return tuple(example.shape) if hasattr(example, "shape") else np.shape(example)
 
 
-def estimate_call(fn: Any, examples: Sequence[Any], rows: int | None = None, lengths: Sequence[int] = ()) -> Estimate:
+def estimate_call(
+    fn: theano.compile.Function, examples: Sequence[object], rows: int | None = None, lengths: Sequence[int] = ()
+) -> Estimate:
     """`rows` and the sequences' `lengths` are a batch to assume, in place of the largest that a feed has."""
     if not isinstance(fn, theano.compile.function_module.Function):
         raise WrongTypeError(f"A {kind_of(fn)} is not a compiled function. Pass what theano.function gave.")

@@ -13,16 +13,17 @@ import numpy as np
 from gpuslab.array.lazy import LazyArray
 from gpuslab.framework import fw
 from gpuslab.graph.datasets.dataset import Dataset
+from gpuslab.graph.traversal import Cell, Variables
 from gpuslab.pickles import stable_name
 
 
 class Indexes:
     """A stock Op's twin that also takes a lazy array as its first input."""
 
-    def c_code(self, *arguments: Any) -> str:
+    def c_code(self, *arguments: object) -> str:
         raise fw.MethodNotDefined("c_code")
 
-    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
+    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
         outputs[0][0] = np.array(inputs[0][self.index(inputs)])
 
     def index(self, inputs: list[Any]) -> tuple[Any, ...]:
@@ -57,26 +58,26 @@ class Data(fw.Op):
     def make_node(self, token: fw.Variable) -> fw.Apply:
         return fw.Apply(self, [token], [self.type()])
 
-    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
+    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
         outputs[0][0] = _for_clients(node, LazyArray(self.dataset.view), self.dataset)
 
-    def do_constant_folding(self, *place: Any) -> bool:
+    def do_constant_folding(self, *place: object) -> bool:
         return False
 
     def connection_pattern(self, node: fw.Apply) -> list[list[bool]]:
         return [[False]]
 
-    def grad(self, inputs: Sequence[Any], output_grads: Sequence[Any]) -> list[Any]:
+    def grad(self, inputs: Variables, output_grads: Variables) -> list[fw.Variable]:
         return [fw.core.gradient.DisconnectedType()()]
 
-    def R_op(self, inputs: Sequence[Any], eval_points: Sequence[Any]) -> list[None]:
+    def R_op(self, inputs: Variables, eval_points: Sequence[fw.Variable | None]) -> list[None]:
         return [None]
 
     def __str__(self) -> str:
         return f"Data{{{self.dataset}}}"
 
 
-def data_of(dataset: Dataset, kind: Any) -> fw.Variable:
+def data_of(dataset: Dataset, kind: fw.TensorType) -> fw.Variable:
     """A dataset's values, as a tensor with the dtype and the broadcast pattern of the type `kind`."""
     tensor_type = kind if isinstance(kind, fw.TensorType) else fw.TensorType(kind.dtype, kind.broadcastable)
     return Data(dataset, tensor_type)(fw.T.constant(0, dtype="int64"))
@@ -95,14 +96,14 @@ class ConstantSlice(LazySubtensor):
     def __hash__(self) -> int:
         return hash(self.dataset)
 
-    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
+    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
         own = self.dataset.own_view
         outputs[0][0] = _for_clients(node, LazyArray(own) if own else inputs[0][self.index(inputs)], self.dataset)
 
-    def do_constant_folding(self, *place: Any) -> bool:
+    def do_constant_folding(self, *place: object) -> bool:
         return False
 
-    def R_op(self, inputs: Sequence[Any], eval_points: Sequence[Any]) -> list[Any]:
+    def R_op(self, inputs: Variables, eval_points: Sequence[fw.Variable | None]) -> list[Any]:
         return self.stock().R_op(inputs, eval_points)
 
 

@@ -16,6 +16,7 @@ from gpuslab.errors import ArgumentError
 from gpuslab.framework import fw
 from gpuslab.graph.ops.slab_ops import OnDevice
 from gpuslab.graph.row_steps import SliceMask, chosen_rows
+from gpuslab.graph.traversal import Cell
 from gpuslab.pickles import stable_name
 
 
@@ -36,7 +37,7 @@ class SourceRows(fw.Op):
     def make_node(self, *inputs: fw.Variable) -> fw.Apply:
         return fw.Apply(self, list(map(fw.T.as_tensor_variable, inputs)), [fw.T.lvector() for _ in range(3)])
 
-    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
+    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
         old_shape = inputs[0].tolist()
         new_shape = resolved(old_shape, inputs[1].tolist())
         old_width, new_width = math.prod(old_shape[1:]), math.prod(new_shape[1:])
@@ -77,7 +78,7 @@ class TakeReshaped(OnDevice):
             block = fw.T.as_tensor_variable(block)
         return fw.Apply(self, [block, *map(fw.T.as_tensor_variable, vectors)], [self.new_output()])
 
-    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
+    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
         block, starts, shape = inputs[0], inputs[1], tuple(inputs[2].tolist())
         size, width = math.prod(shape), math.prod(shape[1:])
         if size == 0:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from functools import partial
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.estimate.forecast import forecast
 from gpuslab.graph.ops.uploads import awaits_uploads
 from gpuslab.graph.row_steps import SliceMask, chosen_rows
+from gpuslab.graph.traversal import Cell, StorageMap, Variables
 from gpuslab.pickles import stable_name
 
 
@@ -41,7 +42,7 @@ class OnDevice(fw.Op):
     def backend(self) -> Backend:
         return gpu_backend() if self.on_gpu else CPU
 
-    def do_constant_folding(self, *place: Any) -> bool:
+    def do_constant_folding(self, *place: object) -> bool:
         return False
 
 
@@ -54,7 +55,7 @@ class _FromSlab(OnDevice):
     def make_node(self, *inputs: fw.Variable) -> fw.Apply:
         return fw.Apply(self, list(map(fw.T.as_tensor_variable, inputs)), [self.new_output()])
 
-    def prepare_node(self, node: fw.Apply, storage_map: Any, compute_map: Any, impl: Any) -> None:
+    def prepare_node(self, node: fw.Apply, storage_map: StorageMap, compute_map: StorageMap, impl: str | None) -> None:
         if storage_map and hasattr(node, "fgraph"):
             forecast().watch(node.fgraph, storage_map)
         with contextlib.suppress(IndexError):  # a slice of columns that aren't there yet
@@ -83,7 +84,7 @@ class Fetch(_FromSlab):
         super().__init__(dataset, type)
         self.forms = forms
 
-    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
+    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
         forecast().tell_ledger()
         dataset, backend = self.handle.dataset, self.backend
         batch = dataset.foreseen(backend, inputs[1].ravel()) if self.forms == ((),) else None
@@ -118,7 +119,7 @@ class FetchRun(Fetch, _Lends):
     then ends the copy before the call returns. A function without that Op waits here.
     """
 
-    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
+    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
         forecast().tell_ledger()
         dataset, backend = self.handle.dataset, self.backend
         rows: Any = chosen_rows(dataset.view.shape[0], self.forms, inputs[1:])
@@ -126,12 +127,17 @@ class FetchRun(Fetch, _Lends):
         outputs[0][0] = dataset.lend(backend, rows) if batch is None else batch
 
     def make_thunk(
-        self, node: fw.Apply, storage_map: Any, compute_map: Any, no_recycling: Any, impl: Any = None
+        self,
+        node: fw.Apply,
+        storage_map: StorageMap,
+        compute_map: StorageMap,
+        no_recycling: Variables,
+        impl: str | None = None,
     ) -> Any:
         if not fw.compiles_snippets(impl):
             return super().make_thunk(node, storage_map, compute_map, no_recycling, impl)
         self.prepare_node(node, storage_map, compute_map, "c")
-        cells = iter(storage_map[variable] for variable in node.inputs[1:])
+        cells: Iterator[Any] = iter(storage_map[variable] for variable in node.inputs[1:])
         slices = tuple(tuple(next(cells) if is_given else None for is_given in form[:2]) for form in self.forms)
         handle, backend, is_awaited_later = self.handle, self.backend, awaits_uploads(node)
         account, generation = ledger(), -1
@@ -175,12 +181,12 @@ class FetchWhole(_Lends):
         self.needed_by = needed_by
         self.companions = tuple(other.handle for other in companions)
 
-    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
+    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
         forecast().tell_ledger()
         companions = [other.dataset for other in self.companions]
         outputs[0][0] = self.handle.dataset.whole(self.backend, companions, self.needed_by)
 
-    def infer_shape(self, node: fw.Apply, shapes: Sequence[Any]) -> list[tuple[fw.Variable, ...]]:
+    def infer_shape(self, node: fw.Apply, shapes: Sequence[Variables]) -> list[tuple[fw.Variable, ...]]:
         return [tuple(DataShape(self.handle.dataset, self.type.ndim)(node.inputs[0], return_list=True))]
 
     def __str__(self) -> str:
@@ -201,11 +207,11 @@ class DataShape(fw.Op):
     def make_node(self, token: fw.Variable) -> fw.Apply:
         return fw.Apply(self, [token], [fw.T.lscalar() for _ in range(self.ndim)])
 
-    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
+    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
         for output, length in zip(outputs, self.handle.dataset.view.shape):
             output[0] = np.array(length, np.int64)
 
-    def do_constant_folding(self, *place: Any) -> bool:
+    def do_constant_folding(self, *place: object) -> bool:
         return False
 
     def __str__(self) -> str:

@@ -10,6 +10,7 @@ from typing import Any, Sequence
 
 from gpuslab.device.backends.choice import backend_for
 from gpuslab.framework import fw
+from gpuslab.graph.traversal import Cell, StorageMap, Variables
 from gpuslab.pickles import stable_name
 
 _AWAIT = """
@@ -32,19 +33,24 @@ class AwaitUploads(fw.Op):
     def make_node(self, value: fw.Variable) -> fw.Apply:
         return fw.Apply(self, [value], [value.type()])
 
-    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
+    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
         backend_for().upload_waiter()()
         outputs[0][0] = inputs[0]
 
     def make_thunk(
-        self, node: fw.Apply, storage_map: Any, compute_map: Any, no_recycling: Any, impl: Any = None
+        self,
+        node: fw.Apply,
+        storage_map: StorageMap,
+        compute_map: StorageMap,
+        no_recycling: Variables,
+        impl: str | None = None,
     ) -> Any:
         if not fw.compiles_snippets(impl):
             return super().make_thunk(node, storage_map, compute_map, no_recycling, impl)
         argument = backend_for().upload_waiter(), storage_map[node.inputs[0]]
         return fw.c_thunk("", _AWAIT, argument, storage_map[node.outputs[0]], compute_map[node.outputs[0]])
 
-    def infer_shape(self, node: fw.Apply, shapes: Sequence[Any]) -> Sequence[Any]:
+    def infer_shape(self, node: fw.Apply, shapes: Sequence[Variables]) -> Sequence[Variables]:
         return shapes
 
 

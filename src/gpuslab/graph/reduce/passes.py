@@ -23,7 +23,7 @@ from gpuslab.graph.totals import ADD
 from gpuslab.graph.traversal import Variables, in_order, is_stock, with_inputs
 
 
-def served_from_slabs(outputs: Variables, kept: list[Any], movable: Collection[Dataset]) -> list[fw.Variable]:
+def served_from_slabs(outputs: Variables, kept: list[fw.Variable], movable: Collection[Dataset]) -> list[fw.Variable]:
     """The same values, from a graph of stock Ops and `Data` to one without `Data`. `kept` is given the passes.
 
     A pass is built even where the data fits, since `set_value` may bring more.
@@ -128,7 +128,7 @@ def _ops_under(variables: Variables) -> list[fw.Op]:
     return [*ops, *(op for outputs in graphs for op in _ops_under(list(outputs)))]
 
 
-def _cut_out(outputs: Variables, bounds: Variables) -> tuple[list[Any], list[Any], list[Any]]:
+def _cut_out(outputs: Variables, bounds: Variables) -> tuple[list[fw.Variable], list[fw.Variable], list[fw.Variable]]:
     """The graph of one piece: the values that it takes from outside, its inputs (`bounds` first) and its outputs."""
     inside, fixed = set(bounds), set()
     for node in in_order(outputs, lambda node: node.inputs, lambda node: False):

@@ -30,7 +30,9 @@ _MOST_IN_ALL = 256 * MiB  # with all that is computed from it; libgpuarray never
 class PieceSize:
     """The rows that one piece may have. `inputs` and `outputs` are its function's graph before it was compiled."""
 
-    def __init__(self, function: Any, inputs: list[Any], outputs: list[Any], datasets: list[Dataset]) -> None:
+    def __init__(
+        self, function: fw.Function, inputs: list[fw.Variable], outputs: list[fw.Variable], datasets: list[Dataset]
+    ) -> None:
         self._function, self._inputs, self._outputs, self._datasets = function, inputs, outputs, datasets
         self._latest: tuple[Any, int] | None = None
 

@@ -21,6 +21,7 @@ from gpuslab.graph.reduce.piece_size import PieceSize
 from gpuslab.graph.reduce.statistics import ResultCache
 from gpuslab.graph.rewrite.static_shapes import limit_of
 from gpuslab.graph.totals import Total
+from gpuslab.graph.traversal import Cell, StorageMap
 from gpuslab.pickles import stable_name
 
 
@@ -81,7 +82,9 @@ class Pass:
     A unit is the smallest share of the rows that is a whole number of rows in each array.
     """
 
-    def __init__(self, inputs: list[Any], outputs: list[Any], results: list[Result], n_lengths: int) -> None:
+    def __init__(
+        self, inputs: list[fw.Variable], outputs: list[fw.Variable], results: list[Result], n_lengths: int
+    ) -> None:
         fetches = [node.op for node in fw.nodes_of(outputs) if isinstance(node.op, Fetch)]
         self.datasets: list[Dataset] = list(dict.fromkeys(op.handle.dataset for op in fetches))
         self.outputs, self.results, self.n_lengths = outputs, results, n_lengths
@@ -101,11 +104,11 @@ class Pass:
         fixed = [np.asarray(x) if isinstance(x, (np.generic, int, float)) else x for x in inputs[self.n_lengths :]]
         return [*map(_scalar, (0, self.size.units(n_units, fixed), n_units)), *fixed]
 
-    def run(self, inputs: Sequence[Any], types: Sequence[Any]) -> list[Any]:
+    def run(self, inputs: Sequence[Any], types: Sequence[fw.TensorType]) -> list[Any]:
         compute = functools.partial(self._compute, inputs, types)
         return self._remembered.values(compute) if self._remembered else compute()
 
-    def _compute(self, inputs: Sequence[Any], types: Sequence[Any]) -> list[Any]:
+    def _compute(self, inputs: Sequence[Any], types: Sequence[fw.TensorType]) -> list[Any]:
         _, size, n_units, *fixed = self.first_piece(inputs)
         share, limit = size / n_units if n_units else 1, limit_of(self.datasets)
         if all(dataset.shared_options.is_automatic for dataset in self.datasets):  # plain Theano knows no budget
@@ -124,7 +127,7 @@ class Pass:
             return list(map(_as_type, values, types))
 
 
-def _as_type(value: Any, kind: Any) -> Any:
+def _as_type(value: Any, kind: fw.TensorType) -> Any:
     is_on_device = not isinstance(value, (np.ndarray, np.generic)) and value.dtype == kind.dtype
     return value if is_on_device else kind.filter(np.asarray(value).astype(kind.dtype, copy=False))
 
@@ -162,15 +165,15 @@ class Piecewise(fw.Op):
         ]
         return fw.Apply(self, list(inputs), outputs)
 
-    def prepare_node(self, node: fw.Apply, storage_map: Any, compute_map: Any, impl: Any) -> None:
+    def prepare_node(self, node: fw.Apply, storage_map: StorageMap, compute_map: StorageMap, impl: str | None) -> None:
         if storage_map and hasattr(node, "fgraph"):
             forecast().watch(node.fgraph, storage_map)
 
-    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
+    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
         for output, value in zip(outputs, self.work.run(inputs, [each.type for each in node.outputs])):
             output[0] = value
 
-    def do_constant_folding(self, *place: Any) -> bool:
+    def do_constant_folding(self, *place: object) -> bool:
         return False
 
     def __str__(self) -> str:

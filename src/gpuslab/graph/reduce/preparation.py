@@ -46,7 +46,7 @@ class _Shapes:
 
     def __init__(self) -> None:
         self.later: set[fw.Variable] = set()
-        self._found: dict[fw.Variable, list[Any]] = {}
+        self._found: dict[fw.Variable, list[fw.Variable]] = {}
 
     def of(self, variable: fw.Variable) -> Any:
         if not isinstance(variable.type, fw.TensorType):
@@ -59,7 +59,7 @@ class _Shapes:
         return self._found[variable]
 
 
-def _from_the_shape(node: fw.Apply, inputs: Variables, shape: Any) -> Variables:
+def _from_the_shape(node: fw.Apply, inputs: Variables, shape: Variables) -> Variables:
     if isinstance(node.op, fw.Shape):
         return [fw.MakeVector("int64")(*shape)]
     if isinstance(node.op, fw.Shape_i):

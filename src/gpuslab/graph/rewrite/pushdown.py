@@ -44,7 +44,7 @@ class Pushdown:
         self.built: dict[fw.Variable, fw.Variable] = {}
         self._by_rows: set[fw.Variable] = set()
         self._cut: dict[fw.Variable, fw.Variable] = {}
-        self._chosen: dict[tuple[fw.Apply, Any, Choice], Sequence[Any]] = {}
+        self._chosen: dict[tuple[fw.Apply, Any, Choice], Variables] = {}
         self._shapes: dict[fw.Variable, Variables] = {}
         self._outer_repeats: dict[fw.Variable, fw.Variable] = {}
         self._parts: dict[tuple[Choice, fw.Variable], Part] = {}
@@ -97,7 +97,7 @@ class Pushdown:
             rows = fw.Assert(message)(rows, condition)
         return rows
 
-    def of_a_piece(self, variable: fw.Variable, piece: Piece) -> Any:
+    def of_a_piece(self, variable: fw.Variable, piece: Piece) -> fw.Variable:
         """Its rows or its part of a total. The pass also makes the checks of any batches that lie on the way."""
         outer, self._checks = self._checks, piece.checks
         part = self.outputs(variable.owner, piece)[variable.index]
@@ -127,7 +127,7 @@ class Pushdown:
             result = step.applied_to(result, axis)
         return result
 
-    def outputs(self, node: fw.Apply, choice: Choice) -> Sequence[Any]:
+    def outputs(self, node: fw.Apply, choice: Choice) -> Variables:
         """The chosen rows of each output of a lazy node, or their part of a reduction's total."""
 
         def needs(each: fw.Apply) -> Variables:
@@ -143,7 +143,7 @@ class Pushdown:
         places = [] if selection and selection.steps else self.lazy.row_inputs(node)
         return [node.inputs[place] for place in places if self.is_pending(node.inputs[place])]
 
-    def _rows_of_outputs(self, node: fw.Apply, choice: Choice) -> Sequence[Any]:
+    def _rows_of_outputs(self, node: fw.Apply, choice: Choice) -> Variables:
         if node in self.lazy.splits:
             return self._split(node, self.lazy.splits[node], choice)
         op, first, inputs = node.op, node.inputs[0], list(map(self.full, node.inputs))
@@ -175,7 +175,7 @@ class Pushdown:
             return rows
         return fw.Assert(message)(rows, *conditions) if conditions else rows
 
-    def _split(self, node: fw.Apply, split: Split | ScanSplit, choice: Choice) -> Sequence[Any]:
+    def _split(self, node: fw.Apply, split: Split | ScanSplit, choice: Choice) -> Variables:
         inputs = list(map(self.full, node.inputs))
         cut = [(place, axis) for place, axis in enumerate(split.inputs) if axis is not None]
         lengths = [self.shape(node.inputs[place])[axis] for place, axis in cut]
@@ -262,7 +262,7 @@ class Pushdown:
                         self._note_shape(output, list(shape))
         return self._shapes[variable]
 
-    def _give_shape(self, variable: fw.Variable, shape: Sequence[Any]) -> None:
+    def _give_shape(self, variable: fw.Variable, shape: Variables) -> None:
         self._shapes[variable] = as_lengths(variable, shape)
 
     def _pending_inputs(self, node: fw.Apply) -> Variables:
@@ -271,7 +271,7 @@ class Pushdown:
     def _has_shapes(self, node: fw.Apply) -> bool:
         return all(output in self._shapes for output in node.outputs if self.is_pending(output))
 
-    def _note_shape(self, variable: fw.Variable, shape: list[Any]) -> None:
+    def _note_shape(self, variable: fw.Variable, shape: list[fw.Variable | None]) -> None:
         node, axis = variable.owner, self.lazy[variable].axis
         selection = self.lazy.selection(node)
         if node in self.lazy.splits or (selection and not selection.steps):  # the very same variable needs no check
@@ -281,7 +281,7 @@ class Pushdown:
             first_row = self.rows(variable, axis, (Step.of(slice(None, fw.T.constant(1, dtype="int64"))),))
             self._give_shape(variable, [first_row.shape[k] if n is None else n for k, n in enumerate(shape)])
 
-    def _inferred(self, node: fw.Apply) -> Sequence[Sequence[Any]]:
+    def _inferred(self, node: fw.Apply) -> Sequence[Sequence[fw.Variable | None]]:
         """The outputs' lengths, with None for those that Theano can't infer."""
         inputs = list(map(self.full, node.inputs))
         if isinstance(node.op, Data):
@@ -299,7 +299,7 @@ class Pushdown:
         )
 
 
-def _scan_on_rows(node: fw.Apply, split: ScanSplit, inputs: list[Any], part: Part, step: Pushdown) -> Variables:
+def _scan_on_rows(node: fw.Apply, split: ScanSplit, inputs: list[fw.Variable], part: Part, step: Pushdown) -> Variables:
     """A scan over time on inputs that are cut already. In `step`, of the inner graph, a shape is that of all rows."""
     lazy, piece = split.inner, PieceByNumbers()
     given = [step.take_as_cut(each, piece.n_units) if each in lazy else each for each in split.inner_inputs]
@@ -320,7 +320,7 @@ def _scan_on_rows(node: fw.Apply, split: ScanSplit, inputs: list[Any], part: Par
     return scan(*inputs, part.numbers, part.length, return_list=True)
 
 
-def _addends(node: fw.Apply, split: ScanSplit, step: Pushdown, piece: PieceByNumbers) -> Sequence[Any]:
+def _addends(node: fw.Apply, split: ScanSplit, step: Pushdown, piece: PieceByNumbers) -> Variables:
     """What the piece's rows add to the node's outputs."""
     if node in split.inner.splits:
         return step.outputs(node, piece)

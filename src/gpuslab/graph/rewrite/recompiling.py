@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 import gc
-from typing import Any, Callable, Mapping, Sequence
+from typing import Callable, Mapping, Sequence
 
 from gpuslab.errors import ArgumentError
 from gpuslab.framework import fw
@@ -20,7 +20,7 @@ from gpuslab.graph.traversal import rebuilt
 _OF_THE_RESULT = ("unpack_single", "return_none", "output_keys")
 
 
-def functions_on(container: Any) -> list[Any]:
+def functions_on(container: fw.Container) -> list[fw.Function]:
     """All compiled functions that use this container. The frameworks keep no list of them."""
     gc.unfreeze()
     gc.collect()
@@ -28,7 +28,7 @@ def functions_on(container: Any) -> list[Any]:
     return [each for each in functions if any(cell.storage is container.storage for cell in each.input_storage)]
 
 
-def compile_in_place(functions: Sequence[Any]) -> None:
+def compile_in_place(functions: Sequence[fw.Function]) -> None:
     """Compile these functions anew in place: all of them, or none."""
     for old, new in zip(functions, [_compiled_anew(each, {}, keeps_state=True) for each in functions]):
         for name in _OF_THE_RESULT:
@@ -40,8 +40,11 @@ def compile_in_place(functions: Sequence[Any]) -> None:
 
 
 def _compiled_anew(
-    function: Any, swap: Mapping[Any, fw.Variable], delete_updates: bool = False, keeps_state: bool = False
-) -> Any:
+    function: fw.Function,
+    swap: Mapping[fw.Variable, fw.Variable],
+    delete_updates: bool = False,
+    keeps_state: bool = False,
+) -> fw.Function:
     """`swap` has the variables to use in place of some containers. `keeps_state` shares the inputs that it updates."""
     if (source := fw.source_graph(function.maker)) is None:
         raise ArgumentError(
@@ -78,16 +81,16 @@ def _compiled_anew(
     return compiled
 
 
-def _swapping_datasets(ordinary_copy: Callable[..., Any]) -> Callable[..., Any]:
+def _swapping_datasets(ordinary_copy: Callable[..., fw.Function]) -> Callable[..., fw.Function]:
     @functools.wraps(ordinary_copy)
     def copy(
-        function: Any,
+        function: fw.Function,
         share_memory: bool = False,
-        swap: Mapping[Any, Any] | None = None,
+        swap: Mapping[fw.Variable, fw.Variable] | None = None,
         delete_updates: bool = False,
         name: str | None = None,
         profile: object = None,
-    ) -> Any:
+    ) -> fw.Function:
         variables, pairs = [spec.variable for spec in function.maker.inputs], swap or {}
         swaps_a_dataset = any(map(dataset_of, [*pairs, *pairs.values()]))
         # Theano's own copy may also run the Ops that work in place too early.

@@ -23,7 +23,7 @@ from gpuslab.graph.rewrite.transposed import TransposedDataset
 from gpuslab.sources.formats.ndarray import aliases_under
 from gpuslab.sources.view import View
 
-stay_resident: weakref.WeakSet[Any] = weakref.WeakSet()  # containers, which a `set_value` doesn't page again
+stay_resident: weakref.WeakSet[fw.Container] = weakref.WeakSet()  # containers, which a `set_value` doesn't page again
 
 
 class NeededWhole(Exception):
@@ -33,7 +33,7 @@ class NeededWhole(Exception):
         self.dataset = dataset
 
 
-def may_become_resident(container: Any) -> bool:
+def may_become_resident(container: fw.Container) -> bool:
     """Whether gpuslab.auto took its data, and that fits where an ordinary variable has it."""
     view = container.dataset.view
     if not container.dataset.shared_options.is_automatic:
@@ -60,7 +60,7 @@ def require_paging_suffices(lazy: LazyVariables, whole: Sequence[Dataset], movab
             raise NeededWhole(dataset.root)
 
 
-def make_resident(container: Any) -> None:
+def make_resident(container: fw.Container) -> None:
     dataset = container.dataset
     view = dataset.view
     array = _own_array(view, isinstance(container.type, fw.TensorType))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from functools import partial
-from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, Iterator, List, NamedTuple, Sequence
 
 from gpuslab.framework import fw
 from gpuslab.graph.row_steps import Matches, Step, row_numbers
@@ -39,12 +39,15 @@ class Part(NamedTuple):
         return fw.T.switch(is_first, addend, fw.T.constant(0, dtype=addend.dtype))
 
 
+Build = Callable[[List[fw.Variable], Part], Variables]  # a piece's outputs, from its cut inputs
+
+
 class Split(NamedTuple):
     """One way to split a node."""
 
     inputs: Sequence[int | None]  # the axis along which each is cut; None, or no entry, for one that is used whole
     outputs: Sequence[int | str]  # the axis that those rows are on, or the kind of `Total` that joins the pieces
-    build: Callable[[list[Any], Part], Sequence[Any]] | None = None  # where the same Op on the cut inputs won't do
+    build: Build | None = None  # where the same Op on the cut inputs won't do
     stated: Sequence[int] = ()  # inputs that state the axis's length, and are given the piece's
     counter: int | None = None  # the input that numbers the rows, as in `p[arange(n), y]`
     scatters: bool = False  # its second input is used whole, and has values for some of the rows only
@@ -59,10 +62,10 @@ class OnePassReduction(fw.Op):
     def make_node(self, values: fw.Variable) -> fw.Apply:
         return fw.Apply(self, [values], [values.sum(self.axis, dtype="float64").type()])
 
-    def perform(self, *arguments: Any) -> None:
+    def perform(self, *arguments: object) -> None:
         raise NotImplementedError
 
-    def infer_shape(self, node: fw.Apply, shapes: Sequence[Any]) -> list[Any]:
+    def infer_shape(self, node: fw.Apply, shapes: Sequence[Variables]) -> list[Variables]:
         return [[length for axis, length in enumerate(shapes[0]) if axis not in self.axis]]
 
 
@@ -99,7 +102,9 @@ def reduced_axes(node: fw.Apply) -> list[int]:
     return list(range(ndim)) if axes is None else sorted(a % ndim for a in ([axes] if isinstance(axes, int) else axes))
 
 
-def _along(node: fw.Apply, axes: Iterable[int], places: Sequence[int] = (0,), build: Any = None) -> list[Split]:
+def _along(
+    node: fw.Apply, axes: Iterable[int], places: Sequence[int] = (0,), build: Build | None = None
+) -> list[Split]:
     """These axes are the same in all outputs and in the inputs at these places."""
     inputs = range(len(node.inputs))
     return [Split([a if k in places else None for k in inputs], [a] * len(node.outputs), build) for a in axes]
@@ -151,20 +156,20 @@ def _reduction(node: fw.Apply) -> Iterator[Split]:
             yield Split([axis], [kind])
 
 
-def _deviations(reduced: list[int], inputs: list[Any], part: Part) -> list[Any]:
+def _deviations(reduced: list[int], inputs: list[fw.Variable], part: Part) -> list[fw.Variable]:
     values = inputs[0].astype("float64")
     mean, count = values.mean(reduced, keepdims=True), math.prod(values.shape[axis] for axis in reduced)
     return [(fw.T.sqr(values - mean).sum(reduced), mean.sum(reduced), count)]
 
 
-def _log_sum_exp(reduced: list[int], inputs: list[Any], part: Part) -> list[Any]:
+def _log_sum_exp(reduced: list[int], inputs: list[fw.Variable], part: Part) -> list[fw.Variable]:
     values = inputs[0].astype("float64")
     largest = values.max(reduced, keepdims=True)
     logarithm = fw.T.log(fw.T.exp(values - largest).sum(reduced, keepdims=True)) + largest
     return [fw.T.switch(fw.T.isinf(largest), largest, logarithm).sum(reduced)]
 
 
-def _argmax(node: fw.Apply, reduced: list[int], axis: int, inputs: list[Any], part: Part) -> list[Any]:
+def _argmax(node: fw.Apply, reduced: list[int], axis: int, inputs: list[fw.Variable], part: Part) -> list[fw.Variable]:
     """A position counts through all the reduced axes, in the whole array."""
     largest, position = fw.T.max_and_argmax(inputs[0], reduced)
     row_size = math.prod(inputs[0].shape[later] for later in reduced if later > axis)
@@ -226,7 +231,7 @@ def _scattering(node: fw.Apply) -> Iterator[Split]:
             yield Split([axis], [axis], partial(_scattered_by_slice, node, axis), scatters=True)
 
 
-def _scattered_by_slice(node: fw.Apply, axis: int, inputs: list[Any], part: Part) -> Variables:
+def _scattered_by_slice(node: fw.Apply, axis: int, inputs: list[fw.Variable], part: Part) -> Variables:
     array, entries = inputs[0], list(fw.get_idx_list(inputs[1:], node.op.idx_list))
     step = Step.of(entries[axis])
     values = fw.T.shape_padleft(inputs[1], array[tuple(entries)].ndim - inputs[1].ndim)
@@ -240,7 +245,7 @@ def _scattered_by_slice(node: fw.Apply, axis: int, inputs: list[Any], part: Part
     return [written if region is array else fw.T.set_subtensor(region, written)]
 
 
-def _scattered_by_numbers(node: fw.Apply, inputs: list[Any], part: Part) -> Variables:
+def _scattered_by_numbers(node: fw.Apply, inputs: list[fw.Variable], part: Part) -> Variables:
     array, values, index = inputs[:3]
     return [_scattered(node, array, fw.T.shape_padleft(values, array.ndim - values.ndim), Step.of(index), part)]
 
@@ -306,7 +311,7 @@ def _counts_along(index: fw.Variable) -> int | None:
     return 0 if is_arange and (fw.constant_of(node.inputs[0]), fw.constant_of(node.inputs[2])) == (0, 1) else None
 
 
-def _counting_anew(node: fw.Apply, split: Split, inputs: list[Any], part: Part) -> Variables:
+def _counting_anew(node: fw.Apply, split: Split, inputs: list[fw.Variable], part: Part) -> Variables:
     """Theano's stable cross-entropy is found only where the count is the labels' own length."""
     assert split.counter is not None
     old = node.inputs[split.counter]
@@ -318,7 +323,7 @@ def _counting_anew(node: fw.Apply, split: Split, inputs: list[Any], part: Part) 
     return fw.on_fewer_rows(node, inputs)
 
 
-def _adding_to_the_first(node: fw.Apply, inputs: list[Any], part: Part) -> Variables:
+def _adding_to_the_first(node: fw.Apply, inputs: list[fw.Variable], part: Part) -> Variables:
     return fw.on_fewer_rows(node, [part.once(inputs[0]), *inputs[1:]])
 
 
@@ -332,7 +337,7 @@ def _pooling(*places: int) -> Callable[[fw.Apply], list[Split]]:
 
 
 def _convolution(inputs: list[int | None], output: int | str) -> Callable[[fw.Apply], list[Split]]:
-    def build(node: fw.Apply, pieces: list[Any], part: Part) -> Variables:
+    def build(node: fw.Apply, pieces: list[fw.Variable], part: Part) -> Variables:
         op = copy.copy(node.op)
         op.imshp = (None, *op.imshp[1:])  # the number of images that the user has declared
         return fw.Apply(op, pieces, [node.outputs[0].type()]).outputs
@@ -341,7 +346,7 @@ def _convolution(inputs: list[int | None], output: int | str) -> Callable[[fw.Ap
 
 
 def _old_convolution(node: fw.Apply) -> list[Split]:
-    def build(pieces: list[Any], part: Part) -> Variables:
+    def build(pieces: list[fw.Variable], part: Part) -> Variables:
         op = node.op
         any_batch = type(op)(op.imshp, op.kshp, op.nkern, None, op.dx, op.dy, op.out_mode)
         return [any_batch(*pieces)]

@@ -14,6 +14,7 @@ from gpuslab.framework import fw
 from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.ops.reshapes import resolved
 from gpuslab.graph.row_steps import SliceMask, chosen_rows
+from gpuslab.graph.traversal import Cell
 from gpuslab.pickles import stable_name
 from gpuslab.sources.derived.folded import Folded
 from gpuslab.sources.view import Derived, View
@@ -95,11 +96,11 @@ class SetReshape(fw.Op):
     def make_node(self, *inputs: fw.Variable) -> fw.Apply:
         return fw.Apply(self, list(map(fw.T.as_tensor_variable, inputs)), [fw.T.lscalar()])
 
-    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
+    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
         dataset = cast(TransposedDataset, self.handle.dataset)
         rows = chosen_rows(dataset.parent.view.shape[0], self.forms, inputs[2:])
         dataset.fold(cast(range, rows), inputs[1].tolist())
         outputs[0][0] = np.zeros((), np.int64)
 
-    def do_constant_folding(self, *place: Any) -> bool:
+    def do_constant_folding(self, *place: object) -> bool:
         return False

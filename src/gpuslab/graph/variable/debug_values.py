@@ -43,7 +43,9 @@ def first_rows(dataset: Dataset) -> np.ndarray:
     return read_rows(view, range(n_rows))
 
 
-def with_true_test_values(build: Callable[[], fw.Variable], variable: Any, indices: Sequence[Any]) -> fw.Variable:
+def with_true_test_values(
+    build: Callable[[], fw.Variable], variable: fw.Variable, indices: Sequence[Any]
+) -> fw.Variable:
     """The result of `build`, which indexes `variable`, with the test value of the dataset and not of its first rows."""
     if not fw.computes_test_values():
         return build()

@@ -43,7 +43,7 @@ def dataset_variable(
     return page(variable, Dataset(view, MemoryLimit(limit), shared_options))
 
 
-def page(variable: Any, dataset: Dataset) -> SharedDataset:
+def page(variable: fw.Variable, dataset: Dataset) -> SharedDataset:
     """Makes an ordinary shared variable this dataset's, in place."""
     hold_dataset(variable.container, dataset)
     if not isinstance(variable, SharedDataset):

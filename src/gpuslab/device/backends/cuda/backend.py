@@ -10,7 +10,7 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 import theano
-from pygpu.gpuarray import GpuArray, GpuArrayException
+from pygpu.gpuarray import GpuArray, GpuArrayException, GpuContext
 
 from gpuslab.common import settings
 from gpuslab.common.sizes import MiB
@@ -46,7 +46,7 @@ class CudaBackend(GpuArrayBackend):
     overlaps = True
     pinner: Pinner
 
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: GpuContext) -> None:
         super().__init__(context)
         self.bus_id, self.context = context.unique_id, context
         self._driver = driver = Driver(context)

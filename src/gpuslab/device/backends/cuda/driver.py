@@ -9,7 +9,7 @@ from typing import Any, Iterator
 
 import numpy as np
 import pygpu
-from pygpu.gpuarray import GpuArray, GpuArrayException
+from pygpu.gpuarray import GpuArray, GpuArrayException, GpuContext
 
 NON_BLOCKING = 1  # a stream that doesn't wait for the default one
 NO_TIMING = 2  # an event that costs less
@@ -55,7 +55,7 @@ class Driver:
         quick: The same, for those that only queue work. Getting the GIL back from a worker would take far longer.
     """
 
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: GpuContext) -> None:
         self.context = context
         self.blocking, self.quick = ctypes.CDLL("libcuda.so"), ctypes.PyDLL("libcuda.so")
         for name, types in _ARGUMENTS.items():
@@ -72,12 +72,12 @@ class Driver:
         """The address of one of libgpuarray's functions for CUDA."""
         return self._gpuarray.gpuarray_get_extension(name.encode())
 
-    def attempt(self, name: str, *arguments: Any) -> int:
+    def attempt(self, name: str, *arguments: object) -> int:
         """The status of a call."""
         with self.context:
             return getattr(self.blocking, name)(*arguments)
 
-    def call(self, name: str, *arguments: Any) -> None:
+    def call(self, name: str, *arguments: object) -> None:
         if status := self.attempt(name, *arguments):
             raise self.error(name, status)
 
@@ -89,7 +89,7 @@ class Driver:
             f"{name.split('_')[0]}: {(symbol.value or b'').decode()}: {(words.value or b'').decode()}"
         )
 
-    def create(self, name: str, *arguments: Any) -> int:
+    def create(self, name: str, *arguments: object) -> int:
         """The handle or address that a function puts in its first argument."""
         handle = c_void_p()
         self.call(name, ctypes.byref(handle), *arguments)

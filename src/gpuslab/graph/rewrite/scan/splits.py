@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Callable, Iterator, NamedTuple, Sequence
 
 from gpuslab.framework import fw
 from gpuslab.graph.rewrite.rowwise import Split
@@ -30,7 +30,9 @@ class ScanSplit(NamedTuple):
     scatters: bool = False
 
 
-def scan_splits(node: fw.Apply, lazy: LazyVariables, analyse: Callable[..., LazyVariables]) -> Iterator[Any]:
+def scan_splits(
+    node: fw.Apply, lazy: LazyVariables, analyse: Callable[..., LazyVariables]
+) -> Iterator[Split | ScanSplit]:
     op = node.op
     if not fw.runs_a_fixed_course(op) or datasets_under(list(fw.inner_outputs(op))):
         return
@@ -85,7 +87,9 @@ def _over_time(node: fw.Apply, lazy: LazyVariables, analyse: Callable[..., LazyV
     return ScanSplit(axes, [ways[k] for k in range(len(node.outputs))], inner, inputs, outputs, sums)
 
 
-def _sizes_in_a_step(node: fw.Apply, lazy: LazyVariables, source: dict[Any, int], lead: dict[int, int]) -> StaticShapes:
+def _sizes_in_a_step(
+    node: fw.Apply, lazy: LazyVariables, source: dict[fw.Variable, int], lead: dict[int, int]
+) -> StaticShapes:
     shapes = {x: lazy.known.shape(node.inputs[place]) for x, place in source.items() if getattr(x, "ndim", 0)}
     return StaticShapes({x: shape[lead[source[x]] :] for x, shape in shapes.items() if shape})
 
@@ -103,7 +107,7 @@ def _changes_rows(output: fw.Variable, inner: LazyVariables, sizes: StaticShapes
     return None in lengths or len(lengths) > 1
 
 
-def _sums_in(inner: LazyVariables, inputs: list[Any], outputs: list[Any]) -> set[fw.Variable] | None:
+def _sums_in(inner: LazyVariables, inputs: list[fw.Variable], outputs: list[fw.Variable]) -> set[fw.Variable] | None:
     """None if the step needs anything of all the rows, other than to add it up.
 
     In a gradient's scan each piece gives its part of a weight's gradient. Any other addend counts in the first piece.
