@@ -285,9 +285,10 @@ def test_a_truncation_during_an_epoch_is_an_error_and_no_crash(tmp_path):
         for attempt in range(8):
             np.save(sys.argv[1], np.ones((128, 128, 128), "f4"))
             windows = gpuslab.windows(sys.argv[1], (64, 64, 64))
-            threading.Timer(0.02, os.truncate, (sys.argv[1], 0)).start()
             try:
-                for x, in gpuslab.batches(windows, batch_size=8):
+                for number, (x,) in enumerate(gpuslab.batches(windows, batch_size=8)):
+                    if number == attempt:
+                        threading.Thread(target=os.truncate, args=(sys.argv[1], 0)).start()
                     assert x[:, -1, -1, -1].all()
             except gpuslab.GpuslabError as error:
                 print("truncated" in str(error))

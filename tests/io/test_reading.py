@@ -3,7 +3,6 @@
 import signal
 import subprocess
 import textwrap
-import time
 
 import numpy as np
 import pytest
@@ -69,15 +68,20 @@ def test_a_readers_error_reaches_the_caller_and_the_array_stays_usable(tmp_path,
 def test_a_late_exit_handler_gets_the_rows_that_were_still_queued():
     program = """
         import atexit
-        atexit.register(lambda: print([int(batch[0, 0]) for batch, _ in loop]))
-        import time, numpy, gpuslab
+        atexit.register(lambda: (is_late.set(), print([int(batch[0, 0]) for batch, _ in loop])))
+        import threading, numpy, gpuslab
+        from gpuslab.common import cancellation
+        is_late = threading.Event()
 
         class Slow:
             shape, dtype = (8, 2**20), numpy.dtype("f4")
 
             def __getitem__(self, index):
-                time.sleep(0.1)
-                return numpy.broadcast_to(numpy.arange(8, dtype="f4")[:, None], self.shape)[index]
+                values = numpy.broadcast_to(numpy.arange(8, dtype="f4")[:, None], self.shape)[index]
+                if values.any() and threading.current_thread() is not threading.main_thread():
+                    while not (cancellation.job.is_cancelled() or is_late.wait(0.01)):  # so the others stay queued
+                        pass
+                return values
 
         gpuslab.configure(threads=1)
         loop = iter(gpuslab.batches(Slow(), Slow(), batch_size=1, shuffle=False))
@@ -93,6 +97,8 @@ STUCK_STORAGE = """
         shape, dtype = (64, 2**16), numpy.dtype("f8")
 
         def __getitem__(self, index):
+            if threading.current_thread() is threading.main_thread():
+                return numpy.broadcast_to(0.0, self.shape)[index]
             os.write(1, b"stuck\\n")
             threading.Event().wait()
 
@@ -108,7 +114,6 @@ def test_ctrl_c_ends_a_program_whose_storage_hangs():
     with subprocess.Popen(python_command(STUCK_STORAGE), **options) as child:
         try:
             assert child.stdout.readline() == b"stuck\n"
-            time.sleep(0.1)
             child.send_signal(signal.SIGINT)
             assert b"KeyboardInterrupt" in child.communicate(timeout=60)[1]
         finally:
@@ -136,13 +141,14 @@ def test_a_forked_child_reads_on(tmp_path, wide):
 
 def test_a_fork_waits_for_a_thread_that_is_inside_hdf5(tmp_path, wide):
     program = """
-        import os, signal, sys, threading, time, gpuslab, h5py
-        array, is_inside = gpuslab.open(sys.argv[1]), threading.Event()
+        import os, signal, sys, threading, gpuslab, h5py
+        array, is_inside, is_forking = gpuslab.open(sys.argv[1]), threading.Event(), threading.Event()
+        os.register_at_fork(before=is_forking.set)  # the latest runs first
 
         def stay_inside():
             with h5py._objects.phil:
                 is_inside.set()
-                time.sleep(0.3)
+                is_forking.wait()
 
         threading.Thread(target=stay_inside).start()
         is_inside.wait()

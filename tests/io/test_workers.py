@@ -8,7 +8,7 @@ import pytest
 
 import gpuslab
 from gpuslab import runtime
-from gpuslab.common import cancellation
+from gpuslab.common import cancellation, settings
 from gpuslab.io import workers
 from gpuslab.io.buffer_pool import BufferPool
 from gpuslab.io.workers import Task
@@ -81,22 +81,23 @@ def test_as_many_jobs_run_at_once_as_there_are_threads(remote):
 
 
 def test_few_remote_jobs_compute_at_once():
-    running, counts = [], []
+    running, counts, together = [], [], threading.Barrier(settings.threads(), timeout=SECONDS)
 
     def compute():
         running.append(None)
         counts.append(len(running))
-        threading.Event().wait(0.002)
+        together.wait()
         running.pop()
 
-    Task([compute] * 200, remote=True).wait()
-    assert 1 < max(counts) <= 16
+    Task([compute] * 50 * together.parties, remote=True).wait()
+    assert max(counts) == together.parties <= 16
 
 
 def test_remote_work_leaves_the_local_threads_as_they_are():
     together, seen = threading.Barrier(64, timeout=SECONDS), set()
     Task([lambda: as_for_a_server(together.wait)] * 64, remote=True).wait()
-    Task([lambda: (threading.Event().wait(0.002), seen.add(threading.get_ident()))] * 200).wait()
+    local = threading.Barrier(settings.threads(), timeout=SECONDS)
+    Task([lambda: (local.wait(), seen.add(threading.get_ident()))] * 50 * local.parties).wait()
     assert len(seen) <= 16
 
 
@@ -147,23 +148,26 @@ def test_a_buffers_lengths_may_be_numpys_integers():
 
 def test_an_interrupt_at_any_call_inside_a_wait_leaves_the_workers_usable():
     program = """
-        import faulthandler, itertools, sys, time
+        import faulthandler, itertools, sys, threading
         from gpuslab.io.workers import Task
 
         faulthandler.dump_traceback_later(60, exit=True)
         for place in range(24):
-            events, task = itertools.count(), Task([lambda: time.sleep(0.02)])
+            events, may_end = itertools.count(), threading.Event()
+            task = Task([may_end.wait])
 
             def interrupt(frame, event, argument):
                 if next(events) == place:
                     raise KeyboardInterrupt
+                if event == "c_call" and argument.__name__ == "acquire":  # the wait begins
+                    may_end.set()
 
             try:
                 sys.setprofile(interrupt)
                 task.wait()
                 sys.setprofile(None)
             except KeyboardInterrupt:
-                pass
+                may_end.set()
             task.wait()
             Task([int]).wait()
         print("usable")

@@ -107,7 +107,7 @@ def is_foreign(source: object) -> bool:
     return isinstance(source, ForeignSource) or (hasattr(source, "inner") and is_foreign(source.inner))
 
 
-def one_at_a_time(source: object, index: tuple[int, ...]) -> contextlib.AbstractContextManager[Any]:
+def one_at_a_time(source: object, index: tuple[int, ...]) -> contextlib.AbstractContextManager[object]:
     """A lock for work on a part of a source whose result other threads can use, so that they don't repeat it."""
     return owned(_Decoding).turn(source, index)
 

@@ -7,7 +7,7 @@ kind of sample whose samples have one shape is such a source, a subclass of `Den
 from __future__ import annotations
 
 from gpuslab.columns.dense import DenseColumn
-from gpuslab.columns.nested import FoldedColumn, JoinedColumn, ShardedColumn
+from gpuslab.columns.nested import FoldedColumn, JoinedColumn
 from gpuslab.columns.sparse.column import SparseColumn
 from gpuslab.columns.windows.column import WindowColumn
 from gpuslab.pickles import stable_name
@@ -25,9 +25,7 @@ def column_of(view: View) -> DenseColumn:
     source = view.source
     if is_sparse(source):
         return SparseColumn(view)
-    if isinstance(source, Composite):
-        return ShardedColumn(view, column_of)
-    if isinstance(source, Joined):
+    if isinstance(source, (Composite, Joined)):
         return JoinedColumn(view, column_of)
     if isinstance(source, Folded):
         return FoldedColumn(view, column_of)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from functools import partial
+from functools import partial, reduce
 from typing import Callable, Iterable, Iterator, cast
 
 import numpy as np
@@ -17,6 +17,7 @@ from gpuslab.common.rows import (
     Rows,
     as_slice,
     as_vector,
+    groups,
     pick,
     runs_of,
     simplified,
@@ -57,44 +58,52 @@ class NestedColumn(DenseColumn):
         raise NotImplementedError
 
 
-class ShardedColumn(NestedColumn):
-    """Rows of several files. A job opens its own file, which is read through the view's slices and casts."""
+class JoinedColumn(NestedColumn):
+    """Rows of several files, or of views that stand end to end. A job reads some bands of one of these parts."""
 
     def _jobs(self, stored_rows: Rows, out: np.ndarray, keep_chunks: bool) -> Iterator[Job]:
-        view, source = self.view, cast(Composite, self.view.source)
+        def read(open_part: Callable[[], View], rows: Rows, positions: Rows) -> None:
+            with naming_failures(self.view, pick(stored_rows, positions)):
+                part = open_part()
+            fill_at(out, positions, partial(self.column_of(part).read_now, rows, keep_chunks=keep_chunks))
 
-        def read(open_shard: Callable[[], Source], rows: Rows, positions: Rows) -> None:
-            with naming_failures(view, pick(stored_rows, positions)):
-                shard = open_shard()
-            there = dataclasses.replace(view, source=shard, axes=(range(shard.shape[0]), *view.axes[1:]))
-            fill_at(out, positions, partial(self.column_of(there).read_now, rows, keep_chunks=keep_chunks))
+        for open_part, rows, positions, jobs in self._parts(stored_rows):
+            for chosen in jobs:
+                yield partial(read, open_part, pick(rows, chosen), simplified(pick(positions, chosen)))
 
-        band = source.chunks[0] if source.chunks else 1
-        step = band * max(1, ROW_JOB_BYTES // (band * math.prod(source.shape[1:]) * source.dtype.itemsize))
-        for open_shard, rows, positions in source.split_by_shard(stored_rows):
-            for _, some, _ in split_by_block(rows, step):
-                chosen = range(len(rows))[some] if isinstance(some, slice) else some
-                yield partial(read, open_shard, pick(rows, chosen), simplified(pick(positions, chosen)))
+    def _parts(self, stored_rows: Rows) -> Iterator[tuple[Callable[[], View], Rows, Rows, Iterator[Rows]]]:
+        """For each part: a call that opens it, its own rows, their positions in `stored_rows`, and `_by_bands`."""
+        source = self.view.source
+        if isinstance(source, Joined):
+            for number, rows, positions in split_at_edges(stored_rows, source.edges):
+                part = source.views[number]
+                jobs = _by_bands(part.source, pick(part.axes[0], rows), part.is_remote)
+                yield partial(self._view_of_part, part), rows, positions, jobs
+        else:
+            for open_shard, rows, positions in cast(Composite, source).split_by_shard(stored_rows):
+                jobs = _by_bands(source, rows, self.view.is_remote)
+                yield partial(self._view_of_shard, open_shard), rows, positions, jobs
+
+    def _view_of_part(self, part: View) -> View:
+        """A joined view, with this one's slices and casts after its own."""
+        return reduce(View.astype, self.view.casts, part.sliced([slice(None), *map(as_slice, self.view.axes[1:])]))
+
+    def _view_of_shard(self, open_shard: Callable[[], Source]) -> View:
+        """All rows of a file, with this view's slices and casts."""
+        shard = open_shard()
+        return dataclasses.replace(self.view, source=shard, axes=(range(shard.shape[0]), *self.view.axes[1:]))
 
 
-class JoinedColumn(NestedColumn):
-    """Rows of open views that stand end to end. A run is read by each view's own jobs, which know its chunks."""
-
-    def uncast_jobs(self, stored_rows: Rows, out: np.ndarray, keep_chunks: bool) -> Iterator[Job]:
-        def read(number: int, rows: Rows, positions: Rows) -> None:
-            out[positions] = self._part(number).read_now(rows)
-
-        for number, rows, positions in split_at_edges(stored_rows, cast(Joined, self.view.source).edges):
-            if isinstance(positions, range):
-                yield from self._part(number).read_jobs(rows, out[as_slice(positions)], keep_chunks)
-            else:
-                yield partial(read, number, rows, positions)
-
-    def _part(self, number: int) -> DenseColumn:
-        part = cast(Joined, self.view.source).views[number]
-        if not self.view.has_whole_rows:
-            part = part.sliced([slice(None), *map(as_slice, self.view.axes[1:])])
-        return self.column_of(part)
+def _by_bands(source: Source, rows: Rows, is_remote: bool) -> Iterator[Rows]:
+    """The positions in `rows` for each job. A job has whole bands, of about `ROW_JOB_BYTES` together."""
+    band = source.chunks[0] if source.chunks else 1
+    per_job = max(1, ROW_JOB_BYTES // (band * math.prod(source.shape[1:]) * source.dtype.itemsize))
+    if isinstance(rows, range) or is_remote:  # on a server, bands that lie apart are waited for side by side
+        for _, some, _ in split_by_block(rows, band * per_job):
+            yield range(len(rows))[some] if isinstance(some, slice) else some
+    else:
+        _, numbers = np.unique(rows // band, return_inverse=True)
+        yield from (positions for _, positions in groups(numbers // per_job))
 
 
 class FoldedColumn(NestedColumn):

@@ -22,7 +22,6 @@ from gpuslab.common.rows import (
     Rows,
     as_slice,
     as_vector,
-    begins_read,
     groups,
     is_run,
     pick,
@@ -31,10 +30,10 @@ from gpuslab.common.rows import (
 )
 from gpuslab.common.sizes import KiB, MiB
 from gpuslab.errors import AbsentDataError, GpuslabError, UnreadableError
-from gpuslab.sources.formats.flat import RowMajorFile
+from gpuslab.sources.formats.flat import FlatRows, RowMajorFile
 from gpuslab.sources.formats.sliceable import SliceableSource
 from gpuslab.sources.protocol import ChunkSource, RowSource
-from gpuslab.sources.regions import TILE_BYTES, StorageLayout
+from gpuslab.sources.regions import ROWS_ON_A_SERVER, TILE_BYTES, StorageLayout
 from gpuslab.sources.view import View
 from gpuslab.sources.wrappers.axes import is_rows_permuted
 from gpuslab.sources.wrappers.fields import FieldSource
@@ -45,7 +44,6 @@ _CHUNK_JOB_BYTES = (512 * KiB, 4 * MiB)
 _SMALL_ROW_BYTES = KiB
 _ROWS_WORTH_A_JOB = 64
 _LARGEST_WHOLE_ROW_BYTES = 8 * KiB  # of one that is read whole for a part of it
-_REMOTE_GAP_BYTES = 32 * KiB  # cheaper to fetch than another request is to make
 
 
 def read_jobs(view: View, stored_rows: Rows, out: np.ndarray, keep_chunks: bool) -> Iterator[Job]:
@@ -53,6 +51,9 @@ def read_jobs(view: View, stored_rows: Rows, out: np.ndarray, keep_chunks: bool)
     if _is_read_in_parts(view) and (layout := cast(RowSource, view.source).layout()):
         return _part_jobs(view, layout, stored_rows, out)
     if view.source.chunks is None:
+        is_scattered_on_a_server = getattr(view.source, "is_remote", False) and not is_run(stored_rows)
+        if is_scattered_on_a_server and (layout := cast(RowSource, view.source).layout()):
+            return _part_jobs(view, layout._replace(costs=ROWS_ON_A_SERVER), stored_rows, out)
         return _row_jobs(view, stored_rows, out)
     chunks.require_chunk_fits(cast(ChunkSource, view.source))
     return _chunk_jobs(view, stored_rows, out, keep_chunks)
@@ -109,7 +110,7 @@ def scatter_jobs(view: View, rows: np.ndarray, outs: Sequence[np.ndarray]) -> It
 
 def _scatter(view: View, stored_rows: np.ndarray, addresses: np.ndarray, kept_alive: object) -> None:
     with naming_failures(view, stored_rows):
-        cast(Any, view.source).scatter(stored_rows, addresses)
+        cast(FlatRows, view.source).scatter(stored_rows, addresses)
     counters.count_read(len(stored_rows) * view.row_bytes)
 
 
@@ -169,9 +170,6 @@ def _read_tile(view: View, tile: list[Rows], out: np.ndarray, place: tuple[Any, 
 def _row_jobs(view: View, stored_rows: Rows, out: np.ndarray) -> Iterator[Job]:
     stored_row_bytes = math.prod(view.source.shape[1:]) * view.source.dtype.itemsize
     step = max(1, ROW_JOB_BYTES // stored_row_bytes)
-    if not is_run(stored_rows) and getattr(view.source, "is_remote", False):
-        yield from _remote_jobs(view, as_vector(stored_rows), out, stored_row_bytes)
-        return
     is_many = not is_run(stored_rows) and stored_row_bytes < _SMALL_ROW_BYTES < len(stored_rows)
     if is_many and isinstance(view.source, RowMajorFile):  # which reads rows that lie far apart in one call
         is_many = len(stored_rows) * step >= _ROWS_WORTH_A_JOB * np.ptp(as_vector(stored_rows))
@@ -185,30 +183,6 @@ def _row_jobs(view: View, stored_rows: Rows, out: np.ndarray) -> Iterator[Job]:
         yield partial(_read_from_rows, view, stored_rows[part], out[part])
 
 
-def _remote_jobs(view: View, rows: np.ndarray, out: np.ndarray, row_bytes: int) -> Iterator[Job]:
-    """A job for each request, so that all wait side by side. Rows that lie close together share one."""
-    order = sorting_order(rows)
-    ordered = rows[order]
-    begins = begins_read(ordered, ordered + 1, _REMOTE_GAP_BYTES // row_bytes)
-    begins[1:] |= np.diff(ordered * row_bytes // ROW_JOB_BYTES) > 0
-    for positions in np.split(order, np.flatnonzero(begins)[1:]):
-        yield partial(_read_span, view, rows[positions], out, positions)
-
-
-def _read_span(view: View, stored_rows: np.ndarray, out: np.ndarray, positions: np.ndarray) -> None:
-    span, source = range(stored_rows[0], stored_rows[-1] + 1), cast(RowSource, view.source)
-    block = np.empty((len(span), *source.shape[1:]), source.dtype)
-    with naming_failures(view, stored_rows):
-        source.read_region([span], block)
-    counters.count_read(block.nbytes)
-    out[positions] = converted(view, _columns(view, block)[stored_rows - span.start], stored_rows)
-
-
-def _columns(view: View, block: np.ndarray) -> np.ndarray:
-    index = (slice(None), *map(as_slice, view.axes[1:]))
-    return block[index]
-
-
 def _read_from_rows(view: View, stored_rows: Rows, out: np.ndarray) -> None:
     source = cast(RowSource, view.source)
     block = out if view.is_verbatim else np.empty((len(stored_rows), *source.shape[1:]), source.dtype)
@@ -216,7 +190,8 @@ def _read_from_rows(view: View, stored_rows: Rows, out: np.ndarray) -> None:
         source.read_region([stored_rows if is_run(stored_rows) else as_vector(stored_rows)], block)
     counters.count_read(block.nbytes)
     if block is not out:
-        out[...] = converted(view, _columns(view, block), stored_rows)
+        index = (slice(None), *map(as_slice, view.axes[1:]))
+        out[...] = converted(view, block[index], stored_rows)
 
 
 def _chunk_jobs(view: View, stored_rows: Rows, out: np.ndarray, keep: bool) -> Iterator[Job]:
@@ -233,7 +208,7 @@ def _chunk_jobs(view: View, stored_rows: Rows, out: np.ndarray, keep: bool) -> I
         yield partial(_read_from_chunks, view, stored_rows, some, out, keep)
 
 
-def _read_from_chunks(view: View, stored_rows: Any, parts: Sequence[Any], out: np.ndarray, keep: bool) -> None:
+def _read_from_chunks(view: View, stored_rows: Rows, parts: Sequence[Any], out: np.ndarray, keep: bool) -> None:
     """Fill `out`. Each part is a chunk's index, where its values go in `out`, and where they are in the chunk."""
     source = cast(ChunkSource, view.source)
     all_rows = slice(0, source.chunks[0], 1)

@@ -175,8 +175,7 @@ class _Pool:
 
     def _recruit(self) -> None:
         """Get one more thread working. It recruits the next if jobs remain, so the caller pays for one at most."""
-        if "h5py" in sys.modules:
-            _close_before_h5py()
+        _close_at_exit(self._is_remote, "h5py" in sys.modules)
         if not self._may_begin_job:
             return
         if self._idle:
@@ -187,9 +186,6 @@ class _Pool:
             thread = threading.Thread(target=self._work, name="gpuslab-worker", daemon=True)
             self._threads.add(thread)
             thread.start()
-            if self._is_remote:  # also before the exit handlers of the clients that its job waits for
-                atexit.unregister(_close)
-                atexit.register(_close)
 
     def withdraw(self, task: Task) -> None:
         task._next, task._jobs = None, iter(())
@@ -355,14 +351,14 @@ def join(thread: threading.Thread) -> None:
         thread.join(_SECONDS_TO_FINISH)
 
 
-def _close() -> None:
-    owned(_Workers).close()
-
-
 @functools.lru_cache(maxsize=None)
-def _close_before_h5py() -> None:
-    """h5py's exit handler calls HDF5 without h5py's lock, and can deadlock with a worker that is inside HDF5."""
-    atexit.register(_close)
+def _close_at_exit(has_clients: bool, has_h5py: bool) -> None:
+    """Register the workers' end anew when jobs begin to use a library with an exit handler. The latest runs first.
+
+    h5py's handler calls HDF5 without h5py's lock, and can deadlock with a worker that is inside HDF5. That of the
+    servers' clients closes the connections that a job waits for.
+    """
+    atexit.register(lambda: owned(_Workers).close())
 
 
-atexit.register(lambda: _close())  # stays in this place, whatever `_recruit` does
+_close_at_exit(False, False)

@@ -32,7 +32,7 @@ class AbsentSource:
             "Give the variable its data with set_value(new_path), or put the file back and load the pickle again."
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return self._recipe
 
 

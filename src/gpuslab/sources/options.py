@@ -59,7 +59,7 @@ class Location(NamedTuple):
     def paths(self) -> tuple[str, ...]:
         return (self.path,) if isinstance(self.path, str) else self.path
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         path = public_url(self.path) if isinstance(self.path, str) else tuple(map(public_url, self.path))
         storage_options = public_options(self.options.storage_options or {}) or None
         return Location, (path, dataclasses.replace(self.options, storage_options=storage_options))

@@ -1,13 +1,17 @@
-"""Regions of a stored array: cutting one into tiles that are worth a read each, and copying one from memory."""
+"""Regions of a stored array, and the choice between reading a gap and making a second read.
+
+`Costs` says which gaps are worth reading. By them `StorageLayout.tiles` cuts a region into jobs, and `plan_reads` gives
+the reads of one job.
+"""
 
 from __future__ import annotations
 
 import itertools
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Iterator, NamedTuple, Sequence
 
 import numpy as np
 
-from gpuslab.common.rows import Rows, as_slice, as_vector, runs_of
+from gpuslab.common.rows import Rows, as_slice, as_vector, begins_read, runs_of
 from gpuslab.common.sizes import KiB, MiB
 
 TILE_BYTES = 4 * MiB
@@ -27,6 +31,7 @@ IN_RAM = Costs(0, 0)
 MAPPED = Costs(2 * KiB, 256)
 ON_DISK = Costs(8 * KiB, KiB)
 ON_A_SERVER = Costs(256 * KiB, TILE_BYTES)  # a tile for each request, so that all wait side by side
+ROWS_ON_A_SERVER = Costs(32 * KiB, TILE_BYTES)  # a batch has many rows, and their gaps add up on one network link
 
 
 class StorageLayout(NamedTuple):
@@ -64,8 +69,27 @@ class StorageLayout(NamedTuple):
                 places[axis] = slice(start, stop)
                 yield tuple(places)
 
-    def _added_cost(self, gaps: Any, cost: int) -> Any:
+    def _added_cost(self, gaps: int | np.ndarray, cost: int) -> np.ndarray:
         return cost + np.where(gaps <= self.costs.gap_bytes, np.maximum(gaps, 0), self.costs.skip_bytes)
+
+
+class Reads(NamedTuple):
+    """The ascending reads that cover some stretches."""
+
+    starts: np.ndarray
+    lengths: np.ndarray
+    places: np.ndarray  # where each stretch begins, once the reads stand end to end
+
+
+def plan_reads(starts: np.ndarray, stops: np.ndarray, largest_gap: int) -> Reads:
+    """The reads for these stretches, which may have any order and overlap. Those that lie close share one."""
+    order = np.argsort(starts, kind="stable")
+    ordered, reached = starts[order], np.maximum.accumulate(stops[order])
+    is_first = begins_read(ordered, reached, largest_gap)
+    firsts = ordered[is_first]
+    lengths = reached[np.append(is_first[1:], True)] - firsts
+    shifts = np.cumsum(lengths) - lengths - firsts
+    return Reads(firsts, lengths, starts + shifts[np.searchsorted(firsts, starts, "right") - 1])
 
 
 def on_all_axes(region: Region, shape: Sequence[int]) -> list[Rows]:
@@ -83,7 +107,7 @@ def by_runs(region: Region, out: np.ndarray) -> Iterator[tuple[list[range], np.n
     yield [taken for taken in region if isinstance(taken, range)], out
 
 
-def as_rows(array: np.ndarray, region: Region, out: np.ndarray) -> tuple[np.ndarray, Any, np.ndarray]:
+def as_rows(array: np.ndarray, region: Region, out: np.ndarray) -> tuple[np.ndarray, slice | np.ndarray, np.ndarray]:
     """The region as `array[rows]`, and `out` to match."""
     array = array[tuple(as_slice(taken) if isinstance(taken, range) else slice(None) for taken in region)]
     for axis, taken in enumerate(region):

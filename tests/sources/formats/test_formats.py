@@ -441,7 +441,8 @@ def test_a_memmap_that_is_truncated_while_it_is_read(tmp_path):
         for order in "CF":
             np.save(sys.argv[1], np.ones((4000, 2000), "f4", order))
             array = gpuslab.open(np.load(sys.argv[1], mmap_mode="r"))
-            threading.Timer(0.05, os.truncate, [sys.argv[1], 5000]).start()
+            assert array.min() == 1
+            threading.Thread(target=os.truncate, args=[sys.argv[1], 5000]).start()
             try:
                 while array.min() == 1:
                     pass

@@ -5,22 +5,23 @@ from __future__ import annotations
 import math
 import threading
 from functools import partial
-from typing import Any, Iterable, Iterator, cast
+from typing import Iterable, Iterator, cast
 
 import numpy as np
 
 from gpuslab.columns import chunks
 from gpuslab.columns.column import CompactSize, Job, RowLocality, ShuffleBuffer, array_in
 from gpuslab.columns.dense import DenseColumn
-from gpuslab.columns.nested import ShardedColumn
+from gpuslab.columns.nested import JoinedColumn
 from gpuslab.columns.read_jobs import ROW_JOB_BYTES, fill_at, job_slices, naming_failures
-from gpuslab.columns.sparse.entries import REMOTE_GAP_BYTES, extents, make_dense, read_entries
+from gpuslab.columns.sparse.entries import extents, make_dense, read_entries
 from gpuslab.common import settings
 from gpuslab.common.cached import cached_property
 from gpuslab.common.rows import Rows, as_vector, pick, sorting_order
 from gpuslab.common.sizes import KiB, format_size
 from gpuslab.errors import warn_once
 from gpuslab.sources.formats.sparse import SparseMatrix
+from gpuslab.sources.regions import ON_A_SERVER
 from gpuslab.sources.view import View
 from gpuslab.sources.wrappers.composite import Composite, ShardRead
 
@@ -36,7 +37,7 @@ class SparseColumn(DenseColumn):
 
     def __init__(self, view: View) -> None:
         super().__init__(view)
-        source: Any = view.source
+        source = cast(SparseMatrix, view.source)  # or shards of such, which have `nnz` too
         self._first = cast(SparseMatrix, source.inner if isinstance(source, Composite) else source)
         self.index_dtype = np.dtype("u2" if source.shape[1] <= 2**16 else "u4" if source.shape[1] <= 2**32 else "i8")
         self._entry_bytes = source.dtype.itemsize + self.index_dtype.itemsize
@@ -55,7 +56,7 @@ class SparseColumn(DenseColumn):
 
     def read_jobs(self, rows: Rows, out: np.ndarray, keep_chunks: bool) -> Iterable[Job]:
         if isinstance(self.view.source, Composite):
-            return ShardedColumn(self.view, SparseColumn).read_jobs(rows, out, keep_chunks)
+            return JoinedColumn(self.view, SparseColumn).read_jobs(rows, out, keep_chunks)
         return super().read_jobs(rows, out, keep_chunks)
 
     def _jobs(self, stored_rows: Rows, out: np.ndarray, keep_chunks: bool) -> Iterator[Job]:
@@ -86,7 +87,7 @@ class SparseColumn(DenseColumn):
         most = ROW_JOB_BYTES if self.view.is_remote else self._chunk_bytes
         gaps = np.maximum(np.abs(np.diff(rows, prepend=rows[:1])) - 1, 0) * self._row_bytes
         if self.view.is_remote:
-            gaps[gaps > max(self._chunk_bytes, REMOTE_GAP_BYTES)] = most
+            gaps[gaps > max(self._chunk_bytes, ON_A_SERVER.gap_bytes)] = most
         totals = (np.minimum(gaps, most) + row_bytes).cumsum()
         # A cut inside a run would be inside a chunk, so only long runs get one.
         numbers, longest = np.arange(len(rows)), max(1, int(2 * ROW_JOB_BYTES / row_bytes))
@@ -105,7 +106,7 @@ class SparseColumn(DenseColumn):
 
     def shard_reads(self, rows: np.ndarray) -> Iterator[ShardRead]:
         """The matrices that hold these rows, which are in order, in parts of a job's size."""
-        source: Any = self.view.source
+        source = self.view.source
         whole = (
             source.split_by_shard(rows)
             if isinstance(source, Composite)

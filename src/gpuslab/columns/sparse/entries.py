@@ -11,16 +11,15 @@ from gpuslab.columns.casts import converted
 from gpuslab.columns.dense import DenseColumn
 from gpuslab.columns.read_jobs import rows_in
 from gpuslab.common import counters
-from gpuslab.common.rows import Rows, as_vector, begins_read
+from gpuslab.common.rows import Rows, as_vector
 from gpuslab.common.sizes import MiB
 from gpuslab.sources.formats.sparse import SparseMatrix
-from gpuslab.sources.regions import ON_A_SERVER
+from gpuslab.sources.regions import ON_A_SERVER, plan_reads
 from gpuslab.sources.view import View
 
 _CHECKED_AT_ONCE = 2**20  # entries of indptr
 # From these lengths on, a call for each stretch costs less than a vector of all positions.
 _LONG_IN_RAM, _LONG_IN_A_FILE = 64, 1024
-REMOTE_GAP_BYTES = ON_A_SERVER.gap_bytes  # cheaper to fetch than a row's three requests are to make
 _BYTES_AT_ONCE = MiB  # of dense rows, which stay in the processor's cache between their zeros and their values
 
 
@@ -112,25 +111,27 @@ def read_entries(
 def _stretches(view: View, starts: np.ndarray, stops: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """These stretches of a vector, end to end, perhaps in `out`."""
     is_first = np.append(True, starts[1:] != stops[:-1])
-    starts, stops, done = starts[is_first], stops[np.append(is_first[1:], True)], 0
+    starts, stops = starts[is_first], stops[np.append(is_first[1:], True)]
     total, array = int((stops - starts).sum()), view.in_memory
     if array is not None:
         counters.count_read(total * array.itemsize)
         return _joined([array], starts, stops)[0].astype(view.dtype, copy=False)
-    read_now = DenseColumn(view).read_now
     out = np.empty(total, view.dtype) if out is None or out.dtype != view.dtype else out
     if len(starts) > 1 and view.is_remote and not view.source.chunks:
-        begins = begins_read(starts, stops, REMOTE_GAP_BYTES // view.dtype.itemsize)
-        begins[1:] |= starts[1:] < stops[:-1]
-        for some in np.split(np.arange(len(starts)), np.flatnonzero(begins)[1:]):
-            first = int(starts[some[0]])
-            (values,) = _joined([read_now(range(first, stops[some[-1]]))], starts[some] - first, stops[some] - first)
-            out[done : done + len(values)], done = values, done + len(values)
+        firsts, lengths, places = plan_reads(starts, stops, ON_A_SERVER.gap_bytes // view.dtype.itemsize)
+        covered = _read_each(view, firsts, firsts + lengths, np.empty(lengths.sum(), view.dtype))
+        out[...] = _joined([covered], places, places + stops - starts)[0]
         return out
     if len(starts) > 1 and total < _LONG_IN_A_FILE * len(starts):
-        return read_now(rows_in(starts, stops), out)
+        return DenseColumn(view).read_now(rows_in(starts, stops), out)
+    return _read_each(view, starts, stops, out)
+
+
+def _read_each(view: View, starts: np.ndarray, stops: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """`out`, filled by a read for each of these stretches."""
+    column, done = DenseColumn(view), 0
     for start, stop in zip(starts.tolist(), stops.tolist()):
-        read_now(range(start, stop), out[done : done + stop - start])
+        column.read_now(range(start, stop), out[done : done + stop - start])
         done += stop - start
     return out
 

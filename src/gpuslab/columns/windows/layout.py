@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -15,10 +15,14 @@ from gpuslab.pickles import stable_name
 from gpuslab.sources.derived.windows import Grid, Windows
 from gpuslab.sources.view import Derived, View
 
-_MOST_DECODED_TWICE = 0.35  # at a block's end, as a share of the block
-_NEGLIGIBLE = 128  # the same waste counts for nothing where the windows are so many times larger
-_MOST_REPEATS = 32  # of a value among the windows of a block, where a true shuffle would have nothing to decode
-# In a shuffle buffer. Where there are chunks, shorter blocks would decode them many times over.
+# These numbers set the size of a shuffle's blocks. Any other value gives another order for a seed, so that a stored
+# state would repeat some windows and skip others.
+_MOST_DECODED_TWICE = 0.35  # neighbouring blocks both decode their overlap; a block grows until that is this share
+_NEGLIGIBLE = 128  # it need not grow once its windows are so many times larger than that overlap
+# Where a flat file's value lies in more windows than this, a block's windows are nearly alike. They get a true shuffle,
+# which has nothing to decode there.
+_MOST_REPEATS = 32
+# The fewest blocks in a shuffle buffer. Where there are chunks, shorter blocks would decode them many times over.
 _FEWEST_FLAT_BLOCKS, _FEWEST_CROP_BLOCKS, _FEWEST_SERIES_BLOCKS = 16, 8, 6
 
 
@@ -56,7 +60,7 @@ class LocalityKey:
             return self._listed[rows]
         grid = cast(Grid, self._corners)
         numbers, corners = grid.locate(as_vector(pick(self._taken, rows)))
-        beams: Any = 0
+        beams: int | np.ndarray = 0
         for axis, width in enumerate(self._beam):
             beams = beams * self._beams[numbers, axis] + corners[:, axis] // width
         along = self._edges[numbers] + beams * grid.counts[numbers, -1] + corners[:, -1] // grid.step[-1]

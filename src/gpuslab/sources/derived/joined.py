@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
 
@@ -20,7 +20,7 @@ class Joined(Derived):
         first = views[0]
         super().__init__(first.source.name, (int(self.edges[-1]), *first.shape[1:]), first.dtype, views)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Joined, (self.views,)
 
     def details(self) -> Details:

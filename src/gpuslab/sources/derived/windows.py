@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
 
@@ -64,5 +64,5 @@ class Windows(Derived):
         super().__init__(name, shape, first.dtype, views)
         self.axes, self.size, self.corners = axes, size, corners
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Windows, (self.views, self.axes, self.size, self.corners)

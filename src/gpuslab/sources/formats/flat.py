@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, Sequence, Union
+from typing import TYPE_CHECKING, Sequence, Union
 
 import numpy as np
 
 from gpuslab.common.rows import as_vector, is_run, runs_of
 from gpuslab.common.sizes import KiB, MiB
 from gpuslab.sources.formats.strided import Strided
-from gpuslab.sources.protocol import Details, details_of
+from gpuslab.sources.protocol import Details, Source, details_of
 from gpuslab.sources.regions import Region, StorageLayout
 from gpuslab.sources.storage import batched_reads
 from gpuslab.sources.storage.files import File, OpenFile
@@ -33,7 +33,7 @@ class FlatRows:
 
     chunks = None
     borrowed = False
-    inner: Any = None  # the source that knows the details
+    inner: Source | None = None  # the source that knows the details
     checksum: Checksum | None = None  # of the zip member that holds the values
 
     def __init__(self, file: File, name: str, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
@@ -53,9 +53,9 @@ class FlatRows:
         return Strided.of(self, field)
 
     def read_region(self, region: Region, out: np.ndarray) -> int:
-        if len(region) > 1 or not out.flags.c_contiguous:
-            return Strided.of(self).read_region(region, out)
         rows = region[0]
+        if len(region) > 1 or not out.flags.c_contiguous or (self.is_remote and not is_run(rows)):
+            return Strided.of(self).read_region(region, out)
         if is_run(rows):
             self._read_bytes(bytes_of(out), self.offset + rows[0] * self._row_bytes)
         else:
@@ -64,6 +64,7 @@ class FlatRows:
         return out.nbytes
 
     def _gather(self, rows: np.ndarray, out: np.ndarray) -> None:
+        """Read all gaps or none. A local batch is read here, for which `plan_reads` would add a sort and a copy."""
         row_bytes, first, last = self._row_bytes, int(rows.min()), int(rows.max())
         edges = np.flatnonzero(np.concatenate([[True], rows[1:] - rows[:-1] != 1, [True]]))  # of the runs
         if (last + 1 - first) * row_bytes <= min((len(edges) - 1) * _PAGE, 4 * MiB):  # one read is cheaper

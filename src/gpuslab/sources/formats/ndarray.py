@@ -96,7 +96,7 @@ class MemorySource(InMemory):
     def details(self) -> Details:
         return Details(other_files=[] if self.mapping is None else [str(self.mapping.filename)])
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         mapping = self.mapping
         # A copy-on-write map holds changes that its file doesn't.
         if mapping is None or mapping.mode == "c" or not mapping.filename or not os.path.exists(mapping.filename):

@@ -11,9 +11,8 @@ from typing import Callable, NamedTuple, cast
 import numpy as np
 
 from gpuslab.errors import ArgumentError, ArrayKeyError, UnreadableError
-from gpuslab.sources.formats.file_notes import FileNotes
 from gpuslab.sources.formats.flat import flat_source
-from gpuslab.sources.formats.npy_header import Header, read_header
+from gpuslab.sources.formats.npy_header import FileNotes, Header, read_header
 from gpuslab.sources.options import Opened, Options
 from gpuslab.sources.protocol import Source
 from gpuslab.sources.storage.files import File

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import io
 import math
 import re
@@ -11,6 +12,7 @@ import numpy as np
 
 from gpuslab.errors import UnreadableError, WrongTypeError
 from gpuslab.sources.protocol import Source
+from gpuslab.sources.storage.checksums import Checksum
 from gpuslab.sources.wrappers.axes import permuted
 
 _LONGEST_HEADER = 2**16
@@ -40,6 +42,14 @@ class Header(NamedTuple):
             raise WrongTypeError(f"{name} is a single value, not an array of rows. Use theano.shared for it.")
         step = -1 if self.fortran_order else 1
         return permuted(rows(self.shape[::step]), range(len(self.shape))[::step])
+
+
+@dataclasses.dataclass
+class FileNotes:
+    """What opening has learnt of an npy or npz file. It outlives the source, as a shard is closed and opened again."""
+
+    checksums: dict[str, Checksum] = dataclasses.field(default_factory=dict)  # of an npz file's members
+    headers: list[tuple[int, Header]] | None = None  # of the arrays in an npy file, with their offsets
 
 
 def read_header(stream: IO[bytes], name: str) -> Header:

@@ -16,10 +16,9 @@ import numpy as np
 
 from gpuslab.common.sizes import KiB, MiB
 from gpuslab.errors import NoKeysError, UnreadableError
-from gpuslab.sources.formats.file_notes import FileNotes
 from gpuslab.sources.formats.flat import flat_source
 from gpuslab.sources.formats.keys import no_such_key, only_key
-from gpuslab.sources.formats.npy_header import read_header
+from gpuslab.sources.formats.npy_header import FileNotes, read_header
 from gpuslab.sources.formats.sparse import PARTS, SparseMatrix
 from gpuslab.sources.options import Opened
 from gpuslab.sources.protocol import Details, Source, chunk_region

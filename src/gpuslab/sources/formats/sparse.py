@@ -214,7 +214,7 @@ class ScipyMatrix(SparseMatrix):
         """One that the user's writes don't reach."""
         return ScipyMatrix(self.matrix.copy(), False, self.is_transposed)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return ScipyMatrix, (self.matrix, self._is_lent, self.is_transposed)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, Sequence, cast
 
 import numpy as np
 
-from gpuslab.common.rows import as_vector, begins_read
+from gpuslab.common.rows import as_vector
 from gpuslab.common.sizes import c_strides
 from gpuslab.sources import regions
 from gpuslab.sources.regions import Costs, Region, StorageLayout
@@ -101,13 +101,10 @@ class Strided(NamedTuple):
         cells = np.array(first)
         for taken, stride in zip(region[:n_outer], self.strides):
             cells = np.add.outer(cells, (as_vector(taken) - taken[0]) * stride)
-        ordered = np.sort(cells, axis=None, kind="stable")
-        is_first = begins_read(ordered, ordered + span, gap_bytes)
-        starts = ordered[is_first]
-        lengths = ordered[np.append(is_first[1:], True)] + span - starts
-        buffer = np.empty(lengths.sum(), np.uint8)
-        self.flat.read_stretches(starts.tolist(), lengths.tolist(), buffer)
-        places = cells + (np.cumsum(lengths) - lengths - starts)[np.searchsorted(starts, cells, "right") - 1]
+        reads = regions.plan_reads(cells.ravel(), cells.ravel() + span, gap_bytes)
+        buffer = np.empty(reads.lengths.sum(), np.uint8)
+        self.flat.read_stretches(reads.starts.tolist(), reads.lengths.tolist(), buffer)
+        places = reads.places.reshape(cells.shape)
         shape = (len(buffer) - span + 1, *out.shape[n_outer:])
         out[...] = np.ndarray(shape, out.dtype, buffer, 0, (1, *steps))[places]  # which has a cell at each byte
         return len(buffer)

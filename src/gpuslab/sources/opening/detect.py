@@ -6,23 +6,23 @@ import dataclasses
 import os
 import re
 import sys
-from typing import Any
+from typing import Any, Iterable
 
 import numpy as np
 
 from gpuslab.common.arguments import kind_of
 from gpuslab.errors import ArgumentError, MissingFileError, NoKeysError, UnreadableError, WrongTypeError
-from gpuslab.sources.formats.file_notes import FileNotes
 from gpuslab.sources.formats.foreign import ForeignSource, is_array_like
 from gpuslab.sources.formats.keys import no_such_key
 from gpuslab.sources.formats.ndarray import MemorySource
 from gpuslab.sources.formats.npy import SavedArrays
-from gpuslab.sources.formats.npy_header import refuse_small_floats
+from gpuslab.sources.formats.npy_header import FileNotes, refuse_small_floats
 from gpuslab.sources.formats.sliceable import SliceableSource
 from gpuslab.sources.formats.sparse import ScipyMatrix, SparseMatrix, is_scipy_sparse, marked_format, matrix_in_group
 from gpuslab.sources.formats.variables import VariableSource
 from gpuslab.sources.names import is_path, is_url, resolve, without_secrets_in
-from gpuslab.sources.opening.stored import open_stored, shards_in
+from gpuslab.sources.opening.shards import shards_behind, shards_in
+from gpuslab.sources.opening.stored import open_stored
 from gpuslab.sources.options import WHERE_PACKED, Location, Opened, Options
 from gpuslab.sources.protocol import Source
 from gpuslab.sources.storage.magic import is_zarr
@@ -64,7 +64,7 @@ def files_and_keys(names: Any, key: str | None) -> tuple[list[str], set[str | No
     return paths, {own_key for _, own_key in resolved}
 
 
-def _open_named(names: object, options: Options) -> tuple[Opened, Location]:
+def _open_named(names: Iterable[object], options: Options) -> tuple[Opened, Location]:
     paths, keys = files_and_keys(names, options.key)
     if keys != {None}:
         if len(keys) > 1 or options.key is not None:
@@ -76,8 +76,6 @@ def _open_named(names: object, options: Options) -> tuple[Opened, Location]:
     except MissingFileError:
         if len(paths) > 1 or not is_url(paths[0]):
             raise
-        from gpuslab.sources.opening.remote_shards import shards_behind
-
         if not (paths := shards_behind(paths[0], options.storage_options)):
             raise
     return _open_paths(paths, options)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import json
 import pickletools
-import zipfile
-from typing import IO, Any, Callable, Mapping, NamedTuple, Sequence
+from typing import IO, TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, NoReturn, Sequence
 
 import numpy as np
 
@@ -14,12 +13,15 @@ from gpuslab.errors import TooLargeError, WrongTypeError
 from gpuslab.sources.formats.keys import no_such_key, only_key
 from gpuslab.sources.formats.npy_header import read_header
 from gpuslab.sources.names import resolve
-from gpuslab.sources.opening.stored import file_or_store
+from gpuslab.sources.opening.stored import by_format, file_or_store
 from gpuslab.sources.options import Options
 from gpuslab.sources.protocol import details_of
 from gpuslab.sources.storage.files import File
-from gpuslab.sources.storage.magic import format_of
 from gpuslab.sources.storage.versions import Versions
+
+if TYPE_CHECKING:
+    from gpuslab.sources.storage.stores import Store
+    from gpuslab.sources.storage.zips import Archive
 
 _ZARR_TEXT = {"string", "bytes", "fixed_length_utf32", "null_terminated_bytes", "variable_length_bytes"}
 _ZARR_TEXT_FILTERS = {"vlen-utf8", "vlen-bytes", "categorize"}
@@ -33,14 +35,14 @@ class Scalar(NamedTuple):
 
 
 class _Member(NamedTuple):
-    is_text: bool = False  # or it has no values at all
+    is_text: Callable[[], bool] = lambda: False  # or it has no values at all
     scalar: Callable[[], Scalar | None] = lambda: None
 
 
 def is_text(paths: Sequence[str], options: Options) -> bool:
     """Whether `options.key` names text, or nothing with values, in each of these files that has it. False in doubt."""
     try:
-        return {member.is_text for path in paths if (member := _member(path, options))} == {True}
+        return {member.is_text() for path in paths if (member := _member(path, options))} == {True}
     except Exception:  # each format's library has its own for damage
         return False
 
@@ -57,27 +59,27 @@ def read_scalar(paths: Sequence[str], options: Options) -> Scalar | None:
 
 def _member(path: str, options: Options) -> _Member | None:
     """None where the file has nothing by that key."""
-    from gpuslab.sources.storage.stores import Zipped
-    from gpuslab.sources.storage.zips import Archive
+    key = options.key or ""
+    return by_format(
+        file_or_store(path, options, Versions()),
+        npy=lambda file: _Member(),
+        npz=lambda archive: _in_npz(archive, key),
+        hdf5=lambda file: _in_hdf5(file, key),
+        zarr=lambda store: _in_zarr(store, options),
+        other=lambda file: _Member(),
+    )
 
-    stored, key = file_or_store(path, options, Versions()), options.key or ""
-    if not isinstance(stored, File):
-        return _in_zarr(stored, options)
-    if format_of(stored) != "zip":
-        return _in_hdf5(stored, key)
-    archive = Archive(stored)
-    return _in_npz(stored, key) if f"{key}.npy" in archive.members else _in_zarr(Zipped(archive), options)
 
-
-def _in_npz(file: File, key: str) -> _Member:
-    with zipfile.ZipFile(file.stream()).open(f"{key}.npy") as stream:
-        header = read_header(stream, key)
-        if header.dtype.kind == "O":
-            return _Member(_is_pickled_text(stream))
-        if header.shape or header.dtype.kind not in "biufc":
-            return _Member(_is_text_dtype(header.dtype))
-        value = np.frombuffer(stream.read(64), header.dtype).reshape(())
-        return _Member(scalar=lambda: Scalar(value, {}))
+def _in_npz(archive: Archive, key: str) -> _Member | None:
+    if f"{key}.npy" not in archive.members:
+        return None
+    stream = archive.directory.open(f"{key}.npy")
+    header = read_header(stream, key)
+    if header.dtype.kind == "O":
+        return _Member(lambda: _is_pickled_text(stream))
+    if header.shape or header.dtype.kind not in "biufc":
+        return _Member(lambda: _is_text_dtype(header.dtype))
+    return _Member(scalar=lambda: Scalar(np.frombuffer(stream.read(64), header.dtype).reshape(()), {}))
 
 
 def _in_hdf5(file: File, key: str) -> _Member | None:
@@ -96,10 +98,11 @@ def _in_hdf5(file: File, key: str) -> _Member | None:
         if not isinstance(dataset := handle.get(key), h5py.Dataset):
             return None if handle.get(key, getlink=True) is None else _Member()
         is_char = dataset.attrs.get("MATLAB_class") in (b"char", "char")
-        return _Member(is_char or dataset.shape is None or _is_text_dtype(dataset.dtype), scalar)
+        holds_text = is_char or dataset.shape is None or _is_text_dtype(dataset.dtype)
+        return _Member(lambda: holds_text, scalar)
 
 
-def _in_zarr(store: Any, options: Options) -> _Member | None:
+def _in_zarr(store: Store, options: Options) -> _Member | None:
     from gpuslab.sources.formats.zarr.array import open_zarr
 
     def scalar() -> Scalar | None:
@@ -108,13 +111,14 @@ def _in_zarr(store: Any, options: Options) -> _Member | None:
 
     if text := store.read(f"{options.key or ''}/zarr.json"):
         kind = json.loads(text)["data_type"]
-        return _Member((kind if isinstance(kind, str) else kind["name"]) in _ZARR_TEXT, scalar)
+        return _Member(lambda: (kind if isinstance(kind, str) else kind["name"]) in _ZARR_TEXT, scalar)
     if text := store.read(f"{options.key or ''}/.zarray"):
         metadata = json.loads(text)
         kind = metadata["dtype"]
         if kind == "|O":
-            return _Member(any(each["id"] in _ZARR_TEXT_FILTERS for each in metadata["filters"]))
-        return _Member(_is_text_dtype(np.dtype(kind if isinstance(kind, str) else list(map(tuple, kind)))), scalar)
+            return _Member(lambda: any(each["id"] in _ZARR_TEXT_FILTERS for each in metadata["filters"]))
+        dtype = np.dtype(kind if isinstance(kind, str) else list(map(tuple, kind)))
+        return _Member(lambda: _is_text_dtype(dtype), scalar)
     return None
 
 
@@ -140,26 +144,35 @@ def open_strings(name: object) -> Sequence[Any]:
     path, key = resolve(name)
     if not isinstance(path, str):
         raise WrongTypeError(f"{name} is a pattern, and text is read from one file. Pass a list of the labels.")
-    stored = file_or_store(path, Options(), Versions())
-    if not isinstance(stored, File):
-        raise WrongTypeError(f"{stored.name} gives no numbers here. For text in Zarr, pass the array that zarr opens.")
-    if (format := format_of(stored)) is None:
-        return _lines(stored)
-    if format == "npy":
-        return _vector_in_npy(stored.stream(), stored.path)
-    if format == "zip":
-        archive = zipfile.ZipFile(stored.stream())
-        keys = [member[:-4] for member in archive.namelist() if member.endswith(".npy")]
-        if (key := (key or only_key(stored.path, keys)).strip("/")) not in keys:
-            raise no_such_key(stored.path, key, keys)
-        return _vector_in_npy(archive.open(f"{key}.npy"), stored.path)
+    return by_format(
+        file_or_store(path, Options(), Versions()),
+        npy=lambda file: _vector_in_npy(file.stream(), file.path),
+        npz=lambda archive: _vector_in_npz(archive, key),
+        hdf5=lambda file: _vector_in_hdf5(file, key),
+        zarr=_refuse_text_in_zarr,
+        other=_lines,
+    )
+
+
+def _vector_in_npz(archive: Archive, key: str | None) -> Any:
+    path, keys = archive.file.path, [name[: -len(".npy")] for name in archive.members if name.endswith(".npy")]
+    if (key := (key or only_key(path, keys)).strip("/")) not in keys:
+        raise no_such_key(path, key, keys)
+    return _vector_in_npy(archive.directory.open(f"{key}.npy"), path)
+
+
+def _vector_in_hdf5(file: File, key: str | None) -> Any:
     from gpuslab.sources.formats.hdf5.handles import open_file
 
-    file = open_file(stored)
-    dataset = file.get(key := key or only_key(stored.path, list(file)))
+    handle = open_file(file)
+    dataset = handle.get(key := key or only_key(file.path, list(handle)))
     if not getattr(dataset, "shape", None):
-        raise no_such_key(stored.path, key, list(file))
+        raise no_such_key(file.path, key, list(handle))
     return dataset
+
+
+def _refuse_text_in_zarr(store: Store) -> NoReturn:
+    raise WrongTypeError(f"{store.name} gives no numbers here. For text in Zarr, pass the array that zarr opens.")
 
 
 def _require_small(name: str, nbytes: int) -> None:

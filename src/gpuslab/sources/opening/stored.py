@@ -4,29 +4,71 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import TYPE_CHECKING, Callable
+from typing import TYPE_CHECKING, Callable, TypeVar
 
 from gpuslab.errors import DeniedError, MissingFileError, UnreadableError
-from gpuslab.sources.formats import npy
-from gpuslab.sources.formats.file_notes import FileNotes
+from gpuslab.sources.formats.npy import open_npy, open_raw
+from gpuslab.sources.formats.npy_header import FileNotes
 from gpuslab.sources.formats.plug_in import open_by_plug_in
-from gpuslab.sources.names import in_natural_order, is_url
+from gpuslab.sources.names import is_url
 from gpuslab.sources.opening.refusals import refusal, zip_refusal
 from gpuslab.sources.options import Opened, Options
 from gpuslab.sources.storage.files import File, OpenFile
-from gpuslab.sources.storage.magic import ZARR_METADATA, format_of, is_zarr
+from gpuslab.sources.storage.magic import ZARR_METADATA, format_of
 from gpuslab.sources.storage.versions import Versions
 
 if TYPE_CHECKING:
     from gpuslab.sources.storage.stores import Store
+    from gpuslab.sources.storage.zips import Archive
 
 _HEAD_BYTES = 4096
+
+Result = TypeVar("Result")
 
 
 def open_stored(path: str, options: Options, versions: Versions, notes: FileNotes) -> Opened:
     """The array at a path or a URL. If `versions` has seen the path before, it must hold the same data."""
     stored = file_or_store(path, options, versions)
-    return _open_file(stored, options, notes) if isinstance(stored, File) else _open_store(stored, options)
+    if isinstance(stored, File):
+        if options.stored_dtype is not None:
+            options.refuse("key split", f"{stored.path} is read as bare values")
+            return Opened(open_raw(stored, options))
+        options.refuse("shape offset", "Without stored_dtype=, this is not read as a file of bare values")
+    return by_format(
+        stored,
+        npy=lambda file: open_npy(file, options, notes),
+        npz=lambda archive: _open_npz(archive, options, notes),
+        hdf5=lambda file: _open_hdf5(file, options),
+        zarr=lambda store: _open_zarr(store, options),
+        other=lambda file: _open_other(file, options),
+    )
+
+
+def by_format(
+    stored: File | Store,
+    *,
+    npy: Callable[[File], Result],
+    npz: Callable[[Archive], Result],
+    hdf5: Callable[[File], Result],
+    zarr: Callable[[Store], Result],
+    other: Callable[[File], Result],
+) -> Result:
+    """The result of the function for the format that `stored` holds. Arrays, text and scalars are all found by it."""
+    if not isinstance(stored, File):
+        return zarr(stored)
+    format = format_of(stored, stored.read(0, _HEAD_BYTES))
+    if format != "zip":
+        return {"npy": npy, "hdf5": hdf5, None: other}[format](stored)
+
+    from gpuslab.sources.storage.stores import Zipped
+    from gpuslab.sources.storage.zips import Archive
+
+    archive = Archive(stored)
+    if any(name.rpartition("/")[2] in ZARR_METADATA for name in archive.members):
+        return zarr(Zipped(archive))
+    if any(name.endswith(".npy") for name in archive.members):
+        return npz(archive)
+    raise zip_refusal(stored.path, list(archive.members))
 
 
 def file_or_store(path: str, options: Options, versions: Versions) -> File | Store:
@@ -65,7 +107,7 @@ def _at_url(url: str, options: Options, versions: Versions) -> File | Store:
     return RemoteFile(endpoint, found.version, versions)
 
 
-def _open_store(store: Store, options: Options) -> Opened:
+def _open_zarr(store: Store, options: Options) -> Opened:
     from gpuslab.sources.formats.zarr.array import open_zarr
 
     options.refuse("split stored_dtype shape offset", f"{store.name} is a Zarr store")
@@ -77,62 +119,21 @@ def _open_store(store: Store, options: Options) -> Opened:
         raise UnreadableError(f"{store.name} can't be read: {error}.") from error
 
 
-def _open_file(file: File, options: Options, notes: FileNotes) -> Opened:
-    if options.stored_dtype is not None:
-        options.refuse("key split", f"{file.path} is read as bare values")
-        return Opened(npy.open_raw(file, options))
-    options.refuse("shape offset", "Without stored_dtype=, this is not read as a file of bare values")
-    head = file.read(0, _HEAD_BYTES)
-    format = format_of(file, head)
-    if format == "npy":
-        return npy.open_npy(file, options, notes)
-    if format == "zip":
-        return _open_zip(file, options, notes)
-    if format == "hdf5":
-        from gpuslab.sources.formats.hdf5.finding import open_hdf5
-
-        return open_hdf5(file, options)
-    if not file.is_remote and (source := open_by_plug_in(file.path, options.key)) is not None:
-        options.refuse("split", f"{file.path} has no splits")
-        return Opened(source, options.key)
-    raise refusal(file.path, head)
-
-
-def _open_zip(file: File, options: Options, notes: FileNotes) -> Opened:
+def _open_npz(archive: Archive, options: Options, notes: FileNotes) -> Opened:
     from gpuslab.sources.formats.npz import open_npz
-    from gpuslab.sources.storage.stores import Zipped
-    from gpuslab.sources.storage.zips import Archive
 
-    archive = Archive(file)
-    if any(name.rpartition("/")[2] in ZARR_METADATA for name in archive.members):
-        return _open_store(Zipped(archive), options)
-    if not any(name.endswith(".npy") for name in archive.members):
-        raise zip_refusal(file.path, list(archive.members))
-    options.refuse("split", f"{file.path} is an npz file")
+    options.refuse("split", f"{archive.file.path} is an npz file")
     return open_npz(archive, options.key, notes)
 
 
-def shards_in(folder: str) -> list[str]:
-    return one_kind_of_shards(folder, [os.path.join(folder, name) for name in os.listdir(folder)], _holds_arrays)
+def _open_hdf5(file: File, options: Options) -> Opened:
+    from gpuslab.sources.formats.hdf5.finding import open_hdf5
+
+    return open_hdf5(file, options)
 
 
-def one_kind_of_shards(folder: str, entries: list[str], holds_arrays: Callable[[str], bool]) -> list[str]:
-    """The entries that end as its arrays do. So a README is left out, but a damaged shard is not."""
-    by_ending: dict[str, list[str]] = {}
-    for path in entries:
-        if not (name := os.path.basename(path)).startswith((".", "_")):
-            by_ending.setdefault(os.path.splitext(name)[1].lower().rstrip("0123456789"), []).append(path)
-    kinds = [paths for paths in by_ending.values() if any(map(holds_arrays, paths))] or list(by_ending.values())
-    if not kinds:
-        raise UnreadableError(f"{folder} is a folder with neither Zarr metadata nor arrays. Check the path.")
-    if len(kinds) > 1:
-        raise UnreadableError(f"{folder} is a folder of several kinds of file. Name the shards: '{folder}/*.npy'.")
-    return in_natural_order(kinds[0])
-
-
-def _holds_arrays(path: str) -> bool:
-    return starts_as_arrays(OpenFile(path)) if os.path.isfile(path) else is_zarr(path)
-
-
-def starts_as_arrays(file: File) -> bool:
-    return format_of(file) is not None
+def _open_other(file: File, options: Options) -> Opened:
+    if file.is_remote or (source := open_by_plug_in(file.path, options.key)) is None:
+        raise refusal(file.path, file.read(0, _HEAD_BYTES))
+    options.refuse("split", f"{file.path} has no splits")
+    return Opened(source, options.key)

@@ -10,8 +10,9 @@ from typing import Callable
 
 from gpuslab.sources.storage.versions import ABSENT, FileVersion, Opening, Versions, changed, perhaps_changed
 
-_MOST_LISTED = 20_000
-_SECONDS_TO_LIST = 1  # for a whole dataset, since a cluster's file system may need a request for each file
+# Limits to the listing of a whole dataset, so that opening stays quick. Chunks beyond them are judged by their times.
+_MOST_LISTED = 20_000  # which leaves most of `MOST_CHUNKS` to the chunks that are read
+_SECONDS_TO_LIST = 1  # a count is not enough, since a cluster's file system may need a request for each file
 _DAMAGED = FileVersion(tag=-2)  # stands for a chunk that may be replaced
 
 Status = Callable[[str], os.stat_result]  # of a key
@@ -41,6 +42,7 @@ class FolderWatch:
         newest = max(status.st_ctime_ns for status in [os.stat(f"{store}/{self.prefix}"), *listed.values()])
         is_clock_ahead = newest > time.time_ns()  # a file server's, whose times then tell nothing
         nbytes = sum(status.st_size for status in listed.values())
+        # With checksums, a chunk that was only touched or copied back is no error. A large array would take too long.
         is_small = noted_all and nbytes <= versions.checksum_bytes // 2
         for key, status in listed.items():
             version = FileVersion.of(status)

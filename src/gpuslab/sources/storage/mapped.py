@@ -7,7 +7,7 @@ import errno
 import math
 import mmap
 import os
-from typing import Any, Callable
+from typing import Callable
 
 import numpy as np
 
@@ -26,15 +26,6 @@ def copy_mapped(array: np.ndarray, region: Region, out: np.ndarray, after: Calla
     """Fills `out` from a mapped array, and gives the bytes that were copied. `after` follows each touch of pages."""
     gap_bytes = regions.MAPPED.gap_bytes if len(region) > 1 else 0  # only a tile is sized with its gaps
     array, rows, out = regions.as_rows(array, region, out)
-    block = out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
-    nbytes = _copy_rows(array, rows, block, after, gap_bytes)
-    if block is not out:
-        out[...] = block
-    return nbytes
-
-
-def _copy_rows(array: np.ndarray, rows: Any, out: np.ndarray, after: Callable[[], object], gap_bytes: int) -> int:
-    """`out[...] = array[rows]`, for a slice or a vector. Gaps of up to `gap_bytes` are copied too."""
     if out.size == 0:
         return 0
     is_run = isinstance(rows, slice)
@@ -55,11 +46,14 @@ def _copy_rows(array: np.ndarray, rows: Any, out: np.ndarray, after: Callable[[]
             span, useful = wider, useful * part.shape[axis]
     starts, step = np.array([part.ctypes.data]), span
     for axis in outer if is_run else [*outer, 0]:
-        offsets = np.arange(part.shape[axis]) * strides[axis] if is_run or axis else rows * array.strides[0]
+        if axis == 0 and isinstance(rows, np.ndarray):
+            offsets = rows * array.strides[0]
+        else:
+            offsets = np.arange(part.shape[axis]) * strides[axis]
         starts = (offsets[:, None] + starts).ravel()
         strides[axis], step = step, step * len(offsets)
 
-    is_in_place = step == out.nbytes and array[:2].flags.c_contiguous
+    is_in_place = step == out.nbytes and out.flags.c_contiguous and array[:2].flags.c_contiguous
     buffer = out if is_in_place else np.empty(step, np.uint8)
     if not _copy_stretches(starts, span, buffer.ctypes.data, after):
         out[...] = array[rows]

@@ -11,6 +11,8 @@ from gpuslab.common.sizes import KiB, MiB
 
 MOST_CHUNKS = 100_000  # that a dataset remembers, at about 300 bytes each
 _PAGE = 4 * KiB
+# Times miss a write within one tick of the clock, and can't tell a write with its time put back from a chmod. A
+# checksum does both. Opening must stay quick, so a large file's is of a few pages, from the first to the last.
 _SAMPLED_PAGES = 16
 
 
@@ -39,7 +41,9 @@ class FileVersion(NamedTuple):
         status, sample_bytes = os.fstat(descriptor), _SAMPLED_PAGES * _PAGE
         if versions.checksum_bytes <= 0:
             return cls.of(status)
+        # Half of what is left, so that the first shard leaves some for the others.
         is_whole = status.st_size <= max(sample_bytes, versions.checksum_bytes // 2)
+        # A tiny file costs a page too, which limits the number of files that are read.
         versions.checksum_bytes -= max(_PAGE, status.st_size if is_whole else sample_bytes)
         return cls.of(status, _checksum(descriptor, status.st_size, is_whole), is_whole)
 

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from gpuslab.common.cached import cached_property
 from gpuslab.errors import ArrayKeyError
 from gpuslab.pickles import stable_name
 from gpuslab.sources import regions
+from gpuslab.sources.protocol import RowSource
 from gpuslab.sources.regions import Region, StorageLayout
 
 
@@ -33,9 +35,17 @@ class FieldSource:
     def field(self) -> str:
         return self._field
 
+    @cached_property
+    def _alone(self) -> RowSource | None:
+        """The field as a source of its own, where the storage can read it without the rest of the records."""
+        return self.inner.of_field(self._field) if hasattr(self.inner, "of_field") else None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return FieldSource, (self.inner, self._field)
+
     def layout(self) -> StorageLayout | None:
-        if hasattr(self.inner, "of_field"):
-            return self.inner.of_field(self._field).layout()
+        if self._alone is not None:
+            return self._alone.layout()
         records = self.inner.layout()  # a record is read whole, so the field's own axes are never cut
         return records and records._replace(strides=[*records.strides, *[0] * self.inner.dtype[self._field].ndim])
 
@@ -48,13 +58,13 @@ class FieldSource:
     def _bytes_read_for_a_row(self) -> int:
         """At most. A record can be far larger than its field."""
         whole = math.prod(self.inner.shape[1:]) * self.inner.dtype.itemsize
-        if hasattr(self.inner, "of_field") and (layout := self.layout()):
+        if self._alone is not None and (layout := self.layout()):
             return min(whole, math.prod(self.shape[1:]) * (layout.item_bytes + layout.costs.gap_bytes))
         return whole
 
     def _read_tile(self, region: Region, out: np.ndarray) -> int:
-        if hasattr(self.inner, "of_field"):
-            return self.inner.of_field(self._field).read_region(region, out)
+        if self._alone is not None:
+            return self._alone.read_region(region, out)
         rank = len(self.inner.shape)
         records = np.empty(out.shape[:rank], self.inner.dtype)
         nbytes = self.inner.read_region(region[:rank], records)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from gpuslab.common.cached import cached_property
@@ -89,7 +87,7 @@ class Unpacked(Elementwise):
             )
         return number if isinstance(number, np.floating) else np.float64(number)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Unpacked, (self.inner,)
 
     def details(self) -> Details:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from typing import Any, Sequence
+from typing import Sequence
 
 import h5py
 
@@ -17,7 +17,7 @@ _DONT_FILTER_PARTIAL_CHUNKS = 2
 _SMALL_INDEX_BYTES = 2**17  # an extensible array of this size ends within some ten million chunks
 
 
-def _ask(function: str, about: Any) -> int:
+def _ask(function: str, about: h5py.h5d.DatasetID | h5py.h5p.PropDCID) -> int:
     answer = ctypes.c_uint()
     with LIBRARY_LOCK:
         if getattr(_HDF5, function)(ctypes.c_int64(about.id), ctypes.byref(answer)) < 0:

@@ -94,7 +94,7 @@ def _find(file: h5py.File, stored: File, key: str | None) -> tuple[h5py.Dataset 
     return found, key
 
 
-def _dataset_keys(group: h5py.Group, above: tuple[Any, ...] = ()) -> Iterator[str]:
+def _dataset_keys(group: h5py.Group, above: tuple[object, ...] = ()) -> Iterator[str]:
     """A sparse matrix's group counts as one. So does a broken link, so that asking for it says what it is."""
     for name in group:
         member = group.get(name)  # None for a broken link

@@ -166,18 +166,18 @@ def _free_descriptors() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0] - psutil.Process().num_fds() - _SPARE_DESCRIPTORS
 
 
-def _is_regular(space: Any) -> bool:
+def _is_regular(space: h5py.h5s.SpaceID) -> bool:
     return space.get_select_type() == h5py.h5s.SEL_HYPERSLABS and space.is_regular_hyperslab()
 
 
-def _rows_of(space: Any) -> tuple[int, int, int, int]:
+def _rows_of(space: h5py.h5s.SpaceID) -> tuple[int, int, int, int]:
     """A selection's first and last row. Between them, it has the first `block` of each `stride` rows."""
     first, last = space.get_select_bounds()
     _, stride, _, block = space.get_regular_hyperslab() if _is_regular(space) else [(1,)] * 4
     return first[0], last[0], stride[0], block[0]
 
 
-def _is_unlimited(space: Any) -> bool:
+def _is_unlimited(space: h5py.h5s.SpaceID) -> bool:
     return _is_regular(space) and any(h5py.h5s.UNLIMITED in part for part in space.get_regular_hyperslab())
 
 

@@ -64,7 +64,7 @@ def _unlimited_axes(dataset: h5py.h5d.DatasetID) -> list[int]:
     return [axis for axis, length in enumerate(longest) if length == h5py.h5s.UNLIMITED]
 
 
-def _datasets_under(group: h5py.h5g.GroupID, seen: set[Any]) -> Iterator[h5py.h5d.DatasetID]:
+def _datasets_under(group: h5py.h5g.GroupID, seen: set[object]) -> Iterator[h5py.h5d.DatasetID]:
     """h5py's `visit` would read each dataset's whole chunk index."""
     seen.add(group)
     for name in group:
