@@ -198,6 +198,17 @@ def test_rows_that_lie_across_blocks(tmp_path, web, large, row_bytes):
         assert web.sent == 4 * BLOCK_BYTES
 
 
+def test_a_warm_scatter_opens_each_entry_once(tmp_path, web, large, monkeypatch):
+    new_run(tmp_path)
+    file, out = remote_file(f"{web.url}/{write_npy(tmp_path, large).name}"), np.zeros_like(large)
+    file.read(0, file.size)
+    opened, open_entry = [], disk_cache.DiskCache.open
+    monkeypatch.setattr(disk_cache.DiskCache, "open", lambda *given: opened.append(given[2]) or open_entry(*given))
+    file.scatter([(row, row + 1, 128 + row * large[0].nbytes) for row in range(len(large))], targets_in(out))
+    assert_same(out, large)
+    assert opened == list(range(18))
+
+
 def test_files_that_fit_only_one_at_a_time_are_not_both_scattered(tmp_path, web, large):
     new_run(tmp_path, "30MB")
     files = [remote_file(f"{web.url}/{write_npy(tmp_path, large).name}?copy={number}") for number in range(2)]

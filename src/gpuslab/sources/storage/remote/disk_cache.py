@@ -67,34 +67,34 @@ class DiskCache:
         """Whether there is an entry, of whatever version."""
         return os.path.exists(self._path(url, part))
 
-    def read(self, url: str, part: object, version: FileVersion, reader: Callable[[int, int], Result]) -> Result | None:
-        """The result of `reader(descriptor, size)` on this version's entry, whose bytes begin at `HEADER_BYTES`.
+    def open(self, url: str, part: object, version: FileVersion) -> tuple[int, int]:
+        """A descriptor of this version's entry, and the count of its bytes, which begin at `HEADER_BYTES`.
 
-        None if the entry is absent or damaged, or if `reader` raises OSError.
+        Raises OSError if the entry is absent or damaged.
         """
         path = self._path(url, part)
-        with contextlib.suppress(OSError):
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                status, header = os.fstat(descriptor), os.pread(descriptor, HEADER_BYTES, 0)
-                if (stamp := _stamp(path, status, header, version)) not in self._sound:
-                    if not _holds(os.pread(descriptor, status.st_size, 0), version):
-                        return None
-                    self._note_as_sound(stamp)
-                if status.st_atime < max(self._began, time.time() - _IN_USE_SECONDS / 6):
-                    with contextlib.suppress(OSError):  # the cache may be read-only
-                        os.utime(descriptor, ns=(time.time_ns(), status.st_mtime_ns))
-                return reader(descriptor, status.st_size - HEADER_BYTES)
-            finally:
-                os.close(descriptor)
-        return None
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            status, header = os.fstat(descriptor), os.pread(descriptor, HEADER_BYTES, 0)
+            if (stamp := _stamp(path, status, header, version)) not in self._sound:
+                if not _holds(os.pread(descriptor, status.st_size, 0), version):
+                    raise OSError("the entry is damaged, or of another version")
+                self._note_as_sound(stamp)
+            if status.st_atime < max(self._began, time.time() - _IN_USE_SECONDS / 6):
+                with contextlib.suppress(OSError):  # the cache may be read-only
+                    os.utime(descriptor, ns=(time.time_ns(), status.st_mtime_ns))
+        except BaseException:
+            os.close(descriptor)
+            raise
+        return descriptor, status.st_size - HEADER_BYTES
 
     def read_whole(self, url: str, part: object, version: FileVersion) -> bytes | None:
         def reader(descriptor: int, size: int) -> bytes | None:
             data = os.pread(descriptor, size, HEADER_BYTES)
             return data if len(data) == size else None
 
-        return self.read(url, part, version, reader)
+        with Entries(self, url, version) as entries:
+            return entries.read(part, reader)
 
     def write(self, url: str, part: object, version: FileVersion, data: bytes | memoryview) -> None:
         """Make an entry, if there is room."""
@@ -222,6 +222,36 @@ class DiskCache:
             with contextlib.suppress(FileNotFoundError):  # the user may delete entries at any time
                 status = path.stat()
                 yield max(status.st_atime, status.st_mtime), _in_pages(status.st_size), path
+
+
+class Entries:
+    """One thread's reader of an object's entries. The latest stays open, since opening costs more than a read does."""
+
+    def __init__(self, cache: DiskCache, url: str, version: FileVersion) -> None:
+        self._cache, self._url, self._version = cache, url, version
+        self._part: object = None
+        self._opened: tuple[int, int] | None = None
+
+    def read(self, part: object, reader: Callable[[int, int], Result]) -> Result | None:
+        """The result of `reader(descriptor, size)`. None if the entry is absent or damaged, or on any OSError."""
+        try:
+            if self._opened is None or part != self._part:
+                self._close()
+                self._part, self._opened = part, self._cache.open(self._url, part, self._version)
+            return reader(*self._opened)
+        except OSError:
+            return None
+
+    def _close(self) -> None:
+        opened, self._opened = self._opened, None
+        if opened:
+            os.close(opened[0])
+
+    def __enter__(self) -> Entries:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._close()
 
 
 def _stamp(path: str, status: os.stat_result, header: bytes, version: FileVersion) -> int:

@@ -7,7 +7,7 @@ import os
 import threading
 import weakref
 from functools import partial
-from typing import Callable, Iterator, Sequence
+from typing import Iterator, Sequence
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from gpuslab.common.rows import runs_of
 from gpuslab.common.sizes import MiB
 from gpuslab.errors import UnreadableError
 from gpuslab.sources.storage.files import File
-from gpuslab.sources.storage.remote.disk_cache import HEADER_BYTES, DiskCache
+from gpuslab.sources.storage.remote.disk_cache import HEADER_BYTES, DiskCache, Entries
 from gpuslab.sources.storage.remote.endpoints import Endpoint
 from gpuslab.sources.storage.targets import Run, Targets
 from gpuslab.sources.storage.versions import FileVersion, Versions, changed
@@ -53,11 +53,13 @@ class RemoteFile(File):
         if stop > self.size:
             raise OSError(f"the file is truncated: it ends before byte {stop:,}")
         absent: Sequence[int] = _blocks_of(offset, stop) if buffer else ()
-        if absent and (cache := self._cache()) and (absent := self._read_cached(cache, absent, buffer, offset)):
-            first, last = absent[0] // blocks_at_once, absent[-1] // blocks_at_once
-            wanted = _blocks_of(0, self.size)[first * blocks_at_once : (last + 1) * blocks_at_once]
-            self._cache_blocks(cache, wanted)
-            absent = self._read_cached(cache, absent, buffer, offset)
+        if absent and (cache := self._cache()):
+            with self._entries(cache) as entries:
+                if absent := _read_cached(entries, absent, buffer, offset):
+                    first, last = absent[0] // blocks_at_once, absent[-1] // blocks_at_once
+                    wanted = _blocks_of(0, self.size)[first * blocks_at_once : (last + 1) * blocks_at_once]
+                    self._cache_blocks(cache, wanted)
+                    absent = _read_cached(entries, absent, buffer, offset)
         for start, end in _spans(absent, offset, stop):
             buffer[start - offset : end - offset] = self._fetch(start, end - start)
 
@@ -71,17 +73,20 @@ class RemoteFile(File):
         return cache.admit(self._endpoint.url, stop - start, (stop - start) * n_absent // len(sample))
 
     def scatter(self, runs: Sequence[Run], targets: Targets) -> None:
-        cache = self._cache()
+        if (cache := self._cache()) is None:
+            return super().scatter(runs, targets)
         blocks_at_once = _BLOCKS_AT_ONCE
         if settings.host_memory() < _BLOCKS_AT_ONCE * BLOCK_BYTES * settings.threads(remote=True):
             blocks_at_once = 1
-        for start, stop, offset in _cut_at_blocks(runs, targets.size):
-            number, within = divmod(offset, BLOCK_BYTES)
-            reader = partial(_scatter_from_entry, targets, start, stop, within)
-            if not (cache and self._read_block(cache, number, reader)):
+        with self._entries(cache) as entries:  # the runs ascend, so each entry is opened once
+            for start, stop, offset in _cut_at_blocks(runs, targets.size):
+                number, within = divmod(offset, BLOCK_BYTES)
+                if entries.read(number, partial(_scatter_from_entry, targets, start, stop, within)):
+                    continue
                 cancellation.check()
                 data = np.empty((stop - start) * targets.size, np.uint8)
-                self.read_into(data.data, offset, blocks_at_once)
+                if _read_cached(entries, _blocks_of(offset, offset + len(data)), data.data, offset):
+                    self.read_into(data.data, offset, blocks_at_once)
                 targets.copy(data, start, stop)
 
     def require_unchanged(self) -> None:
@@ -108,28 +113,18 @@ class RemoteFile(File):
     def _cache(self) -> DiskCache | None:
         return self._endpoint.cache_for(self._version)
 
-    def _read_block(self, cache: DiskCache, number: int, reader: Callable[[int, int], bool]) -> bool:
-        return bool(cache.read(self._endpoint.url, number, self._version, reader))
-
-    def _read_cached(self, cache: DiskCache, blocks: Sequence[int], buffer: memoryview, offset: int) -> list[int]:
-        """Fill the parts of `buffer` that lie in these blocks, and give the blocks that aren't cached."""
-        absent = []
-        for number in blocks:
-            origin = number * BLOCK_BYTES - offset
-            part = buffer[max(0, origin) : origin + BLOCK_BYTES]
-            if not self._read_block(cache, number, partial(_read_from_entry, part, max(0, -origin))):
-                absent.append(number)
-        return absent
+    def _entries(self, cache: DiskCache) -> Entries:
+        return Entries(cache, self._endpoint.url, self._version)
 
     def _cache_blocks(self, cache: DiskCache, blocks: range) -> None:
         """Put these blocks into the cache as far as it has room. Each is fetched once for all threads that want it."""
         locks = {k: _fetching.setdefault((os.getpid(), self._endpoint.url, k), threading.Lock()) for k in blocks}
-        with contextlib.ExitStack() as held:
+        with contextlib.ExitStack() as held, self._entries(cache) as entries:
             absent = []
             for number, lock in locks.items():
                 if lock.acquire(blocking=False):
                     held.callback(lock.release)
-                    if not self._read_block(cache, number, lambda *_: True):
+                    if not entries.read(number, lambda *_: True):
                         absent.append(number)
             for start, stop in _spans(absent, 0, self.size):
                 if cache.make_room(stop - start):
@@ -168,6 +163,17 @@ def _cut_at_blocks(runs: Sequence[Run], size: int) -> Iterator[Run]:
             count = min(stop - start, max(1, (BLOCK_BYTES - offset % BLOCK_BYTES) // size))
             yield start, start + count, offset
             start, offset = start + count, offset + count * size
+
+
+def _read_cached(entries: Entries, blocks: Sequence[int], buffer: memoryview, offset: int) -> list[int]:
+    """Fill the parts of `buffer` that lie in these blocks, and give the blocks that aren't cached."""
+    absent = []
+    for number in blocks:
+        origin = number * BLOCK_BYTES - offset
+        part = buffer[max(0, origin) : origin + BLOCK_BYTES]
+        if not entries.read(number, partial(_read_from_entry, part, max(0, -origin))):
+            absent.append(number)
+    return absent
 
 
 def _read_from_entry(buffer: memoryview, within: int, descriptor: int, size: int) -> bool:
