@@ -405,8 +405,11 @@ def test_only_no_such_key_is_an_absent_chunk(bucket, web, remote, status, name):
 
 
 def test_a_missing_bucket_on_google_is_no_absent_chunk(tmp_path, web):
-    bodies = {"1.0.0": b"No such object: bucket/v2.zarr/1.0.0", "2.0.0": b"The specified bucket does not exist."}
-    web.fault = lambda path: (404, {}, bodies[path[-5:]]) if path[-5:] in bodies else None
+    def lose_a_chunk_and_then_the_bucket(path):
+        is_gone = any(each.endswith("2.0.0") for each in [path, *(name for _, name in web.requests)])
+        return (404, {}, b"Not found") if is_gone or path.endswith("1.0.0") else None
+
+    web.fault = lose_a_chunk_and_then_the_bucket
     program = """
         import sys, gpuslab
         options = {"token": "anon", "project": "tests", "endpoint_url": sys.argv[1]}
@@ -418,7 +421,7 @@ def test_a_missing_bucket_on_google_is_no_absent_chunk(tmp_path, web):
     """
     name = WRITERS["zarr 2"](tmp_path, X).name
     absent, missing = support.run_python(program, web.url, name, GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false").splitlines()
-    assert absent == "False" and "NoSuchBucket" in missing
+    assert absent == "False" and "deleted after it was opened" in missing
 
 
 def test_ranges_of_a_server_that_compresses(bucket, web):

@@ -29,6 +29,7 @@ class RemoteStore:
     """A store on a server. Each chunk's version is noted from the response that brings it.
 
     Before that, a chunk can be judged only by its time. So it passes if it was deleted, or replaced by an older one.
+    An absent chunk counts only if `version` then finds the array's metadata: Google's 404 may mean a missing bucket.
     """
 
     def __init__(self, endpoint: Endpoint, versions: Versions) -> None:

@@ -38,10 +38,8 @@ class StatusError(Exception):
 
 def code_in(body: bytes) -> str:
     """The code of an error's cause. S3 and its like give it in XML."""
-    if named := re.search(rb"<Error\b.*?<Code>(\w+)</Code>", body, re.DOTALL):
-        return named[1].decode()
-    # Google has one code for a missing object and a missing bucket, and only the first may read as a fill value.
-    return "NoSuchBucket" if b"The specified bucket does not exist" in body else ""
+    named = re.search(rb"<Error\b.*?<Code>(\w+)</Code>", body, re.DOTALL)
+    return named[1].decode() if named else ""
 
 
 def status_of(error: Exception) -> StatusError | None:
