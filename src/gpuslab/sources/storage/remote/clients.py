@@ -1,7 +1,7 @@
 """fsspec's file systems, set up to leave retries to gpuslab and to show the headers that fsspec drops.
 
-obstore takes less CPU time. But it gives a response's status and code only in the text of its error, so a missing
-bucket would read as an absent chunk, and it knows neither s3fs's options nor AWS's profiles.
+obstore takes less CPU time. But version 0.11 gives bytes that fail S3's checksum, and hangs in a child that is forked
+after a request. It also hides Retry-After, and the Date by which a chunk that was written after the opening is known.
 """
 
 from __future__ import annotations
