@@ -1,4 +1,4 @@
-"""File locks that end with their process. A file system without `flock`, as some of Lustre's mounts are, has none."""
+"""Locks that belong to one process: between its threads, and on files."""
 
 from __future__ import annotations
 
@@ -6,12 +6,25 @@ import errno
 import fcntl
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Callable, Generic, TypeVar
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
-NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # what such a file system answers
+Lock = TypeVar("Lock")
+
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # from a file system without `flock`, as some of Lustre's are
+
+
+class LockPerProcess(Generic[Lock]):
+    """A lock for each process's threads. A fork may copy one that is held, and the child would wait for ever."""
+
+    def __init__(self, make: Callable[[], Lock]) -> None:
+        self._make = make
+        self._locks: dict[int, Lock] = {}
+
+    def own(self) -> Lock:
+        return self._locks.setdefault(os.getpid(), self._make())
 
 
 def file_lock(path: Path, timeout: float = -1, thread_local: bool = True) -> BaseFileLock | _NoLock:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 import threading
 from typing import Any, Iterator
 
 import numpy as np
 
 from gpuslab.common.arguments import kind_of
+from gpuslab.common.locks import LockPerProcess
 from gpuslab.common.sizes import MiB
 from gpuslab.errors import WrongTypeError
 from gpuslab.pickles import stable_name
@@ -18,7 +18,7 @@ from gpuslab.sources.formats.sliceable import SliceableSource
 from gpuslab.sources.protocol import Details
 
 _LARGEST_BAND = 64 * MiB
-_locks: dict[int, threading.RLock] = {}  # netCDF4 and PyTables crash if two threads use them; by process, for a fork
+_locks = LockPerProcess(threading.RLock)  # netCDF4 and PyTables crash if two threads use them
 
 
 class _Depth(threading.local):
@@ -30,7 +30,7 @@ _depth = _Depth()
 
 @contextlib.contextmanager
 def _turn() -> Iterator[None]:
-    with _locks.setdefault(os.getpid(), threading.RLock()):
+    with _locks.own():
         _depth.calls += 1
         try:
             yield

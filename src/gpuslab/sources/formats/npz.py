@@ -6,7 +6,6 @@ import copy
 import io
 import itertools
 import math
-import os
 import threading
 import zipfile
 import zlib
@@ -14,6 +13,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from gpuslab.common.locks import LockPerProcess
 from gpuslab.common.sizes import KiB, MiB
 from gpuslab.errors import NoKeysError, UnreadableError
 from gpuslab.sources.formats.flat import flat_source
@@ -139,7 +139,7 @@ class _Deflated:
             size = max(MiB // dtype.itemsize, math.prod(shape) // _MOST_BOOKMARKS)
             self.chunks = tuple(min(n, max(1, size // math.prod(shape[k + 1 :]))) or 1 for k, n in enumerate(shape))
         self._bookmarks: list[_Inflater] = []
-        self._locks: dict[int, threading.Lock] = {}  # by process, since a fork may copy one that is held
+        self._locks = LockPerProcess(threading.Lock)
 
     def _whole_rows(self) -> tuple[int, ...]:
         n_rows, *row = self.shape
@@ -158,7 +158,7 @@ class _Deflated:
         return Details(compression="deflate")
 
     def read_chunk(self, index: tuple[int, ...], out: np.ndarray | None) -> np.ndarray:
-        with self._locks.setdefault(os.getpid(), threading.Lock()):
+        with self._locks.own():
             self._bookmarks = self._bookmarks or self._scan()
         shape = [part.stop - part.start for part in chunk_region(self, index)]
         number = np.ravel_multi_index(index, [-(-length // size) for length, size in zip(self.shape, self.chunks)])

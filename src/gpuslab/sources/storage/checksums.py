@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import bisect
-import os
 import threading
 
 from isal import isal_zlib
 
+from gpuslab.common.locks import LockPerProcess
 from gpuslab.common.sizes import KiB, MiB
 from gpuslab.sources.storage.files import File
 
@@ -28,14 +28,14 @@ class Checksum:
         self._start, self._stop, self._crc, self._due = start, start + size, crc, due
         self._stretches: list[tuple[int, int, int]] = []  # start, stop and CRC; in order and apart
         self._is_right: bool | None = None
-        self._locks: dict[int, threading.Lock] = {}  # by process, since a fork may copy one that is held
+        self._locks = LockPerProcess(threading.Lock)
 
     def note(self, offset: int, data: memoryview | bytes) -> None:
         """Call it with bytes that were read from this offset in the file."""
         if self._is_right is not None or len(data) < _SMALLEST_PIECE or len(self._stretches) >= _MOST_STRETCHES:
             return
         start, stop, crc = offset, offset + len(data), isal_zlib.crc32(data)
-        with self._lock():
+        with self._locks.own():
             stretches = self._stretches
             first = last = bisect.bisect(stretches, (start,))
             if (first and stretches[first - 1][1] > start) or (last < len(stretches) and stretches[last][0] < stop):
@@ -51,7 +51,7 @@ class Checksum:
     def count(self, file: File, nbytes: int) -> None:
         """Call it at the end of each read. Raises if the member is known to be damaged."""
         if self._is_right is None:
-            with self._lock():
+            with self._locks.own():
                 self._due -= nbytes
                 if self._due <= 0 and self._is_right is None:
                     crc = self._crc_of_all(file)
@@ -67,6 +67,3 @@ class Checksum:
                 crc = isal_zlib.crc32(file.read(at, min(4 * MiB, start - at)), crc)
             crc, done = isal_zlib.crc32_combine(crc, known, stop - start), stop
         return crc
-
-    def _lock(self) -> threading.Lock:
-        return self._locks.setdefault(os.getpid(), threading.Lock())

@@ -11,6 +11,7 @@ import time
 from typing import Any, Callable, Iterator, Mapping, TypeVar
 
 from gpuslab.common import cancellation
+from gpuslab.common.locks import LockPerProcess
 from gpuslab.errors import ArgumentError, DeniedError, NotInstalledError, UnreadableError, warn_once
 from gpuslab.sources.names import FSSPEC_CACHE, without_secrets, without_secrets_in
 from gpuslab.sources.secrets import WITHHELD
@@ -50,7 +51,7 @@ class Endpoint:
         self._server = retries.server_of(url, self._options)
         self._clients: dict[int, Client] = {}  # by process, since a client doesn't survive a fork
         self._descriptions: dict[str, tuple[float, Description | UnreadableError | None]] = {}  # with their times
-        self._description_locks: dict[int, threading.Lock] = {}
+        self._description_locks = LockPerProcess(threading.Lock)
         self._client()
 
     def _client(self) -> Client:
@@ -111,7 +112,7 @@ class Endpoint:
 
     def describe(self, key: str) -> Description | None:
         """The key as of now or later, which vouches for all that was read before. Threads share a request."""
-        now, lock = time.monotonic(), self._description_locks.setdefault(os.getpid(), threading.Lock())
+        now, lock = time.monotonic(), self._description_locks.own()
         with cancellation.job.awaiting_server(), cancellation.holding(lock):
             asked_at, answer = self._descriptions.get(key, (now, None))
             if asked_at <= now:
