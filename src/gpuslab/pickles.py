@@ -34,7 +34,7 @@ _HOMES = [
     ("graph.datasets.options", None, "SharedOptions"),
     ("graph.estimate.report", None, "Allocation Estimate"),
     ("graph.estimate.stand_ins", None, "BatchSize Staged zero"),
-    ("graph.feed.index_variable", None, "filter_index"),
+    ("graph.feed.input", None, "filter_index"),
     ("graph.ops.lazy_ops", "graph.lazy_ops", "ConstantSlice Data LazySubtensor"),
     ("graph.ops.reshapes", "graph.reshapes", "SourceRows TakeReshaped"),
     ("graph.ops.slab_ops", "graph.slab_ops", "DataShape Fetch FetchRun FetchWhole"),

@@ -23,7 +23,7 @@ from gpuslab.graph.datasets.failures import diagnosed
 from gpuslab.graph.datasets.options import SharedOptions
 from gpuslab.graph.estimate import stand_ins
 from gpuslab.graph.estimate.forecast import forecast
-from gpuslab.graph.feed.index_variable import index_variable
+from gpuslab.graph.feed.input import index_variable
 from gpuslab.graph.feed.layout import STALE, FeedLayout, RowLayout
 from gpuslab.graph.feed.sequence_layout import SequenceLayout
 from gpuslab.graph.feed.stream import FeedStream

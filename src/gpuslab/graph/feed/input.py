@@ -1,15 +1,17 @@
-"""The shared variable through which a feed's function reads one array, and that array's room in the budget."""
+"""The inputs of a feed's function: each array's shared variable with its room in the budget, and the index."""
 
 from __future__ import annotations
 
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.backends.cpu import CPU, DeviceArray, Slots
 from gpuslab.device.ledger import MemoryLimit, SlabSpec, ledger
+from gpuslab.framework import fw
+from gpuslab.pickles import stable_name
 
 
 class _Contents(NamedTuple):
@@ -74,3 +76,17 @@ class FeedInput:
     def close(self) -> None:
         self._contents.close()
         self._ledger.remove(self._entry)
+
+
+def index_variable() -> fw.TensorVariable:
+    """An `lscalar` that takes an int without the framework's checks, which cost more than the rest of a feed's step."""
+    own_type = fw.TensorType("int64", ())  # a subclass wouldn't equal lscalar
+    own_type.filter = filter_index
+    return own_type("index")
+
+
+@stable_name
+def filter_index(value: object, strict: bool = False, allow_downcast: bool | None = None) -> Any:
+    if type(value) is int and not strict:
+        return np.array(value, np.int64)
+    return fw.T.lscalar.filter(value, strict, allow_downcast)
