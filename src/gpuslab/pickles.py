@@ -39,6 +39,7 @@ _HOMES = [
     ("graph.ops.reshapes", "graph.reshapes", "SourceRows TakeReshaped"),
     ("graph.ops.slab_ops", "graph.slab_ops", "DataShape Fetch FetchRun FetchWhole"),
     ("graph.ops.old_ops", "graph.twins", "LazyAdvancedSubtensor LazyBooleanSubtensor LazyShape LazyTake"),
+    ("graph.ops.top_rows", None, "FromNearerEnd TopRows"),
     ("graph.ops.uploads", None, "AwaitUploads"),
     ("graph.reduce.piece_size", None, "PieceSize"),
     ("graph.reduce.piecewise", None, "Pass Piecewise Result"),

@@ -23,7 +23,7 @@ Rule = Callable[["Shapes", fw.Apply], Sequence[Lengths]]
 _LARGEST_VALUE = 2**20  # elements; anything larger is data, not a length
 _MOST_AXES = 32
 _TRANSFERS = ("HostFromGpu", "GpuFromHost", "GpuToGpu", "GpuContiguous", "DeepCopyOp")
-_OF_SIZES = ("DataShape", "RowNumbers")
+_OF_SIZES = ("DataShape", "RowNumbers", "FromNearerEnd")
 
 
 class Unknown(Exception):

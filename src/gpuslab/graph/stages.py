@@ -15,6 +15,7 @@ from gpuslab.graph.reduce.extremes import with_maxima_by_position, with_true_min
 from gpuslab.graph.reduce.passes import served_from_slabs
 from gpuslab.graph.reduce.preparation import with_fewer_passes
 from gpuslab.graph.reduce.stabilising import with_stable_reductions
+from gpuslab.graph.reduce.top import with_top_rows
 from gpuslab.graph.rewrite.residence import NeededWhole, make_resident, may_become_resident
 from gpuslab.graph.rewrite.scan.closures import datasets_in, with_scans_rewritten, without_unused_scan_outputs
 from gpuslab.graph.rewrite.scan.totals import with_totals_outside_scans
@@ -35,7 +36,7 @@ def rewrite(outputs: Variables, kept: list[fw.Variable], movable: Collection[Dat
     outputs = with_time_major_sets(with_totals_outside_scans(without_unused_scan_outputs(outputs)))
     outputs = with_scans_rewritten(outputs, partial(rewrite, kept=kept, movable=movable))
     kept += datasets_in(fw.nodes_of(outputs))
-    outputs = with_maxima_by_position(with_true_minima(with_stable_reductions(outputs)))
+    outputs = with_maxima_by_position(with_true_minima(with_stable_reductions(with_top_rows(outputs))))
     return served_from_slabs(with_fewer_passes(outputs), kept, movable)
 
 

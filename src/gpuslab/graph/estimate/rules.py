@@ -13,6 +13,7 @@ from theano.tensor.subtensor import get_idx_list
 
 from gpuslab.errors import ArgumentError
 from gpuslab.graph.shapes import Lengths, Rule, Shapes, Unknown
+from gpuslab.graph.totals import TOP
 
 
 def like(*places: int) -> Rule:
@@ -131,7 +132,9 @@ def _piecewise(shapes: Shapes, node: theano.Apply) -> list[Lengths]:
     size, n_units = map(int, arguments[1:3])
     firsts = itertools.accumulate([0, *(result.n_parts for result in work.results)])
     return [
-        tuple(
+        (*piece.of(graph.outputs[first])[:-1], abs(piece.integer(graph.outputs[first + 3])))
+        if result.joined_by == TOP
+        else tuple(
             n * n_units // max(1, size) if k == result.joined_by else n
             for k, n in enumerate(piece.of(graph.outputs[first]))
         )

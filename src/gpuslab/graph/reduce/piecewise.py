@@ -20,7 +20,7 @@ from gpuslab.graph.ops.slab_ops import Fetch
 from gpuslab.graph.reduce.piece_size import PieceSize
 from gpuslab.graph.reduce.statistics import ResultCache
 from gpuslab.graph.rewrite.static_shapes import limit_of
-from gpuslab.graph.totals import Total
+from gpuslab.graph.totals import total_for
 from gpuslab.graph.traversal import Cell, StorageMap
 from gpuslab.pickles import stable_name
 
@@ -114,7 +114,7 @@ class Pass:
         if all(dataset.shared_options.is_automatic for dataset in self.datasets):  # plain Theano knows no budget
             limit = sys.maxsize
         joiners = [
-            Total(result.joined_by) if isinstance(result.joined_by, str) else _Rows(result, share, limit)
+            total_for(result.joined_by) if isinstance(result.joined_by, str) else _Rows(result, share, limit)
             for result in self.results
         ]
         for start in range(0, max(1, n_units), max(1, size)):  # no rows at all make one empty piece

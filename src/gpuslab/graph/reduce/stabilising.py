@@ -19,15 +19,23 @@ _SATURATING = ("Exp", "Log", "Tanh", "ScalarSigmoid", "ScalarSoftplus")
 def with_stable_reductions(outputs: Variables) -> Variables:
     lazy = LazyVariables([])
     used = {*outputs, *(variable for node in fw.nodes_of(outputs) for variable in node.inputs)}
+    logarithms: dict[fw.Variable, fw.Variable] = {}  # of each softmax over rows
 
     def restate(node: fw.Apply, inputs: Variables) -> Variables:
         same = with_inputs(node, inputs)
         lazy.extend(same)
         if lazy.total_of(same[-1]) == ARGMAX and fw.IS_THEANO and node.outputs[0] not in used:
             return with_inputs(node, [_before_saturation(inputs[0])])
+        if scalar_op_of(node) == "Log" and inputs[0] in logarithms:
+            return [like(same[0], logarithms[inputs[0]])]
         rule = _RULES.get(scalar_op_of(node))
         stable = rule(lazy, *inputs) if rule and same[0].dtype.startswith("float") else None
-        return same if stable is None else [like(same[0], stable)]
+        if stable is None:
+            return same
+        output = like(same[0], stable)
+        if rule is _softmax:
+            logarithms[output] = stable.owner.inputs[0]
+        return [output]
 
     return rebuilt(outputs, restate)
 

@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any, Callable, Iterable, Iterator, List, NamedTuple, Sequence
 
 from gpuslab.framework import fw
+from gpuslab.graph.ops.top_rows import TopRows
 from gpuslab.graph.row_steps import Matches, Step, row_numbers
-from gpuslab.graph.totals import ADD, ARGMAX, DEVIATIONS
+from gpuslab.graph.totals import ADD, ARGMAX, DEVIATIONS, TOP
 from gpuslab.graph.traversal import Variables, is_stock
 
 _UFUNCS = {
@@ -89,6 +90,8 @@ def _ways(node: fw.Apply, with_layers: bool) -> Iterable[Split]:
         return _along(node, range(node.outputs[0].ndim))
     if isinstance(op, (*fw.REDUCTIONS, OnePassReduction)):
         return _reduction(node)
+    if isinstance(op, TopRows):
+        return [Split([node.inputs[0].ndim - 1], [TOP, TOP], partial(_top_rows, op))]
     if fw.is_dot(node) and max(variable.ndim for variable in node.inputs) <= 2:
         return _dot(node)
     if not is_stock(op):
@@ -177,13 +180,24 @@ def _argmax(node: fw.Apply, reduced: list[int], axis: int, inputs: list[fw.Varia
     return [largest, (position + skipped * row_size, largest)][-len(node.outputs) :]
 
 
+def _top_rows(op: TopRows, inputs: list[fw.Variable], part: Part) -> list[fw.Variable]:
+    values, keys = op(*inputs, part.numbers, part.length)
+    return [(result, values, keys, inputs[1]) for result in (values, keys)]
+
+
 def _join(node: fw.Apply) -> list[Split]:
     return _other_axes(node, fw.join_axis(node), [place for place, each in enumerate(node.inputs) if each.ndim])
 
 
+def sorted_axis(node: fw.Apply) -> int | None:
+    """The axis of a sort, a running sum or a split, if it is constant. It is the Op's, or its second input."""
+    axis = node.op.axis if hasattr(node.op, "axis") else fw.constant_of(node.inputs[1])
+    ndim = node.inputs[0].ndim
+    return int(axis) % ndim if axis is not None and -ndim <= axis < ndim else None
+
+
 def _along_one_axis(node: fw.Apply) -> list[Split]:
-    """A sort, a running sum or a split. The axis is the Op's, or its second input."""
-    return _other_axes(node, node.op.axis if hasattr(node.op, "axis") else fw.constant_of(node.inputs[1]))
+    return _other_axes(node, sorted_axis(node))
 
 
 def _alloc(node: fw.Apply) -> Iterator[Split]:
@@ -327,8 +341,12 @@ def _adding_to_the_first(node: fw.Apply, inputs: list[fw.Variable], part: Part) 
     return fw.on_fewer_rows(node, [part.once(inputs[0]), *inputs[1:]])
 
 
+def softmax_axes(node: fw.Apply) -> list[int]:
+    return reduced_axes(node) if hasattr(node.op, "axis") else [1]
+
+
 def _softmax(node: fw.Apply) -> list[Split]:
-    mixed = reduced_axes(node) if hasattr(node.op, "axis") else [1]
+    mixed = softmax_axes(node)
     return _along(node, (axis for axis in range(node.outputs[0].ndim) if axis not in mixed))
 
 
@@ -370,7 +388,7 @@ _OF_LAYERS: dict[str, Callable[[fw.Apply], Iterable[Split]]] = {
     "BatchedDot": _first_axis(0, 1),
     "IfElse": lambda node: _along(node, range(node.outputs[0].ndim), (1, 2)) if len(node.outputs) == 1 else [],
     **dict.fromkeys(["AdvancedIncSubtensor", "AdvancedIncSubtensor1"], _advanced_index),
-    **dict.fromkeys(["SortOp", "ArgSortOp", "CumOp", "Split"], _along_one_axis),
+    **dict.fromkeys(["SortOp", "ArgSortOp", "TopKOp", "CumOp", "Split"], _along_one_axis),
     **dict.fromkeys(["Softmax", "LogSoftmax"], _softmax),
     "SoftmaxWithBias": _first_axis(0),
     **dict.fromkeys(["SoftmaxGrad", "CrossentropyCategorical1Hot"], _first_axis(0, 1)),
