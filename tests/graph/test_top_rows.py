@@ -142,6 +142,28 @@ def test_wide_rows_are_sorted_one_by_one_beside_a_loaded_bias(load):
     assert_same(T.sort(load(wide) + load(BIAS), 1)[:, :3].eval(), np.sort(wide + BIAS)[:, :3])
 
 
+@pytest.mark.graph
+@pytest.mark.slow
+def test_seen_items_are_masked(load):
+    q, users, seen = T.fmatrix(), T.lvector(), T.lvector()
+    scores = T.set_subtensor(q.dot(load(ITEMS).T)[users, seen], np.float32(-np.inf))
+    scores = T.inc_subtensor(scores[users, seen - 1], seen.astype("float32") % 5)
+    function = theano.function([q, users, seen], T.argsort(-scores, 1)[:, :5])
+    pairs, expected = (np.array([0, 1, 1, 1, 4]), np.array([*ranking(-SCORES)[:2, 0], 9, 9, -1])), SCORES.copy()
+    expected[pairs] = -np.inf
+    np.add.at(expected, (pairs[0], pairs[1] - 1), pairs[1] % 5)
+    assert_same(function(QUERIES, *pairs), ranking(-expected)[:, :5])
+
+
+@pytest.mark.graph
+@pytest.mark.slow
+@theano_only
+def test_the_gradient_of_topk(load):
+    q = T.fmatrix()
+    gradient = theano.grad(T.topk(q.dot(load(ITEMS).T), 3, sorted=False).sum(), q)
+    assert_same(gradient.eval({q: QUERIES}), ITEMS[ranking(-SCORES)[:, :3]].sum(1))
+
+
 def cosine(xp, q, items):
     return q.dot(items.T) / xp.sqrt((items**2).sum(1)) / xp.sqrt((q**2).sum(1, keepdims=True))
 

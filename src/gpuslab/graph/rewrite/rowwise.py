@@ -264,6 +264,17 @@ def _scattered_by_numbers(node: fw.Apply, inputs: list[fw.Variable], part: Part)
     return [_scattered(node, array, fw.T.shape_padleft(values, array.ndim - values.ndim), Step.of(index), part)]
 
 
+def _scattered_by_points(node: fw.Apply, axis: int, inputs: list[fw.Variable], part: Part) -> Variables:
+    """Every axis has an index, as where the scores of seen items are masked."""
+    array, values, *indices = inputs
+    zeros = sum(fw.T.zeros_like(index, "int64") for index in indices)
+    indices = [(index.astype("int64") + zeros).flatten() for index in indices]
+    places, sources = Matches()(part.numbers, row_numbers(part.length, [Step.of(indices[axis])]))
+    points = array[tuple(places if k == axis else index[sources] for k, index in enumerate(indices))]
+    write = fw.T.set_subtensor if node.op.set_instead_of_inc else fw.T.inc_subtensor
+    return [write(points, fw.T.fill(zeros, values).flatten()[sources] if values.ndim else values)]
+
+
 def _scattered(node: fw.Apply, rows: fw.Variable, values: fw.Variable, step: Step, part: Part) -> fw.Variable:
     """A part's rows, after those of `values` that `step` sends to them are written. Both have their rows first."""
     places, sources = Matches()(part.numbers, row_numbers(part.length, [step]))
@@ -312,8 +323,12 @@ def _advanced_index(node: fw.Apply) -> Iterator[Split]:
         elif not node.op.set_instead_of_inc and not getattr(node.op, "ignore_duplicates", False):
             yield split(None, first + index_axis, index_axis, build=partial(_adding_to_the_first, node))
     by_one_vector = (indexed, depth) == ([0], 1) and all(map(_is_all, entries[1:]))
-    if writes and by_one_vector and not getattr(node.op, "ignore_duplicates", False):
-        yield Split([0], [0], partial(_scattered_by_numbers, node), scatters=True)
+    if writes and not getattr(node.op, "ignore_duplicates", False):
+        if by_one_vector:
+            yield Split([0], [0], partial(_scattered_by_numbers, node), scatters=True)
+        elif not sliced:
+            for axis in (axis for axis in indexed if _counts_along(entries[axis]) is None):
+                yield Split([axis], [axis], partial(_scattered_by_points, node, axis), scatters=True)
 
 
 def _counts_along(index: fw.Variable) -> int | None:
