@@ -1,7 +1,6 @@
 # ruff: noqa: E402  (the helpers are imported once pytest knows to rewrite their assertions)
 import collections
 import gc
-import importlib.util
 import os
 import signal
 import subprocess
@@ -15,7 +14,7 @@ pytest.register_assert_rewrite("tests.support")
 from gpuslab import runtime
 from gpuslab.io import workers
 from tests.support import RUNS_ALL, examples, threads_left
-from tests.support.compiler import compile_quickly
+from tests.support.compiler import compile_quickly, is_installed
 
 compile_quickly()
 # A shell's background job ignores Ctrl-C, and so would the children that tests interrupt.
@@ -35,21 +34,19 @@ hypothesis.settings.load_profile("seeded")
 NEEDED_BY = {
     "pytensor": ["array/test_other_frameworks.py"],
     "theano": [
-        "checkpoint/test_checkpoint.py",
         "device/test_device_failures.py",
         "graph/test_estimate.py",
         "graph/test_released.py",
     ],
     "lasagne": ["examples", "sources/formats/test_formats.py", "sources/formats/test_netcdf.py", "*/test_remote*"],
 }
-collect_ignore_glob = [
-    each for name, files in NEEDED_BY.items() if not importlib.util.find_spec(name) for each in files
-]
+collect_ignore_glob = [each for name, files in NEEDED_BY.items() if not is_installed(name) for each in files]
 MARKERS = {
     "graph": "compiles functions, so it runs on each device",
     "backend": "depends most on the device, so even the quick run has it on each",
     "any_device": "depends little on the device and the linker, so OpenCL and PyTensor's C linker leave it out",
     "versions": "depends on the version of Python or of the framework, so each environment runs it even if it is slow",
+    "with_c": "needs the C compiler, without which the other tests run on Theano's forks",
     "servers": "starts an S3, GCS or HTTP server",
     "examples": "runs the docs, the examples and the notebooks",
 }

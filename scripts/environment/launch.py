@@ -86,7 +86,10 @@ def activated(prefix):
         "PATH": prepended("PATH", HERE / "bin", prefix / "bin"),
         "PYTHONPATH": prepended("PYTHONPATH", CHECKOUT / "src", HERE / "site"),
         "PYTHONNOUSERSITE": "1",
-        "PYTENSOR_FLAGS": f"floatX=float32,base_compiledir={prefix}/cache,{os.environ.get('PYTENSOR_FLAGS', '')}",
+        **{
+            name: f"floatX=float32,base_compiledir={prefix}/cache,{os.environ.get(name, '')}"
+            for name in ("AESARA_FLAGS", "PYTENSOR_FLAGS")
+        },
     }
 
 

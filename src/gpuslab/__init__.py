@@ -69,7 +69,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'gpuslab' has no attribute {name!r}")
     if _HOMES[name].startswith("graph.estimate"):
-        framework.choose(f"gpuslab.{name}", among=("theano",))
+        framework.require_estimates(f"gpuslab.{name}")
     elif _HOMES[name].startswith("graph."):
         framework.choose(f"gpuslab.{name}")
     globals()[name] = getattr(importlib.import_module(f"gpuslab.{_HOMES[name]}"), name)

@@ -91,7 +91,7 @@ def load(
         borrow: False takes a private copy of an ndarray. Files and memmaps are never copied.
         target: "cpu" keeps the data and its batches on the host.
         memory: The most device memory that this dataset and its slices may hold, within the process's budget.
-        backend: "theano" or "pytensor". Default: the one that the program has imported, or that is installed.
+        backend: "theano", "pytensor" or "aesara". Default: the one that the program has imported, or that is installed.
 
     >>> np.save("rows.npy", np.arange(12, dtype="float32").reshape(4, 3))
     >>> x, i = gpuslab.load("rows.npy"), theano.tensor.lscalar()
@@ -122,6 +122,7 @@ def load(
     limit = None if memory is None else parse_size(memory, "memory")
     choose("gpuslab.load", backend)
     from gpuslab.graph.datasets.options import SharedOptions, is_host
+    from gpuslab.graph.variable import pymc_data  # noqa: F401
     from gpuslab.graph.variable.shared import dataset_variable
 
     if dtype is not None:

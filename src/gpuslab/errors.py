@@ -89,6 +89,10 @@ class NotInstalledError(GpuslabError, ImportError):
     """An optional dependency is missing."""
 
 
+class VersionError(GpuslabError, RuntimeError):
+    """The framework is of a version that gpuslab doesn't work with."""
+
+
 class GpuslabWarning(UserWarning):
     """The run is right, but slower than it could be, or not quite what may be expected."""
 

@@ -10,15 +10,14 @@ import zipfile
 
 import numpy as np
 import pytest
-import theano
-import theano.tensor as T
-from theano.sandbox.rng_mrg import MRG_RandomStreams
-from theano.tensor.shared_randomstreams import RandomStreams
 
 import gpuslab
 from gpuslab.checkpoint import files
 from tests.support import command_line, python_command, run_python, sample, slow
+from tests.support.framework import IS_PYTENSOR, T, mrg_stream, numpy_stream, theano
 
+if IS_PYTENSOR:
+    pytest.skip("PyTensor has no MRG streams", allow_module_level=True)
 pytestmark = [pytest.mark.graph, pytest.mark.any_device]
 
 DATA = sample((100, 6)) / 120
@@ -31,8 +30,8 @@ class Run:
         self.feed = gpuslab.Feed(DATA, batch_size=8)
         self.weights = theano.shared(sample((6, width)) / 120, name="weights")
         velocity, self.rate = theano.shared(np.zeros((6, width), "float32")), theano.shared(np.float32(0.1))
-        hidden = T.dot(self.feed.batch[0], self.weights) + RandomStreams(1).normal((), dtype="float32")
-        loss = T.sqr(hidden * MRG_RandomStreams(2).binomial(hidden.shape, dtype="float32", nstreams=8)).mean()
+        hidden = T.dot(self.feed.batch[0], self.weights) + numpy_stream(1).normal(size=(), dtype="float32")
+        loss = T.sqr(hidden * mrg_stream(2).binomial(hidden.shape, dtype="float32", nstreams=8)).mean()
         step = np.float32(0.9) * velocity - self.rate * T.grad(loss, self.weights)
         self.train = theano.function([self.feed.index], updates=[(velocity, step), (self.weights, self.weights + step)])
         self.checkpoint = gpuslab.Checkpoint(directory, [self.train], self.feed, **options)

@@ -27,7 +27,7 @@ from tests.support import (
     write_hdf5,
     write_npy,
 )
-from tests.support.framework import DEVICE, ON_NUMBA, T, at_once, on_device, scan, theano, theano_only
+from tests.support.framework import DEVICE, ON_NUMBA, T, at_once, not_on_pytensor, on_device, scan, theano
 from tests.support.slicing import one_pass, slicer
 
 pytestmark = [pytest.mark.graph, pytest.mark.backend]
@@ -82,7 +82,8 @@ def test_nothing_is_kept_of_a_writable_array(order):
     assert gpuslab.stats().slab_bytes_peak == 0
 
 
-@theano_only
+@not_on_pytensor
+@pytest.mark.with_c
 @pytest.mark.parametrize("name", ["ndarray", "read-only ndarray", "npy"])
 @pytest.mark.parametrize("dtype", ["uint8", "float32"])
 def test_the_fetch_in_c_and_its_twin_in_python_agree(tmp_path, name, dtype):
@@ -91,7 +92,8 @@ def test_the_fetch_in_c_and_its_twin_in_python_agree(tmp_path, name, dtype):
     calls = [(start, start + 9, 3) for start in range(0, 310, 9)] * 2
     calls += [(*random.randint(-320, 320, 2), random.choice([0, 7, 2**63])) for _ in range(100)]
     spent = []
-    for linker in (theano.gof.vm.VM_Linker(use_cloop=True), theano.gof.vm.VM_Linker(c_thunks=False)):
+    machine = type(theano.compile.mode.predefined_linkers["cvm"])
+    for linker in (machine(use_cloop=True), machine(c_thunks=False)):
         x, before = gpuslab.load(FORMATS[name](tmp_path, values), dtype="float32", memory=values.size * 4), Spent()
         outputs = [on_device(rows) for rows in (x[a:b], x[a:][:b][c:], x[:b] * 1)]
         function = theano.function([a, b, c], outputs, mode=theano.Mode(linker, "fast_run"))

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from tests.support.framework import IS_THEANO, T, scan, softmax, theano
+from tests.support.framework import T, scan, sigmoid, softmax, theano
 
 SHAPES = [(66, 4, 6), (36, 6, 6), (12, 12, 12), (47, 5, 2)]
 DTYPES = ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "float32", "float64"]
-sigmoid = T.nnet.sigmoid if IS_THEANO else T.sigmoid
 
 
 class Draw:

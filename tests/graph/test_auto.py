@@ -41,7 +41,7 @@ def said(done):
     return [line for line in done.stderr.splitlines() if line.startswith("gpuslab.auto")]
 
 
-@pytest.mark.parametrize("ending", ["pass", "sys.exit(3)", "sys.exit('why')", "1 / 0", "raise KeyboardInterrupt", "("])
+@pytest.mark.parametrize("ending", ["pass", "sys.exit(3)", "sys.exit('why')", "1 / 0", "raise KeyboardInterrupt", ")"])
 def test_a_script_runs_as_under_python(run, ending):
     program = f"""
         import atexit, os, pickle, sys
@@ -106,8 +106,9 @@ def test_what_is_taken_and_how_it_behaves(run):
         with pytest.raises(TypeError):
             shared(X, unknown=1)
         if theano.__name__ == "theano":
-            from theano.sandbox.rng_mrg import MRG_RandomStreams
-            assert MRG_RandomStreams(1).uniform((9,), nstreams=1000).eval().shape == (9,)
+            from theano.sandbox import rng_mrg
+            stream = rng_mrg.MRG_RandomStreams if hasattr(theano, "gof") else rng_mrg.MRG_RandomStream
+            assert stream(1).uniform((9,), nstreams=1000).eval().shape == (9,)
             assert not is_paged(shared(np.random.RandomState(0)))
             assert is_paged(shared(X, target="cpu"))
             if theano.config.device != "cpu":

@@ -7,12 +7,11 @@ import gpuslab
 from gpuslab.graph.totals import Total
 from tests.support import assert_same, read_only
 from tests.support.closeness import assert_close
-from tests.support.framework import DEVICE, IS_THEANO, T, scan, softmax, theano
+from tests.support.framework import DEVICE, IS_PYTENSOR, T, scan, sigmoid, softmax, theano
 
 RANDOM = np.random.RandomState(0)
 X, Y = read_only(RANDOM.randn(120, 6).astype("float32")), read_only(RANDOM.randint(0, 6, 120))
 BUDGETS = pytest.mark.parametrize("memory", [X.nbytes // 4, X.nbytes * 8], ids=["in pieces", "fits"])
-sigmoid = T.nnet.sigmoid if IS_THEANO else T.sigmoid
 
 pytestmark = [
     pytest.mark.graph,
@@ -129,14 +128,14 @@ def test_reductions_of_confident_values_stay_stable():
         T.exp(x) / T.exp(x).sum(0): np.exp(z - total),
         T.log(abs(x.prod(0))): np.log(abs(z)).sum(0),
         T.log(x.prod(0)): np.where(np.sign(z).prod(0) < 0, np.nan, np.log(abs(z)).sum(0)),
-        sigmoid(x).argmax(0): (z if IS_THEANO else np.float32(1 / (1 + np.exp(-z.clip(-99, 99))))).argmax(0),
+        sigmoid(x).argmax(0): (z if not IS_PYTENSOR else np.float32(1 / (1 + np.exp(-z.clip(-99, 99))))).argmax(0),
     }
     for actual, wanted in zip(theano.function([], list(exact))(), exact.values()):
         np.testing.assert_allclose(actual, wanted, rtol=1e-3, atol=1e-30)
 
 
 def cross_entropy(p, y):
-    return T.nnet.categorical_crossentropy(p, y) if IS_THEANO else -T.log(p)[T.arange(y.shape[0]), y]
+    return T.nnet.categorical_crossentropy(p, y) if not IS_PYTENSOR else -T.log(p)[T.arange(y.shape[0]), y]
 
 
 def binary_cross_entropy(p, y):

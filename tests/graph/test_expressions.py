@@ -5,7 +5,7 @@ import pytest
 
 import gpuslab
 from tests.support import Spent, assert_same, sample, slow, write_npy
-from tests.support.framework import T, change_flags, scan, theano, theano_only
+from tests.support.framework import T, change_flags, not_on_pytensor, scan, theano
 
 pytestmark = pytest.mark.graph
 
@@ -255,7 +255,7 @@ class TestScan:
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
-@theano_only
+@not_on_pytensor
 def test_compute_test_value_reads_a_few_rows(tmp_path, when):
     gpuslab.configure(memory=1500)
     x = gpuslab.load(write_npy(tmp_path, X)) if when == "after" else None
@@ -270,7 +270,7 @@ def test_compute_test_value_reads_a_few_rows(tmp_path, when):
     assert gpuslab.stats().bytes_read < X.nbytes / 2
 
 
-@theano_only
+@not_on_pytensor
 def test_two_functions_with_open_slices():
     x, i = gpuslab.load(X), T.lscalar()
     functions = [theano.function([i], x[i : i + 2, [0, 1]]) for _ in range(2)]

@@ -10,14 +10,14 @@ import gpuslab
 from gpuslab.graph.reduce.piece_size import PieceSize
 from tests.graph.random_graphs import Exact, Smooth
 from tests.support import examples, read_only
-from tests.support.framework import DEVICE, IS_THEANO, T, change_flags, theano
+from tests.support.framework import DEVICE, IS_PYTENSOR, IS_THEANO, T, change_flags, theano
 
 FIRST_SEED = int(os.environ.get("GPUSLAB_TEST_FIRST_GRAPH") or 0)
 N_GRAPHS = int(os.environ.get("GPUSLAB_TEST_GRAPHS") or examples(40 if IS_THEANO else 12))
 # Totals in a scan's closure, and stable forms beside a slice or a check of lengths: about one graph in 300 has one.
 RARE_SEEDS = [277, 1289, 1853, 1930, 2206, 2678] if IS_THEANO else []
 # No two graphs share their C code, and compiling it would take most of the time.
-QUICKLY = {"mode": theano.compile.Mode("vm" if IS_THEANO else "py", "fast_run"), "cxx": ""}
+QUICKLY = {"mode": theano.compile.Mode("py" if IS_PYTENSOR else "vm", "fast_run"), "cxx": ""}
 
 pytestmark = [
     pytest.mark.graph,

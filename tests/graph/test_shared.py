@@ -9,14 +9,12 @@ import pytest
 import gpuslab
 from tests.support import read_only
 from tests.support.closeness import assert_close
-from tests.support.framework import DEVICE, IS_THEANO, T, change_flags, scan, theano, theano_only
+from tests.support.framework import DEVICE, T, change_flags, clone, not_on_pytensor, roots_of, scan, theano
 
 pytestmark = pytest.mark.graph
 
 X = read_only(np.random.RandomState(0).rand(400, 3).astype("float32"))
 OpFromGraph = theano.compile.builders.OpFromGraph
-clone = theano.clone if IS_THEANO else theano.graph.replace.clone_replace
-roots_of = theano.gof.graph.inputs if IS_THEANO else theano.graph.traversal.graph_inputs
 
 
 def means_by_closure(x):
@@ -76,9 +74,9 @@ HABITS = [
     givens_in_a_scan,
     gradient_through_a_scan,
     a_weights_gradient_through_nested_scans,
-    pytest.param(an_op_from_a_graph, marks=theano_only),
+    pytest.param(an_op_from_a_graph, marks=not_on_pytensor),
     found_among_the_inputs,
-    swapped_in_copies,
+    pytest.param(swapped_in_copies, marks=pytest.mark.with_c),  # without C, the plain copy of a scan is wrong
     deep_copies,
 ]
 

@@ -11,7 +11,7 @@ import pytest
 import gpuslab
 from gpuslab import GpuslabError
 from tests.support import FORMATS, Spent, assert_same, write_hdf5, write_npy, write_zarr2
-from tests.support.framework import DEVICE, IS_THEANO, theano
+from tests.support.framework import DEVICE, IS_PYTENSOR, theano
 from tests.support.slicing import X, one_pass, slicer
 
 pytestmark = pytest.mark.graph
@@ -73,7 +73,7 @@ class TestArguments:
                 return "refused", np.asarray(x.get_value()).tolist()
             return np.asarray(x.get_value()).dtype, np.asarray(x.get_value()).tolist()
 
-        expected = outcome(theano.shared(X, "x", *rules, **({"target": "cpu"} if IS_THEANO else {})))
+        expected = outcome(theano.shared(X, "x", *rules, **({} if IS_PYTENSOR else {"target": "cpu"})))
         assert outcome(gpuslab.load(X, "x", *rules)) == expected
         named = gpuslab.load(gpuslab.open(X), strict=rules[0], allow_downcast=rules[1])
         assert outcome(pickle.loads(pickle.dumps(named[:]))) == expected

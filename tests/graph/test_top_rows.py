@@ -9,7 +9,7 @@ import pytest
 import gpuslab
 from gpuslab.graph.totals import Top, top_places
 from tests.support import Spent, assert_same, slow
-from tests.support.framework import DEVICE, T, scan, softmax, theano, theano_only
+from tests.support.framework import DEVICE, T, not_on_pytensor, scan, softmax, theano, theano_only
 from tests.support.programs import run
 
 N = 403
@@ -104,7 +104,7 @@ def test_nan_is_the_largest_and_set_value_brings_other_rows(load):
 
 
 @pytest.mark.graph
-@theano_only
+@not_on_pytensor
 def test_topk_gives_the_most_extreme_first_and_the_lower_of_equal_rows(load):
     q, k = T.fmatrix(), T.iscalar()
     function = theano.function([q, k], T.topk_and_argtopk(q.dot(load(ITEMS).T), k, sorted=False, idx_dtype="int16"))
@@ -118,7 +118,7 @@ def test_topk_gives_the_most_extreme_first_and_the_lower_of_equal_rows(load):
 
 @pytest.mark.graph
 @pytest.mark.slow
-@theano_only
+@not_on_pytensor
 def test_topk_along_the_first_axis_and_all(load):
     items = load(ITEMS)
     outputs = [T.argtopk(items, 4, 0, False), T.topk(items, -4, None, False)]
@@ -128,7 +128,7 @@ def test_topk_along_the_first_axis_and_all(load):
 
 @pytest.mark.graph
 @pytest.mark.slow
-@theano_only
+@not_on_pytensor
 @pytest.mark.skipif(DEVICE != "cpu", reason="Theano's own kernel needs a real CUDA card")
 def test_topk_within_each_row_is_split_too(load):
     assert_same(T.topk(load(ITEMS) * 2, 1, 1, False).eval(), 2 * ITEMS.max(1, keepdims=True))
@@ -157,7 +157,7 @@ def test_seen_items_are_masked(load):
 
 @pytest.mark.graph
 @pytest.mark.slow
-@theano_only
+@not_on_pytensor
 def test_the_gradient_of_topk(load):
     q = T.fmatrix()
     gradient = theano.grad(T.topk(q.dot(load(ITEMS).T), 3, sorted=False).sum(), q)

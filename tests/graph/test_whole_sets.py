@@ -1,6 +1,7 @@
 """Expressions on whole sets give what they give on `theano.shared`, under a budget of an eighth of the data."""
 
 import gc
+import importlib
 import pickle
 
 import numpy as np
@@ -11,7 +12,20 @@ from gpuslab.array import snapshot
 from gpuslab.graph.totals import ARGMAX, Total
 from tests.support import Spent, assert_same, sample, slow
 from tests.support.closeness import assert_close
-from tests.support.framework import DEVICE, IS_THEANO, T, change_flags, ifelse, scan, softmax, theano, theano_only
+from tests.support.framework import (
+    DEVICE,
+    IS_PYTENSOR,
+    Apply,
+    Op,
+    T,
+    change_flags,
+    ifelse,
+    mrg_stream,
+    scan,
+    softmax,
+    theano,
+    theano_only,
+)
 
 pytestmark = pytest.mark.graph
 
@@ -60,8 +74,7 @@ def perceptron(x, y):
 
 
 def convolutional(x, y):
-    from theano.tensor.signal.pool import pool_2d
-
+    pool_2d = importlib.import_module(f"{theano.__name__}.tensor.signal.pool").pool_2d
     first, second, w = weights(2, 1, 2, 2), weights(2, 2, 2, 2), weights(4, 3)
     maps = T.nnet.conv2d(x.reshape((N, 1, 4, 6)), first, input_shape=(N, 1, 4, 6))
     pooled = pool_2d(T.nnet.conv2d(T.tanh(maps), second), (2, 2), ignore_border=True)
@@ -103,7 +116,7 @@ MODELS = {
     "recurrent, time-major": (recurrent, TIME_MAJOR, Y),
     "tagger": (lambda x, tags: tagger(x.dimshuffle(1, 0, 2), tags.T), X.reshape(N, 6, 4), TAGS.T.copy()),
     "tagger, time-major": (tagger, TIME_MAJOR, TAGS),
-    **({"convolutional": (convolutional, X, Y)} if IS_THEANO else {}),
+    **({"convolutional": (convolutional, X, Y)} if not IS_PYTENSOR else {}),
 }
 MARKS = {"perceptron": [], "recurrent": [pytest.mark.slow, pytest.mark.versions]}
 
@@ -254,19 +267,17 @@ def test_batch_normalisation_uses_the_whole_sets_statistics(load):
 
 def test_random_draws_are_those_of_the_whole_set(load):
     def build(x, y):
-        if IS_THEANO:
-            from theano.sandbox.rng_mrg import MRG_RandomStreams
-
-            return [(x * MRG_RandomStreams(1).uniform(x.shape, nstreams=8)).sum(0)]
+        if not IS_PYTENSOR:
+            return [(x * mrg_stream(1).uniform(x.shape, nstreams=8)).sum(0)]
         return [(x * T.random.utils.RandomStream(1).uniform(size=x.shape).astype("float32")).sum(0)]
 
     compare(load, build)
 
 
 def test_a_users_op_is_never_split(load):
-    class Softmax(theano.gof.Op if IS_THEANO else theano.graph.Op):
+    class Softmax(Op):
         def make_node(self, x):
-            return (theano.Apply if IS_THEANO else theano.graph.Apply)(self, [x], [x.type()])
+            return Apply(self, [x], [x.type()])
 
         def perform(self, node, inputs, outputs):
             outputs[0][0] = inputs[0] - inputs[0].mean(0)

@@ -1,5 +1,6 @@
 """Makes the compilers quick, for the tests and their child processes. A cold run spends most of its time in them."""
 
+import importlib.metadata
 import os
 import re
 import shutil
@@ -17,6 +18,11 @@ FLAGS = ["-O0", "-g0", "-march=x86-64"]
 THEANOS_FLAGS = ["-fno-math-errno", "-DNPY_NO_DEPRECATED_API=NPY_1_7_API_VERSION", "-m64", "-fPIC"]
 
 
+def is_installed(project):
+    """By the project's name, since Theano and Theano-PyMC are imported by the same."""
+    return any(importlib.metadata.distributions(name=project))
+
+
 def compile_quickly():
     cache = Path(os.environ.get("GPUSLAB_TEST_CACHE") or Path(sys.prefix) / "test-cache")
     cache.mkdir(parents=True, exist_ok=True)
@@ -32,7 +38,9 @@ def compile_quickly():
     given = os.environ.get("THEANO_FLAGS", "")
     device = ["cpu", *re.findall(r"\bdevice=([a-z]+)", given)][-1]
     # A folder for each device, so that runs side by side don't wait for each other's lock.
-    ours = f"base_compiledir={cache / device},gcc.cxxflags={' '.join(FLAGS)} -include {header}"
-    os.environ["THEANO_FLAGS"] = f"{given},{ours}".lstrip(",")
+    option = "gcc.cxxflags" if is_installed("Theano") else "gcc__cxxflags"
+    ours = f"base_compiledir={cache / device},{option}={' '.join(FLAGS)} -include {header}"
+    for name in ("THEANO_FLAGS", "AESARA_FLAGS"):
+        os.environ[name] = f"{os.environ.get(name, '')},{ours}".lstrip(",")
     os.environ["POCL_CACHE_DIR"] = str(cache / "pocl")
     os.environ["POCL_WORK_GROUP_SPECIALIZATION"] = "0"  # or a kernel is compiled for each size of launch

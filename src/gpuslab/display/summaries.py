@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Callable
 
 import numpy as np
 
+from gpuslab import framework
 from gpuslab.array.contents import layout_warnings
 from gpuslab.common import settings
 from gpuslab.common.sizes import format_size
@@ -40,7 +41,7 @@ _MOST_ATTRIBUTES = 8
 def _fit(view: View) -> str:
     """A few words on whether the view fits the device's budget."""
     budget = settings.memory()
-    if budget is None and ("theano" in sys.modules or "pytensor" in sys.modules):
+    if budget is None and any(name in sys.modules for name in framework.NAMES):
         budget = default_budget(backend_for().free_bytes())
     elif budget is None and (cards := visible_cards()):
         budget = default_budget(cards[0].free_bytes)

@@ -1,27 +1,34 @@
-"""Theano or PyTensor. `fw` is the adapter of this process's one framework, chosen when it is first needed."""
+"""Theano or one of its heirs. `fw` is the adapter of this process's one framework, chosen when it is first needed."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import sys
 from typing import TYPE_CHECKING, Any
 
-from gpuslab.errors import ArgumentError, NotInstalledError
+from gpuslab.errors import ArgumentError, NotInstalledError, VersionError
 
 if TYPE_CHECKING:
     from gpuslab.framework import for_theano as fw
 
 __all__ = ["choose", "fw"]
 
-NAMES = ("theano", "pytensor")
+# By the name that a program imports: the projects that gpuslab works with, and their versions.
+_SUPPORTED = {
+    "theano": {"Theano": "==1.0.5", "Theano-PyMC": "==1.1.2"},
+    "pytensor": {"PyTensor": ">=3.4,<4"},
+    "aesara": {"Aesara": "==2.9.*"},
+}
+NAMES = tuple(_SUPPORTED)
 _chosen: list[str] = []
 
 
 def choose(feature: str, backend: str | None = None, among: tuple[str, ...] = NAMES) -> str:
-    """`backend`, else the framework that the program has imported, else the one that is installed."""
+    """`backend`, else the framework that the program has imported, else the one that is installed. It is imported."""
     if backend not in (None, *NAMES):
-        raise ArgumentError(f"backend={backend!r} is not one of 'theano' and 'pytensor'.")
+        raise ArgumentError(f"backend={backend!r} is not one of {', '.join(map(repr, NAMES))}.")
     imported = [name for name in NAMES if name in sys.modules]
     wanted = [backend] if backend else _chosen or imported or NAMES
     usable = [name for name in wanted if name in among and (name in imported or importlib.util.find_spec(name))]
@@ -29,17 +36,40 @@ def choose(feature: str, backend: str | None = None, among: tuple[str, ...] = NA
         extras = " or ".join(f"[{name}]" for name in ([backend] if backend else among))
         raise NotInstalledError(
             f"{feature} needs gpuslab's {extras} extra. Theano runs on Python 3.8 to 3.10, and PyTensor from 3.12. "
-            "gpuslab.open and gpuslab.batches need neither."
+            "gpuslab.open and gpuslab.batches need none of them."
         )
     if _chosen and usable[0] not in _chosen:
         raise ArgumentError(f"This process uses gpuslab with {_chosen[0]} already. Use one framework.")
-    _chosen[:] = usable[:1]
+    if not _chosen:
+        project_of(usable[0])
+        _chosen[:] = usable[:1]
     return usable[0]
+
+
+def project_of(name: str) -> str:
+    """The project that `import name` gives, such as "Theano-PyMC". Raises for a version that gpuslab doesn't know."""
+    from packaging.specifiers import SpecifierSet
+    from packaging.version import InvalidVersion
+
+    version = str(getattr(importlib.import_module(name), "__version__", "of no known version"))
+    for project, versions in _SUPPORTED[name].items():
+        with contextlib.suppress(InvalidVersion):
+            if SpecifierSet(versions).contains(version, prereleases=True):
+                return project
+    choices = ", ".join(f"'{each.lower()}{versions}'" for row in _SUPPORTED.values() for each, versions in row.items())
+    raise VersionError(
+        f"gpuslab doesn't work with {name} {version}. Install one of {choices}. "
+        "gpuslab.open and gpuslab.batches work with any version."
+    )
+
+
+def require_estimates(feature: str) -> None:
+    """Estimates are of Theano's own machine and Ops, which its forks have changed."""
+    if (project := project_of(choose(feature, among=("theano",)))) != "Theano":
+        raise NotInstalledError(f"{feature} needs gpuslab's [theano] extra. It doesn't work with {project}.")
 
 
 def __getattr__(name: str) -> Any:
     if name != "fw":
         raise AttributeError(name)
-    chosen = choose("A dataset variable")
-    importlib.import_module(chosen)  # before its adapter, which gpuslab.auto needs as soon as this import ends
-    return importlib.import_module(f"gpuslab.framework.for_{chosen}")
+    return importlib.import_module(f"gpuslab.framework.for_{choose('A dataset variable')}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import warnings
 from contextlib import nullcontext as without_test_values
 from functools import partial
@@ -17,8 +16,7 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import ViewOp
 from pytensor.compile.rewriting import inline_ofg_node
 from pytensor.compile.sharedvalue import shared
-from pytensor.graph.basic import Apply, Constant, Variable, clone
-from pytensor.graph.features import Feature
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
 from pytensor.graph.rewriting.basic import GraphRewriter, copy_stack_trace, dfs_rewriter
 from pytensor.graph.traversal import graph_inputs as roots_of
@@ -39,49 +37,33 @@ from pytensor.tensor.sharedvar import TensorSharedVariable
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, advanced_subtensor, get_idx_list
 
 from gpuslab.framework.scan_parts import ScanParts
-from gpuslab.framework.source_graph import SourceGraph, attach_source, attached_source
+from gpuslab.framework.since_aesara import (
+    TYPES_HOLD_LENGTHS,
+    copy_of,
+    gpu_has_started,
+    keep_with,
+    precede_shared,
+    register_shared,
+    shared_array_classes,
+    shared_on_host,
+    source_graph,
+    takes_any_rows,
+    with_pattern,
+)
+from gpuslab.framework.since_aesara import _Keeper as _Keeper  # the pickles of earlier releases look for it here
+from gpuslab.framework.source_graph import attach_source
 
 IS_THEANO = False
 PASSING_ON = (CheckAndRaise, SpecifyShape, ViewOp)
 REDUCTIONS = (CAReduce, Argmax)
 
 
-def gpu_has_started() -> bool:
+def infer_shape(op: Op, node: Apply, shapes: Sequence[Any]) -> Any:
+    return op.infer_shape(node, shapes)
+
+
+def pushes_argmax_down() -> bool:
     return False
-
-
-def shared_on_host(array: object, name: str) -> Any:
-    return shared(array, name=name, borrow=True)
-
-
-def register_shared(kind: type, convert: Callable[..., Any]) -> None:
-    core.compile.sharedvalue.shared_constructor.register(kind)(convert)
-    T._as_tensor_variable.register(kind)(
-        lambda value, *rest, **options: T._as_tensor_variable(value.copy(), *rest, **options)
-    )
-
-
-def precede_shared(take: Callable[..., Any]) -> None:
-    ordinary = core.compile.sharedvalue.shared_constructor
-
-    @functools.wraps(ordinary)  # with its `register`; one of those would lose to a later one for the same class
-    def constructor(value: object, **options: Any) -> Any:
-        variable = take(value, **options)
-        return ordinary(value, **options) if variable is None else variable
-
-    core.compile.sharedvalue.shared_constructor = constructor
-
-
-def shared_array_classes() -> list[Any]:
-    return [core.compile.SharedVariable]
-
-
-def takes_any_rows(kind: Any) -> bool:
-    return isinstance(kind, TensorType) and set(kind.shape) <= {None, 1}
-
-
-def source_graph(maker: Any) -> SourceGraph | None:
-    return attached_source(maker.fgraph)
 
 
 def rewrite_first(name: str, applies: Callable[[Any], bool], rewrite: Callable[[Any], Sequence[Variable]]) -> None:
@@ -89,7 +71,7 @@ def rewrite_first(name: str, applies: Callable[[Any], bool], rewrite: Callable[[
         def apply(self, graph: Any) -> None:
             try:
                 is_rewritten = applies(graph)
-                attach_source(graph, _copy_of(graph), in_pickles=is_rewritten)  # rewrites work in place
+                attach_source(graph, copy_of(graph), in_pickles=is_rewritten)  # rewrites work in place
                 if is_rewritten:
                     _drop_unused_scan_outputs(graph)
                     for place, new in enumerate(rewrite(graph)):
@@ -103,32 +85,8 @@ def rewrite_first(name: str, applies: Callable[[Any], bool], rewrite: Callable[[
     core.compile.optdb.register(name, Rewriter(), "fast_run", "fast_compile", "minimum_compile", position=0.01)
 
 
-def _copy_of(graph: Any) -> SourceGraph:
-    inputs, results = clone(graph.inputs, graph.outputs, copy_inputs=False)
-    updates = {place: results[at] for at, place in (graph.update_mapping or {}).items()}
-    return SourceGraph(inputs, results[: len(results) - len(updates)], updates)
-
-
 def _drop_unused_scan_outputs(graph: Any) -> None:
     dfs_rewriter(scan_remove_unused).rewrite(graph)
-
-
-def keep_with(graph: Any, kept: object) -> None:
-    graph.attach_feature(_Keeper(kept))
-
-
-class _Keeper(Feature):
-    """Tags nodes, which a copy inherits. The inputs won't do: they are the user's own, which other functions share."""
-
-    def __init__(self, kept: object) -> None:
-        self._kept = kept
-
-    def on_attach(self, graph: Any) -> None:
-        for node in graph.apply_nodes:
-            self.on_import(graph, node, None)
-
-    def on_import(self, graph: Any, node: Apply, reason: Any) -> None:
-        node.tag.gpuslab_kept = self._kept
 
 
 def runs_in_python(op: Any) -> Any:
@@ -154,6 +112,10 @@ def computes_test_values() -> bool:
     return False
 
 
+def retry_test_values(cut: Callable[[Any], Any]) -> None:
+    pass
+
+
 def asks_for_a_test_value(frame: FrameType) -> bool:
     return False
 
@@ -164,11 +126,6 @@ def nodes_of(outputs: Sequence[Variable], inputs: Sequence[Variable] = ()) -> li
 
 def symbolic_shapes(outputs: Sequence[Variable]) -> Callable[[Variable], Sequence[Variable]]:
     return T.rewriting.shape.ShapeFeature().shape_tuple
-
-
-def with_pattern(variable: Variable, pattern: Sequence[bool]) -> Variable:
-    axes = [axis for axis, flag in enumerate(pattern) if flag and not variable.broadcastable[axis]]
-    return T.specify_broadcastable(variable, *axes) if axes else variable
 
 
 def on_fewer_rows(node: Apply, inputs: Sequence[Variable]) -> Sequence[Variable]:

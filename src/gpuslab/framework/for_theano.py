@@ -1,51 +1,101 @@
-"""What gpuslab needs of Theano. `for_pytensor` has the same names."""
+"""What gpuslab needs of Theano or Theano-PyMC. `for_aesara` and `for_pytensor` have the same names."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import sys
 import traceback
 from types import FrameType
 from typing import Any, Callable, Sequence
 
-import theano as core
-import theano.tensor as T
-from theano import Apply, Constant, Op, OpFromGraph, Variable
-from theano.compile import Function
-from theano.compile.ops import Rebroadcast, Shape, Shape_i, SpecifyShape, ViewOp
-from theano.compile.sharedvalue import shared  # a program may put a wrapper under `theano.shared`
-from theano.gof import Container
-from theano.gof.graph import inputs as roots_of
-from theano.gof.graph import io_toposort
-from theano.gof.opt import copy_stack_trace
-from theano.gof.utils import MethodNotDefined, add_tag_trace
-from theano.gof.utils import scratchpad as Scratchpad
-from theano.scan_module import scan_utils
-from theano.scan_module.scan_op import Scan
-from theano.tensor import DimShuffle, Elemwise, Join, Reshape, ScalarFromTensor, TensorType, TensorVariable
-from theano.tensor import patternbroadcast as with_pattern
-from theano.tensor.elemwise import CAReduce
-from theano.tensor.nnet import bn
-from theano.tensor.opt import Assert, MakeVector
-from theano.tensor.sharedvar import TensorSharedVariable
-from theano.tensor.subtensor import (
-    AdvancedBooleanSubtensor,
+from gpuslab.framework import homes
+from gpuslab.framework.c_snippets import c_thunk
+from gpuslab.framework.homes import (
+    PROJECT,
     AdvancedSubtensor,
     AdvancedSubtensor1,
+    Apply,
+    Assert,
+    CAReduce,
+    Constant,
+    Container,
+    DimShuffle,
+    Elemwise,
+    Function,
+    Join,
+    MakeSlice,
+    MakeVector,
+    MethodNotDefined,
+    NoneConst,
+    NoneTypeT,
+    OpFromGraph,
+    Rebroadcast,
+    Reshape,
+    ScalarFromTensor,
+    Scan,
+    Scratchpad,
+    Shape,
+    Shape_i,
+    SliceConstant,
+    SliceType,
+    SpecifyShape,
     Subtensor,
+    T,
+    TensorSharedVariable,
+    TensorType,
+    TensorVariable,
+    Variable,
+    ViewOp,
+    add_tag_trace,
+    copy_stack_trace,
+    core,
     get_idx_list,
+    get_test_value,
+    io_toposort,
+    roots_of,
+    scan_utils,
+    shared,
 )
-from theano.tensor.type_other import MakeSlice, NoneConst, NoneTypeT, SliceConstant, SliceType
-
-from gpuslab.framework.c_snippets import c_thunk
 from gpuslab.framework.scan_parts import ScanParts
 from gpuslab.framework.source_graph import SourceGraph, attached_source
 
-IS_THEANO = True
+IS_THEANO = PROJECT == "Theano"  # and not a fork of it
+TYPES_HOLD_LENGTHS = False
 PASSING_ON = (Assert, Rebroadcast, SpecifyShape, ViewOp)
-REDUCTIONS = (CAReduce, T.MaxAndArgmax)
-_FUNCTION = sys.modules["theano.compile.function"].function.__code__
-_SCAN = sys.modules["theano.scan_module.scan"].scan.__code__
+REDUCTIONS = (CAReduce, homes.MaxAndArgmax)
+_FUNCTION = sys.modules[f"{core.__name__}.compile.function"].function.__code__
+_SCAN = sys.modules["theano.scan_module.scan" if IS_THEANO else f"{core.__name__}.scan.basic"].scan.__code__
+
+
+class _ForksOp(homes.StockOp):
+    """Lets gpuslab's Ops define `infer_shape` without the graph, which the forks pass first."""
+
+    def __init_subclass__(cls) -> None:
+        if own := vars(cls).get("infer_shape"):
+            cls.infer_shape = lambda op, graph, node, shapes: own(op, node, shapes)
+
+
+if IS_THEANO:
+    from theano.tensor.subtensor import AdvancedBooleanSubtensor
+
+Op: Any = homes.StockOp if IS_THEANO else _ForksOp
+_BY_ARRAYS = (AdvancedSubtensor, AdvancedBooleanSubtensor) if IS_THEANO else (AdvancedSubtensor,)
+MissingTestValue = AttributeError if IS_THEANO else core.graph.utils.TestValueError
+_change_flags = core.configparser.change_flags if IS_THEANO else core.config.change_flags
+
+
+def infer_shape(op: Op, node: Apply, shapes: Sequence[Any]) -> Any:
+    return op.infer_shape(node, shapes) if IS_THEANO else op.infer_shape(homes.FunctionGraph([], []), node, shapes)
+
+
+def pushes_argmax_down() -> bool:
+    """Whether the optimizer takes the argmax of a sigmoid, say, among its arguments."""
+    return f"{core.__name__}.tensor.nnet" in sys.modules
+
+
+def with_pattern(variable: Variable, pattern: Sequence[bool]) -> Variable:
+    return T.patternbroadcast(variable, pattern)
 
 
 def gpu_has_started() -> bool:
@@ -110,39 +160,42 @@ def source_graph(maker: Any) -> SourceGraph | None:
     return SourceGraph([spec.variable for spec in maker.inputs], [spec.variable for spec in maker.outputs], updates)
 
 
-class _Rewriter(core.gof.Optimizer):
+class Rewriter(homes.GraphRewriter):
     """Gives a graph the outputs that `rewrite(graph)` gives, unless that is None."""
 
     def __init__(self, name: str, rewrite: Callable[[Any], Sequence[Variable] | None]) -> None:
         self._reason, self._rewrite = name, rewrite
 
     def add_requirements(self, graph: Any) -> None:
-        graph.attach_feature(core.gof.toolbox.ReplaceValidate())
+        graph.attach_feature(homes.ReplaceValidate())
+
+    def after_merging(self, graph: Any) -> None:
+        self.add_requirements(graph)
+        homes.MergeOptimizer()(graph)
+        self(graph)
 
     def apply(self, graph: Any) -> None:
-        flags = {"warn_float64": "ignore", "compute_test_value": "off", "traceback.limit": 0}
-        with core.configparser.change_flags(**flags):
+        no_traces = {"traceback.limit" if IS_THEANO else "traceback__limit": 0}
+        with _change_flags(warn_float64="ignore", compute_test_value="off", **no_traces):
             outputs = self._rewrite(graph)
-        for node in set(core.gof.graph.io_toposort([], outputs or [])) - graph.apply_nodes:
+        for node in set(io_toposort([], outputs or [])) - graph.apply_nodes:
             # A slice's `None` is one constant for the whole process, and a graph owns what it takes.
             node.inputs[:] = [each.clone() if each is NoneConst else each for each in node.inputs]
         for place, new in enumerate(outputs or ()):
-            graph.change_input("output", place, new, reason=self._reason)
+            homes.change_input(graph, "output", place, new, reason=self._reason)
         graph.validate()
 
 
 def rewrite_first(name: str, applies: Callable[[Any], bool], rewrite: Callable[[Any], Sequence[Variable]]) -> None:
     """`rewrite(graph)` gives new outputs. It runs for each function that it applies to, whatever the optimizer."""
 
-    class Feature(core.gof.toolbox.Feature):
+    class Feature(homes.Feature):
         def on_attach(self, graph: Any) -> None:
             if not _is_scans_probe() and applies(graph):
-                graph.attach_feature(core.gof.toolbox.ReplaceValidate())
-                core.gof.MergeOptimizer().optimize(graph)
-                _Rewriter(name, rewrite).optimize(graph)
-            raise core.gof.toolbox.AlreadyThere  # so that the graph and its pickles don't keep the feature
+                Rewriter(name, rewrite).after_merging(graph)
+            raise homes.AlreadyThere  # so that the graph and its pickles don't keep the feature
 
-    core.compile.function_module.std_fgraph.features.append(Feature)
+    homes.std_fgraph.features.append(Feature)
 
 
 def _is_scans_probe() -> bool:
@@ -154,7 +207,7 @@ def _is_scans_probe() -> bool:
 
 def rewrite_last(name: str, rewrite: Callable[[Any], Sequence[Variable] | None]) -> None:
     """`rewrite(graph)` gives new outputs or None. It runs after the optimizer's last merge."""
-    core.compile.optdb.register(name, _Rewriter(name, rewrite), 101, "fast_run", "fast_compile")
+    core.compile.optdb.register(name, Rewriter(name, rewrite), 101, "fast_run", "fast_compile")
 
 
 def keep_with(graph: Any, kept: object) -> None:
@@ -176,13 +229,39 @@ def computes_test_values() -> bool:
     return core.config.compute_test_value != "off"
 
 
+def retry_test_values(cut: Callable[[Any], Any]) -> None:
+    """Where an Op fails on its inputs' test values, the forks try it on `cut` of each. PyMC3 can't do without them."""
+    if IS_THEANO:
+        return
+    ordinary = core.graph.op.compute_test_value
+
+    def compute_test_value(node: Apply) -> None:
+        try:
+            ordinary(node)
+        except (AssertionError, IndexError, ValueError):
+            twin = Apply(node.op, [each.type() for each in node.inputs], [each.type() for each in node.outputs])
+            for old, new in zip(node.inputs, twin.inputs):
+                with contextlib.suppress(MissingTestValue):
+                    new.tag.test_value = cut(old.get_test_value())
+            ordinary(twin)
+            for old, new in zip(node.outputs, twin.outputs):
+                old.tag.test_value = new.tag.test_value
+
+    def pairs_to_compare(*variables: Variable) -> list[Any]:
+        """`grad` checks that a gradient's test value has the shape of its variable's."""
+        return [tuple(map(cut, pair)) for pair in core.graph.op.get_test_values(*variables)]
+
+    core.graph.op.compute_test_value, core.gradient.get_test_values = compute_test_value, pairs_to_compare
+
+
 def asks_for_a_test_value(frame: FrameType) -> bool:
     """Whether this caller of `get_value` wants a value to build the graph with. Its arguments don't tell."""
-    return frame.f_code is core.gof.op.PureOp._get_test_value.__code__
+    asking = homes.StockOp._get_test_value if IS_THEANO else core.compile.SharedVariable.get_test_value
+    return frame.f_code is asking.__code__
 
 
 def without_test_values() -> Any:
-    return core.configparser.change_flags(compute_test_value="off")
+    return _change_flags(compute_test_value="off")
 
 
 def nodes_of(outputs: Sequence[Variable], inputs: Sequence[Variable] = ()) -> list[Apply]:
@@ -192,10 +271,10 @@ def nodes_of(outputs: Sequence[Variable], inputs: Sequence[Variable] = ()) -> li
 
 def symbolic_shapes(outputs: Sequence[Variable]) -> Callable[[Variable], Sequence[Variable]]:
     """Gives the lengths of any variable in this graph, as expressions of the graph's roots."""
-    feature = T.opt.ShapeFeature()
-    feature.on_attach(core.gof.FunctionGraph([], []))
+    feature = homes.ShapeFeature()
+    feature.on_attach(graph := homes.FunctionGraph([], []))
     for node in nodes_of(outputs):
-        feature.on_import(None, node, None)
+        feature.on_import(graph, node, None)
     return lambda variable: feature.shape_of.get(variable) or feature.shape_tuple(variable)
 
 
@@ -205,19 +284,19 @@ def on_fewer_rows(node: Apply, inputs: Sequence[Variable]) -> Sequence[Variable]
 
 
 def is_dot(node: Apply) -> bool:
-    return isinstance(node.op, T.basic.Dot)
+    return isinstance(node.op, homes.Dot)
 
 
 def minimum_along(values: Variable, axes: Sequence[int]) -> Variable:
     """One Op, which negates nothing."""
-    return CAReduce(core.scalar.minimum, tuple(axes))(values)
+    return CAReduce(homes.scalar_minimum, tuple(axes))(values)
 
 
 def constant_of(variable: Variable) -> Any:
     """The value of a constant scalar, or of an array that is full of one. Else None."""
     try:
         return T.get_scalar_constant_value(variable).item()
-    except (T.NotScalarConstantError, AttributeError):
+    except (homes.NotScalarConstantError, AttributeError):
         return None
 
 
@@ -232,7 +311,7 @@ def take_axis(op: Op, inputs: Sequence[Variable]) -> int | None:
 
 def advanced_entries(op: Op, inputs: Sequence[Variable]) -> list[Any] | None:
     """Its index as slices, None and variables."""
-    if type(op) not in (AdvancedSubtensor, AdvancedBooleanSubtensor):
+    if type(op) not in _BY_ARRAYS:
         return None
     return _entries(inputs[1:])
 
@@ -264,7 +343,7 @@ def perform(node: Apply, inputs: Sequence[Any]) -> list[Any]:
     outputs: list[list[Any]] = [[None] for _ in node.outputs]
     node.op.prepare_node(node, None, None, "py")
     parameters = node.run_params()
-    node.op.perform(node, inputs, outputs, *([] if parameters is core.gof.graph.NoParams else [parameters]))
+    node.op.perform(node, inputs, outputs, *([] if parameters is homes.NoParams else [parameters]))
     return [cell[0] for cell in outputs]
 
 
@@ -272,8 +351,15 @@ def expanded(node: Apply) -> Sequence[Variable] | None:
     """An Op that stands for a graph, as that graph."""
     if isinstance(node.op, OpFromGraph):
         return core.clone(node.op.local_outputs, dict(zip(node.op.local_inputs, node.inputs)))
-    rewrites = (bn.local_abstract_batch_norm_train, bn.local_abstract_batch_norm_train_grad)
-    return next(filter(None, (r.transform(node) for r in (*rewrites, bn.local_abstract_batch_norm_inference))), None)
+    return expanded_batch_norm(node)
+
+
+def expanded_batch_norm(node: Apply) -> Sequence[Variable] | None:
+    if type(node.op).__module__ != homes.BATCH_NORM:
+        return None
+    module, arguments = sys.modules[homes.BATCH_NORM], [node] if IS_THEANO else [None, node]
+    rewrites = (getattr(module, f"local_abstract_batch_norm_{kind}") for kind in ("train", "train_grad", "inference"))
+    return next(filter(None, (rewrite.transform(*arguments) for rewrite in rewrites)), None)
 
 
 def runs_a_fixed_course(op: Scan) -> bool:

@@ -85,7 +85,7 @@ class Shapes:
             with fw.without_test_values():
                 shapes = [tuple(fw.Shape_i(k)(x) for k in range(getattr(x, "ndim", 0))) for x in node.inputs]
                 memo["gpuslab_shapes"] = [
-                    list(map(fw.T.as_tensor_variable, shape or ())) for shape in op.infer_shape(node, shapes)
+                    list(map(fw.T.as_tensor_variable, shape or ())) for shape in fw.infer_shape(op, node, shapes)
                 ]
         return [tuple(map(self.integer, shape)) for shape in memo["gpuslab_shapes"]]
 
@@ -161,7 +161,7 @@ def symbolic_shapes(node: fw.Apply, input_shapes: Sequence[Variables | None]) ->
     """The symbolic lengths of a node's outputs, with None for one that doesn't follow from its inputs' shapes."""
     unknown = [[None] * getattr(output, "ndim", 0) for output in node.outputs]
     try:
-        shapes = node.op.infer_shape(node, [shape and tuple(shape) for shape in input_shapes])
+        shapes = fw.infer_shape(node.op, node, [shape and tuple(shape) for shape in input_shapes])
     except Exception:  # an Op may lack it, or raise anything
         return unknown
     given = [length for shape in input_shapes for length in shape or ()]

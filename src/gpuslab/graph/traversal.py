@@ -10,6 +10,13 @@ import gpuslab
 from gpuslab.framework import fw
 
 _LIBRARIES = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (fw.core, gpuslab))
+_RENAMED_IN_FORKS = {
+    "ScalarMaximum": "Maximum",
+    "ScalarMinimum": "Minimum",
+    "Sigmoid": "ScalarSigmoid",
+    "Softplus": "ScalarSoftplus",
+    "TrueDivide": "TrueDiv",
+}
 
 Variables = Sequence[fw.Variable]
 Cell = List[Any]  # of one element: where a compiled function keeps a variable's value
@@ -55,7 +62,13 @@ def is_stock(op: fw.Op) -> bool:
 
 def scalar_op_of(node: fw.Apply | None) -> str:
     """The name of what an elementwise node computes, such as "Add". Empty for any other."""
-    return type(node.op.scalar_op).__name__ if node and isinstance(node.op, fw.Elemwise) else ""
+    return scalar_name(node.op) if node and isinstance(node.op, fw.Elemwise) else ""
+
+
+def scalar_name(op: fw.Op) -> str:
+    """Theano's name for the scalar Op of an elementwise Op or a reduction."""
+    name = type(op.scalar_op).__name__
+    return _RENAMED_IN_FORKS.get(name, name)
 
 
 def is_argument(root: fw.Variable) -> bool:

@@ -18,6 +18,7 @@ from gpuslab.errors import ReadOnlyError, TooLargeError, WrongTypeError
 from gpuslab.framework import fw
 from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.datasets.options import SharedOptions
+from gpuslab.graph.traversal import scalar_op_of
 from gpuslab.pickles import stable_name
 from gpuslab.sources.view import View
 
@@ -50,6 +51,20 @@ class DatasetContainer(fw.Container):
 def dataset_of(variable: object) -> Dataset | None:
     """The dataset of a shared variable that is paged. None for anything else."""
     return getattr(getattr(variable, "container", None), "dataset", None)
+
+
+def dataset_behind(value: object) -> Dataset | None:
+    """The dataset of a paged variable or of its constant slice, also behind the cast that PyMC puts on its data."""
+    node = getattr(value, "owner", None) if isinstance(value, fw.Variable) else None
+    variable = node.inputs[0] if node and scalar_op_of(node) == "Cast" else value
+    return getattr(variable, "_dataset", None) if isinstance(variable, fw.Variable) else None
+
+
+def as_data(value: Any) -> Any:
+    """The values of such a variable, unread. Anything else stays as it is."""
+    if (dataset := dataset_behind(value)) is None:
+        return value
+    return value.get_value(borrow=True) if hasattr(value, "get_value") else LazyArray(dataset.view.astype(value.dtype))
 
 
 def hold_dataset(container: fw.Container, dataset: Dataset) -> None:

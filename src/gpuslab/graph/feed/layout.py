@@ -15,7 +15,7 @@ from gpuslab.device.backends.cpu import HostArray
 from gpuslab.device.ledger import ledger
 from gpuslab.device.route import Route, array_of
 from gpuslab.errors import TooLargeError
-from gpuslab.framework import choose, fw
+from gpuslab.framework import fw, require_estimates
 from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.estimate import stand_ins
 from gpuslab.graph.feed.input import FeedInput
@@ -177,7 +177,7 @@ class RowLayout(FeedLayout):
 
 def estimates() -> ModuleType:
     """The module that estimates a function's memory, which needs Theano."""
-    choose("feed.check", among=("theano",))
+    require_estimates("feed.check")
     from gpuslab.graph.estimate import functions
 
     return functions

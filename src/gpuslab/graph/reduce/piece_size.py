@@ -69,7 +69,7 @@ class PieceSize:
 
     def _peak(self, arguments: list[Any]) -> int:
         if not fw.IS_THEANO:  # there is no estimate, and this is more than any peak
-            return self._bytes_of(arguments, fw.Op)
+            return self._bytes_of(arguments, object)
         graph = self._function.maker.fgraph
         try:
             return estimate_graph(graph, execution_order(graph), arguments, fw.core.config.allow_gc).peak_bytes

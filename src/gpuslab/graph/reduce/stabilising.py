@@ -24,7 +24,7 @@ def with_stable_reductions(outputs: Variables) -> Variables:
     def restate(node: fw.Apply, inputs: Variables) -> Variables:
         same = with_inputs(node, inputs)
         lazy.extend(same)
-        if lazy.total_of(same[-1]) == ARGMAX and fw.IS_THEANO and node.outputs[0] not in used:
+        if lazy.total_of(same[-1]) == ARGMAX and fw.pushes_argmax_down() and node.outputs[0] not in used:
             return with_inputs(node, [_before_saturation(inputs[0])])
         if scalar_op_of(node) == "Log" and inputs[0] in logarithms:
             return [like(same[0], logarithms[inputs[0]])]

@@ -104,7 +104,7 @@ def _swapping_datasets(ordinary_copy: Callable[..., fw.Function]) -> Callable[..
                 raise ArgumentError(f"swap takes a function's shared variables to others, and not {old} to {new}.")
         copied = _compiled_anew(function, {old.container: new for old, new in pairs.items()}, delete_updates)
         copied.name = name or (function.name and f"{function.name} copy")
-        if not fw.IS_THEANO:  # whose copies give a list
+        if fw.core.__name__ != "theano":  # whose copies give a list
             copied.unpack_single, copied.trust_input = function.unpack_single, function.trust_input
         return copied
 

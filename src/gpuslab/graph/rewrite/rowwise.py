@@ -11,7 +11,7 @@ from gpuslab.framework import fw
 from gpuslab.graph.ops.top_rows import TopRows
 from gpuslab.graph.row_steps import Matches, Step, row_numbers
 from gpuslab.graph.totals import ADD, ARGMAX, DEVIATIONS, TOP
-from gpuslab.graph.traversal import Variables, is_stock
+from gpuslab.graph.traversal import Variables, is_stock, scalar_name
 
 _UFUNCS = {
     "Add": ADD,
@@ -155,7 +155,7 @@ def _reduction(node: fw.Apply) -> Iterator[Split]:
             yield Split([axis], [op.kind], partial(_deviations if op.kind == DEVIATIONS else _log_sum_exp, reduced))
         elif not isinstance(op, fw.CAReduce):
             yield Split([axis], ["maximum", ARGMAX][-len(node.outputs) :], partial(_argmax, node, reduced, axis))
-        elif type(op).__name__ != "Mean" and (kind := _UFUNCS.get(type(op.scalar_op).__name__)):
+        elif type(op).__name__ != "Mean" and (kind := _UFUNCS.get(scalar_name(op))):
             yield Split([axis], [kind])
 
 

@@ -26,7 +26,9 @@ from gpuslab.sources.opening.detect import is_stored_array
 
 _MIN, _SKIP = "GPUSLAB_AUTO_MIN", "GPUSLAB_AUTO_SKIP"
 _WORTH_ASKING_THE_CARD = MiB
-_OPTIONS = {"name", "strict", "allow_downcast", "borrow", "broadcastable", "target" if fw.IS_THEANO else "shape"}
+_OPTIONS = {"name", "strict", "allow_downcast", "borrow", "broadcastable", "target"} | (
+    {"shape"} if fw.TYPES_HOLD_LENGTHS else set()
+)
 
 
 def _take(value: Any, **options: Any) -> Any:
@@ -44,7 +46,7 @@ def _take(value: Any, **options: Any) -> Any:
     try:
         pattern = _broadcast_pattern(value.shape, options) or [False] * len(value.shape)
         options.update(
-            {"broadcastable": pattern} if fw.IS_THEANO else {"shape": [int(flag) or None for flag in pattern]}
+            {"shape": [int(flag) or None for flag in pattern]} if fw.TYPES_HOLD_LENGTHS else {"broadcastable": pattern}
         )
         empty = np.zeros([int(flag) for flag in pattern], np.dtype(value.dtype).name)
         variable = fw.shared(empty, **options)
@@ -116,6 +118,11 @@ def _paging_large_arrays(ordinary_set_value: Callable[..., None]) -> Callable[..
     @functools.wraps(ordinary_set_value)
     def set_value(variable: Any, *arguments: Any, **options: Any) -> None:
         value = arguments[0] if arguments else options.get("new_value", options.get("value"))
+        if isinstance(value, fw.Variable):  # a dataset, as from `pm.set_data`
+            from gpuslab.graph.datasets.containers import as_data
+
+            if (data := as_data(value)) is not value:
+                return set_value(variable, data if _is_wanted(data, variable.name) else data.copy())
         borrow = bool(arguments[1] if len(arguments) > 1 else options.get("borrow"))
         if not (_is_array(value) and _is_wanted(value, variable.name) and _take_later(variable, value, borrow)):
             ordinary_set_value(variable, *arguments, **options)
@@ -147,6 +154,8 @@ def _caller() -> FrameType | None:
     """The frame that called `shared`. None for the framework or gpuslab, which update what they make."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     caller = next((frame.f_back for frame in frames if frame.f_code is fw.shared.__code__), None)
+    if caller and caller.f_globals.get("__name__") == "gpuslab.graph.variable.pymc_data":  # only passes the call on
+        caller = caller.f_back
     package = caller.f_globals.get("__name__", "").partition(".")[0] if caller else None
     return None if package in (fw.core.__name__, "gpuslab") else caller
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Dict, Sequence, Set
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.traversal import Variables, rebuilt
 from gpuslab.io.reads import read_rows
 from gpuslab.pickles import stable_name
+from gpuslab.runtime import owned
 
 _WHOLE_UP_TO = 32 * MiB  # so that a small set has the test values of a shared variable
 _HEAD_ROWS = 1024  # a count and not a size, so that the heads of images and of their labels match
@@ -40,7 +41,20 @@ def first_rows(dataset: Dataset) -> np.ndarray:
     n_rows = view.shape[0]
     if view.nbytes > min(limit, _WHOLE_UP_TO):
         n_rows = min(n_rows, _HEAD_ROWS, max(1, min(limit, _HEAD_BYTES) // view.row_bytes))
+        owned(_Heads).setdefault(view.shape[0], set()).add(n_rows)
     return read_rows(view, range(n_rows))
+
+
+class _Heads(Dict[int, Set[int]]):
+    """By a dataset's number of rows, the numbers of rows that its test values have had."""
+
+
+def _cut_to_heads(value: Any) -> Any:
+    """A test value with no more rows than a dataset's. A model's ndarrays and small datasets have all of theirs."""
+    if not isinstance(value, np.ndarray) or not value.ndim:
+        return value
+    shortest = {n: min(heads) for whole, heads in owned(_Heads).items() for n in (whole, *heads)}
+    return value[tuple(slice(shortest.get(length)) for length in value.shape)]
 
 
 def with_true_test_values(
@@ -61,10 +75,13 @@ def with_true_test_values(
         if not (reads_it and type(node.op).__name__ in _INDEXING):
             return node.op(*inputs, return_list=True)
         node = node.clone_with_new_inputs(inputs)
-        with contextlib.suppress(AttributeError):  # Theano reports a missing value at the next Op
-            values = list(map(fw.core.gof.op.get_test_value, inputs[1:]))
+        with contextlib.suppress(fw.MissingTestValue):  # Theano reports a missing value at the next Op
+            values = list(map(fw.get_test_value, inputs[1:]))
             node.outputs[0].tag.test_value = np.array(fw.perform(node, [LazyArray(variable._view), *values])[0])
         return node.outputs
 
     given = [each for each in (variable, *indices) if isinstance(each, fw.Variable)]
     return rebuilt([result], with_test_value, {each: each for each in given})[0]
+
+
+fw.retry_test_values(_cut_to_heads)

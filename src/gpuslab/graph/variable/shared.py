@@ -18,7 +18,15 @@ from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.ledger import MemoryLimit
 from gpuslab.errors import ReadOnlyError, WrongTypeError
 from gpuslab.framework import fw
-from gpuslab.graph.datasets.containers import assign, dataset_of, empty_array, hold_dataset, require_shape, value_of
+from gpuslab.graph.datasets.containers import (
+    as_data,
+    assign,
+    dataset_of,
+    empty_array,
+    hold_dataset,
+    require_shape,
+    value_of,
+)
 from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.datasets.options import SharedOptions
 from gpuslab.graph.ops.lazy_ops import ConstantSlice
@@ -98,7 +106,7 @@ class DatasetMethods(PreviewMixin):
         if self._dataset is None:
             self._ordinary.set_value(given, borrow)
         else:
-            assign(self._dataset, self.type, given, borrow)
+            assign(self._dataset, self.type, as_data(given), borrow)
 
     def eval(self, inputs_to_values: object = None, **options: Any) -> Any:
         if inputs_to_values or self._dataset is None:
