@@ -5,9 +5,6 @@ channels:
   - nodefaults
 dependencies:
   - python=3.9
-  - pygpu=0.7.6
-  - numpy<1.22
-  - setuptools<70
   - pip
   - pip:
       - .[theano-pymc]

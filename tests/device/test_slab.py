@@ -97,8 +97,9 @@ def test_the_fetch_in_c_and_its_twin_in_python_agree(tmp_path, name, dtype):
         x, before = gpuslab.load(FORMATS[name](tmp_path, values), dtype="float32", memory=values.size * 4), Spent()
         outputs = [on_device(rows) for rows in (x[a:b], x[a:][:b][c:], x[:b] * 1)]
         function = theano.function([a, b, c], outputs, mode=theano.Mode(linker, "fast_run"))
-        fetches = [k for k, node in enumerate(function.fn.nodes) if "Fetch" in str(node.op)]
-        assert {hasattr(function.fn.thunks[k], "cthunk") for k in fetches} == {bool(linker.c_thunks)}
+        steps = function.vm if theano.__name__ == "aesara" else function.fn
+        fetches = [k for k, node in enumerate(steps.nodes) if "Fetch" in str(node.op)]
+        assert {hasattr(steps.thunks[k], "cthunk") for k in fetches} == {bool(linker.c_thunks)}
         for start, stop, skipped in calls:
             expected = values[start:stop], values[start:][:stop][int(skipped) :], values[:stop]
             for actual, wanted in zip(function(start, np.int32(stop), np.uint64(skipped)), expected):
