@@ -168,7 +168,7 @@ def test_what_is_needed_whole_becomes_an_ordinary_variable(run):
         zeroed.zero() if getattr(theano.config, "device", "cpu") == "cpu" else zeroed.set_value(X * 0)
         show(zeroed[i].eval({i: 3}), data[i : i * 300].eval({i: 3}))
         show(T.sort(data.sum(1).astype("float64")).eval())
-        assert not any(map(is_paged, [E, ordered, volume])) and is_paged(data) == is_paged(zeroed)
+        assert not any(map(is_paged, [E, ordered])) and is_paged(data) == is_paged(zeroed) == is_paged(volume)
     """
     assert len(said(same_as_plain(run, program))) == 5
 
@@ -280,6 +280,7 @@ def test_arrays_of_more_than_half_the_card(run):
         print(rows(70))
         volume = shared(make())
         print(volume[v, v, v].sum().eval({v: [1] * 1000}), rows(3))
+        assert is_paged(volume)
         theano.function([], updates=[(volume, volume + 1)])()
         print(is_paged(data), is_paged(volume), volume.get_value()[0, 0, 0])
     """

@@ -16,6 +16,7 @@ from gpuslab.graph.reduce.passes import served_from_slabs
 from gpuslab.graph.reduce.preparation import with_fewer_passes
 from gpuslab.graph.reduce.stabilising import with_stable_reductions
 from gpuslab.graph.reduce.top import with_top_rows
+from gpuslab.graph.rewrite.points import with_points_as_rows
 from gpuslab.graph.rewrite.residence import NeededWhole, make_resident, may_become_resident
 from gpuslab.graph.rewrite.scan.closures import datasets_in, with_scans_rewritten, without_unused_scan_outputs
 from gpuslab.graph.rewrite.scan.totals import with_totals_outside_scans
@@ -32,7 +33,8 @@ def rewrite(outputs: Variables, kept: list[fw.Variable], movable: Collection[Dat
 
     A batch's model is left alone, so that the framework optimizes it as on a shared variable.
     """
-    outputs = with_composites_expanded(with_batches_on_any_axis(with_long_rows_transposed(with_stock_ops(outputs))))
+    outputs = with_points_as_rows(with_stock_ops(outputs))
+    outputs = with_composites_expanded(with_batches_on_any_axis(with_long_rows_transposed(outputs)))
     outputs = with_time_major_sets(with_totals_outside_scans(without_unused_scan_outputs(outputs)))
     outputs = with_scans_rewritten(outputs, partial(rewrite, kept=kept, movable=movable))
     kept += datasets_in(fw.nodes_of(outputs))

@@ -6,17 +6,17 @@ Whether a reshape keeps the row count is known only at run time, so one pair of 
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 
-from gpuslab.common.rows import as_vector
+from gpuslab.common.rows import as_vector, checked
 from gpuslab.device.stream import gather_rows
-from gpuslab.errors import ArgumentError
+from gpuslab.errors import ArgumentError, RowIndexError
 from gpuslab.framework import fw
 from gpuslab.graph.ops.slab_ops import OnDevice
 from gpuslab.graph.row_steps import SliceMask, chosen_rows
-from gpuslab.graph.traversal import Cell
+from gpuslab.graph.traversal import Cell, Variables
 from gpuslab.pickles import stable_name
 
 
@@ -93,3 +93,43 @@ class TakeReshaped(OnDevice):
         batch = self.backend.empty((len(units), unit), block.dtype)
         gather_rows(self.backend, batch, elements.reshape((block.size // unit, unit)), units)
         outputs[0][0] = batch.reshape(shape)
+
+
+@stable_name
+@fw.runs_in_python
+class PointNumbers(fw.Op):
+    """From some axes' lengths and an index for each, to the points' rows once those axes are merged."""
+
+    __props__ = ()
+
+    def make_node(self, lengths: fw.Variable, *indices: fw.Variable) -> fw.Apply:
+        pattern = [all(index.broadcastable[k] for index in along) for k, along in _by_axis(indices)]
+        return fw.Apply(self, [lengths, *indices], [fw.TensorType("int64", pattern)()])
+
+    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
+        try:
+            indices = np.broadcast_arrays(*inputs[1:])
+        except ValueError:
+            shapes = ", ".join(str(np.shape(index)) for index in inputs[1:])
+            raise RowIndexError(f"indices of the shapes {shapes} can't be broadcast together") from None
+        numbers = np.zeros(indices[0].shape, np.int64)
+        for index, length in zip(indices, inputs[0].tolist()):
+            numbers *= length
+            numbers += checked(index, length)
+        outputs[0][0] = numbers
+
+    def infer_shape(self, node: fw.Apply, shapes: Sequence[Variables]) -> list[list[fw.Variable]]:
+        """As in NumPy, a length of 1 gives way to any other."""
+        of, shape = dict(zip(node.inputs, shapes)), []
+        for k, along in _by_axis(node.inputs[1:]):
+            length = of[along[0]][k]
+            for index in along[1:]:
+                length = fw.T.switch(fw.T.eq(length, 1), of[index][k], length)
+            shape.append(length)
+        return [shape]
+
+
+def _by_axis(indices: Variables) -> list[tuple[int, Variables]]:
+    """Each axis of the broadcast indices, counted from the end, with those that have it."""
+    ndim = max(index.ndim for index in indices)
+    return [(k, [index for index in indices if index.ndim >= -k]) for k in range(-ndim, 0)]

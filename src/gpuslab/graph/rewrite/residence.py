@@ -45,7 +45,7 @@ def may_become_resident(container: fw.Container) -> bool:
 
 def require_paging_suffices(lazy: LazyVariables, whole: Sequence[Dataset], movable: Collection[Dataset]) -> None:
     """Raises `NeededWhole` for one of `movable`. The graph needs all rows of the datasets in `whole` at once."""
-    # A small slice can be whole in its slab. Scattered points would cost a row each.
+    # A small slice can be whole in its slab. Scattered points that `with_points_as_rows` has left cost a row each.
     needed = [
         each
         for each in whole

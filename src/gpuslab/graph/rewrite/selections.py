@@ -56,6 +56,25 @@ def selection_of(op: fw.Op, inputs: Sequence[fw.Variable], axis: int) -> Selecti
     return None if entries is None else _advanced(op, entries, axis)
 
 
+def entries_of(op: fw.Op, inputs: Sequence[fw.Variable]) -> list[Any]:
+    """The index of an indexing Op. Empty for any other."""
+    if type(op) is fw.Subtensor:
+        return list(fw.get_idx_list(inputs, op.idx_list))
+    if (taken := fw.take_axis(op, inputs)) is not None:
+        return [*[_ALL] * taken, inputs[1]]
+    return fw.advanced_entries(op, inputs) or []
+
+
+def is_all(entry: object) -> bool:
+    """Whether this entry of an index is a bare colon."""
+    return isinstance(entry, slice) and not Step.of(entry).inputs
+
+
+def is_numbers(entry: object) -> bool:
+    """Whether this entry of an index is an integer, or an array of them."""
+    return entry is not None and not isinstance(entry, slice) and not _is_mask(entry)
+
+
 def _basic(entries: list[Any], axis: int) -> Selection:
     entries += [_ALL] * (axis + 1 - len(entries))
     chosen = entries[axis]
@@ -63,7 +82,7 @@ def _basic(entries: list[Any], axis: int) -> Selection:
     entries[axis] = _ALL if is_slice else 0
     row_axis = sum(isinstance(entry, slice) for entry in entries[:axis]) if is_slice else None
     step = Step.of(chosen)
-    does_nothing = all(isinstance(entry, slice) and not Step.of(entry).inputs for entry in entries)
+    does_nothing = all(map(is_all, entries))
     return Selection(
         (step,) if step.inputs else (), lambda rows: rows if does_nothing else rows[tuple(entries)], row_axis
     )

@@ -1,4 +1,4 @@
-"""A dataset whose rows are another axis of its parent, perhaps after a reshape."""
+"""The datasets whose rows are another axis of their parent, perhaps after a reshape, or its points."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from gpuslab.graph.ops.reshapes import resolved
 from gpuslab.graph.row_steps import SliceMask, chosen_rows
 from gpuslab.graph.traversal import Cell
 from gpuslab.pickles import stable_name
-from gpuslab.sources.derived.folded import Folded
+from gpuslab.sources.derived.folded import Folded, merged
 from gpuslab.sources.view import Derived, View
 from gpuslab.sources.wrappers.axes import permuted
 from gpuslab.sources.wrappers.composite import Composite
@@ -64,6 +64,23 @@ class TransposedDataset(Dataset):
         if batch_axis != self.index:
             self.index = batch_axis
             self._refresh()
+
+
+@stable_name
+class MergedDataset(Dataset):
+    """A dataset whose rows are its parent's points. Its `index` is the number of first axes that are merged."""
+
+    @classmethod
+    def of(cls, parent: Dataset, n_axes: int) -> MergedDataset:
+        """All functions share one, and so its slab."""
+        same = [each for each in parent._slices if isinstance(each, cls) and each.index == n_axes]
+        return same[0] if same else cls(None, parent.memory_limit, parent.shared_options, parent, n_axes)  # type: ignore[arg-type]
+
+    @property
+    def view(self) -> View:
+        if self._view is None:
+            self._view = merged(self.parent.view, self.index)
+        return self._view
 
 
 def _along(view: View, shape: tuple[int, ...], axis: int) -> View:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import TYPE_CHECKING, Sequence, Union
 
@@ -51,6 +52,13 @@ class FlatRows:
 
     def of_field(self, field: str) -> Strided:
         return Strided.of(self, field)
+
+    def merged(self, n_axes: int) -> FlatRows:
+        """The same values with the first axes as one."""
+        rows = copy.copy(self)
+        rows.shape = (math.prod(self.shape[:n_axes]), *self.shape[n_axes:])
+        rows._row_bytes = math.prod(rows.shape[1:]) * self.dtype.itemsize
+        return rows
 
     def read_region(self, region: Region, out: np.ndarray) -> int:
         rows = region[0]

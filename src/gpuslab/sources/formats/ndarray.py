@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import mmap
 import os
 import sys
@@ -52,6 +53,11 @@ class MemorySource(InMemory):
 
     def of_field(self, field: str) -> MemorySource:
         return self._with(self.array[field])
+
+    def merged(self, n_axes: int) -> MemorySource | None:
+        """The same memory with its first axes as one, unless that takes a copy."""
+        shape = (math.prod(self.shape[:n_axes]), *self.shape[n_axes:])
+        return self._with(self.array.reshape(shape)) if self.array.flags.c_contiguous else None
 
     def _with(self, array: np.ndarray) -> MemorySource:
         source = object.__new__(MemorySource)
