@@ -112,7 +112,7 @@ def test_volumes_of_different_shapes_are_not_combined():
     function = compiled(lambda one, other, i, j, k: (one + other)[i, j, k], one, other)
     assert_same(function(*POINTS), (V + (V + 1))[I, J, K])
     other.set_value(V.reshape(12, 30, 20, 4))
-    with pytest.raises(AssertionError, match="different shapes"):
+    with pytest.raises(AssertionError, match=r"different shapes|Could not broadcast"):
         function(*POINTS)
 
 

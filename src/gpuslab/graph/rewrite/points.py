@@ -95,20 +95,18 @@ class _Merger:
 
     def _operands(self, node: fw.Apply, n_axes: int) -> Variables | None:
         """An elementwise node's inputs, merged. None if one is repeated along only some of these axes."""
-        operands, full = [], None
+        operands, pattern = [], node.outputs[0].broadcastable[:n_axes]
         for x in node.inputs:
             if all(x.broadcastable[:n_axes]):
                 operands.append(x.dimshuffle("x", *range(n_axes, x.ndim)))
-            elif x.broadcastable[:n_axes] == node.outputs[0].broadcastable[:n_axes]:
-                rows = self.merged(x, n_axes) if x in self._lazy else _merged_by_reshape(x, x, n_axes)
-                if rows is None:
-                    return None
-                # They could have as many points, and be misaligned in silence.
-                same = [fw.T.eq(x.shape[k], full.shape[k]) for k in range(n_axes)] if full is not None else []
-                operands.append(fw.Assert(_SAME_SHAPE)(rows, *same) if same else rows)
-                full = x
-            else:
+                continue
+            rows = self.merged(x, n_axes) if x in self._lazy else _merged_by_reshape(x, x, n_axes)
+            if rows is None or x.broadcastable[:n_axes] != pattern:
                 return None
+            first = next(each for each in node.inputs if each.broadcastable[:n_axes] == pattern)
+            if x is not first:  # they could have as many points, and be misaligned in silence
+                rows = fw.Assert(_SAME_SHAPE)(rows, *(fw.T.eq(x.shape[k], first.shape[k]) for k in range(n_axes)))
+            operands.append(rows)
         return operands
 
     def _reshaped(self, node: fw.Apply, n_axes: int) -> fw.Variable:
