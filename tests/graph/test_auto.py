@@ -280,7 +280,7 @@ def test_arrays_of_more_than_half_the_card(run):
         print(rows(70))
         volume = shared(make())
         print(volume[v, v, v].sum().eval({v: [1] * 1000}), rows(3))
-        assert is_paged(volume)
+        assert volume.reshape((-1, volume.shape[-1]))[v].eval({v: [1]})[0, 0] == 512 % 7 and is_paged(volume)
         theano.function([], updates=[(volume, volume + 1)])()
         print(is_paged(data), is_paged(volume), volume.get_value()[0, 0, 0])
     """

@@ -19,6 +19,8 @@ def _as_stock(node: fw.Apply, inputs: Variables) -> Variables | None:
     op, parent = node.op, inputs[0].owner if inputs else None
     if parent and (type(op).__name__, type(parent.op).__name__) == ("HostFromGpu", "GpuFromHost"):
         return parent.inputs
+    if parent and isinstance(op, (fw.Shape, fw.Shape_i)) and type(parent.op).__name__ == "GpuFromHost":
+        return [op(*parent.inputs)]  # or the shape of a variable of the card's type would need all its values
     if type(op) is fw.OpFromGraph and any(each.owner and isinstance(each.owner.op, Data) for each in inputs):
         inlined = fw.expanded(node.clone_with_new_inputs(inputs))
         return inlined and rebuilt(inlined, _as_stock, {each: each for each in inputs})
