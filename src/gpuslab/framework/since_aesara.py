@@ -11,6 +11,7 @@ from gpuslab.framework.source_graph import SourceGraph, attached_source
 
 core: Any = importlib.import_module(choose("A dataset variable"))
 T = core.tensor
+_shape = importlib.import_module(f"{core.__name__}.tensor.shape")
 TYPES_HOLD_LENGTHS = True
 
 
@@ -78,4 +79,4 @@ class _Keeper(core.graph.features.Feature):
 
 def with_pattern(variable: Any, pattern: Sequence[bool]) -> Any:
     axes = [axis for axis, flag in enumerate(pattern) if flag and not variable.broadcastable[axis]]
-    return T.specify_broadcastable(variable, *axes) if axes else variable
+    return _shape.specify_broadcastable(variable, *axes) if axes else variable
