@@ -12,6 +12,7 @@ from tests.simulated_card import WITH_CARD, has_real_card
 
 CASES = {
     "step": "step:against_hand_written",
+    "table": "tables:against_hand_written",
     "no-card": "step_time:against_resident_and_loops",
     "gzip": "step_time:on_cold_gzip",
     "host-shared": "step_time:against_host_shared",
@@ -36,6 +37,7 @@ CASES = {
     "sparse": "sparse:against_annbatch",
 }
 WITH_PEERS = {"remote", "cache", "shuffle", "small-rows", "windows", "sparse"}
+ON_CUDA = {"step", "table"}
 PEERS_ENVIRONMENT = str(Path(__file__).with_name("peers.yml"))
 
 
@@ -54,7 +56,7 @@ def main():
     if options.cases[0] in WITH_PEERS and os.environ.get("GPUSLAB_ENV_FILE") != PEERS_ENVIRONMENT:
         command = ["scripts/in-env", "python", "-m", "benchmarks", *sys.argv[1:]]
         os.execve(command[0], command, {**os.environ, "GPUSLAB_ENV_FILE": PEERS_ENVIRONMENT})
-    if options.cases == ["step"] and not has_real_card() and "simulated-card" not in os.getenv("LD_LIBRARY_PATH", ""):
+    if options.cases[0] in ON_CUDA and not has_real_card() and "simulated-card" not in os.getenv("LD_LIBRARY_PATH", ""):
         os.execv(WITH_CARD, [WITH_CARD, sys.executable, "-m", "benchmarks", *sys.argv[1:]])
     module, function = CASES[options.cases[0]].split(":")
     with tempfile.TemporaryDirectory(prefix="gpuslab-benchmark-", dir=options.folder) as folder:

@@ -75,6 +75,7 @@ def load(
     target: str | None = None,
     field: str | None = None,
     dtype: DTypeLike = None,
+    writable: bool = False,
     memory: Size | None = None,
     backend: str | None = None,
     **options: Any,
@@ -90,6 +91,7 @@ def load(
         allow_downcast: `set_value` takes data that loses precision, as it does where `dtype` is given.
         borrow: False takes a private copy of an ndarray. Files and memmaps are never copied.
         target: "cpu" keeps the data and its batches on the host.
+        writable: Updates and `set_value` reach the file, which must be npy. Otherwise they change a copy in RAM.
         memory: The most device memory that this dataset and its slices may hold, within the process's budget.
         backend: "theano", "pytensor" or "aesara". Default: the one that the program has imported, or that is installed.
 
@@ -122,6 +124,8 @@ def load(
     limit = None if memory is None else parse_size(memory, "memory")
     choose("gpuslab.load", backend)
     from gpuslab.graph.datasets.options import SharedOptions, is_host
+    from gpuslab.graph.datasets.table import mapped_for_writing
+    from gpuslab.graph.datasets.writing import adopt
     from gpuslab.graph.variable import pymc_data  # noqa: F401
     from gpuslab.graph.variable.shared import dataset_variable
 
@@ -129,7 +133,10 @@ def load(
         shared_options = SharedOptions(allow_downcast=True, on_host=is_host(target))
     else:
         shared_options = SharedOptions(strict and not may_lack_chunks(view), allow_downcast, is_host(target))
-    return dataset_variable(view, name, broadcastable, limit, shared_options)
+    variable = dataset_variable(view, name, broadcastable, limit, shared_options)
+    if writable:
+        adopt(variable.container.dataset, mapped_for_writing(source, view), is_in_file=True)
+    return variable
 
 
 def _given_once(what: str, one: object, other: object) -> Any:

@@ -1,10 +1,11 @@
-"""Any mix of what users do to datasets and feeds, under a small budget, against NumPy.
+"""Any mix of what users do to datasets, tables and feeds, under a small budget, against NumPy.
 
 GPUSLAB_TEST_MINUTES=60 goes on with new seeds for that long, from GPUSLAB_TEST_SEED.
 """
 
 import collections
 import contextlib
+import copy
 import gc
 import itertools
 import json
@@ -66,11 +67,30 @@ class Data:
         self.is_editable, self.is_copied = kind in BORROWED, not borrow and kind.endswith("ndarray")
         self.was_marked = kind == "read-only ndarray"
         self.is_read_by_rows = kind not in BORROWED[4:]
+        self.is_table, self.in_same_memory = False, [self]
 
     def write(self, values):
         self.given[...] = values
         if not self.is_copied:
-            self.values, self.undo = values, self.values
+            self.note(values)
+
+    def note(self, values):
+        for each in self.in_same_memory:
+            each.values, each.undo = values, each.values
+
+    def as_table(self, dtype):
+        """A writable ndarray of the variable's dtype is updated in place, and anything else in a copy."""
+        table, given = copy.copy(self), self.given
+        table.is_table = self.was_marked = table.was_marked = True
+        if not (type(given) is np.ndarray and given.flags.writeable and given.dtype == dtype and not self.is_copied):
+            table.values, table.is_editable, table.given, table.in_same_memory = (
+                self.values.astype(dtype),
+                False,
+                None,
+                [],
+            )
+        table.in_same_memory.append(table)
+        return table
 
 
 class Dataset:
@@ -100,6 +120,18 @@ class Dataset:
             }[kind]
             self._functions[kind] = theano.function(inputs, theano.Out(rows, borrow=False), mode=MODE)
         return self._functions[kind]
+
+    def update(self, kind):
+        """A function that gives some rows, and adds 1 to those or to all."""
+        if kind not in self._functions:
+            x, vector, one = self.variable, T.lvector(), np.ones((), self.variable.dtype)
+            new = T.inc_subtensor(x[vector], one) if kind == "by rows" else x + one
+            self._functions[kind] = theano.function([vector], x[vector], updates={x: new}, mode=MODE)
+        return self._functions[kind]
+
+    @property
+    def is_table(self):
+        return any(kind in self._functions for kind in ("by rows", "every row"))
 
 
 def flip(ids, *arrays_and_rng):
@@ -186,7 +218,7 @@ class Machine(RuleBasedStateMachine):
         self.stack = contextlib.ExitStack()
         self.folder = self.stack.enter_context(tempfile.TemporaryDirectory())
         self.stack.enter_context(warnings.catch_warnings())
-        for advice in ("This loop is empty", ".*will be decoded", ".*mixes? ", ".*may be written to"):
+        for advice in ("This loop is empty", ".*will be decoded", ".*mixes? ", ".*may be written to", "The update of"):
             warnings.filterwarnings("ignore", advice, gpuslab.GpuslabWarning)
         self.datasets, self.feeds, self.results = [], [], []
         CHECKED["programs"] += 1
@@ -321,7 +353,33 @@ class Machine(RuleBasedStateMachine):
         dataset = self.dataset(number)
         n_rows, stored = max(2, int(self.n_rows * length)), dataset.variable.dtype
         dataset.own_data = self.new_data(kind, n_rows, dataset.values.shape[1:], stored, borrow, seed)
-        dataset.variable.set_value(dataset.own_data.given, borrow=borrow)
+        given = dataset.own_data.given
+        if dataset.is_table:
+            dataset.own_data = dataset.own_data.as_table(stored)
+        dataset.variable.set_value(given, borrow=borrow)
+
+    @precondition(with_datasets)
+    @rule(number=which, kind=st.sampled_from(["by rows", "by rows", "every row"]), count=st.integers(1, 4), seed=seeds)
+    def update(self, number, kind, count, seed):
+        dataset, random = self.dataset(number), np.random.RandomState(seed)
+        size = min(
+            12,
+            min(self.budget, dataset.limit or self.budget) // dataset.values[:1].nbytes if len(dataset.values) else 0,
+        )
+        if dataset.parent or size == 0:
+            return
+        if not dataset.own_data.is_table:
+            dataset.own_data = dataset.own_data.as_table(dataset.variable.dtype)
+        for _ in range(count):
+            values = dataset.values
+            ids = random.randint(-len(values), len(values), size)
+            assert_same(dataset.update(kind)(ids), values[ids])
+            if kind == "by rows":  # one by one, as Theano rounds
+                np.add.at(values, ids, np.ones((), values.dtype))
+            dataset.own_data.note(values if kind == "by rows" else values + np.ones((), values.dtype))
+            CHECKED["updates"] += 1
+        if dataset.own_data.given is not None:
+            assert_same(dataset.own_data.given, dataset.values)
 
     @precondition(with_datasets)
     @rule(number=which, how=st.sampled_from(["one value", "shuffle", "swap two rows", "undo"]), seed=seeds)
@@ -473,7 +531,7 @@ def test_any_mix_of_uses():
         run_state_machine_as_test(hypothesis.seed(seed)(lambda: Machine()), settings=settings)
         print(f"seed {seed} passed; so far {dict(CHECKED)}", flush=True)
         # A seed's few programs differ between Hypothesis's versions, and may have no feed.
-        is_enough = min(CHECKED[name] for name in ("results", "batches")) > 20
+        is_enough = min(CHECKED[name] for name in ("results", "batches", "updates")) > 20
         if time.monotonic() > deadline and (is_enough or seed > first + 5):
             break
     assert is_enough

@@ -177,16 +177,18 @@ UPDATES = {
     "pairs": lambda x: theano.function([], updates=[(x, x + 1)]),
     "no optimizer": lambda x: theano.function([], updates=[(x, x + 1)], mode=theano.compile.Mode(optimizer=None)),
     "scan": lambda x: theano.function([], updates=theano.scan(lambda: {x: x + 1}, n_steps=3)[1]),
-    "default_update": lambda x: (setattr(x, "default_update", x + 1), theano.function([], x)),
+    "default_update": lambda x: (setattr(x, "default_update", x + 1), theano.function([], x))[1],
     "zero": lambda x: x.zero(),
 }
 
 
 @pytest.mark.parametrize("way", UPDATES)
-def test_an_update_is_explained(way):
-    with pytest.raises(TypeError, match=r"can't be updated: it is a read-only.*Use theano.shared.*set_value") as raised:
-        UPDATES[way](gpuslab.load(X, "x"))
-    assert isinstance(raised.value, GpuslabError)
+@pytest.mark.filterwarnings("ignore:The update of")
+def test_each_way_to_update_a_variable(way):
+    x = gpuslab.load(X, "x", borrow=False)
+    if step := UPDATES[way](x):
+        step()
+    assert_same(np.asarray(x.get_value()), {"scan": X + 3, "zero": X * 0}.get(way, X + 1))
 
 
 def test_an_update_of_another_tensor_keeps_theanos_error():

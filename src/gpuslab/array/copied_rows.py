@@ -60,6 +60,8 @@ class CopiedRows:
     def __init__(self, view: View) -> None:
         self._loans: list[_Loan] = []
         self.snapshot: Snapshot | None = Snapshot(view)
+        if (hold := self.snapshot.view.hold) and hold is not view.hold:
+            hold.give_way = weakref.WeakMethod(self.make_real)
         self.parts: weakref.WeakValueDictionary[int, Part] = weakref.WeakValueDictionary()
         self.borrowers: weakref.WeakSet[Borrower] = weakref.WeakSet()
         self.name, self.row_bytes, self._shape, self._dtype = str(view), view.row_bytes, view.shape, view.dtype

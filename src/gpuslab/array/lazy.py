@@ -15,6 +15,7 @@ from gpuslab.common.arguments import unnamed_in_errors
 from gpuslab.errors import ArgumentError, ReadOnlyError
 from gpuslab.io.scan import scan
 from gpuslab.pickles import stable_name
+from gpuslab.sources.formats.table import TableSource
 from gpuslab.sources.protocol import details_of
 from gpuslab.sources.view import View
 
@@ -189,8 +190,9 @@ class BorrowedValue(LazyArray):
     def __iter__(self) -> Iterator[Any]:
         return map(_read_only, super().__iter__())
 
-    def __array__(self, dtype: object = None, copy: bool | None = None) -> np.ndarray:
-        values = super().__array__(dtype, copy)
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        is_lent = isinstance(self._view.source, TableSource) and self._view.casts == (self._view.source.dtype,)
+        values = np.asarray(self._view.held_array, dtype) if is_lent and not copy else super().__array__(dtype, copy)
         return values if copy or values.dtype != self.dtype else _read_only(values)
 
 

@@ -18,6 +18,7 @@ from gpuslab.array.lazy import LazyArray
 from gpuslab.array.snapshot import copied, viewing
 from gpuslab.common.sizes import MiB
 from gpuslab.pickles import stable_name
+from gpuslab.sources.formats.table import TableSource
 from gpuslab.sources.view import View
 
 _BLOCK_BYTES = 4 * MiB
@@ -83,7 +84,9 @@ class PrivateCopy(LazyArray):
         return f"<gpuslab lazy array: {part}a private copy of {self._copied.name}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PrivateCopy, (self._view if self._copied.snapshot and not self._view.hold else copied(self._view),)
+        view = self._view
+        is_table = isinstance(view.source, TableSource) and view.shape == view.source.shape
+        return PrivateCopy, (view if self._copied.snapshot and (is_table or not view.hold) else copied(view),)
 
     def __getitem__(self, index: Any) -> Any:
         self._displaced = None
@@ -173,7 +176,9 @@ class PrivateCopy(LazyArray):
 
 
 def _read(value: object) -> Any:
-    return np.asarray(value) if isinstance(value, LazyArray) else value
+    if not isinstance(value, LazyArray):
+        return value
+    return np.asarray(value) if (in_ram := value._view.plain_array) is None else in_ram
 
 
 collections.abc.Sequence.register(PrivateCopy)  # or NumPy warns that a shuffle may give duplicates

@@ -18,13 +18,17 @@ from typing import Any, Dict, Iterable
 
 import numpy as np
 
+from gpuslab.array.lazy import LazyArray
+from gpuslab.array.opening import open_view
 from gpuslab.common.atomic import publish
+from gpuslab.common.sizes import MiB
 from gpuslab.errors import ArgumentError, UnreadableError, WrongTypeError
 
 Json = Dict[str, Any]
 
 VERSION = 2  # version 1 lacks "first_shapes"
 _MANIFEST = "checkpoint.json"
+_LARGEST_READ = 64 * MiB  # a larger array stays in the file until its variable takes it, since it may be a table
 _PAUSES = (0, 0.2, 1)  # seconds before each attempt to read
 
 
@@ -95,14 +99,24 @@ def read(path: Path) -> tuple[Json, dict[str, np.ndarray]]:
     raise UnreadableError(f"{path} can't be read: {failure}. It is left as it is, so try again.") from failure
 
 
+def _read_array(archive: zipfile.ZipFile, path: Path, number: int) -> Any:
+    """An ndarray or a lazy array. Either way all its bytes have passed the checksum."""
+    name = f"{number}.npy"
+    if archive.getinfo(name).file_size <= _LARGEST_READ:
+        return np.lib.format.read_array(io.BytesIO(archive.read(name)), allow_pickle=False)
+    with archive.open(name) as member:
+        while member.read(MiB):
+            pass
+    return LazyArray(open_view(path, str(number)))
+
+
 def _read(path: Path) -> tuple[Json, dict[str, np.ndarray]]:
     with open(path, "rb") as file:
         try:
             archive = zipfile.ZipFile(file)
             manifest = json.loads(archive.read(_MANIFEST))
             if manifest["version"] in (1, VERSION) and "variables" in manifest:
-                members = (io.BytesIO(archive.read(f"{k}.npy")) for k in range(len(manifest["variables"])))
-                arrays = (np.lib.format.read_array(member, allow_pickle=False) for member in members)
+                arrays = (_read_array(archive, path, number) for number in range(len(manifest["variables"])))
                 return {"first_shapes": {}, **manifest}, dict(zip(manifest["variables"], arrays))
         except MemoryError:
             raise

@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any, Container, Iterable, Mapping, Protocol, S
 import numpy as np
 from isal.isal_zlib import crc32
 
+from gpuslab.array.opening import open_view
 from gpuslab.checkpoint.state_shapes import changing_axes
 from gpuslab.common.arguments import kind_of
 from gpuslab.errors import ArgumentError, WrongTypeError
 from gpuslab.graph.datasets.containers import dataset_of
+from gpuslab.graph.datasets.writing import write_whole
 
 if TYPE_CHECKING:
     from gpuslab.framework import fw
@@ -154,8 +156,10 @@ class ModelState:
                 stream = copy.deepcopy(stream)
                 stream.bit_generator.state = json.loads(array.tobytes())
                 variable.set_value(stream, borrow=True)
+            elif dataset := dataset_of(variable):
+                write_whole(dataset, open_view(array))  # in place, since there may be no room for a second table
             else:
-                variable.set_value(array, borrow=True)
+                variable.set_value(np.asarray(array), borrow=True)
 
 
 def _small_ones(variables: Sequence[SharedVariable]) -> list[SharedVariable]:
@@ -198,6 +202,8 @@ def _kind(array: np.ndarray) -> str:
 
 def as_array(variable: SharedVariable) -> np.ndarray:
     """The variable's value. A `RandomState` becomes its keys and its three numbers, and a `Generator` its JSON."""
+    if (dataset := dataset_of(variable)) and dataset.table:
+        return dataset.table.array
     value = variable.get_value(borrow=True)
     if isinstance(value, np.random.RandomState):
         _, keys, *rest = value.get_state()

@@ -26,6 +26,7 @@ class Stats:
         slab_bytes_peak: The most device memory that all slabs held at one time.
         device_allocations: Allocations made for slabs. A batch's own array is not one.
         seconds_waiting: Time that callers stood still for a read.
+        bytes_downloaded: Bytes of a table's rows that an update by rows copied back from the device.
     """
 
     bytes_read: int = 0
@@ -33,6 +34,7 @@ class Stats:
     slab_bytes_peak: int = 0
     device_allocations: int = 0
     seconds_waiting: float = 0.0
+    bytes_downloaded: int = 0
 
 
 class Counters:

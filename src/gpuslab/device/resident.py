@@ -69,11 +69,23 @@ class ResidentRows:
         rows = as_vector(rows)
         new = np.flatnonzero((rows < self.present.n_rows) & ~self.present.holds(rows))
         distinct, first = np.unique(rows[new], return_index=True)
-        numbers, offsets = np.divmod(distinct, self.rows_per_allocation)
-        for number, some in groups(numbers):
-            gather = Gather(self._backend.indices(new[first[some]], offsets[some]), 0, len(some), has_places=True)
-            self._backend.copy_rows(self.cells[number][0], gather, array, array)
+        self._copy(array, new[first], distinct)
         self.present.add(distinct)
+
+    def overwrite(self, rows: np.ndarray, array: DeviceArray) -> None:
+        """Give those of these distinct rows that belong here their new values, which `array` holds."""
+        (places,) = (rows < self.present.n_rows).nonzero()
+        self._copy(array, places, rows[places])
+
+    def _copy(self, array: DeviceArray, places: np.ndarray, rows: np.ndarray) -> None:
+        """Set these rows to `array[places]`."""
+        parts = [(0, places, rows)] if len(rows) else []
+        if len(self.cells) > 1:
+            numbers, offsets = np.divmod(rows, self.rows_per_allocation)
+            parts = [(number, places[some], offsets[some]) for number, some in groups(numbers)]
+        for number, sources, targets in parts:
+            gather = Gather(self._backend.indices(sources, targets), 0, len(sources), has_places=True)
+            self._backend.copy_rows(self.cells[number][0], gather, array, array)
 
     def gathers(self, rows: np.ndarray, is_absent: np.ndarray, in_other: np.ndarray) -> list[tuple[int, Gather]]:
         """The kernels that put these rows together, each with its allocation. Any thread may ask.

@@ -36,24 +36,30 @@ class Slab:
 
     The first rows stay resident. Others are uploaded when asked for, or before if the calls reveal an order. Of an
     array that the user may write to, nothing is kept and nothing is read ahead. Of windows, their source is kept in
-    ordinary slabs while it fits, and after that they are plain rows.
+    ordinary slabs while it fits, and after that they are plain rows. Of a table, all of whose writes come through
+    `write`, the first rows stay on a card, and nothing is read ahead.
     """
 
     def __init__(
-        self, view: View, backend: Backend, memory_limit: MemoryLimit, published: Published | None = None
+        self,
+        view: View,
+        backend: Backend,
+        memory_limit: MemoryLimit,
+        published: Published | None = None,
+        is_table: bool = False,
     ) -> None:
         self._backend, self._memory_limit, self._ledger = backend, memory_limit, ledger()
         self._published = published or Published()
         self._release_page_lock: Callable[[], object] = lambda: None
-        self._show(view)
+        self._show(view, is_table)
         self._entry = self._ledger.add(self, backend, self._need(), memory_limit, self._allocator())
         self._is_lent = False
 
-    def swap(self, view: View) -> None:
+    def swap(self, view: View, is_table: bool = False) -> None:
         """Serve other data from now on, in the same memory where that suits it."""
         with self._ledger.lock:
             may_refill = self._keeps_rows and not self._is_lent
-            self._show(view)
+            self._show(view, is_table)
             entry, old, new = self._entry, self._entry.need, self._need()
             suits = may_refill and old[1:] == new[1:] and old.n_rows // 8 < new.n_rows <= old.n_rows
             may_fit_now = entry.plan.resident_rows < new.n_rows < old.n_rows
@@ -76,6 +82,8 @@ class Slab:
             if contents is None or not is_settled or (self._flags and not are_as_noted(self._flags)):
                 contents = self._provide(stop - start)
             self._published.run = None  # its piece's slot may be needed for the next
+            if self._is_table and self._keeps_rows and stop <= contents.resident.present.n_rows:
+                return self._lend_alone(contents, start, stop, is_scan)
             if self._may_change:
                 return self._lend_in_place(contents, start, stop, is_awaited_later)
             scan = contents.scan
@@ -110,9 +118,37 @@ class Slab:
                 batch = self.lend(rows[0], rows[-1] + 1) if batch is None else batch
                 return batch if self._widen else joined(self._backend, [batch], len(rows))
             contents = self._provide(len(rows))
+            if self._is_table:  # all at once, since noting each row as it arrives would slow every step
+                contents.fill_run(0, self._view.shape[0])
+                return self._read(contents, rows)
             batch = self._read(contents, rows)
             self._observe_permutation(contents, as_vector(rows), longer_vector)
             return batch
+
+    def write(self, array: np.ndarray, rows: np.ndarray, values: DeviceArray) -> None:
+        """Write distinct rows of a table, to its array on the host and to the resident part, and wait for the end."""
+        backend, values = self._backend, values if values.flags.c_contiguous else values.copy("C")
+        with self._ledger.lock, backend.context:
+            try:
+                backend.begin()
+                if not (self._host and backend.scatter(self._host, rows, values)):
+                    array[rows] = np.asarray(values)
+                if self._entry.contents:
+                    self._entry.contents.resident.overwrite(rows, values)
+                backend.finish(backend.end())
+            except BaseException:  # the two may differ
+                self.forget_rows()
+                raise
+        backend.drop_spent_buffers()
+        counters.totals().bytes_downloaded += len(rows) * self._view.row_bytes
+
+    def forget_rows(self) -> None:
+        """Make the resident rows absent, since the table has changed on the host."""
+        with self._ledger.lock:
+            if (contents := self._entry.contents) and contents.resident.present.n_rows:
+                contents.stop_reading()
+                contents.resident.forget(contents.resident.present.n_rows)
+                contents.view, self._generation = None, -1
 
     def whole(self, companions: Sequence[View] = (), needed_by: str = "") -> DeviceArray:
         """All rows, which must not be written to. `companions` are other datasets that are needed whole with it."""
@@ -139,7 +175,7 @@ class Slab:
             self._follow_flags()
             if self._cutter and not self._cutter.fits():
                 self._stop_cutting()
-            return bool(self._cutter) or (self._keeps_rows and self._ledger.would_fit(self._entry))
+            return bool(self._cutter) or (self._is_unchanging and self._ledger.would_fit(self._entry))
 
     def resident_rows(self, filled: bool = False) -> ResidentRows:
         """With `filled`, the absent rows are uploaded now if all can be resident. Hold the ledger's lock."""
@@ -162,14 +198,15 @@ class Slab:
         """
         self._follow_flags()
         cutting = self._cutting() if keeps_rows else None
-        if not (keeps_rows and self._keeps_rows):
+        if not (keeps_rows and self._is_unchanging):
             return self._route(slots, None, cutting)
         if fills:
             with contextlib.suppress(ArgumentError):  # a value that the dtype can't hold may be in no wanted row
                 self.resident_rows(filled=True)
         return self._route(slots, self.resident_rows(), None)
 
-    def _show(self, view: View) -> None:
+    def _show(self, view: View, is_table: bool) -> None:
+        self._is_table = is_table
         self._requested, self._view = view, view.narrowest()
         self._column = column = column_of(self._view)
         self._flags, self._may_change = write_flags(column), may_change(column)
@@ -185,11 +222,17 @@ class Slab:
 
     def _follow_flags(self) -> None:
         if not are_as_noted(self._flags):
-            self.swap(self._requested)
+            self.swap(self._requested, self._is_table)
+
+    @property
+    def _is_unchanging(self) -> bool:
+        return not (self._may_change or self._cutter)
 
     @property
     def _keeps_rows(self) -> bool:
-        return not (self._may_change or self._cutter)
+        if self._is_table:  # unless the user has lifted its hold
+            return self._backend.is_gpu and not any(is_writable for _, is_writable in self._flags)
+        return self._is_unchanging
 
     def _need(self, whole: bool = False) -> SlabSpec:
         return SlabSpec(self._view.shape[0] if self._keeps_rows or whole else 0, self._view.shape[1:], self._view.dtype)
@@ -245,7 +288,7 @@ class Slab:
 
     def _may_stream(self, contents: SlabContents) -> bool:
         """Whether rows may be read ahead. Windows that are to be cut may not, until their source is there."""
-        return self._keeps_rows or contents.cutting is not None
+        return self._is_unchanging or contents.cutting is not None
 
     def _streaming_route(self, contents: SlabContents, batch_rows: int) -> Route:
         view, slots = self._view, self._backend.slots(self._view.shape[1:], self._view.dtype)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, Collection
 
-from gpuslab.errors import ReadOnlyError
 from gpuslab.framework import fw
 from gpuslab.graph.datasets.containers import dataset_of
 from gpuslab.graph.datasets.dataset import Dataset
@@ -17,19 +16,21 @@ from gpuslab.graph.reduce.preparation import with_fewer_passes
 from gpuslab.graph.reduce.stabilising import with_stable_reductions
 from gpuslab.graph.reduce.top import with_top_rows
 from gpuslab.graph.rewrite.points import with_points_as_rows
-from gpuslab.graph.rewrite.residence import NeededWhole, make_resident, may_become_resident
+from gpuslab.graph.rewrite.residence import NeededWhole, make_resident, may_all_become_resident, may_become_resident
 from gpuslab.graph.rewrite.scan.closures import datasets_in, with_scans_rewritten, without_unused_scan_outputs
 from gpuslab.graph.rewrite.scan.totals import with_totals_outside_scans
 from gpuslab.graph.rewrite.stock_graph import with_composites_expanded, with_stock_ops
 from gpuslab.graph.rewrite.transposing import with_batches_on_any_axis, with_long_rows_transposed, with_time_major_sets
+from gpuslab.graph.tables.updates import TableUpdates
 from gpuslab.graph.traversal import Variables, rebuilt
 from gpuslab.sources.opening.shard_order import require_same_shard_order
 
 
-def rewrite(outputs: Variables, kept: list[fw.Variable], movable: Collection[Dataset]) -> Variables:
+def rewrite(outputs: Variables, kept: list[Any], movable: Collection[Dataset], n_last: int = 0) -> Variables:
     """The outputs after all stages.
 
-    `kept` is given what the new Ops refer to weakly. The `movable` datasets may raise `NeededWhole`.
+    `kept` is given what the new Ops refer to weakly. The `movable` datasets may raise `NeededWhole`. The
+    passes of the last `n_last` outputs come last.
 
     A batch's model is left alone, so that the framework optimizes it as on a shared variable.
     """
@@ -39,7 +40,7 @@ def rewrite(outputs: Variables, kept: list[fw.Variable], movable: Collection[Dat
     outputs = with_scans_rewritten(outputs, partial(rewrite, kept=kept, movable=movable))
     kept += datasets_in(fw.nodes_of(outputs))
     outputs = with_maxima_by_position(with_true_minima(with_stable_reductions(with_top_rows(outputs))))
-    return served_from_slabs(with_fewer_passes(outputs), kept, movable)
+    return served_from_slabs(with_fewer_passes(outputs), kept, movable, n_last)
 
 
 def _uses_datasets(graph: Any) -> bool:
@@ -50,29 +51,27 @@ def _uses_datasets(graph: Any) -> bool:
 
 
 def _serve_datasets(graph: Any) -> Variables:
-    for place in (graph.update_mapping or {}).values():
-        _prepare_update(graph.inputs[place])
     require_same_shard_order(each.root.view for each in map(dataset_of, graph.inputs) if each)
     while True:
         paged = {variable: dataset for variable in graph.inputs if (dataset := dataset_of(variable))}
         movable = {paged[each]: each.container for each in paged if may_become_resident(each.container)}
         data = {each: each.type.filter_variable(data_of(paged[each], each.type)) for each in paged}
-        kept: list[fw.Variable] = []
+        updated = {
+            place: graph.inputs[k] for place, k in (graph.update_mapping or {}).items() if graph.inputs[k] in paged
+        }
+        updates = TableUpdates(rebuilt(graph.outputs, replacing=data), updated)
+        in_full = [updated[place].container for place in updates.of_every_row]
+        if in_full and may_all_become_resident(in_full):
+            make_resident(in_full[0])
+            continue
+        kept: list[Any] = [paged[variable] for variable in updated.values()]
         try:
-            outputs = rewrite(rebuilt(graph.outputs, replacing=data), kept, movable)
+            outputs = updates.with_writes(rewrite(updates.wanted(), kept, movable, len(in_full)))
         except NeededWhole as needed:
             make_resident(movable[needed.dataset])
         else:
             fw.keep_with(graph, kept)
             return outputs
-
-
-def _prepare_update(variable: fw.Variable) -> None:
-    if (dataset := dataset_of(variable)) is None:
-        return
-    if not may_become_resident(variable.container):
-        raise ReadOnlyError(dataset.shared_options.refusal_to_update(variable.name, dataset.view))
-    make_resident(variable.container)
 
 
 fw.rewrite_first("gpuslab_serve_datasets", _uses_datasets, _serve_datasets)

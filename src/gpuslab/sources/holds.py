@@ -6,7 +6,7 @@ import collections
 import ctypes
 import threading
 import weakref
-from typing import Sequence
+from typing import Callable, Sequence
 
 import numpy as np
 
@@ -15,6 +15,7 @@ _WRITEABLE = 0x400
 
 _lock = threading.RLock()
 _n_holds: collections.Counter[int] = collections.Counter()  # by the id of an array that is otherwise writable
+_holds: weakref.WeakSet[Hold] = weakref.WeakSet()
 
 
 class Hold:
@@ -22,11 +23,17 @@ class Hold:
 
     NumPy can't reach a view that was made earlier, so that stays writable. A held array still counts as writable for a
     slab, since the hold may end between two steps.
+
+    Attributes:
+        give_way: Gives the method by which the holder does without it, by taking a copy. None if it can't.
     """
 
     def __init__(self, arrays: Sequence[np.ndarray]) -> None:
         with _lock:
             held = [array for array in arrays if is_writable_unless_held(array)]
+            self.ids = frozenset(map(id, held))
+            self.give_way: Callable[[], Callable[[], None] | None] = lambda: None
+            _holds.add(self)
             weakref.finalize(self, _release, held).atexit = False
             for array in held:
                 _n_holds[id(array)] += 1
@@ -36,6 +43,18 @@ class Hold:
 def is_writable_unless_held(array: np.ndarray) -> bool:
     with _lock:
         return array.flags.writeable or id(array) in _n_holds
+
+
+def are_held(arrays: Sequence[np.ndarray], besides: Hold | None = None) -> bool:
+    own = besides.ids if besides else ()
+    return any(_n_holds[id(array)] > (id(array) in own) for array in arrays)
+
+
+def ask_holders_to_copy(arrays: Sequence[np.ndarray]) -> None:
+    with _lock:
+        methods = [hold.give_way() for hold in list(_holds) if hold.ids.intersection(map(id, arrays))]
+    for method in filter(None, methods):
+        method()
 
 
 def _release(arrays: Sequence[np.ndarray]) -> None:

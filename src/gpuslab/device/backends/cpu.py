@@ -162,6 +162,10 @@ class Backend:
             places, rows = places[rows >= 0], rows[rows >= 0]
         destination[places] = source[rows]
 
+    def scatter(self, destination: HostArray, rows: np.ndarray, source: DeviceArray) -> bool:
+        """Queue `destination[rows] = source`, if the device can write to this host memory."""
+        return False
+
     def cut(
         self,
         destination: DeviceArray,

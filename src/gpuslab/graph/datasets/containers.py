@@ -18,8 +18,11 @@ from gpuslab.errors import ReadOnlyError, TooLargeError, WrongTypeError
 from gpuslab.framework import fw
 from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.datasets.options import SharedOptions
+from gpuslab.graph.datasets.writing import make_table, writable_array, write_whole
 from gpuslab.graph.traversal import scalar_op_of
 from gpuslab.pickles import stable_name
+from gpuslab.sources.formats.ndarray import aliases_under
+from gpuslab.sources.holds import ask_holders_to_copy
 from gpuslab.sources.view import View
 
 
@@ -89,22 +92,29 @@ def value_of(dataset: Dataset, borrow: bool) -> np.ndarray | LazyArray | Private
     if borrow and is_on_host(view, shared_options):
         if view.plain_array is None or not view.is_borrowed:
             return BorrowedValue(view)
-        for given in list(dataset.copies):  # which would hold the array read-only
-            with contextlib.suppress(TooLargeError, ReadOnlyError):
-                given.make_real()
+        with contextlib.suppress(TooLargeError, ReadOnlyError):
+            ask_holders_to_copy(aliases_under(view.source))
         return view.plain_array
     if is_small(view):
         return LazyArray(view).copy()
     if borrow and can_change(view) and not can_be_held(view):
         return BorrowedValue(view)
-    private = PrivateCopy(view)
-    dataset.copies.add(private._copied)
-    return private
+    return PrivateCopy(view)
 
 
 def assign(dataset: Dataset, kind: fw.TensorType, value: object, borrow: bool) -> None:
     """Gives the dataset of a variable of the type `kind` other data."""
-    shared_options = dataset.shared_options
+    was_table = dataset.table is not None
+    if dataset.table and dataset.table.is_in_file:
+        writable_array(dataset)  # first, since `value` may be a private copy of it
+        write_whole(dataset, _assigned_view(dataset.shared_options, kind, value, borrow=True))
+        return
+    dataset.swap(_assigned_view(dataset.shared_options, kind, value, borrow))
+    if was_table:
+        make_table(dataset)
+
+
+def _assigned_view(shared_options: SharedOptions, kind: fw.TensorType, value: object, borrow: bool) -> View:
     view = open_view(value, borrow=borrow or shared_options.is_automatic)
     shared_options.require_castable(value, view, kind.dtype)
     if view.nbytes == 0 and len(view.shape) != kind.ndim:  # [] or [[]], to free the memory
@@ -112,7 +122,7 @@ def assign(dataset: Dataset, kind: fw.TensorType, value: object, borrow: bool) -
     require_shape(view, kind)
     if shared_options.is_automatic and not borrow:
         view = as_theano_keeps(view, shared_options)
-    dataset.swap(view.astype(kind.dtype))
+    return view.astype(kind.dtype)
 
 
 def empty_array(kind: fw.TensorType) -> np.ndarray:

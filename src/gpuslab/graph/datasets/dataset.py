@@ -23,6 +23,7 @@ from gpuslab.errors import TooLargeError
 from gpuslab.framework import fw
 from gpuslab.graph.datasets.failures import diagnosed
 from gpuslab.graph.datasets.options import SharedOptions
+from gpuslab.graph.datasets.table import Table
 from gpuslab.io.reads import read_rows
 from gpuslab.pickles import stable_name
 from gpuslab.sampling.detectors import LongerVector, unknown
@@ -79,11 +80,11 @@ class Dataset:
             self.shared_options = SharedOptions(allow_downcast=state[2] or None)
         self._view: View | None = self.own_view
         self.handle = Handle(self)
+        self.table: Table | None = None
         self._slabs: dict[Backend, Slab] = {}
         self.published: dict[Backend, Published] = collections.defaultdict(Published)
         self._slices: weakref.WeakSet[Dataset] = weakref.WeakSet()
         self.statistics: weakref.WeakSet[Any] = weakref.WeakSet()  # that are kept of today's data
-        self.copies: weakref.WeakSet[Any] = weakref.WeakSet()  # the private ones that were given under gpuslab.auto
         if self.parent is not None:
             self.parent._slices.add(self)
 
@@ -105,8 +106,13 @@ class Dataset:
     def configured_limit(self) -> int | None:
         return min(filter(None, (settings.memory(), self.memory_limit.limit)), default=None)
 
-    def swap(self, view: View) -> None:
-        self.own_view = view
+    @property
+    def backend(self) -> Backend:
+        """The back end of its batches."""
+        return CPU if self.shared_options.on_host else backend_for(self.view.dtype)
+
+    def swap(self, view: View, table: Table | None = None) -> None:
+        self.own_view, self.table = view, table
         self._refresh()
         self._follow_private_copy()
         ledger().invalidate()  # so that feeds look too
@@ -117,16 +123,26 @@ class Dataset:
         if view and view.borrower and not view.borrower.follow and view.axes == view.borrower.axes:
             view.borrower.follow = functools.partial(_follow, reference, weakref.ref(view))
 
+    def forget_statistics(self) -> None:
+        """Drop the results that are kept of it and of its slices."""
+        for statistic in list(self.statistics):
+            statistic.forget()
+        for dataset in list(self._slices):
+            dataset.forget_statistics()
+
+    def forget_resident_rows(self) -> None:
+        for slab in list(self._slabs.values()):
+            slab.forget_rows()
+
     def _refresh(self) -> None:
         self._view = self.own_view
-        self.copies.clear()
         for statistic in list(self.statistics):
             statistic.forget()
         for published in self.published.values():
             published.run = None
         try:
             for slab in list(self._slabs.values()):
-                slab.swap(self.view)
+                slab.swap(self.view, self.table is not None)
         except IndexError:  # this slice's columns are gone; as in Theano, that is an error only if it is used
             self._slabs.clear()
         for dataset in list(self._slices):
@@ -206,7 +222,9 @@ class Dataset:
             self._slabs.pop(backend, None)
         elif backend not in self._slabs:
             count_cells()
-            self._slabs[backend] = Slab(self.view, backend, self.memory_limit, self.published[backend])
+            self._slabs[backend] = Slab(
+                self.view, backend, self.memory_limit, self.published[backend], self.table is not None
+            )
         return self._slabs.get(backend)
 
     def _needs_slab(self, backend: Backend) -> bool:

@@ -43,19 +43,6 @@ class SharedOptions:
                 f"allow_downcast=True, or convert: set_value(gpuslab.open(data, dtype={dtype!r}))."
             )
 
-    def refusal_to_update(self, name: str | None, view: View) -> str:
-        what = f"{name!r}, {view}," if name else view
-        if self.is_automatic:
-            remedy = (
-                "gpuslab.auto took it for data, and it is too large to be an ordinary shared variable. To try that all "
-                f"the same, set {self.auto_skip_hint} in the environment."
-            )
-        else:
-            remedy = "Use theano.shared for what the model changes, or swap the data between calls with set_value."
-        return (
-            f"{what} can't be updated: it is a read-only dataset, of which only some rows are on the device. {remedy}"
-        )
-
 
 def _keeps_values(values: np.ndarray, dtype: str) -> bool:
     with np.errstate(all="ignore"):

@@ -109,6 +109,11 @@ def _count(shapes: Shapes, n_rows: int, node: theano.Apply) -> int:
     return n_rows
 
 
+def _distinct_rows(shapes: Shapes, node: theano.Apply) -> list[Lengths]:
+    vectors = list(map(shapes.of, node.inputs))
+    return [(min(sum(length for (length,) in vectors), node.op.handles[0].dataset.view.shape[0]),), *vectors]
+
+
 def _scan(shapes: Shapes, node: theano.Apply) -> Sequence[Lengths]:
     op = node.op
     first_shared = 1 + op.n_seqs + op.n_outs
@@ -159,6 +164,8 @@ RULES: dict[str, Rule] = {
     "IfElse": _larger_branch,
     "Scan": _scan,
     "Fetch": _fetch,
+    "DistinctRows": _distinct_rows,
+    "After": like(0),
     "Piecewise": _piecewise,
     "RowNumbers": lambda shapes, node: [(_count(shapes, shapes.integer(node.inputs[0]), node),)],
 }

@@ -23,10 +23,13 @@ from gpuslab.graph.totals import ADD
 from gpuslab.graph.traversal import Variables, in_order, is_stock, with_inputs
 
 
-def served_from_slabs(outputs: Variables, kept: list[fw.Variable], movable: Collection[Dataset]) -> list[fw.Variable]:
+def served_from_slabs(
+    outputs: Variables, kept: list[fw.Variable], movable: Collection[Dataset], n_last: int = 0
+) -> list[fw.Variable]:
     """The same values, from a graph of stock Ops and `Data` to one without `Data`. `kept` is given the passes.
 
-    A pass is built even where the data fits, since `set_value` may bring more.
+    A pass is built even where the data fits, since `set_value` may bring more. The last `n_last` outputs get
+    passes of their own, after all others.
     """
     lazy = LazyVariables(outputs)
     plan, pushdown = EvaluationPlan(lazy, outputs), Pushdown(lazy)
@@ -34,6 +37,8 @@ def served_from_slabs(outputs: Variables, kept: list[fw.Variable], movable: Coll
         dict.fromkeys(node.op.dataset for node in lazy.nodes if isinstance(node.op, Data) and node in plan.in_full)
     )
     require_paging_suffices(lazy, whole, movable)
+    last = plan.by_pass.intersection(outputs[len(outputs) - n_last :])
+    plan.depth.update(dict.fromkeys(last, max(plan.depth.values(), default=0) + 1))
     nodes: dict[int, list[fw.Apply]] = collections.defaultdict(list)  # by their depth
     targets: dict[int, list[fw.Variable]] = collections.defaultdict(list)
     for node in lazy.nodes:
@@ -95,7 +100,7 @@ def _add_pass(targets: Variables, plan: EvaluationPlan, pushdown: Pushdown) -> P
     lengths = [fw.T.cast(length, "int64") for length in piece.steps]
     for message, condition in piece.checks or ():
         lengths[0] = fw.Assert(message)(lengths[0], condition)
-    ops = _ops_under([*lengths, *parts])
+    ops = ops_under([*lengths, *parts])
     outer, inner, parts = _cut_out(parts, [piece.start, piece.stop, piece.n_units])
     require_inputs_fit(outer, StaticShapes())
     work = Pass(inner, parts, results, len(lengths))
@@ -120,12 +125,12 @@ def _not_narrowed(part: fw.Variable) -> fw.Variable:
     return type(op)(axis=op.axis)(part.owner.inputs[0].astype("float64"))
 
 
-def _ops_under(variables: Variables) -> list[fw.Op]:
+def ops_under(variables: Variables) -> list[fw.Op]:
     """The Ops under these variables, with those inside scans and passes."""
     ops = [node.op for node in fw.nodes_of(variables)]
     graphs = [fw.inner_outputs(op) for op in ops if isinstance(op, fw.Scan)]
     graphs += [op.work.outputs for op in ops if isinstance(op, Piecewise)]
-    return [*ops, *(op for outputs in graphs for op in _ops_under(list(outputs)))]
+    return [*ops, *(op for outputs in graphs for op in ops_under(list(outputs)))]
 
 
 def _cut_out(outputs: Variables, bounds: Variables) -> tuple[list[fw.Variable], list[fw.Variable], list[fw.Variable]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import sys
@@ -10,11 +11,14 @@ from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
+from gpuslab.array.snapshot import viewing
 from gpuslab.common.ram import require_ram
 from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.limits import too_large_to_gather
 from gpuslab.framework import fw
+from gpuslab.graph.datasets.containers import empty_array
 from gpuslab.graph.datasets.dataset import Dataset
+from gpuslab.graph.datasets.writing import write_whole, writing_on_the_host
 from gpuslab.graph.estimate.forecast import forecast
 from gpuslab.graph.ops.slab_ops import Fetch
 from gpuslab.graph.reduce.piece_size import PieceSize
@@ -47,17 +51,20 @@ class Result(NamedTuple):
 
 
 class _Rows:
-    """A result with a value for each row, so far. Its parts are the rows, and their outer repeats."""
+    """A result with a value for each row, so far. Its parts are the rows, and their outer repeats.
 
-    def __init__(self, result: Result, share: float, limit: int) -> None:
-        self._result, self._share, self._limit = result, share, limit
+    They go into `room`, if that is given and suits them.
+    """
+
+    def __init__(self, result: Result, share: float, limit: int, room: np.ndarray | None) -> None:
+        self._result, self._share, self._limit, self._room = result, share, limit, room
         self.parts: list[np.ndarray] = []
         self._done = 0
 
     def add(self, parts: Sequence[Any]) -> None:
         rows, outer_repeats, axis = np.asarray(parts[0]), max(1, int(parts[1])), int(self._result.joined_by)
         if not self.parts:
-            self.parts = [self._room_for(rows, axis)]
+            self.parts = [self._room_for(rows, axis, outer_repeats)]
         before, after, count = rows.shape[:axis], rows.shape[axis + 1 :], rows.shape[axis] // outer_repeats
         whole = self.parts[0].reshape(
             math.prod(before) * outer_repeats, self.parts[0].shape[axis] // outer_repeats, *after
@@ -65,8 +72,11 @@ class _Rows:
         whole[:, self._done : self._done + count] = rows.reshape(len(whole), count, *after)
         self._done += count
 
-    def _room_for(self, rows: np.ndarray, axis: int) -> np.ndarray:
+    def _room_for(self, rows: np.ndarray, axis: int, outer_repeats: int) -> np.ndarray:
         shape = [round(length / self._share) if k == axis else length for k, length in enumerate(rows.shape)]
+        room = self._room
+        if room is not None and list(room.shape) == shape and room.flags.c_contiguous and outer_repeats == 1:
+            return room
         nbytes = math.prod(shape) * rows.itemsize
         if self._result.needed_by and nbytes > self._limit:
             raise too_large_to_gather(nbytes, self._limit, self._result.needed_by)
@@ -80,7 +90,12 @@ class Pass:
 
     The function takes the piece's first and last unit, the number of units, and what is the same for all pieces.
     A unit is the smallest share of the rows that is a whole number of rows in each array.
+
+    Attributes:
+        tables: The datasets that the results are written to, piece by piece. The pass then gives empty arrays.
     """
+
+    tables: Sequence[Dataset] = ()
 
     def __init__(
         self, inputs: list[fw.Variable], outputs: list[fw.Variable], results: list[Result], n_lengths: int
@@ -105,17 +120,27 @@ class Pass:
         return [*map(_scalar, (0, self.size.units(n_units, fixed), n_units)), *fixed]
 
     def run(self, inputs: Sequence[Any], types: Sequence[fw.TensorType]) -> list[Any]:
-        compute = functools.partial(self._compute, inputs, types)
+        if self.tables:
+            return self._write_tables(inputs, types)
+        compute = functools.partial(self._compute, inputs, types, [None] * len(types))
         return self._remembered.values(compute) if self._remembered else compute()
 
-    def _compute(self, inputs: Sequence[Any], types: Sequence[fw.TensorType]) -> list[Any]:
+    def _write_tables(self, inputs: Sequence[Any], types: Sequence[fw.TensorType]) -> list[np.ndarray]:
+        with contextlib.ExitStack() as stack:
+            rooms = [stack.enter_context(writing_on_the_host(table)) for table in self.tables]
+            for table, room, values in zip(self.tables, rooms, self._compute(inputs, types, rooms)):
+                if not np.may_share_memory(room, values):
+                    write_whole(table, viewing(values, True, (values.dtype,)))
+        return list(map(empty_array, types))
+
+    def _compute(self, inputs: Sequence[Any], types: Sequence[fw.TensorType], rooms: Sequence[Any]) -> list[Any]:
         _, size, n_units, *fixed = self.first_piece(inputs)
         share, limit = size / n_units if n_units else 1, limit_of(self.datasets)
         if all(dataset.shared_options.is_automatic for dataset in self.datasets):  # plain Theano knows no budget
             limit = sys.maxsize
         joiners = [
-            total_for(result.joined_by) if isinstance(result.joined_by, str) else _Rows(result, share, limit)
-            for result in self.results
+            total_for(result.joined_by) if isinstance(result.joined_by, str) else _Rows(result, share, limit, room)
+            for result, room in zip(self.results, rooms)
         ]
         for start in range(0, max(1, n_units), max(1, size)):  # no rows at all make one empty piece
             parts = self.function(_scalar(start), _scalar(min(start + size, n_units)), n_units, *fixed)

@@ -43,6 +43,11 @@ def may_become_resident(container: fw.Container) -> bool:
     return view.nbytes <= ledger().free_without_slabs()
 
 
+def may_all_become_resident(containers: Sequence[fw.Container]) -> bool:
+    on_card = [each.dataset.view.nbytes for each in containers if not isinstance(each.type, fw.TensorType)]
+    return all(map(may_become_resident, containers)) and (not on_card or sum(on_card) <= ledger().free_without_slabs())
+
+
 def require_paging_suffices(lazy: LazyVariables, whole: Sequence[Dataset], movable: Collection[Dataset]) -> None:
     """Raises `NeededWhole` for one of `movable`. The graph needs all rows of the datasets in `whole` at once."""
     # A small slice can be whole in its slab. Scattered points that `with_points_as_rows` has left cost a row each.

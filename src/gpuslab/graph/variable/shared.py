@@ -16,7 +16,7 @@ from gpuslab.array.preview import PreviewMixin
 from gpuslab.common.arguments import unnamed_in_errors
 from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.ledger import MemoryLimit
-from gpuslab.errors import ReadOnlyError, WrongTypeError
+from gpuslab.errors import WrongTypeError
 from gpuslab.framework import fw
 from gpuslab.graph.datasets.containers import (
     as_data,
@@ -145,8 +145,6 @@ class SharedDataset(DatasetMethods):
     def zero(self, borrow: bool = False) -> None:
         if self._dataset is None:
             self._ordinary.zero(borrow)
-        elif not self._dataset.shared_options.is_automatic:
-            raise ReadOnlyError(self._dataset.shared_options.refusal_to_update(self.name, self._view))
         elif borrow and isinstance(own := self.get_value(borrow=True), np.ndarray):
             own[...] = 0
         else:

@@ -60,7 +60,7 @@ class MemorySource(InMemory):
         return self._with(self.array.reshape(shape)) if self.array.flags.c_contiguous else None
 
     def _with(self, array: np.ndarray) -> MemorySource:
-        source = object.__new__(MemorySource)
+        source = object.__new__(type(self))
         vars(source).update(vars(self), array=array, shape=array.shape, dtype=array.dtype)
         return source
 

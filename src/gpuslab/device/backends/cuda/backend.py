@@ -15,7 +15,7 @@ from pygpu.gpuarray import GpuArray, GpuArrayException, GpuContext
 from gpuslab.common import settings
 from gpuslab.common.sizes import MiB
 from gpuslab.device.backends import kernels
-from gpuslab.device.backends.cpu import Fence, HostArray, Slots
+from gpuslab.device.backends.cpu import Fence, Gather, HostArray, Slots
 from gpuslab.device.backends.cuda.driver import NO_TIMING, NON_BLOCKING, Driver
 from gpuslab.device.backends.cuda.memory import DriverMemory, SlotRing
 from gpuslab.device.backends.cuda.native import Native
@@ -200,6 +200,15 @@ class CudaBackend(GpuArrayBackend):
                 if nbytes and (status := functions.cuMemcpyHtoDAsync_v2(address, host_address, nbytes, self._stream)):
                     raise self._driver.error("cuMemcpyHtoDAsync", status)
                 address += nbytes
+
+    def scatter(self, destination: HostArray, rows: np.ndarray, source: GpuArray) -> bool:
+        page_lock = destination.page_lock
+        with self._locks.mutex:
+            if not (page_lock and (page_lock.is_locked or page_lock.request(destination.values.nbytes))):
+                return False
+            indices = self.indices(np.arange(len(rows)), rows)
+            self.copy_rows(destination, Gather(indices, 0, len(rows), has_places=True), source, source)
+        return True
 
     def _launch(
         self,

@@ -1,0 +1,74 @@
+"""The host memory of a dataset that functions update.
+
+It always has the present values: each write goes to the host, and to the rows that stay on the card. So nothing is
+lost with a slab or with the card, and a borrowed array or a file is up to date whenever a call returns.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from typing import cast
+
+import numpy as np
+
+from gpuslab.common.ram import require_ram
+from gpuslab.errors import ArgumentError
+from gpuslab.io.reads import read_rows
+from gpuslab.sources.formats.ndarray import MemorySource
+from gpuslab.sources.formats.table import TableSource
+from gpuslab.sources.holds import Hold, is_writable_unless_held
+from gpuslab.sources.view import View
+
+
+class Table:
+    """A view of an ndarray, and the right to write to it.
+
+    Args:
+        on_card: The user's array is held read-only, since the rows on the card would miss a write of the user's.
+
+    Attributes:
+        array: The view's values. It stays writable under the hold.
+        is_in_file: Its writes reach the file that was loaded with `writable=True`.
+    """
+
+    def __init__(self, view: View, on_card: bool, is_in_file: bool = False) -> None:
+        source = TableSource.of(cast(MemorySource, view.source))
+        self.view = dataclasses.replace(view, source=source, location=None, borrower=None)
+        self.array, self.aliases, self.is_in_file = cast(np.ndarray, view.held_array), source.aliases, is_in_file
+        self.hold = Hold(self.aliases) if on_card else None
+
+
+def may_train_in_place(view: View) -> bool:
+    """Whether it is a writable array whose changes reach no file."""
+    source = view.source
+    if not isinstance(source, MemorySource) or view.casts != (source.dtype,) or view.hold:
+        return False
+    if source.mapping is not None and source.mapping.mode != "c":
+        return False
+    return is_writable_unless_held(source.aliases[0])
+
+
+def copy_to_train(view: View) -> View:
+    remedy = "To train a table that doesn't fit in RAM, store it as npy, and load it with writable=True."
+    require_ram(view.nbytes, f"Training a copy of {view}", remedy)
+    return View.whole(MemorySource(read_rows(view, range(view.shape[0]))))
+
+
+def mapped_for_writing(path: object, as_read: View) -> View:
+    """The npy file that `as_read` is of, in a memmap whose changes reach it."""
+    try:
+        array = np.lib.format.open_memmap(os.fspath(path), "r+")  # type: ignore[call-overload]
+    except (TypeError, ValueError, IsADirectoryError, FileNotFoundError) as error:
+        raise ArgumentError(
+            f"writable=True takes the path of one local npy file, which {as_read} is not. Leave it out to train a copy "
+            "in RAM, or write such a file with gpuslab.convert."
+        ) from error
+    if (array.shape, array.dtype) != (as_read.shape, as_read.dtype) or (
+        as_read.location and as_read.location.options.axis
+    ):
+        raise ArgumentError(
+            f"writable=True takes a file as it is stored, in this machine's byte order. That is {array.dtype} "
+            f"{array.shape}, and not {as_read}. Write it anew with gpuslab.convert."
+        )
+    return View.whole(MemorySource(array))

@@ -1,0 +1,115 @@
+"""Making a dataset a table, and writing to it."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import weakref
+from typing import Iterator
+
+import numpy as np
+
+from gpuslab.device.backends.cpu import DeviceArray
+from gpuslab.errors import ArgumentError, ReadOnlyError
+from gpuslab.graph.datasets.dataset import Dataset
+from gpuslab.graph.datasets.failures import diagnosed
+from gpuslab.graph.datasets.table import Table, copy_to_train, may_train_in_place
+from gpuslab.io.scan import scan
+from gpuslab.sources.formats.ndarray import aliases_under
+from gpuslab.sources.holds import Hold, are_held, ask_holders_to_copy
+from gpuslab.sources.view import View
+
+_tables: weakref.WeakSet[Dataset] = weakref.WeakSet()
+
+
+def make_table(dataset: Dataset) -> Table:
+    """The dataset's table. A borrowed array is its memory, and so is a copy that nothing else reads."""
+    if dataset.table and (dataset.table.is_in_file or may_train_in_place(dataset.view)):
+        return dataset.table
+    if not may_train_in_place(dataset.view):
+        return adopt(dataset, copy_to_train(dataset.view))
+    if dataset.view.source.borrowed:
+        _take_from_other_tables(dataset.view)
+        _end_holds(dataset, aliases_under(dataset.view.source), None)
+        return adopt(dataset, dataset.view)
+    unchanging = weakref.ref(dataset.view.source)
+    table = adopt(dataset, dataset.view)
+    if unchanging():
+        gc.collect()
+    return adopt(dataset, copy_to_train(dataset.view)) if unchanging() else table
+
+
+def adopt(dataset: Dataset, view: View, is_in_file: bool = False) -> Table:
+    """Give the dataset this writable view, as a table."""
+    table = Table(view, dataset.backend.is_gpu, is_in_file)
+    dataset.swap(table.view, table)
+    _tables.add(dataset)
+    return table
+
+
+def _take_from_other_tables(view: View) -> None:
+    """An array is the memory of one table, the newest. An earlier one goes on in a copy."""
+
+    def rivals() -> list[Dataset]:
+        return [each for each in _tables if each.table and np.shares_memory(each.table.array, view.held_array)]
+
+    if rivals():
+        gc.collect()  # Theano's graphs are cycles
+    for rival in rivals():
+        adopt(rival, copy_to_train(rival.view))
+
+
+def _end_holds(dataset: Dataset, arrays: list[np.ndarray], own: Hold | None) -> None:
+    """What counts on the present values takes its copy now, or is dropped."""
+    if not are_held(arrays, own):
+        return
+    dataset.forget_statistics()
+    ask_holders_to_copy(arrays)
+    if are_held(arrays, own):
+        gc.collect()
+    if are_held(arrays, own):
+        raise ReadOnlyError(
+            f"{dataset.view} can't be updated, since another variable counts on its present values and had no room "
+            "for a copy, or keeps a statistic of them. Give that one an array of its own."
+        )
+
+
+def writable_array(dataset: Dataset) -> np.ndarray:
+    table = make_table(dataset)
+    _end_holds(dataset, table.aliases, table.hold)
+    return table.array
+
+
+@diagnosed
+def write_rows(dataset: Dataset, rows: np.ndarray, values: DeviceArray) -> None:
+    """Write these distinct rows. The values are where the dataset's batches are."""
+    array = writable_array(dataset)
+    if isinstance(values, np.ndarray):
+        array[rows] = values
+    elif values.size and (slab := dataset.slab(dataset.backend)):
+        slab.write(array, rows, values)
+
+
+@contextlib.contextmanager
+def writing_on_the_host(dataset: Dataset) -> Iterator[np.ndarray]:
+    """The table's array, for a write of all rows. Those on the card are lost."""
+    array = writable_array(dataset)
+    try:
+        yield array
+    finally:
+        dataset.forget_resident_rows()
+
+
+def write_whole(dataset: Dataset, view: View) -> None:
+    """Give a table these values: in place, unless their shape is another."""
+    if view.shape != dataset.view.shape:
+        if dataset.table and dataset.table.is_in_file:
+            raise ArgumentError(f"{dataset.view} was loaded with writable=True, so it keeps its shape, unlike {view}.")
+        adopt(dataset, copy_to_train(view))
+        return
+    with writing_on_the_host(dataset) as array:
+        if view.held_array is not None and view.casts == (view.source.dtype,):
+            array[...] = view.held_array  # NumPy minds an overlap
+        else:
+            for start, piece in scan(view):
+                array[start : start + len(piece)] = piece
