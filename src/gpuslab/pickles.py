@@ -40,7 +40,7 @@ _HOMES = [
     ("graph.ops.reshapes", None, "PointNumbers"),
     ("graph.ops.slab_ops", "graph.slab_ops", "DataShape Fetch FetchRun FetchWhole"),
     ("graph.ops.old_ops", "graph.twins", "LazyAdvancedSubtensor LazyBooleanSubtensor LazyShape LazyTake"),
-    ("graph.ops.table_ops", None, "After DistinctRows WriteTable"),
+    ("graph.ops.table_ops", None, "After DistinctRows FetchTouched WriteTable"),
     ("graph.ops.top_rows", None, "FromNearerEnd TopRows"),
     ("graph.ops.uploads", None, "AwaitUploads"),
     ("graph.reduce.piece_size", None, "PieceSize"),

@@ -7,7 +7,7 @@ import contextlib
 import numpy as np
 
 from gpuslab.common.rows import Rows, as_vector, true_runs
-from gpuslab.device.backends.cpu import Backend, DeviceArray
+from gpuslab.device.backends.cpu import Backend, DeviceArray, RowMover
 from gpuslab.device.cursors import PermutationCursor, ScanCursor
 from gpuslab.device.ledger import SlabSpec
 from gpuslab.device.published import Published
@@ -37,10 +37,12 @@ class SlabContents:
         self.view: View | None = None
         self.cutting: Cutting | None = None
         self.scan: ScanCursor | None = None
+        self.mover: RowMover | None = None  # of a table whose resident rows are all present
         self.permutation: PermutationCursor | None = None
 
     def show(self, view: View, misses: Route, cutting: Cutting | None) -> None:
         self.view, self._misses, self.cutting, self._n_misses = view, misses, cutting, 0
+        self.mover = None
 
     @property
     def streams(self) -> list[DeviceStream]:
@@ -48,6 +50,7 @@ class SlabContents:
 
     def stop_reading(self) -> None:
         streams, self.scan, self.permutation, self._published.run = self.streams, None, None, None
+        self.mover = None
         for stream in streams:
             stream.close()
 

@@ -77,10 +77,7 @@ class Slab:
         With `is_awaited_later`, the caller calls the back end's `upload_waiter` before the user's code runs again.
         """
         with self._ledger.lock:
-            is_scan, contents = self._scans.observe(start, stop), self._entry.contents
-            is_settled = self._generation == self._ledger.generation and stop - start <= self._most_rows
-            if contents is None or not is_settled or (self._flags and not are_as_noted(self._flags)):
-                contents = self._provide(stop - start)
+            is_scan, contents = self._scans.observe(start, stop), self._settled(stop - start)
             self._published.run = None  # its piece's slot may be needed for the next
             if self._is_table and self._keeps_rows and stop <= contents.resident.present.n_rows:
                 return self._lend_alone(contents, start, stop, is_scan)
@@ -111,6 +108,8 @@ class Slab:
         """These rows, for the caller to keep and to write to."""
         if len(rows) * self._view.row_bytes == 0:
             return self._backend.empty((len(rows), *self._view.shape[1:]), self._requested.dtype)
+        if self._is_table:
+            return self._fetch_of_a_table(as_vector(rows))
         with self._ledger.lock:
             self._follow_flags()
             if is_run(rows := simplified(rows)) and not self._may_change:
@@ -118,28 +117,39 @@ class Slab:
                 batch = self.lend(rows[0], rows[-1] + 1) if batch is None else batch
                 return batch if self._widen else joined(self._backend, [batch], len(rows))
             contents = self._provide(len(rows))
-            if self._is_table:  # all at once, since noting each row as it arrives would slow every step
-                contents.fill_run(0, self._view.shape[0])
-                return self._read(contents, rows)
             batch = self._read(contents, rows)
             self._observe_permutation(contents, as_vector(rows), longer_vector)
             return batch
 
+    def _fetch_of_a_table(self, rows: np.ndarray) -> DeviceArray:
+        with self._ledger.lock:
+            contents = self._settled(len(rows))
+            if contents.mover is None:
+                # All at once, since noting each row as it arrives would slow every step.
+                contents.fill_run(0, self._view.shape[0])
+                if self._host:
+                    resident = list(contents.resident.views(0, contents.resident.present.n_rows))
+                    contents.mover = self._backend.row_mover(self._host, resident)
+            batch = contents.mover.load(rows) if contents.mover else None
+            return contents.read(rows) if batch is None else batch
+
     def write(self, array: np.ndarray, rows: np.ndarray, values: DeviceArray) -> None:
-        """Write distinct rows of a table, to its array on the host and to the resident part, and wait for the end."""
+        """Write distinct rows of a table, to its array on the host and to the resident part."""
         backend, values = self._backend, values if values.flags.c_contiguous else values.copy("C")
-        with self._ledger.lock, backend.context:
+        with self._ledger.lock:
+            contents = self._entry.contents
             try:
-                backend.begin()
-                if not (self._host and backend.scatter(self._host, rows, values)):
+                if not (contents and contents.mover and contents.mover.store(rows, values)):
                     array[rows] = np.asarray(values)
-                if self._entry.contents:
-                    self._entry.contents.resident.overwrite(rows, values)
-                backend.finish(backend.end())
+                    if contents:
+                        with backend.context:
+                            backend.begin()
+                            contents.resident.overwrite(rows, values)
+                            backend.end()
+                        backend.drop_spent_buffers()
             except BaseException:  # the two may differ
                 self.forget_rows()
                 raise
-        backend.drop_spent_buffers()
         counters.totals().bytes_downloaded += len(rows) * self._view.row_bytes
 
     def forget_rows(self) -> None:
@@ -254,6 +264,14 @@ class Slab:
     def _stop_cutting(self) -> None:
         self._cutter = None
         self._renew_need()
+
+    def _settled(self, n_rows: int) -> SlabContents:
+        """What `_provide` gives, which is asked only if something has changed."""
+        contents = self._entry.contents
+        is_settled = self._generation == self._ledger.generation and n_rows <= self._most_rows
+        if contents is None or not is_settled or (self._flags and not are_as_noted(self._flags)):
+            return self._provide(n_rows)
+        return contents
 
     def _provide(self, n_rows: int, whole: bool = False, checks_free_memory: bool = False) -> SlabContents:
         """Settle with the ledger for a batch of this many rows. Until its generation changes, nothing need be asked."""

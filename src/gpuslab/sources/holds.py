@@ -47,7 +47,10 @@ def is_writable_unless_held(array: np.ndarray) -> bool:
 
 def are_held(arrays: Sequence[np.ndarray], besides: Hold | None = None) -> bool:
     own = besides.ids if besides else ()
-    return any(_n_holds[id(array)] > (id(array) in own) for array in arrays)
+    for array in arrays:  # noqa: SIM110 (a generator would be entered for each, in every step)
+        if _n_holds.get(id(array), 0) > (id(array) in own):
+            return True
+    return False
 
 
 def ask_holders_to_copy(arrays: Sequence[np.ndarray]) -> None:

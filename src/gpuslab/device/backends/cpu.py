@@ -50,6 +50,16 @@ class Gather(NamedTuple):
     has_places: bool = False  # the rows are followed by their places in the destination, which else are 0, 1, 2...
 
 
+class RowMover(Protocol):
+    """The device's own reads and writes of a table's rows, which have ended when they return."""
+
+    def load(self, rows: np.ndarray) -> DeviceArray | None:
+        """These rows in a new array. None where it can't reach the host's array for now."""
+
+    def store(self, rows: np.ndarray, values: DeviceArray) -> bool:
+        """Write distinct rows from a C-contiguous array, to the host and to the resident part, if it can."""
+
+
 class Slots:
     """The device memory of one array's pieces. Here each piece has a new array, which goes with its last reader."""
 
@@ -126,6 +136,10 @@ class Backend:
         """A slot for so many rows of a user's array, and a C function that queues the copy of a run of them into it."""
         return None
 
+    def row_mover(self, table: HostArray, resident: Sequence[DeviceArray]) -> RowMover | None:
+        """One for a table whose first rows are all in `resident`. It must be dropped before those arrays are."""
+        return None
+
     def upload_waiter(self) -> Callable[[], object]:
         """A function that returns once those copies have ended."""
         return int
@@ -161,10 +175,6 @@ class Backend:
             destination[places[rows < 0]] = other
             places, rows = places[rows >= 0], rows[rows >= 0]
         destination[places] = source[rows]
-
-    def scatter(self, destination: HostArray, rows: np.ndarray, source: DeviceArray) -> bool:
-        """Queue `destination[rows] = source`, if the device can write to this host memory."""
-        return False
 
     def cut(
         self,

@@ -55,14 +55,11 @@ class GpuArrayBackend(Backend):
             destination[done : done + len(values)].write(values)
             done += len(values)
 
-    def copy_rows(self, destination: Any, gather: Gather, source: GpuArray, other: Any) -> None:
+    def copy_rows(self, destination: GpuArray, gather: Gather, source: GpuArray, other: Any) -> None:
         indices, start, n_rows, has_places = gather
-        on_device = source if type(destination) is HostArray else destination
-        row_bytes = on_device.size // on_device.shape[0] * on_device.itemsize
-        aligned, is_on_host = 8 | row_bytes | source.offset, False
-        for array in (destination, other):
-            aligned |= array.address if type(array) is HostArray else array.offset
-            is_on_host |= type(array) is HostArray
+        row_bytes = destination.size // destination.shape[0] * destination.itemsize
+        is_on_host = type(other) is HostArray
+        aligned = 8 | row_bytes | destination.offset | source.offset | (other.address if is_on_host else other.offset)
         word = aligned & -aligned  # its lowest bit
         span, local, blocks = self._launch_sizes(row_bytes // word, n_rows, is_on_host)
         sizes = (start, n_rows, has_places, row_bytes, span)

@@ -29,6 +29,24 @@ KERNEL void copy_rows(ARRAY(destination), ARRAY(source), ARRAY(other), ARRAY(ind
   }
 }
 """
+# A table's rows, into a batch or from it. Those from `first` to `last` are resident, and those from `first_far` on are
+# read or written in the host's array.
+_MOVE_ROWS = """
+KERNEL void move_rows(ARRAY(batch), ARRAY(resident), ARRAY(host), ARRAY(rows), ga_size n_rows, ga_size is_store,
+                      ga_size first, ga_size last, ga_size first_far, ga_size row_bytes) {
+  OPEN(WORD, batch); OPEN(WORD, resident); OPEN(WORD, host); OPEN(ga_long, rows);
+  const ga_size row_words = row_bytes / sizeof(WORD);
+  for (ga_size i = LID_1 + GID_1 * LDIM_1; i < n_rows; i += LDIM_1 * GDIM_1) {
+    const ga_size row = rows[i], is_near = first <= row && row < last, is_far = row >= first_far;
+    for (ga_size word = LID_0 + GID_0 * LDIM_0; word < row_words; word += LDIM_0 * GDIM_0) {
+      const ga_size own = i * row_words + word, near = (row - first) * row_words + word, far = row * row_words + word;
+      if (is_store && is_near) resident[near] = batch[own];
+      if (is_store && is_far) host[far] = batch[own];
+      if (!is_store && (is_near || is_far)) batch[own] = is_near ? resident[near] : host[far];
+    }
+  }
+}
+"""
 # Sequences that lie end to end, each followed by zeros, and their mask.
 _PAD = """
 KERNEL void pad(ARRAY(destination), ARRAY(mask), ARRAY(source), ARRAY(edges),
@@ -63,7 +81,7 @@ KERNEL void cut(ARRAY(destination), ARRAY(source), ARRAY(pairs), ga_size count,
   }
 }
 """
-_KERNELS = {"copy_rows": _COPY_ROWS, "pad": _PAD, "cut": _CUT}
+_KERNELS = {"copy_rows": _COPY_ROWS, "move_rows": _MOVE_ROWS, "pad": _PAD, "cut": _CUT}
 _WORDS = {8: "ga_ulong", 4: "ga_uint", 2: "ga_ushort", 1: "ga_ubyte"}
 
 

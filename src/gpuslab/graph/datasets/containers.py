@@ -18,7 +18,7 @@ from gpuslab.errors import ReadOnlyError, TooLargeError, WrongTypeError
 from gpuslab.framework import fw
 from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.datasets.options import SharedOptions
-from gpuslab.graph.datasets.writing import make_table, writable_array, write_whole
+from gpuslab.graph.datasets.writing import make_table, ready_table, write_whole
 from gpuslab.graph.traversal import scalar_op_of
 from gpuslab.pickles import stable_name
 from gpuslab.sources.formats.ndarray import aliases_under
@@ -106,7 +106,7 @@ def assign(dataset: Dataset, kind: fw.TensorType, value: object, borrow: bool) -
     """Gives the dataset of a variable of the type `kind` other data."""
     was_table = dataset.table is not None
     if dataset.table and dataset.table.is_in_file:
-        writable_array(dataset)  # first, since `value` may be a private copy of it
+        ready_table(dataset)  # first, since `value` may be a private copy of it
         write_whole(dataset, _assigned_view(dataset.shared_options, kind, value, borrow=True))
         return
     dataset.swap(_assigned_view(dataset.shared_options, kind, value, borrow))

@@ -13,6 +13,7 @@ from typing import cast
 import numpy as np
 
 from gpuslab.common.ram import require_ram
+from gpuslab.device.backends.cpu import Backend
 from gpuslab.errors import ArgumentError
 from gpuslab.io.reads import read_rows
 from gpuslab.sources.formats.ndarray import MemorySource
@@ -25,18 +26,19 @@ class Table:
     """A view of an ndarray, and the right to write to it.
 
     Args:
-        on_card: The user's array is held read-only, since the rows on the card would miss a write of the user's.
+        backend: Of its batches. For a card the array is held read-only, since rows there would miss the user's write.
 
     Attributes:
         array: The view's values. It stays writable under the hold.
         is_in_file: Its writes reach the file that was loaded with `writable=True`.
     """
 
-    def __init__(self, view: View, on_card: bool, is_in_file: bool = False) -> None:
+    def __init__(self, view: View, backend: Backend, is_in_file: bool = False) -> None:
         source = TableSource.of(cast(MemorySource, view.source))
         self.view = dataclasses.replace(view, source=source, location=None, borrower=None)
         self.array, self.aliases, self.is_in_file = cast(np.ndarray, view.held_array), source.aliases, is_in_file
-        self.hold = Hold(self.aliases) if on_card else None
+        self.backend = backend
+        self.hold = Hold(self.aliases) if backend.is_gpu else None
 
 
 def may_train_in_place(view: View) -> bool:

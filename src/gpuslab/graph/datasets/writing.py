@@ -16,7 +16,7 @@ from gpuslab.graph.datasets.failures import diagnosed
 from gpuslab.graph.datasets.table import Table, copy_to_train, may_train_in_place
 from gpuslab.io.scan import scan
 from gpuslab.sources.formats.ndarray import aliases_under
-from gpuslab.sources.holds import Hold, are_held, ask_holders_to_copy
+from gpuslab.sources.holds import Hold, are_held, ask_holders_to_copy, is_writable_unless_held
 from gpuslab.sources.view import View
 
 _tables: weakref.WeakSet[Dataset] = weakref.WeakSet()
@@ -24,7 +24,7 @@ _tables: weakref.WeakSet[Dataset] = weakref.WeakSet()
 
 def make_table(dataset: Dataset) -> Table:
     """The dataset's table. A borrowed array is its memory, and so is a copy that nothing else reads."""
-    if dataset.table and (dataset.table.is_in_file or may_train_in_place(dataset.view)):
+    if dataset.table and is_writable_unless_held(dataset.table.aliases[0]):
         return dataset.table
     if not may_train_in_place(dataset.view):
         return adopt(dataset, copy_to_train(dataset.view))
@@ -41,7 +41,7 @@ def make_table(dataset: Dataset) -> Table:
 
 def adopt(dataset: Dataset, view: View, is_in_file: bool = False) -> Table:
     """Give the dataset this writable view, as a table."""
-    table = Table(view, dataset.backend.is_gpu, is_in_file)
+    table = Table(view, dataset.backend, is_in_file)
     dataset.swap(table.view, table)
     _tables.add(dataset)
     return table
@@ -74,26 +74,27 @@ def _end_holds(dataset: Dataset, arrays: list[np.ndarray], own: Hold | None) -> 
         )
 
 
-def writable_array(dataset: Dataset) -> np.ndarray:
+def ready_table(dataset: Dataset) -> Table:
+    """The dataset's table, on whose present values nothing counts any more."""
     table = make_table(dataset)
     _end_holds(dataset, table.aliases, table.hold)
-    return table.array
+    return table
 
 
 @diagnosed
 def write_rows(dataset: Dataset, rows: np.ndarray, values: DeviceArray) -> None:
     """Write these distinct rows. The values are where the dataset's batches are."""
-    array = writable_array(dataset)
-    if isinstance(values, np.ndarray):
-        array[rows] = values
-    elif values.size and (slab := dataset.slab(dataset.backend)):
-        slab.write(array, rows, values)
+    table = ready_table(dataset)
+    if not table.backend.is_gpu:
+        table.array[rows] = values
+    elif values.size and (slab := dataset.slab(table.backend)):
+        slab.write(table.array, rows, values)
 
 
 @contextlib.contextmanager
 def writing_on_the_host(dataset: Dataset) -> Iterator[np.ndarray]:
     """The table's array, for a write of all rows. Those on the card are lost."""
-    array = writable_array(dataset)
+    array = ready_table(dataset).array
     try:
         yield array
     finally:

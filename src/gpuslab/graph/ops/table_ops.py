@@ -14,6 +14,8 @@ from gpuslab.errors import ArgumentError
 from gpuslab.framework import fw
 from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.datasets.writing import write_rows, write_whole
+from gpuslab.graph.estimate.forecast import forecast
+from gpuslab.graph.ops.slab_ops import Fetch
 from gpuslab.graph.traversal import Cell
 from gpuslab.pickles import stable_name
 
@@ -59,6 +61,15 @@ def _compiled() -> Callable[[np.ndarray, np.ndarray, np.ndarray, int], int] | No
         code = Path(__file__).with_name("distinct_rows.c").read_text()
         fw.c_thunk(code, "output = PyCFunction_New(&number_rows_definition, NULL);", None, cell)()
     return cell[0]
+
+
+@stable_name
+class FetchTouched(Fetch):
+    """A copy of the rows that `DistinctRows` gave, whose numbers need no check."""
+
+    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
+        forecast().tell_ledger()
+        outputs[0][0] = self.handle.dataset.fetch(self.backend, inputs[1])
 
 
 @stable_name

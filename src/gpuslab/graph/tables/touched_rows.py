@@ -9,8 +9,7 @@ from typing import Mapping
 
 from gpuslab.framework import fw
 from gpuslab.graph.ops.lazy_ops import Data
-from gpuslab.graph.ops.slab_ops import Fetch
-from gpuslab.graph.ops.table_ops import DistinctRows
+from gpuslab.graph.ops.table_ops import DistinctRows, FetchTouched
 from gpuslab.graph.rewrite.rowwise import reduced_axes
 from gpuslab.graph.rewrite.selections import selection_of
 from gpuslab.graph.row_steps import Step, row_numbers
@@ -58,7 +57,7 @@ class TouchedRows:
     def _computed(self, node: fw.Apply) -> fw.Variable:
         inputs = list(self._new_inputs[node])
         if isinstance(node.op, Data):
-            return Fetch(node.op.dataset, node.op.type, ((),)).tensor(*inputs, self.rows)
+            return FetchTouched(node.op.dataset, node.op.type, ((),)).tensor(*inputs, self.rows)
         for place, old in enumerate(node.inputs if isinstance(node.op, fw.Elemwise) else node.inputs[:1]):
             inputs[place] = self.values(old) if old in self._changes else self._of_another(inputs[place])
         return self._written(node, inputs) if node in self._changes.steps else fw.on_fewer_rows(node, inputs)[0]

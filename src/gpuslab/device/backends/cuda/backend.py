@@ -15,11 +15,12 @@ from pygpu.gpuarray import GpuArray, GpuArrayException, GpuContext
 from gpuslab.common import settings
 from gpuslab.common.sizes import MiB
 from gpuslab.device.backends import kernels
-from gpuslab.device.backends.cpu import Fence, Gather, HostArray, Slots
+from gpuslab.device.backends.cpu import Fence, HostArray, RowMover, Slots
 from gpuslab.device.backends.cuda.driver import NO_TIMING, NON_BLOCKING, Driver
 from gpuslab.device.backends.cuda.memory import DriverMemory, SlotRing
 from gpuslab.device.backends.cuda.native import Native
 from gpuslab.device.backends.cuda.page_locks import PageLocks, lock_of_buffer
+from gpuslab.device.backends.cuda.row_mover import CudaRowMover
 from gpuslab.device.backends.gpuarray import GpuArrayBackend
 from gpuslab.io.buffer_pool import BufferPool, Pinner
 from gpuslab.runtime import owned
@@ -119,6 +120,13 @@ class CudaBackend(GpuArrayBackend):
         slot = self._memory.recycled((n_rows, *array.values.shape[1:]), array.values.dtype)
         return slot.array, self._native.refiller(slot, array.address, array.values[:1].nbytes)
 
+    def row_mover(self, table: HostArray, resident: Sequence[GpuArray]) -> RowMover | None:
+        def kernel(word: int, row_words: int) -> tuple[int, ...]:
+            _, threads, blocks = self._launch_sizes(row_words, len(table.values), reads_host=True)
+            return self._kernel("move_rows", word, 4, 6), *blocks, *threads
+
+        return CudaRowMover(self, self._driver, self._locks, table, resident, kernel) if self._has_one_stream else None
+
     def upload_waiter(self) -> Callable[[], object]:
         return self._native.await_copies
 
@@ -201,14 +209,10 @@ class CudaBackend(GpuArrayBackend):
                     raise self._driver.error("cuMemcpyHtoDAsync", status)
                 address += nbytes
 
-    def scatter(self, destination: HostArray, rows: np.ndarray, source: GpuArray) -> bool:
-        page_lock = destination.page_lock
-        with self._locks.mutex:
-            if not (page_lock and (page_lock.is_locked or page_lock.request(destination.values.nbytes))):
-                return False
-            indices = self.indices(np.arange(len(rows)), rows)
-            self.copy_rows(destination, Gather(indices, 0, len(rows), has_places=True), source, source)
-        return True
+    def _kernel(self, name: str, word: int, n_arrays: int, n_sizes: int) -> int:
+        if (name, word) not in self._kernels:
+            self._kernels[name, word] = self._driver.compile(kernels.source_code(name, word), name, n_arrays, n_sizes)
+        return self._kernels[name, word]
 
     def _launch(
         self,
@@ -219,9 +223,7 @@ class CudaBackend(GpuArrayBackend):
         blocks: Sequence[int],
         threads: Sequence[int],
     ) -> None:
-        if (name, word) not in self._kernels:
-            code = kernels.source_code(name, word)
-            self._kernels[name, word] = self._driver.compile(code, name, len(arrays), len(sizes))
+        kernel = self._kernels.get((name, word)) or self._kernel(name, word, len(arrays), len(sizes))
         transfer, arguments, copies = self._transfers[self._open % _N_TRANSFERS], [], []
         with self._locks.mutex:
             for array in arrays:
@@ -237,6 +239,6 @@ class CudaBackend(GpuArrayBackend):
             if self._stream == self._copy_stream:
                 transfer.destinations += [arrays[0]]
             self._arguments[:] = [*arguments, *sizes, *[0] * _MOST_ARGUMENTS][:_MOST_ARGUMENTS]
-            launch, kernel = self._driver.quick.cuLaunchKernel, self._kernels[name, word]
+            launch = self._driver.quick.cuLaunchKernel
             if status := launch(kernel, *blocks, *threads, 0, self._stream, self._argument_addresses, None):
                 raise self._driver.error("cuLaunchKernel", status)

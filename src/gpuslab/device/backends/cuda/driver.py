@@ -27,6 +27,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p],
     "cuStreamCreate": [_NEW, c_uint],
     "cuStreamWaitEvent": [c_void_p, c_void_p, c_uint],
+    "cuStreamSynchronize": [c_void_p],
     "cuEventCreate": [_NEW, c_uint],
     "cuEventRecord": [c_void_p, c_void_p],
     "cuEventQuery": [c_void_p],
