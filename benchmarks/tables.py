@@ -4,6 +4,7 @@ Without a card it runs on the simulated one in real time: the host's work is rea
 """
 
 import concurrent.futures
+import itertools
 import multiprocessing
 from typing import NamedTuple
 
@@ -36,16 +37,16 @@ MODELS = {
 class Contest:
     """One model and its ids. Each way is a function from a batch of ids to the cost."""
 
-    def __init__(self, model, times_the_budget):
+    def __init__(self, model, times_the_budget, is_sorted=False):
         import theano
         import theano.tensor as T
 
         self.theano, self.model, random = theano, model, np.random.default_rng(0)
         n_rows = times_the_budget * BUDGET // (4 * model.width)
         self.table = random.random((n_rows, model.width), "float32")
-        # Zipf's law with the exponent 1. The ranks are shuffled, so the rows on the card aren't the frequent ones.
+        # Zipf's law with the exponent 1. Only if the ids are the ranks are the frequent rows on the card.
         ranks = (n_rows ** random.random((N_STEPS, model.batch * model.ids_per_sample))).astype(np.int64) - 1
-        self.batches, self.ids = random.permutation(n_rows)[ranks], T.lvector()
+        self.batches, self.ids = ranks if is_sorted else ranks * 1_000_003 % n_rows, T.lvector()
         sizes = [model.width, *model.hidden, 1]
         self.weights = [
             theano.shared(random.normal(0, 0.01, shape).astype("float32")) for shape in zip(sizes, sizes[1:])
@@ -91,8 +92,8 @@ def add_once(table, ids, change):
     table[ids] += change
 
 
-def measure_time(model):
-    contest = Contest(model, 8)
+def measure_time(model, is_sorted):
+    contest = Contest(model, 8, is_sorted)
     gpuslab.configure(memory=BUDGET)
     if not has_real_card():
         Card()["memory"], Card()["real_time"] = 32e9, 1
@@ -138,11 +139,21 @@ def in_a_process(function, *arguments):
 
 def against_hand_written(folder):
     label, rows = "" if has_real_card() else "MODELLED: ", []
-    for name, model in MODELS.items():
-        seconds = in_a_process(measure_time, model)
+    for (name, model), order in itertools.product(MODELS.items(), ("by rank", "shuffled")):
+        seconds = in_a_process(measure_time, model, order == "by rank")
         others = [ratio(seconds["gpuslab"], seconds[way]) for way in ("by hand", "by hand, no sums", "resident")]
-        rows.append([name, *(f"{np.median(seconds[way]) * 1e6:,.0f}" for way in ("gpuslab", "resident")), *others])
-    headers = ["model", "µs", "resident", "over by hand (target: 0.7)", "with no sums", "over resident (target: 1.5)"]
+        rows.append(
+            [name, order, *(f"{np.median(seconds[way]) * 1e6:,.0f}" for way in ("gpuslab", "resident")), *others]
+        )
+    headers = [
+        "model",
+        "ids",
+        "µs",
+        "resident",
+        "over by hand (target: 0.7)",
+        "with no sums",
+        "over resident (target: 1.5)",
+    ]
     report(f"{label}a step on a table", headers, rows)
     model = MODELS["1,024 ids, 1 layer"]
     rows = [[times, *(f"{each:.2f}" for each in in_a_process(measure_memory, model, times))] for times in (8, 80)]

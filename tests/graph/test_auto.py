@@ -125,18 +125,19 @@ def test_what_is_taken_and_how_it_behaves(run):
 
 @pytest.mark.slow
 @pytest.mark.versions
-def test_the_error_of_an_update_says_how_to_exempt(run):
+def test_the_warning_of_an_update_says_how_to_exempt(run):
     program = """
         import gpuslab.graph.stages
-        gpuslab.graph.stages.may_become_resident = lambda container: False
+        gpuslab.graph.stages.may_all_become_resident = lambda containers: False
         x, w = shared(X[:900]), shared(X, "w")
         theano.function([], updates=[(w, w + 1)])()
-        print(is_paged(x), w.get_value()[0, 0])
+        print(is_paged(x), is_paged(w), w.get_value()[0, 0])
     """
-    error = run(program, status=1, GPUSLAB_AUTO_SKIP="other").stderr.splitlines()[-1]
-    (setting,) = (word for word in error.split() if "=" in word)
+    done = run(program, GPUSLAB_AUTO_SKIP="other")
+    assert done.stdout == "True True 1.0\n"
+    (setting,) = (word for word in done.stderr.split() if word.startswith("GPUSLAB_AUTO_SKIP="))
     for variables in ([setting.split("=")], [("GPUSLAB_AUTO_SKIP", "w")]):
-        assert run(program, **dict(variables)).stdout == "True 1.0\n"
+        assert run(program, **dict(variables)).stdout == "True False 1.0\n"
 
 
 def same_as_plain(run, program, **options):
@@ -160,6 +161,9 @@ def test_what_is_needed_whole_becomes_an_ordinary_variable(run):
         params = [each for each in (E,) if isinstance(each, theano.compile.SharedVariable)]
         train = theano.function([v], cost, updates=[(p, p - theano.grad(cost, p) * 4) for p in params])
         show(train([0, 1, 999]), train([1, 1]), look(0), copied(0), E.get_value(), head.eval(), before)
+        assert is_paged(E) == is_paged(data)
+        theano.function([], updates=[(E, E / 2)])()
+        show(train([1]), E.get_value())
         E.set_value(X / 3000)
         show(look(0), train([5]), isinstance(E.get_value(), np.ndarray), b"gpuslab.pickles" in pickle.dumps(E))
 

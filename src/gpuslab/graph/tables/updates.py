@@ -90,10 +90,11 @@ class TableUpdates:
             make_table(self._tables[place])
         for place in self.of_every_row:
             view, name = self._tables[place].view, self._variables[place].name
-            what = f"{name!r}, {view}," if name else view
+            what, hint = f"{name!r}, {view}," if name else view, self._tables[place].shared_options.auto_skip_hint
+            way_out = f" To try it whole on the card, set {hint} in the environment." if hint else ""
             warn_once(
                 f"The update of {what} changes every row, so each call reads and writes {format_size(view.nbytes)}, "
-                "piece by piece. To move only the rows of a batch, update those: inc_subtensor(table[ids], step).",
+                f"piece by piece. To move a batch's rows only, update those: inc_subtensor(table[ids], step).{way_out}",
                 about=f"updates of {what}",
             )
 
