@@ -69,7 +69,9 @@ def points_and_steps(E, F):
 
 
 def beside_a_pass(E, F):
-    return (E[a].dot(E.T) / N_ROWS).sum(1), sgd(E, F)[1]
+    """The ranks of some items among all, as a recommender is evaluated."""
+    scores = T.tanh(E[a][: a.shape[0] // 6] / 4).dot(E.T).T
+    return (scores > T.diag(scores[b[:2]]) + RATE).sum(0), sgd(E, F)[1]
 
 
 def weight_decay(E, F):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Mapping, NamedTuple, Sequence
 
 from gpuslab.framework import fw
@@ -89,9 +90,7 @@ class LazyVariables(dict):
             ways: list[Split | ScanSplit] = list(scan_splits(node, self, LazyVariables)) if is_whole else []
         else:
             ways = [way for way in splits(node, is_whole) if self._suits(node, way)]
-        best = max(
-            ways, key=lambda way: (way.scatters, len(self._lined_up(node, way)), way.counter is not None), default=None
-        )
+        best = max(ways, key=partial(self._merit, node), default=None)
         if first and (selection := self.selection(node)) and not (best and 0 in self._lined_up(node, best)):
             return [self._selected(node, first, selection)]
         if best is None or not (cut := [self[node.inputs[place]] for place in self._lined_up(node, best)]):
@@ -110,6 +109,13 @@ class LazyVariables(dict):
         return [
             None if isinstance(axis, str) else Lazy(axis, is_batch, is_whole, outer_repeats) for axis in best.outputs
         ]
+
+    def _merit(self, node: fw.Apply, split: Split | ScanSplit) -> tuple[int, ...]:
+        """The order among ways to split a node. The scores of a batch against a whole table follow the table's rows."""
+        lined_up = self._lined_up(node, split)
+        keeps_rows = not any(isinstance(way, str) for way in split.outputs)
+        follows_a_whole_set = keeps_rows and any(self.is_whole(node.inputs[place]) for place in lined_up)
+        return split.scatters, len(lined_up), split.counter is not None, follows_a_whole_set
 
     def _suits(self, node: fw.Apply, split: Split) -> bool:
         """Whether its inputs have the same rows. An `arange` that is too short chooses the first ones instead."""
