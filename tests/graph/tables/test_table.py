@@ -199,10 +199,12 @@ def peak_bytes(work):
 @pytest.mark.filterwarnings("ignore:The update of")
 def test_training_and_saving_make_no_second_copy(tmp_path, large):
     E, limit = gpuslab.load(large, "E", borrow=False), large.nbytes // 2
-    assert peak_bytes(lambda: counter(E)) < limit
+    loaded_at = E._view.held_array.ctypes.data
     step, shrink = counter(E), theano.function([], updates={E: E * np.float32(0.5)})
+    step(IDS), shrink()  # Numba compiles at the first call
+    assert E._view.held_array.ctypes.data == loaded_at
     assert peak_bytes(lambda: (step(IDS), shrink())) < limit
-    expected = counted(1, large) / 2
+    expected = counted(1, counted(1, large) / 2) / 2
 
     checkpoint = gpuslab.Checkpoint(tmp_path / "run", [step])
 

@@ -162,7 +162,7 @@ def test_a_step_moves_each_touched_row_once(program):
 
 
 def test_a_call_that_fails_changes_no_table():
-    table, other = TABLE.copy(), theano.shared(TABLE)
+    table, other = TABLE.copy(), gpuslab.load(TABLE)
     cost, updates = sgd(gpuslab.load(table), None)
     step = theano.function([a, b], [cost, other[b]], updates=updates)
     for rows, others in (([0, N_ROWS], [0]), ([0, -N_ROWS - 1], [0]), ([0], [N_ROWS])):
