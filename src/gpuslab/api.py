@@ -124,8 +124,7 @@ def load(
     limit = None if memory is None else parse_size(memory, "memory")
     choose("gpuslab.load", backend)
     from gpuslab.graph.datasets.options import SharedOptions, is_host
-    from gpuslab.graph.datasets.table import mapped_for_writing
-    from gpuslab.graph.datasets.writing import adopt
+    from gpuslab.graph.datasets.writing import train_in_file
     from gpuslab.graph.variable import pymc_data  # noqa: F401
     from gpuslab.graph.variable.shared import dataset_variable
 
@@ -135,7 +134,7 @@ def load(
         shared_options = SharedOptions(strict and not may_lack_chunks(view), allow_downcast, is_host(target))
     variable = dataset_variable(view, name, broadcastable, limit, shared_options)
     if writable:
-        adopt(variable.container.dataset, mapped_for_writing(source, view), is_in_file=True)
+        train_in_file(variable.container.dataset, source)
     return variable
 
 

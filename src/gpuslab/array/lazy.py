@@ -191,7 +191,8 @@ class BorrowedValue(LazyArray):
         return map(_read_only, super().__iter__())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        is_lent = isinstance(self._view.source, TableSource) and self._view.casts == (self._view.source.dtype,)
+        # Not a table in a file, which `np.save` might empty.
+        is_lent = isinstance(self._view.source, TableSource) and self._view.plain_array is not None
         values = np.asarray(self._view.held_array, dtype) if is_lent and not copy else super().__array__(dtype, copy)
         return values if copy or values.dtype != self.dtype else _read_only(values)
 

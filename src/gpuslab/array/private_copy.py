@@ -6,6 +6,7 @@ import collections.abc
 import dataclasses
 import functools
 import operator
+import os
 import weakref
 from typing import Any, Iterator, NamedTuple
 
@@ -18,7 +19,7 @@ from gpuslab.array.lazy import LazyArray
 from gpuslab.array.snapshot import copied, viewing
 from gpuslab.common.sizes import MiB
 from gpuslab.pickles import stable_name
-from gpuslab.sources.formats.table import TableSource
+from gpuslab.sources.formats.table import TableSource, is_file_of
 from gpuslab.sources.view import View
 
 _BLOCK_BYTES = 4 * MiB
@@ -156,8 +157,8 @@ class PrivateCopy(LazyArray):
         if function in WRITING_FUNCTIONS and arguments and isinstance(arguments[0], PrivateCopy):
             arguments = (arguments[0]._writable(), *arguments[1:])
         if function in _SAVING_FUNCTIONS:  # they empty their file first, and the rows may lie in it
-            arguments = tuple(map(_read, arguments))
-            options = {name: _read(value) for name, value in options.items()}
+            read = functools.partial(_safe_from, arguments[0] if arguments else options.get("file"))
+            arguments, options = tuple(map(read, arguments)), {name: read(value) for name, value in options.items()}
         if isinstance(options.get("out"), PrivateCopy):
             options = {**options, "out": options["out"]._writable()}
         others = tuple(kind for kind in types if kind is not PrivateCopy)
@@ -175,10 +176,20 @@ class PrivateCopy(LazyArray):
             object.__setattr__(self, name, value)
 
 
-def _read(value: object) -> Any:
+def _safe_from(target: Any, value: object) -> Any:
+    """A lazy array as an ndarray that writing this file leaves alone. It is a copy unless the values are at hand."""
     if not isinstance(value, LazyArray):
         return value
-    return np.asarray(value) if (in_ram := value._view.plain_array) is None else in_ram
+    view = value._view
+    if view.held_array is None or view.casts != (view.source.dtype,):
+        return np.asarray(value)
+    if (mapping := getattr(view.source, "mapping", None)) is not None:
+        if not isinstance(target, (str, os.PathLike)):
+            return np.asarray(value)
+        paths = [os.fspath(target) + ending for ending in ("", ".npy", ".npz")]  # NumPy adds those
+        if any(os.path.exists(path) and is_file_of(mapping, path) for path in paths):
+            return np.asarray(value)
+    return view.held_array
 
 
 collections.abc.Sequence.register(PrivateCopy)  # or NumPy warns that a shuffle may give duplicates

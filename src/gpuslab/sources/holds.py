@@ -15,6 +15,7 @@ _WRITEABLE = 0x400
 
 _lock = threading.RLock()
 _n_holds: collections.Counter[int] = collections.Counter()  # by the id of an array that is otherwise writable
+_n_tables: collections.Counter[int] = collections.Counter()  # those of them that are a table's
 _holds: weakref.WeakSet[Hold] = weakref.WeakSet()
 
 
@@ -24,19 +25,23 @@ class Hold:
     NumPy can't reach a view that was made earlier, so that stays writable. A held array still counts as writable for a
     slab, since the hold may end between two steps.
 
+    Args:
+        is_of_a_table: It keeps the user's writes out, and counts on no values.
+
     Attributes:
         give_way: Gives the method by which the holder does without it, by taking a copy. None if it can't.
     """
 
-    def __init__(self, arrays: Sequence[np.ndarray]) -> None:
+    def __init__(self, arrays: Sequence[np.ndarray], is_of_a_table: bool = False) -> None:
         with _lock:
             held = [array for array in arrays if is_writable_unless_held(array)]
             self.ids = frozenset(map(id, held))
             self.give_way: Callable[[], Callable[[], None] | None] = lambda: None
             _holds.add(self)
-            weakref.finalize(self, _release, held).atexit = False
+            weakref.finalize(self, _release, held, is_of_a_table).atexit = False
             for array in held:
                 _n_holds[id(array)] += 1
+                _n_tables[id(array)] += is_of_a_table
                 array.flags.writeable = False
 
 
@@ -45,10 +50,10 @@ def is_writable_unless_held(array: np.ndarray) -> bool:
         return array.flags.writeable or id(array) in _n_holds
 
 
-def are_held(arrays: Sequence[np.ndarray], besides: Hold | None = None) -> bool:
-    own = besides.ids if besides else ()
+def are_held(arrays: Sequence[np.ndarray]) -> bool:
+    """Whether anything counts on the present values of one of them."""
     for array in arrays:  # noqa: SIM110 (a generator would be entered for each, in every step)
-        if _n_holds.get(id(array), 0) > (id(array) in own):
+        if _n_holds.get(id(array), 0) > _n_tables.get(id(array), 0):
             return True
     return False
 
@@ -60,11 +65,12 @@ def ask_holders_to_copy(arrays: Sequence[np.ndarray]) -> None:
         method()
 
 
-def _release(arrays: Sequence[np.ndarray]) -> None:
+def _release(arrays: Sequence[np.ndarray], is_of_a_table: bool) -> None:
     with _lock:
         for array in arrays:
             _n_holds[id(array)] -= 1
+            _n_tables[id(array)] -= is_of_a_table
             if _n_holds[id(array)] <= 0:
-                del _n_holds[id(array)]
+                del _n_holds[id(array)], _n_tables[id(array)]
                 # NumPy refuses to set the flag again on an array that it doesn't own, such as one from a pickle.
                 ctypes.c_int.from_address(id(array) + _FLAGS_OFFSET).value |= _WRITEABLE

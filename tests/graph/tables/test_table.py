@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import mmap
 import pickle
 import tracemalloc
 
@@ -50,9 +51,15 @@ def test_a_borrowed_array_is_updated_in_place(layout):
         np.testing.assert_array_equal(table, counted(times + 1))
 
 
+def mapped_by_hand(path):
+    with open(path, "r+b") as file:
+        return np.frombuffer(mmap.mmap(file.fileno(), 0), "f4")[-TABLE.size :].reshape(TABLE.shape)
+
+
 KEPT_APART = {
     "npy": lambda path: (path, {}),
     "memmap": lambda path: (np.load(path, mmap_mode="r+"), {}),
+    "mapped by hand": lambda path: (mapped_by_hand(path), {}),
     "borrow=False": lambda path: (np.load(path), {"borrow": False}),
     "read-only": lambda path: (read_only(np.load(path)), {}),
     "another dtype": lambda path: (np.load(path).astype("f8"), {"dtype": "float32"}),
@@ -84,6 +91,23 @@ def test_a_writable_file_gets_updates_and_new_values(tmp_path):
     counter(unpickled := pickle.loads(stored))(IDS)
     assert_same(values(unpickled), counted(2))
     assert_same(np.load(path), counted(1, counted(1)[::-1]))
+
+
+def test_two_tables_of_one_file_see_each_others_updates(tmp_path):
+    path = write_npy(tmp_path, TABLE)
+    (first := counter(gpuslab.load(path, writable=True)))(IDS)
+    second = counter(gpuslab.load(path, writable=True))
+    for times, step in enumerate([second, first, second, first], 1):
+        assert_same(step(IDS), counted(times)[IDS])
+
+
+@pytest.mark.parametrize("borrow", [False, True])
+def test_a_table_can_be_saved_over_its_own_file(tmp_path, large, borrow):
+    E = gpuslab.load(path := write_npy(tmp_path, large), writable=True)
+    counter(E)(IDS)
+    for target in (tmp_path / "other.npy", path.with_suffix("")):
+        np.save(target, E.get_value(borrow=borrow))
+        assert_same(np.load(target.with_suffix(".npy")), counted(1, large))
 
 
 def test_only_an_npy_file_as_it_is_stored_can_be_writable(tmp_path):
@@ -128,12 +152,21 @@ def test_two_tables_on_one_array_stay_apart():
     assert_same([values(first), values(second), table], [counted(1), counted(2), counted(2)])
 
 
+def test_two_tables_in_parts_of_one_array():
+    both = np.stack([TABLE, TABLE])
+    steps = [counter(gpuslab.load(part)) for part in list(both)]
+    for step in (*steps, steps[1]):
+        step(IDS)
+    assert_same(both, np.stack([counted(1), counted(2)]))
+
+
 @pytest.mark.backend
 def test_readers_see_each_update_also_after_reading_ahead(tmp_path):
     E, i = gpuslab.load(write_npy(tmp_path, TABLE)), T.lscalar()
     order = theano.shared(np.random.default_rng(0).permutation(200))
     batch = slice(i * 10, (i + 1) * 10)
-    read = theano.function([i], [E[batch], E[order[batch]], E[100:][:, :2].sum(0)])
+    ids = order[batch]
+    read = theano.function([i], [E[batch], E[order[batch]], E[100:][:, :2].sum(0), E[ids, ids % 8], E.T[i % 8]])
     for number in range(5):
         read(number)
     step, table = counter(E), TABLE.copy()
@@ -141,7 +174,9 @@ def test_readers_see_each_update_also_after_reading_ahead(tmp_path):
         step(np.arange(number % 2, 200, 4))
         table[number % 2 :: 4] += 1
         rows = np.s_[number * 10 : (number + 1) * 10]
-        for given, expected in zip(read(number), [table[rows], table[order.get_value()[rows]], table[100:, :2].sum(0)]):
+        chosen = order.get_value()[rows]
+        wanted = [table[rows], table[chosen], table[100:, :2].sum(0), table[chosen, chosen % 8], table.T[number % 8]]
+        for given, expected in zip(read(number), wanted):
             assert_same(given, expected)
 
 

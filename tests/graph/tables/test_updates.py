@@ -1,5 +1,6 @@
 """Updates of a table that is larger than the budget, against the same function on `theano.shared`."""
 
+import os
 import warnings
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 import gpuslab
 from gpuslab.errors import GpuslabWarning
-from tests.support import Spent, slow
+from tests.support import Spent, run_python, slow
 from tests.support.framework import DEVICE, T, softmax, theano
 
 pytestmark = pytest.mark.graph
@@ -89,6 +90,18 @@ def full_softmax(E, F):
     return cost, [(E, E - T.grad(cost, E)), (F, F - T.grad(cost, F))]
 
 
+def tied_weights(E, F):
+    cost = T.tanh(E[a[:2]].dot(E.T) * RATE).sum()
+    return cost, [(E, E - RATE * T.grad(cost, E))]
+
+
+def masked_words(E, F):
+    """The ids are a matrix, and the mask has a fixed shape."""
+    cost, is_trained = loss(E[a.reshape((3, 4))]), (np.arange(N_ROWS)[:, None] % 2).astype("f4")
+    gradient = T.grad(cost, E)
+    return cost, [(F, F * 0.5 + gradient), (E, E - RATE * gradient * is_trained)]
+
+
 def reversal(E, F):
     return E[0], [(E, E[::-1] + F * RATE)]
 
@@ -107,7 +120,13 @@ def fewer_rows(E, F):
 
 BY_ROWS = [sgd, several_writes, dense_gradient, adam_by_rows, clipped_adagrad, exchange]
 BY_ROWS += map(slow, [ids_from_the_table, points_and_steps, beside_a_pass])
-EVERY_ROW = [weight_decay, momentum, reversal, *map(slow, [full_softmax, copy_and_rows, one_column, fewer_rows])]
+EVERY_ROW = [
+    weight_decay,
+    momentum,
+    masked_words,
+    reversal,
+    *map(slow, [full_softmax, tied_weights, copy_and_rows, one_column, fewer_rows]),
+]
 
 
 def ids(random):
@@ -171,3 +190,25 @@ def test_a_call_that_fails_changes_no_table():
     np.testing.assert_array_equal(table, TABLE)
     step(np.array([], "i4"), [0])
     np.testing.assert_array_equal(table, TABLE)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(DEVICE != "cuda", reason="these are settings of the simulated card")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"CARD_ORDER": "uploads-first"},
+        {"CARD_ORDER": "early"},
+        {"CARD_PINNABLE": "8192"},
+        {"THEANO_FLAGS": f"{os.environ.get('THEANO_FLAGS')},gpuarray.single_stream=False"},
+    ],
+)
+def test_on_a_card_that_works_otherwise(settings):
+    program = """
+        from tests.graph.tables.test_updates import *
+        assert DEVICE == "cuda"
+        for program in (several_writes, adam_by_rows, momentum):
+            assert_trains_as_theano(program)
+        print("trained")
+    """
+    assert "trained" in run_python(program, THEANO_GPU_IS_ALREADY_ACTIVE="", **settings)

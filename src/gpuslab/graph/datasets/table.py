@@ -7,8 +7,9 @@ lost with a slab or with the card, and a borrowed array or a file is up to date 
 from __future__ import annotations
 
 import dataclasses
+import mmap
 import os
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -37,8 +38,8 @@ class Table:
         source = TableSource.of(cast(MemorySource, view.source))
         self.view = dataclasses.replace(view, source=source, location=None, borrower=None)
         self.array, self.aliases, self.is_in_file = cast(np.ndarray, view.held_array), source.aliases, is_in_file
-        self.backend = backend
-        self.hold = Hold(self.aliases) if backend.is_gpu else None
+        self.backend, self.mapping = backend, source.mapping
+        self.hold = Hold(self.aliases, is_of_a_table=True) if backend.is_gpu else None
 
 
 def may_train_in_place(view: View) -> bool:
@@ -46,9 +47,14 @@ def may_train_in_place(view: View) -> bool:
     source = view.source
     if not isinstance(source, MemorySource) or view.casts != (source.dtype,) or view.hold:
         return False
-    if source.mapping is not None and source.mapping.mode != "c":
-        return False
-    return is_writable_unless_held(source.aliases[0])
+    is_private = source.mapping.mode == "c" if source.mapping is not None else not _is_mapped(source.array)
+    return is_private and is_writable_unless_held(source.aliases[0])
+
+
+def _is_mapped(array: Any) -> bool:
+    while array is not None and not isinstance(array, mmap.mmap):
+        array = getattr(array, "obj" if isinstance(array, memoryview) else "base", None)
+    return array is not None
 
 
 def copy_to_train(view: View) -> View:

@@ -13,10 +13,11 @@ from gpuslab.device.backends.cpu import DeviceArray
 from gpuslab.errors import ArgumentError, ReadOnlyError
 from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.datasets.failures import diagnosed
-from gpuslab.graph.datasets.table import Table, copy_to_train, may_train_in_place
+from gpuslab.graph.datasets.table import Table, copy_to_train, mapped_for_writing, may_train_in_place
 from gpuslab.io.scan import scan
 from gpuslab.sources.formats.ndarray import aliases_under
-from gpuslab.sources.holds import Hold, are_held, ask_holders_to_copy, is_writable_unless_held
+from gpuslab.sources.formats.table import is_file_of
+from gpuslab.sources.holds import are_held, ask_holders_to_copy, is_writable_unless_held
 from gpuslab.sources.view import View
 
 _tables: weakref.WeakSet[Dataset] = weakref.WeakSet()
@@ -30,7 +31,7 @@ def make_table(dataset: Dataset) -> Table:
         return adopt(dataset, copy_to_train(dataset.view))
     if dataset.view.source.borrowed:
         _take_from_other_tables(dataset.view)
-        _end_holds(dataset, aliases_under(dataset.view.source), None)
+        _end_holds(dataset, aliases_under(dataset.view.source))
         return adopt(dataset, dataset.view)
     unchanging = weakref.ref(dataset.view.source)
     table = adopt(dataset, dataset.view)
@@ -47,6 +48,24 @@ def adopt(dataset: Dataset, view: View, is_in_file: bool = False) -> Table:
     return table
 
 
+def train_in_file(dataset: Dataset, path: object) -> None:
+    """Make it a table in the npy file that it was loaded from.
+
+    Two tables of one file keep no rows on the card, since each would miss the other's writes.
+    """
+    table = adopt(dataset, mapped_for_writing(path, dataset.view), is_in_file=True)
+
+    def of_the_file() -> list[Table]:
+        in_files = [each.table for each in _tables if each.table and each.table.is_in_file]
+        return [each for each in in_files if is_file_of(each.mapping, table.mapping.filename)]  # type: ignore[arg-type, union-attr]
+
+    if len(of_the_file()) > 1:
+        gc.collect()  # Theano's graphs are cycles
+    if len(sharing := of_the_file()) > 1:
+        for each in sharing:
+            each.hold = None
+
+
 def _take_from_other_tables(view: View) -> None:
     """An array is the memory of one table, the newest. An earlier one goes on in a copy."""
 
@@ -59,15 +78,15 @@ def _take_from_other_tables(view: View) -> None:
         adopt(rival, copy_to_train(rival.view))
 
 
-def _end_holds(dataset: Dataset, arrays: list[np.ndarray], own: Hold | None) -> None:
+def _end_holds(dataset: Dataset, arrays: list[np.ndarray]) -> None:
     """What counts on the present values takes its copy now, or is dropped."""
-    if not are_held(arrays, own):
+    if not are_held(arrays):
         return
     dataset.forget_statistics()
     ask_holders_to_copy(arrays)
-    if are_held(arrays, own):
+    if are_held(arrays):
         gc.collect()
-    if are_held(arrays, own):
+    if are_held(arrays):
         raise ReadOnlyError(
             f"{dataset.view} can't be updated, since another variable counts on its present values and had no room "
             "for a copy, or keeps a statistic of them. Give that one an array of its own."
@@ -77,7 +96,7 @@ def _end_holds(dataset: Dataset, arrays: list[np.ndarray], own: Hold | None) -> 
 def ready_table(dataset: Dataset) -> Table:
     """The dataset's table, on whose present values nothing counts any more."""
     table = make_table(dataset)
-    _end_holds(dataset, table.aliases, table.hold)
+    _end_holds(dataset, table.aliases)
     return table
 
 

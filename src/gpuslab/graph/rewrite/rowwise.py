@@ -261,6 +261,10 @@ def _scattered_by_slice(node: fw.Apply, axis: int, inputs: list[fw.Variable], pa
 
 def _scattered_by_numbers(node: fw.Apply, inputs: list[fw.Variable], part: Part) -> Variables:
     array, values, index = inputs[:3]
+    if index.ndim > 1:
+        lengths = [array.shape[axis] for axis in range(1, array.ndim)]
+        values = fw.T.alloc(values, *(index.shape[axis] for axis in range(index.ndim)), *lengths)
+        values = fw.with_pattern(values.reshape([index.size, *lengths], ndim=array.ndim), array.broadcastable)
     return [_scattered(node, array, fw.T.shape_padleft(values, array.ndim - values.ndim), Step.of(index), part)]
 
 
@@ -322,9 +326,9 @@ def _advanced_index(node: fw.Apply) -> Iterator[Split]:
             yield split(None, first + index_axis, index_axis)
         elif not node.op.set_instead_of_inc and not getattr(node.op, "ignore_duplicates", False):
             yield split(None, first + index_axis, index_axis, build=partial(_adding_to_the_first, node))
-    by_one_vector = (indexed, depth) == ([0], 1) and all(map(_is_all, entries[1:]))
+    by_row_numbers = indexed == [0] and depth > 0 and all(map(_is_all, entries[1:]))
     if writes and not getattr(node.op, "ignore_duplicates", False):
-        if by_one_vector:
+        if by_row_numbers:
             yield Split([0], [0], partial(_scattered_by_numbers, node), scatters=True)
         elif not sliced:
             for axis in (axis for axis in indexed if _counts_along(entries[axis]) is None):

@@ -38,7 +38,7 @@ class TableUpdates:
     """
 
     def __init__(self, outputs: Variables, variables: Mapping[int, fw.Variable]) -> None:
-        self._variables = variables
+        self._variables, self._types = variables, [each.type for each in outputs]
         self._tables: dict[int, Dataset] = {place: dataset_of(each) for place, each in variables.items()}  # type: ignore[misc]
         outputs = [fw.T.as_tensor_variable(each) if k in variables else each for k, each in enumerate(outputs)]
         self._outputs = with_stock_ops(outputs) if variables else outputs
@@ -83,6 +83,9 @@ class TableUpdates:
         for place, given in writes.items():
             write = WriteTable(self._tables[place], place in self._by_rows)
             outputs[place] = write(outputs[place], *given, *(each for each in earlier if each not in given))
+        for place in self._tables:
+            if outputs[place].type != self._types[place]:  # PyTensor's may state lengths, which a stand-in lacks
+                outputs[place] = fw.Apply(After(), [outputs[place]], [self._types[place]()]).outputs[0]
         return outputs
 
     def _prepare(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any, Iterable, Iterator
 
 import numpy as np
@@ -25,6 +26,14 @@ class TableSource(MemorySource):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Its values, also where they lie in a file, since that goes on changing."""
         return _from_pieces, (_PieceWriter(self.array, protocol),)
+
+
+def is_file_of(mapping: np.memmap, path: str | os.PathLike[str]) -> bool:
+    """Whether this may be the file that is mapped. One that has no name any more may be any."""
+    try:
+        return os.path.samefile(str(mapping.filename), path)
+    except OSError:
+        return True
 
 
 class _PieceWriter:
