@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import os
 import types
 from typing import Any, Iterator, Mapping
 
@@ -15,7 +17,7 @@ from gpuslab.common.arguments import unnamed_in_errors
 from gpuslab.errors import ArgumentError, ReadOnlyError
 from gpuslab.io.scan import scan
 from gpuslab.pickles import stable_name
-from gpuslab.sources.formats.table import TableSource
+from gpuslab.sources.formats.table import TableSource, is_file_of
 from gpuslab.sources.protocol import details_of
 from gpuslab.sources.view import View
 
@@ -27,6 +29,7 @@ _READ_WHOLE = {
     *("item", "tobytes", "tofile", "tolist"),
 }
 _WRITING = {"fill", "itemset", "partition", "put", "resize", "setfield", "sort"}
+_SAVING_FUNCTIONS = (np.save, np.savez, np.savez_compressed)
 
 
 @stable_name
@@ -103,6 +106,13 @@ class LazyArray(PreviewMixin):
         arrays = (np.asarray(value) if isinstance(value, LazyArray) else value for value in inputs)
         result = getattr(ufunc, method)(*arrays, **options)
         return out[0] if out and len(out) == 1 else result
+
+    def __array_function__(self, function: Any, types: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if function in _SAVING_FUNCTIONS:  # they empty their file first, and the rows may lie in it
+            read = functools.partial(_safe_from, arguments[0] if arguments else options.get("file"))
+            arguments, options = tuple(map(read, arguments)), {name: read(value) for name, value in options.items()}
+        others = tuple(kind for kind in types if not issubclass(kind, LazyArray))
+        return np.empty(0).__array_function__(function, others, arguments, options)
 
     def __bool__(self) -> bool:
         return bool(np.asarray(self) if self.size <= 1 else np.empty(2))  # NumPy's own error, with nothing read
@@ -191,10 +201,25 @@ class BorrowedValue(LazyArray):
         return map(_read_only, super().__iter__())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        # Not a table in a file, which `np.save` might empty.
         is_lent = isinstance(self._view.source, TableSource) and self._view.plain_array is not None
         values = np.asarray(self._view.held_array, dtype) if is_lent and not copy else super().__array__(dtype, copy)
         return values if copy or values.dtype != self.dtype else _read_only(values)
+
+
+def _safe_from(target: Any, value: object) -> Any:
+    """A lazy array as an ndarray that writing this file leaves alone. It is a copy unless the values are at hand."""
+    if not isinstance(value, LazyArray):
+        return value
+    view = value._view
+    if view.held_array is None or view.casts != (view.source.dtype,):
+        return np.asarray(value)
+    if (mapping := getattr(view.source, "mapping", None)) is not None:
+        if not isinstance(target, (str, os.PathLike)):
+            return np.asarray(value)
+        paths = [os.fspath(target) + ending for ending in ("", ".npy", ".npz")]  # NumPy adds those
+        if any(os.path.exists(path) and is_file_of(mapping, path) for path in paths):
+            return np.asarray(value)
+    return view.held_array
 
 
 def _read_only(values: object) -> Any:

@@ -6,7 +6,6 @@ import collections.abc
 import dataclasses
 import functools
 import operator
-import os
 import weakref
 from typing import Any, Iterator, NamedTuple
 
@@ -19,11 +18,10 @@ from gpuslab.array.lazy import LazyArray
 from gpuslab.array.snapshot import copied, viewing
 from gpuslab.common.sizes import MiB
 from gpuslab.pickles import stable_name
-from gpuslab.sources.formats.table import TableSource, is_file_of
+from gpuslab.sources.formats.table import TableSource
 from gpuslab.sources.view import View
 
 _BLOCK_BYTES = 4 * MiB
-_SAVING_FUNCTIONS = (np.save, np.savez, np.savez_compressed)
 
 
 class _Row(NamedTuple):
@@ -156,13 +154,9 @@ class PrivateCopy(LazyArray):
         """NumPy's function, which is given a real ndarray where it writes."""
         if function in WRITING_FUNCTIONS and arguments and isinstance(arguments[0], PrivateCopy):
             arguments = (arguments[0]._writable(), *arguments[1:])
-        if function in _SAVING_FUNCTIONS:  # they empty their file first, and the rows may lie in it
-            read = functools.partial(_safe_from, arguments[0] if arguments else options.get("file"))
-            arguments, options = tuple(map(read, arguments)), {name: read(value) for name, value in options.items()}
         if isinstance(options.get("out"), PrivateCopy):
             options = {**options, "out": options["out"]._writable()}
-        others = tuple(kind for kind in types if kind is not PrivateCopy)
-        return np.empty(0).__array_function__(function, others, arguments, options)
+        return super().__array_function__(function, types, arguments, options)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("flat", "flags", "strides", "view"):
@@ -174,22 +168,6 @@ class PrivateCopy(LazyArray):
             setattr(self._writable(), name, value)
         else:
             object.__setattr__(self, name, value)
-
-
-def _safe_from(target: Any, value: object) -> Any:
-    """A lazy array as an ndarray that writing this file leaves alone. It is a copy unless the values are at hand."""
-    if not isinstance(value, LazyArray):
-        return value
-    view = value._view
-    if view.held_array is None or view.casts != (view.source.dtype,):
-        return np.asarray(value)
-    if (mapping := getattr(view.source, "mapping", None)) is not None:
-        if not isinstance(target, (str, os.PathLike)):
-            return np.asarray(value)
-        paths = [os.fspath(target) + ending for ending in ("", ".npy", ".npz")]  # NumPy adds those
-        if any(os.path.exists(path) and is_file_of(mapping, path) for path in paths):
-            return np.asarray(value)
-    return view.held_array
 
 
 collections.abc.Sequence.register(PrivateCopy)  # or NumPy warns that a shuffle may give duplicates

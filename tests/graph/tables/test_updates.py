@@ -211,4 +211,4 @@ def test_on_a_card_that_works_otherwise(settings):
             assert_trains_as_theano(program)
         print("trained")
     """
-    assert "trained" in run_python(program, THEANO_GPU_IS_ALREADY_ACTIVE="", **settings)
+    assert "trained" in run_python(program, **settings)
