@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from gpuslab.array.sequences import sequences
     from gpuslab.array.windows import windows
     from gpuslab.checkpoint.checkpoint import Checkpoint
+    from gpuslab.checkpoint.weights import restore
     from gpuslab.common.counters import stats
     from gpuslab.common.settings import configure
     from gpuslab.diagnosis.diagnose import diagnose
@@ -38,6 +39,7 @@ __all__ = [
     "open",
     "plan",
     "reserve",
+    "restore",
     "sequences",
     "stats",
     "windows",
@@ -57,6 +59,7 @@ _HOMES = {
     "open": "api",
     "plan": "tools.calculator",
     "reserve": "graph.estimate.functions",
+    "restore": "checkpoint.weights",
     "sequences": "array.sequences",
     "stats": "common.counters",
     "windows": "array.windows",

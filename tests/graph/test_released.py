@@ -20,7 +20,10 @@ pytestmark = pytest.mark.graph
 def test_a_checkpoint(tmp_path, release):
     shutil.copy(STORED / release / "checkpoint-00000001.npz", tmp_path)
     training = cases.Training(tmp_path)
+    gpuslab.restore(tmp_path, training.total)
+    alone = training.total.get_value().tolist()
     assert training.checkpoint.restore()
+    assert training.total.get_value().tolist() == alone != [0] * 4
     assert (training.checkpoint.steps, training.checkpoint.values) == (11, {"best": 0.25})
     assert training.run() == VALUES[release]["trained"]
 

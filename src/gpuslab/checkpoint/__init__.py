@@ -1,1 +1,1 @@
-"""`gpuslab.Checkpoint`, its files, and saving after SIGTERM."""
+"""`gpuslab.Checkpoint`, its files, `gpuslab.restore`, and saving after SIGTERM."""

@@ -10,24 +10,22 @@ import time
 import warnings
 import weakref
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterable, Iterator, Mapping, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Iterable, Iterator, Mapping, cast
 
 import numpy as np
 
 from gpuslab.checkpoint import files
 from gpuslab.checkpoint.directory_lock import DirectoryLock, Member
 from gpuslab.checkpoint.last_step import LastStep, has_moved
-from gpuslab.checkpoint.model_state import CompiledFunction, ModelState, SharedVariable
+from gpuslab.checkpoint.model_state import CompiledFunction, ModelState, SharedVariable, listed
 from gpuslab.checkpoint.termination import termination
 from gpuslab.common.arguments import kind_of, whole_number
 from gpuslab.epochs.loop import Epochs
-from gpuslab.errors import ArgumentError, GpuslabError, GpuslabWarning, UnreadableError, WriteError, WrongTypeError
+from gpuslab.errors import ArgumentError, GpuslabError, GpuslabWarning, WriteError, WrongTypeError
 from gpuslab.sampling.epoch_sampler import Position
 
 if TYPE_CHECKING:
     from gpuslab.graph.feed.feed import Feed
-
-Item = TypeVar("Item")
 
 _DEFAULT_SECONDS = 600
 _NO_POSITION = Position()  # of a run without a feed
@@ -82,7 +80,7 @@ class Checkpoint:
         self._expects_steps = every_steps is not None or every_seconds is not None
         self._every_seconds = every_seconds if self._expects_steps else _DEFAULT_SECONDS
         self._keep = whole_number(keep, "keep", 1)
-        self._model = ModelState(_listed(functions), _listed(extra))
+        self._model = ModelState(listed(functions), listed(extra))
         self._feed, self._member = feed, Member.of(feed)
         self._directory = Path(directory).expanduser().absolute()
         try:
@@ -114,30 +112,18 @@ class Checkpoint:
         """Go on from the newest whole checkpoint. Gives False, and does nothing, where there is none yet."""
         if self._feed is not None:
             self._feed._note_first_fingerprints()
-        there = files.checkpoints_in(self._directory)
-        damaged: dict[Path, Exception] = {}
-        for path in reversed(there):
-            try:
-                self._load(path)
-            except FileNotFoundError:  # a live run has pruned it
-                return self.restore()
-            except files.DamagedError as error:
-                damaged[path] = error
-                continue
-            for other, reason in damaged.items():
-                if not self._lock.is_held_elsewhere():
-                    files.set_aside(other)
-                warnings.warn(f"{reason}. Going on from {path.name}.", GpuslabWarning, stacklevel=2)
-            self._there_at_restore = there
-            return True
-        if damaged:
-            reasons = "; ".join(map(str, damaged.values()))
-            raise UnreadableError(f"No checkpoint is whole: {reasons}. To start anew, use another directory.")
-        return False
+        if (newest := files.newest_whole(self._directory)) is None:
+            return False
+        self._load(newest.path, newest.manifest, newest.arrays)
+        for path in newest.damaged:
+            if not self._lock.is_held_elsewhere():
+                files.set_aside(path)
+        newest.warn_of_damage()
+        self._there_at_restore = newest.there
+        return True
 
-    def _load(self, path: Path) -> None:
+    def _load(self, path: Path, manifest: files.Json, arrays: Mapping[str, np.ndarray]) -> None:
         """Load one checkpoint. The model and the feed stay as they are unless all of it fits."""
-        manifest, arrays = files.read(path)
         self._model.require_match(arrays, manifest["first_shapes"], str(path))
         if self._feed is not None and manifest["feed"] is None:
             raise ArgumentError(f"{path} was saved without a feed. Restore it without one.")
@@ -253,6 +239,7 @@ class Checkpoint:
                 "values": files.as_json(values),
                 "feed": None if self._feed is None else self._feed._state_for_checkpoint(position, may_read),
                 "first_shapes": self._model.first_shapes,
+                "roles": self._model.roles,
             }
             self._claim_directory()
             arrays = self._whole_arrays(instead, contents["steps"], position)
@@ -324,8 +311,3 @@ class Checkpoint:
             raise WriteError(message) from error
         finally:
             self._is_busy = False
-
-
-def _listed(given: Item | Iterable[Item]) -> list[Item]:
-    is_several = isinstance(given, Iterable) and not hasattr(given, "get_value")
-    return list(cast("Iterable[Item]", given)) if is_several else [cast("Item", given)]

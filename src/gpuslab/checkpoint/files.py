@@ -1,7 +1,8 @@
 """A directory of checkpoints. Each is an npz file: a JSON manifest and one npy member a variable, all under CRC-32.
 
 `checkpoint.json` has `version`, `steps`, `values`, the `feed`'s state, the names of the `variables`, and their
-`first_shapes` when the `Checkpoint` was made. `0.npy`, `1.npy`, ... hold the variables. Nothing is pickled.
+`first_shapes` when the `Checkpoint` was made, and `roles`, which earlier releases didn't write. `0.npy`, `1.npy`, ...
+hold the variables. Nothing is pickled.
 """
 
 from __future__ import annotations
@@ -12,9 +13,10 @@ import io
 import json
 import re
 import time
+import warnings
 import zipfile
 from pathlib import Path
-from typing import Any, Dict, Iterable
+from typing import Any, Dict, Iterable, NamedTuple
 
 import numpy as np
 
@@ -22,7 +24,7 @@ from gpuslab.array.lazy import LazyArray
 from gpuslab.array.opening import open_view
 from gpuslab.common.atomic import publish
 from gpuslab.common.sizes import MiB
-from gpuslab.errors import ArgumentError, UnreadableError, WrongTypeError
+from gpuslab.errors import ArgumentError, GpuslabWarning, UnreadableError, WrongTypeError
 
 Json = Dict[str, Any]
 
@@ -34,6 +36,20 @@ _PAUSES = (0, 0.2, 1)  # seconds before each attempt to read
 
 class DamagedError(Exception):
     """A checkpoint's bytes are not those that were written."""
+
+
+class Newest(NamedTuple):
+    """A directory's newest whole checkpoint."""
+
+    path: Path
+    manifest: Json
+    arrays: dict[str, np.ndarray]
+    damaged: dict[Path, str]  # the newer ones, each with its fault
+    there: list[Path]  # all that the directory held
+
+    def warn_of_damage(self) -> None:
+        for reason in self.damaged.values():
+            warnings.warn(f"{reason}. Going on from {self.path.name}.", GpuslabWarning, stacklevel=3)
 
 
 def as_json(values: Json) -> Json:
@@ -84,6 +100,23 @@ def set_aside(damaged: Path) -> None:
     """Rename a damaged checkpoint, so that it doesn't count as one of those kept."""
     with contextlib.suppress(FileNotFoundError):  # another rank was first
         damaged.rename(damaged.with_suffix(".damaged"))
+
+
+def newest_whole(directory: Path) -> Newest | None:
+    """The newest checkpoint that passes its checksums, or None if there is no checkpoint. It writes nothing."""
+    there = checkpoints_in(directory)
+    damaged: dict[Path, str] = {}
+    for path in reversed(there):
+        try:
+            return Newest(path, *read(path), damaged, there)
+        except FileNotFoundError:  # a live run has pruned it
+            return newest_whole(directory)
+        except DamagedError as error:
+            damaged[path] = str(error)
+    if damaged:
+        reasons = "; ".join(damaged.values())
+        raise UnreadableError(f"No checkpoint is whole: {reasons}. To start anew, use another directory.")
+    return None
 
 
 def read(path: Path) -> tuple[Json, dict[str, np.ndarray]]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import collections
 import copy
 import json
-from typing import TYPE_CHECKING, Any, Container, Iterable, Mapping, Protocol, Sequence
+from typing import TYPE_CHECKING, Any, Container, Iterable, Mapping, Protocol, Sequence, TypeVar, cast
 
 import numpy as np
 from isal.isal_zlib import crc32
 
 from gpuslab.array.opening import open_view
+from gpuslab.checkpoint.roles import first_numbers, number_of, optimizer_variables
 from gpuslab.checkpoint.state_shapes import changing_axes
 from gpuslab.common.arguments import kind_of
 from gpuslab.errors import ArgumentError, WrongTypeError
@@ -20,7 +21,9 @@ from gpuslab.graph.datasets.writing import write_whole
 if TYPE_CHECKING:
     from gpuslab.framework import fw
 
-_READ = " (read)"  # ends the name of a variable that the functions only read
+Item = TypeVar("Item")
+
+READ = " (read)"  # ends the name of a variable that the functions only read
 _MOST_READ_BYTES = 2**16  # of such a variable; a larger one is data
 
 
@@ -51,13 +54,14 @@ class ModelState:
     """
 
     def __init__(self, functions: Iterable[CompiledFunction], extra: Iterable[SharedVariable]) -> None:
-        updates, inputs = [], []
+        updates, inputs, outputs = [], [], []
         self._arguments: list[fw.Container] = []  # of the functions that have updates
         for function in functions:
             if not hasattr(function, "maker"):
                 raise WrongTypeError(f"A {kind_of(function)} is not a compiled function. Pass those in a list.")
             updates += [(each.variable, each.update) for each in function.maker.inputs if each.update is not None]
             inputs += [each.variable for each in function.maker.inputs if hasattr(each.variable, "container")]
+            outputs += [each.variable for each in function.maker.outputs]
             if any(each.update is not None for each in function.maker.inputs):
                 self._arguments += [each for each in function.input_storage if each.required]
         variables = [*(variable for variable, _ in updates), *extra]
@@ -66,12 +70,27 @@ class ModelState:
                 raise WrongTypeError(f"{variable} can't be saved: it is no shared array or random stream.")
         of_feeds = {each for each in inputs if hasattr(each.tag, "gpuslab_stand_in")}  # which follow from its position
         self._read = list(set(inputs) - set(variables) - of_feeds)
-        self.variables = {**_by_name(variables), **_by_name(_small_ones(self._read), _READ)}
+        self.variables = {**_by_name(variables), **_by_name(_small_ones(self._read), READ)}
         self._updates = updates
-        arrays_read = {name: each for name, each in self.variables.items() if name.endswith(_READ) and each.ndim}
+        arrays_read = {name: each for name, each in self.variables.items() if name.endswith(READ) and each.ndim}
         self._first_values = {name: np.array(as_array(each)) for name, each in arrays_read.items()}
         # A state's shape may change with each batch, but the same program makes it in the same shape.
         self.first_shapes = {name: list(as_array(each).shape) for name, each in self.variables.items()}
+        self.roles = self._roles(optimizer_variables(updates, outputs))
+
+    def _roles(self, of_optimizer: Container[object]) -> dict[str, list[Any]]:
+        """What `gpuslab.restore` needs to tell variables of one name apart.
+
+        `model` has the names of those that aren't the optimizer's, in the order of their making, with one name for
+        all clones of a variable. `frozen` has the name and shape of each that is only read.
+        """
+        first_made = first_numbers(self.variables.values())
+        names: dict[int, str] = {}
+        for name, variable in self.variables.items():
+            if variable not in of_optimizer:
+                names.setdefault(first_made[variable], name)
+        frozen = sorted((name_of(each), _shape(each)) for each in self._read)
+        return {"model": [names[number] for number in sorted(names)], "frozen": frozen}
 
     def has_unfinished_call(self) -> bool:
         """Whether a function is running, or was left by an exception: it lets go of its arguments when it returns."""
@@ -91,7 +110,7 @@ class ModelState:
         """The CRC-32 of all variables but these, and those that are only read."""
         checksum = 0
         for name, variable in self.variables.items():
-            if name not in settings and not name.endswith(_READ):
+            if name not in settings and not name.endswith(READ):
                 checksum = crc32(np.ravel(as_array(variable)).view(np.uint8).data, checksum)
         return checksum
 
@@ -106,10 +125,10 @@ class ModelState:
     def _to_save(self) -> dict[str, SharedVariable]:
         """The variables, less those that started small and have been given data since."""
         small = set(_small_ones(self._read))
-        return {name: each for name, each in self.variables.items() if not name.endswith(_READ) or each in small}
+        return {name: each for name, each in self.variables.items() if not name.endswith(READ) or each in small}
 
     def _has_become_data(self, name: str) -> bool:
-        return name.endswith(_READ) and not _is_small(self.variables[name])
+        return name.endswith(READ) and not _is_small(self.variables[name])
 
     def require_match(self, saved: Mapping[str, np.ndarray], first_shapes: Mapping[str, list[int]], where: str) -> None:
         """Refuse another model's arrays.
@@ -119,7 +138,7 @@ class ModelState:
         on_both_sides = set(map(_without_number, first_shapes)) & set(map(_without_number, self.variables))
         changes = []
         for name in dict.fromkeys([*saved, *self.variables]):
-            if name.endswith(_READ) and _without_number(name) not in on_both_sides:
+            if name.endswith(READ) and _without_number(name) not in on_both_sides:
                 continue
             if name not in self.variables:
                 changes.append(f"{name} was {_kind(saved[name])} and is absent")
@@ -143,23 +162,30 @@ class ModelState:
     def load(self, saved: Mapping[str, np.ndarray]) -> None:
         for name, variable in self._to_save().items():
             # Setting an equal value would only part the variable from an array that it has borrowed.
-            if name not in saved or (name.endswith(_READ) and np.array_equal(saved[name], as_array(variable))):
+            if name not in saved or (name.endswith(READ) and np.array_equal(saved[name], as_array(variable))):
                 continue
-            array = saved[name]
-            if isinstance(variable.container.storage[0], np.random.RandomState):
-                generator = np.random.RandomState()
-                generator.set_state(
-                    ("MT19937", array[:-3].astype(np.uint32), int(array[-3]), int(array[-2]), array[-1])
-                )
-                variable.set_value(generator, borrow=True)
-            elif isinstance(stream := variable.container.storage[0], np.random.Generator):
-                stream = copy.deepcopy(stream)
-                stream.bit_generator.state = json.loads(array.tobytes())
-                variable.set_value(stream, borrow=True)
-            elif dataset := dataset_of(variable):
-                write_whole(dataset, open_view(array))  # in place, since there may be no room for a second table
-            else:
-                variable.set_value(np.asarray(array), borrow=True)
+            assign(variable, saved[name])
+
+
+def assign(variable: SharedVariable, array: np.ndarray) -> None:
+    """Give the variable a value that `as_array` gave."""
+    if isinstance(variable.container.storage[0], np.random.RandomState):
+        generator = np.random.RandomState()
+        generator.set_state(("MT19937", array[:-3].astype(np.uint32), int(array[-3]), int(array[-2]), array[-1]))
+        variable.set_value(generator, borrow=True)
+    elif isinstance(stream := variable.container.storage[0], np.random.Generator):
+        stream = copy.deepcopy(stream)
+        stream.bit_generator.state = json.loads(array.tobytes())
+        variable.set_value(stream, borrow=True)
+    elif dataset := dataset_of(variable):
+        write_whole(dataset, open_view(array))  # in place, since there may be no room for a second table
+    else:
+        variable.set_value(np.asarray(array), borrow=True)
+
+
+def listed(given: Item | Iterable[Item]) -> list[Item]:
+    is_several = isinstance(given, Iterable) and not hasattr(given, "get_value")
+    return list(cast("Iterable[Item]", given)) if is_several else [cast("Item", given)]
 
 
 def _small_ones(variables: Sequence[SharedVariable]) -> list[SharedVariable]:
@@ -182,18 +208,22 @@ def _shape(variable: SharedVariable) -> tuple[int, ...]:
     return tuple(dataset.view.shape if dataset else getattr(variable.container.storage[0], "shape", ()))
 
 
+def name_of(variable: SharedVariable) -> str:
+    return str(variable.name or "unnamed")
+
+
 def _by_name(variables: Iterable[SharedVariable], ending: str = "") -> dict[str, SharedVariable]:
     seen: collections.Counter[str] = collections.Counter()
     named = {}
-    for variable in sorted(dict.fromkeys(variables), key=lambda each: int(each.auto_name.rpartition("_")[2])):
-        name = str(variable.name or "unnamed")
+    for variable in sorted(dict.fromkeys(variables), key=number_of):
+        name = name_of(variable)
         seen[name] += 1
         named[f"{name} #{seen[name]}{ending}"] = variable
     return named
 
 
 def _without_number(name: str) -> str:
-    return name.rpartition("#")[0] + _READ * name.endswith(_READ)
+    return name.rpartition("#")[0] + READ * name.endswith(READ)
 
 
 def _kind(array: np.ndarray) -> str:
