@@ -12,6 +12,7 @@ from tests.simulated_card import WITH_CARD, has_real_card
 
 CASES = {
     "step": "step:against_hand_written",
+    "augment": "augment:against_no_crop",
     "table": "tables:against_hand_written",
     "no-card": "step_time:against_resident_and_loops",
     "gzip": "step_time:on_cold_gzip",
@@ -37,7 +38,7 @@ CASES = {
     "sparse": "sparse:against_annbatch",
 }
 WITH_PEERS = {"remote", "cache", "shuffle", "small-rows", "windows", "sparse"}
-ON_CUDA = {"step", "table"}
+ON_CUDA = {"step", "augment", "table"}
 PEERS_ENVIRONMENT = str(Path(__file__).with_name("peers.yml"))
 
 

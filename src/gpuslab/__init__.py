@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from gpuslab.epochs.batches import batches
     from gpuslab.graph.estimate.functions import estimate, max_batch_size, reserve
     from gpuslab.graph.feed.feed import Feed
+    from gpuslab.sampling.crops import RandomCrop
     from gpuslab.tools.calculator import plan
     from gpuslab.tools.writing.writer import create
 
@@ -28,6 +29,7 @@ __all__ = [
     "Feed",
     "GpuslabError",
     "GpuslabWarning",
+    "RandomCrop",
     "batches",
     "configure",
     "create",
@@ -48,6 +50,7 @@ __all__ = [
 _HOMES = {
     "Checkpoint": "checkpoint.checkpoint",
     "Feed": "graph.feed.feed",
+    "RandomCrop": "sampling.crops",
     "batches": "epochs.batches",
     "configure": "common.settings",
     "create": "tools.writing.writer",

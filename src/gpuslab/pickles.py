@@ -53,6 +53,7 @@ _HOMES = [
     ("planning.plan", None, "Array Card"),
     ("sampling.bucket_sampler", "arrays.ragged", "BucketSampler"),
     ("sampling.buckets", "schedule.buckets", "Buckets DrawnBuckets"),
+    ("sampling.crops", None, "RandomCrop"),
     ("sampling.draws", None, "Draws"),
     ("sampling.epoch_sampler", "arrays.itinerary", "Position Sampler"),
     ("sampling.order", "schedule.order", "Blocking Order"),

@@ -81,6 +81,24 @@ def trains_as_theano_shared():
     print(Card()["pinned_peak"])
 
 
+def crops_while_the_host_runs_ahead():
+    data, crop = sample((3000, 18, 15), "uint8"), gpuslab.RandomCrop(16, flip=True, pad=1)
+    gpuslab.configure(memory=data.nbytes // 2)
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(path := Path(folder) / "x.npy", data)
+        for source, transform in [(path, None), (read_only(data), None), (data, None), (path, lambda x, rng: x)]:
+            images, options = gpuslab.open(source, dtype="float32"), {"augment": crop, "transform": transform}
+            with gpuslab.Feed(images, batch_size=64, **options) as feed:
+                step, weights = trainer([feed.index], feed.batch[0].reshape((-1, 256)))
+                history, expected = [], np.zeros(256, "float32")
+                for index in feed.steps(100):
+                    step(index)
+                    history.append(weights.get_value(borrow=True, return_internal_type=True).copy())
+            for actual, (x,) in zip(history, gpuslab.batches(images, batch_size=64, **options).steps()):
+                expected = expected / 2 + x.reshape(-1, 256).sum(0)
+                assert np.array_equal(np.asarray(actual), expected), (type(source), transform)
+
+
 def slabs_live_in_the_preallocated_block():
     card, i = Card(), T.lscalar()
     allocated, x = card["allocated"], gpuslab.load(np.broadcast_to(np.float32(1), (2**20, 256)))

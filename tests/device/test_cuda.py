@@ -80,6 +80,14 @@ def test_weights_are_those_of_theano_shared(order, flags):
     assert 6 * MiB < pinned_peak <= 9 * MiB + 8 * MiB  # the user's three arrays, and host_memory
 
 
+@pytest.mark.parametrize(
+    ("order", "flags"),
+    [("late", ""), slow("uploads-first", ""), slow("early", ""), slow("uploads-first", "gpuarray.single_stream=False")],
+)
+def test_crops_are_those_of_batches(order, flags):
+    run_program("crops_while_the_host_runs_ahead", flags, CARD_ORDER=order)
+
+
 @pytest.mark.parametrize("pinnable", [3000 * 1024 + 16, slow(4 * MiB)])
 def test_where_memory_cannot_be_pinned(pinnable):
     assert float(run_program("trains_as_theano_shared", CARD_PINNABLE=str(pinnable))) <= pinnable

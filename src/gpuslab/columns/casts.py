@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import cast
+from typing import Iterable, cast
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from gpuslab.common.rows import Rows
 from gpuslab.errors import ArgumentError
 from gpuslab.sources.view import View
 from gpuslab.sources.wrappers.missing import MissingCheck
+
+_COMPARED_AT_ONCE = 2**17  # values, so that they stay in the cache and a misfit is soon found
 
 
 def converted(view: View, values: np.ndarray, stored_rows: Rows) -> np.ndarray:
@@ -44,3 +46,22 @@ def checked_cast(values: np.ndarray, dtype: np.dtype, name: str, stored_rows: Ro
             "Choose a dtype that can, or cast in the graph if the change is meant."
         )
     return result
+
+
+def narrowed(values: np.ndarray, dtypes: Iterable[np.dtype]) -> np.ndarray:
+    """The values, C-contiguous, in the narrowest of `dtypes` that gives each back bit for bit, or else in their own."""
+    values = np.require(values, values.dtype.name, ["C", "A"])
+    flat, bits = values.reshape(-1), f"u{min(8, values.itemsize)}"
+    for dtype in sorted(dict.fromkeys(dtypes), key=lambda dtype: dtype.itemsize):
+        if dtype.itemsize >= values.itemsize or values.dtype.kind == "c" or not np.can_cast(dtype, values.dtype):
+            continue
+        narrow = np.empty(flat.shape, dtype)
+        for start in range(0, flat.size, _COMPARED_AT_ONCE):
+            part, own = flat[start : start + _COMPARED_AT_ONCE], narrow[start : start + _COMPARED_AT_ONCE]
+            with np.errstate(all="ignore"):
+                own[...] = part
+            if not np.array_equal(own.astype(values.dtype).view(bits), part.view(bits)):
+                break
+        else:
+            return narrow.reshape(values.shape)
+    return values

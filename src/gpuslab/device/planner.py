@@ -37,7 +37,9 @@ class PiecePlan(NamedTuple):
 
     @classmethod
     def of(cls, rows: Rows, loads: Sequence[Load], on_demand: Sequence[Sequence[Load]] = ()) -> PiecePlan:
-        needs_kernels = any(e.is_kept or e.stage is not None or (e.gathers and not e.in_place) for e in loads)
+        needs_kernels = any(
+            e.is_kept or e.stage is not None or e.narrow is not None or (e.gathers and not e.in_place) for e in loads
+        )
         crosses_bus = any(load.length for load in loads)
         return cls(rows, loads, on_demand, crosses_bus, needs_kernels, any(load.in_place for load in loads))
 

@@ -50,6 +50,7 @@ class Load(NamedTuple):
     gathers: Sequence[tuple[int, Gather]] = ()  # each with its resident allocation; the first takes the absent rows too
     is_kept: bool = False  # some of them belong to the resident part
     stage: Any = None  # the last stage's plan
+    narrow: np.dtype | None = None  # the dtype of `staged`, if the device must widen it
 
 
 class Route:
@@ -77,6 +78,7 @@ class Route:
         self.counters = owned(counters.Counters)
         self._totals = self.counters.totals
         self._scratch: HostArray | None = None
+        self._narrow_slots: dict[np.dtype, Slots] = {}
 
     @property
     def keeps_rows(self) -> bool:
@@ -105,7 +107,7 @@ class Route:
         """The load of these rows. Without `is_absent`, none is taken from the resident part."""
         stage = self._last_stage.plan(rows) if self._last_stage else None
         if self.column is None:
-            return Load(rows, rows if staged else range(0), len(rows) if staged else 0, staged, stage=stage)
+            return self._plan_transformed(rows, staged) if staged else Load(rows, range(0), 0, stage=stage)
         is_mixed = is_absent is not None and not is_absent.all()
         absent = as_vector(rows)[is_absent] if is_mixed else simplified(rows)
         length = self.column.buffer_shape(len(absent), absent)[0]
@@ -120,6 +122,13 @@ class Route:
             gathers = [(-1, Gather(self.backend.indices(-1 - as_vector(rows)), 0, len(rows)))]
         is_kept = length > 0 and self.present is not None and not self.present.is_full
         return Load(rows if is_mixed else absent, absent, length, staged, in_place, gathers, is_kept, stage)
+
+    def _plan_transformed(self, rows: Rows, staged: Sequence[HostArray]) -> Load:
+        """The load of a transform's results. They cross the bus in a narrower dtype if all of them came in that."""
+        dtype, wide = staged[0].values.dtype, self.slots.dtype
+        if any(part.values.dtype != dtype for part in staged):
+            dtype, staged = wide, [self.backend.staged(part.values.astype(wide, copy=False)) for part in staged]
+        return Load(rows, rows, len(rows), staged, narrow=None if dtype == wide else dtype)
 
     def plan_each(self, rows: np.ndarray, edges: list[int], is_absent: np.ndarray | None = None) -> list[Load]:
         """What `plan` gives for each part of these rows, none of them staged. Where it can, it plans all at once."""
@@ -151,10 +160,12 @@ class Route:
 
     def send(self, load: Load, array: DeviceArray | None = None) -> DeviceArray | None:
         """Queue the absent rows' upload, into `array` or a slot. If it is in place, it mixes the resident rows in."""
-        rows, absent, length, staged, in_place, gathers, _, _ = load
+        rows, absent, length, staged, in_place, gathers, _, _, narrow = load
         if length == 0:
             return None
         nbytes = length * self.row_bytes
+        if narrow is not None:
+            nbytes, array = nbytes // self.slots.dtype.itemsize * narrow.itemsize, self._claim_narrow(narrow, length)
         self._totals.bytes_uploaded += nbytes
         if staged and not self.backend.is_gpu and len(staged) == 1:
             return staged[0].values
@@ -176,10 +187,18 @@ class Route:
                 self.backend.write(array, [part])
         return array
 
+    def _claim_narrow(self, dtype: np.dtype, n_rows: int) -> DeviceArray:
+        if dtype not in self._narrow_slots:
+            self._narrow_slots[dtype] = self.backend.slots(self.slots.row_shape, dtype)
+            self._narrow_slots[dtype].capacity = self.slots.capacity
+        return self._narrow_slots[dtype].claim(n_rows)
+
     def complete(self, load: Load, array: DeviceArray | None) -> list[DeviceArray]:
         """The piece's arrays, from what `send` gave. It mixes resident rows in, and keeps those that are to stay."""
         if self._last_stage:
             return self._last_stage.apply(load.stage, array, self.slots)
+        if load.narrow is not None and array is not None:
+            return [array.astype(self.slots.dtype, "C")]
         if load.gathers and not load.in_place:
             uploaded, array = array, self.slots.claim(len(load.rows))
             self._gather(array, load.gathers, uploaded)

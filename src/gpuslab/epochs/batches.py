@@ -17,6 +17,8 @@ from gpuslab.epochs.loop import Epochs
 from gpuslab.epochs.reads import epoch_reads
 from gpuslab.io.prefetcher import Batch, Prefetcher
 from gpuslab.pickles import stable_name
+from gpuslab.sampling.crops import RandomCrop, crop_images, crop_key, cropped_shape
+from gpuslab.sampling.epoch_sampler import Sampler
 from gpuslab.sampling.order import Order
 
 Arrays = Tuple[np.ndarray, ...]
@@ -63,11 +65,21 @@ class batches(Epochs[Arrays]):
 
     def _start(self) -> Prefetcher:
         columns, finish = self._columns, self._finisher()
+        if self._augment:
+            finish = partial(_crop, self._augment, self._sampler, finish)
         requests, plan = epoch_reads(columns, self._sampler, self._position, self._sampler.batch_size, bool(finish))
         on_demand = self._changes.prepare(has_transform=finish is not None)
         if not all(isinstance(column, DenseColumn) for column in columns):
             finish = partial(_serve, columns, self._time_major, finish)
         return Prefetcher(columns, requests, plan.with_on_demand(on_demand), self._changes.remembering(finish))
+
+
+def _crop(crop: RandomCrop, sampler: Sampler, first: Callable[[Batch], None] | None, batch: Batch) -> None:
+    if first:
+        first(batch)
+    images, *others = batch.arrays
+    batch.arrays = [np.empty((len(images), *cropped_shape(crop, images.shape[1:])), images.dtype), *others]
+    crop_images(crop, crop_key(sampler, batch.epoch, batch.number), images, batch.arrays[0])
 
 
 def _serve(columns: Sequence[Column], time_major: bool, then: Callable[[Batch], None] | None, batch: Batch) -> None:

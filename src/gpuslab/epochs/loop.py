@@ -25,6 +25,7 @@ from gpuslab.epochs.samplers import choose_sampler
 from gpuslab.errors import ArgumentError, RowIndexError, WrongTypeError, warn_once
 from gpuslab.io import workers
 from gpuslab.io.prefetcher import Batch
+from gpuslab.sampling.crops import RandomCrop, cropped_shape
 from gpuslab.sampling.epoch_sampler import Position
 from gpuslab.sources.opening.shard_order import require_same_shard_order
 from gpuslab.sources.options import for_several_arrays
@@ -64,12 +65,14 @@ class Epochs(Generic[Item], ReprMixin):
         epoch_size: The rows of an epoch, for all ranks together. Without weights, the rows take turns.
         transform: Called on the worker threads as `transform(*arrays, rng)` for each batch, with a NumPy generator
             that depends on seed, epoch, rank and batch. It returns the arrays to serve, with the same number of rows.
+        augment: A `RandomCrop` of the first array, after any transform. It depends on seed, epoch, rank and position.
         block_rows, window_rows: The shuffle's sizes. They default from the storage's layout.
         progress: Show a progress bar: True, False, or "auto" for only on a terminal or in Jupyter.
         unpack: As for `open`, but True leaves the arrays that declare nothing as they are.
         storage_options: For fsspec, for those arrays that are URLs.
     """
 
+    _augment: RandomCrop | None = None  # as in older pickles
     # For checkpoints: where the item began that no loop has come back from, and whether its loop was left.
     _item_start: Position | None = None
     _was_left = False
@@ -93,6 +96,7 @@ class Epochs(Generic[Item], ReprMixin):
         weights: Any = None,
         epoch_size: int | None = None,
         transform: Callable[..., Any] | None = None,
+        augment: RandomCrop | None = None,
         block_rows: int | None = None,
         window_rows: int | None = None,
         progress: bool | str = "auto",
@@ -103,6 +107,10 @@ class Epochs(Generic[Item], ReprMixin):
             raise ArgumentError(f"progress={progress!r} is not one of True, False and 'auto'.")
         if transform is not None and not callable(transform):
             raise ArgumentError(f"transform={transform!r} must be a function of the batch's arrays and a generator.")
+        if augment is not None and not isinstance(augment, RandomCrop):
+            raise ArgumentError(f"augment={augment!r} must be a gpuslab.RandomCrop. Pass a function as transform=.")
+        if augment and any(isinstance(array, Sequences) for array in arrays):
+            raise ArgumentError("augment= is for images, and not for batches with sequences. Leave it out.")
         if any(hasattr(array, "set_value") and not hasattr(array, "_view") for array in arrays):
             raise WrongTypeError("A feed can't follow a plain shared variable. Pass its get_value(), or use load.")
         options: dict[str, Any] = {"unpack": for_several_arrays(unpack), "storage_options": storage_options}
@@ -128,10 +136,12 @@ class Epochs(Generic[Item], ReprMixin):
         self._position = Position()
         self._handed_out: Position | None = None  # the position, while a loop and not a state has set it
         require_shuffle_fits(self._columns, self._sampler, self._position)
-        self._transform = transform
+        if augment and not transform:
+            cropped_shape(augment, self._columns[0].buffer_shape(0, range(0))[1:])
+        self._transform, self._augment = transform, augment
         self._time_major = bool(time_major)
         self._progress = progress
-        self._settings = state.settings_of(self._sampler, shuffle, max_tokens, self._columns)
+        self._settings = state.settings_of(self._sampler, shuffle, max_tokens, self._columns, augment)
         self._given_sizes = [
             name for name, size in (("block_rows", block_rows), ("window_rows", window_rows)) if size is not None
         ]

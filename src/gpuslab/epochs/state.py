@@ -11,13 +11,14 @@ from gpuslab.columns.column import Column
 from gpuslab.common.arguments import whole_number
 from gpuslab.epochs.fingerprints import digest, fingerprint, fingerprint_of_version_1
 from gpuslab.errors import ArgumentError
+from gpuslab.sampling.crops import RandomCrop
 from gpuslab.sampling.draws import Draws
 from gpuslab.sampling.epoch_sampler import Position, Sampler
 from gpuslab.sampling.order import Blocking
 
 VERSION = 2
 _FINGERPRINTS = {1: fingerprint_of_version_1, 2: fingerprint}  # all else is the same in both versions
-_OPTIONAL = dict.fromkeys(["weights", "epoch_size", "window_places"])  # a state has these keys only where they apply
+_OPTIONAL = dict.fromkeys(["weights", "epoch_size", "window_places", "augment"])  # in a state only where they apply
 
 
 def describe(column: Column) -> dict[str, Any]:
@@ -25,7 +26,7 @@ def describe(column: Column) -> dict[str, Any]:
 
 
 def settings_of(
-    sampler: Sampler, shuffle: bool | str, max_tokens: int | None, columns: Sequence[Column]
+    sampler: Sampler, shuffle: bool | str, max_tokens: int | None, columns: Sequence[Column], crop: RandomCrop | None
 ) -> dict[str, Any]:
     order, sampled = sampler.order, np.array([(columns[0].shape[0] - 1) * k // 63 for k in range(64)])
     return {
@@ -38,6 +39,7 @@ def settings_of(
         "rows": None if order.subset is None else f"{len(order.subset)} rows, hash {digest(order.subset)}",
         **(_draw_settings(order.draws) if order.draws else {}),
         **({"window_places": f"hash {digest(order.places(sampled))}"} if order.places else {}),
+        **({"augment": repr(crop)} if crop else {}),
     }
 
 

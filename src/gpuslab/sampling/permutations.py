@@ -10,6 +10,7 @@ import numpy as np
 _LARGEST_TABLE = 2**16
 _FEISTEL_ROUNDS = 8
 _U64 = np.uint64
+_STEP = 0x9E3779B97F4A7C15  # of SplitMix64's state
 
 
 def key_of(*parts: int | str) -> int:
@@ -19,7 +20,7 @@ def key_of(*parts: int | str) -> int:
 
 def _hashed(values: np.ndarray, key: int) -> np.ndarray:
     """The outputs of the SplitMix64 generator seeded with `key`, at these positions."""
-    mixed = values.astype(_U64) * _U64(0x9E3779B97F4A7C15)
+    mixed = values.astype(_U64) * _U64(_STEP)
     mixed += _U64(key)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed ^= mixed >> _U64(shift)
@@ -30,6 +31,11 @@ def _hashed(values: np.ndarray, key: int) -> np.ndarray:
 def random_bits(positions: np.ndarray, n_bits: int, key: int) -> np.ndarray:
     """Some of an endless run of independent whole numbers below `2**n_bits`."""
     return (_hashed(positions, key) & _U64(2**n_bits - 1)).astype(np.int64)
+
+
+def advanced(key: int, n_positions: int) -> int:
+    """The key whose `random_bits` are those of `key` from a later position on."""
+    return (key + int(n_positions) * _STEP) % 2**64
 
 
 def shuffled(length: int, key: int) -> np.ndarray:

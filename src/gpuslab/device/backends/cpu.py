@@ -13,6 +13,7 @@ from gpuslab.columns.ragged import pad_sequences
 from gpuslab.columns.windows.geometry import copy_windows
 from gpuslab.common.ram import available_ram
 from gpuslab.io.buffer_pool import Pinner
+from gpuslab.sampling.crops import RandomCrop, crop_images
 
 DeviceArray = Any  # a GpuArray, or an ndarray on the CPU back end
 Fence = int  # the number of a transfer; 0 where there is nothing to wait for
@@ -192,6 +193,10 @@ class Backend:
         steps = [size, *(size * stride for stride in strides)]
         each: np.ndarray = np.ndarray((source.size - extent, *shape), source.dtype, source, -before * size, steps)
         copy_windows(each, (starts + before)[:, None], rows, places)
+
+    def crop(self, destination: DeviceArray, source: DeviceArray, crop: RandomCrop, key: int) -> None:
+        """Fill a C-contiguous array with the crops of another's images."""
+        crop_images(crop, key, source, destination)
 
     def pad(
         self, destination: DeviceArray, mask: DeviceArray, source: DeviceArray, lengths: np.ndarray, time_major: bool

@@ -14,6 +14,7 @@ from gpuslab.common.ram import available_ram
 from gpuslab.device.backends import kernels
 from gpuslab.device.backends.cpu import Backend, Gather, HostArray
 from gpuslab.planning.slab_size import LARGEST_ALLOCATION
+from gpuslab.sampling.crops import RandomCrop, image_axes
 
 _MOST_BLOCKS = 65535  # along an axis of a launch
 _BLOCKS_ON_THE_BUS = 128  # enough reads to fill it; more would take the card from the model's kernels
@@ -84,6 +85,16 @@ class GpuArrayBackend(Backend):
         sizes = (len(places), *lengths, *(step % 2**64 for step in steps), span)
         grid = (blocks[0], min(blocks[1], 64), min(len(places), _MOST_BLOCKS))
         self._launch("cut", source.itemsize, (destination, source, self.indices(places, starts)), sizes, grid, local)
+
+    def crop(self, destination: GpuArray, source: GpuArray, crop: RandomCrop, key: int) -> None:
+        count, (planes, height, width, depth) = source.shape[0], image_axes(crop, source.shape[1:])
+        aligned = 8 | depth * source.itemsize | destination.offset | source.offset
+        word = aligned & -aligned
+        pixel_words = depth * source.itemsize // word
+        span, local, blocks = self._launch_sizes(crop.size[1] * pixel_words, planes * crop.size[0])
+        sizes = (count, key, crop.flip, planes, height, width, pixel_words, *crop.size, *crop.pad, span)
+        grid = (blocks[0], min(blocks[1], 64), min(count, _MOST_BLOCKS))
+        self._launch("crop", word, (destination, source), sizes, grid, local)
 
     def pad(
         self, destination: GpuArray, mask: GpuArray, source: GpuArray, lengths: np.ndarray, time_major: bool

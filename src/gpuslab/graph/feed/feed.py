@@ -11,6 +11,7 @@ import numpy as np
 
 from gpuslab.array.sequences import Sequences
 from gpuslab.columns.borrowed import are_as_noted
+from gpuslab.columns.casts import narrowed
 from gpuslab.common.sizes import Size
 from gpuslab.device.backends.cpu import DeviceArray
 from gpuslab.device.ledger import MemoryLimit, count_cells, ledger
@@ -79,7 +80,10 @@ class Feed(Epochs[Any]):
         ]
         if not any(isinstance(array, Sequences) for array in arrays):
             transformed = self._transformed_example() if self._transform else None
-            return RowLayout(self._columns, datasets, self._sampler, transformed)
+            layout = RowLayout(self._columns, datasets, self._sampler, transformed)
+            if self._augment:
+                layout.crop_first(self._augment)
+            return layout
         if self._transform:
             raise ArgumentError("A Feed pads sequences on the device, after any transform could run. Use batches.")
         return SequenceLayout(self._columns, datasets, self._sampler, self._time_major)
@@ -247,19 +251,29 @@ class Feed(Epochs[Any]):
             each.take_room()
         transform = self._finisher()
         on_demand = self._changes.prepare(has_transform=transform is not None)
+        layout = self._layout
         if transform:
-            expected = [(each.need.row_shape, each.need.dtype.name) for each in self._layout.inputs]
-            transform = self._changes.remembering(partial(_conform, transform, expected))
-        routes = [Route(None, each.slots) for each in self._layout.inputs] if transform else self._layout.routes()
-        columns = self._columns if transform else self._layout.columns
-        return FeedStream(routes, columns, on_demand, transform, self._sampler, self._position, self._piece_batches)
+            expected = [(each.need.row_shape, each.need.dtype.name) for each in layout.arrivals]
+            stored = [[c.dtype for c in layout.columns] if each.backend.is_gpu else [] for each in layout.arrivals]
+            transform = self._changes.remembering(partial(_conform, transform, expected, stored))
+        routes = [Route(None, each.slots) for each in layout.arrivals] if transform else layout.routes()
+        columns = self._columns if transform else layout.columns
+        return FeedStream(
+            routes, columns, on_demand, transform, self._sampler, self._position, self._piece_batches, layout.cropping
+        )
 
 
-def _conform(transform: Callable[[Batch], None], expected: Sequence[tuple[tuple[int, ...], str]], batch: Batch) -> None:
+def _conform(
+    transform: Callable[[Batch], None],
+    expected: Sequence[tuple[tuple[int, ...], str]],
+    stored: Sequence[Sequence[np.dtype]],
+    batch: Batch,
+) -> None:
+    """Transform a batch, and make each result ready for the bus, in one of its `stored` dtypes if that holds it."""
     transform(batch)
     if (found := [(array.shape[1:], array.dtype.name) for array in batch.arrays]) != expected:
         raise WrongTypeError(
             f"transform must give the same row shapes and dtypes for every batch of a Feed. It gave {expected} "
             f"at first, and then {found}."
         )
-    batch.arrays = [np.require(array, array.dtype.name, ["C", "A"]) for array in batch.arrays]
+    batch.arrays = list(map(narrowed, batch.arrays, stored))

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpuslab.columns.column import Column
 from gpuslab.common.sizes import Size, format_size
-from gpuslab.device.backends.cpu import HostArray
+from gpuslab.device.backends.cpu import CPU, HostArray
 from gpuslab.device.ledger import ledger
 from gpuslab.device.route import Route, array_of
 from gpuslab.errors import TooLargeError
@@ -19,7 +19,9 @@ from gpuslab.framework import fw, require_estimates
 from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.estimate import stand_ins
 from gpuslab.graph.feed.input import FeedInput
+from gpuslab.graph.feed.stream import Cropping
 from gpuslab.planning.slab_size import batches_per_piece
+from gpuslab.sampling.crops import RandomCrop, cropped_shape
 from gpuslab.sampling.epoch_sampler import Position, Sampler
 
 if TYPE_CHECKING:
@@ -36,7 +38,8 @@ class FeedLayout(abc.ABC):
     Attributes:
         columns: The arrays, each in the dtype in which it crosses the bus.
         datasets: For each array, the owner of its slab and its options.
-        inputs: The shared variables that the graph reads.
+        inputs: The shared variables that the graph reads, and after those any that only give the stream room.
+        cropping: The last stage of the first array, if there is one.
     """
 
     def __init__(self, columns: Sequence[Column], datasets: list[Dataset], sampler: Sampler) -> None:
@@ -44,6 +47,7 @@ class FeedLayout(abc.ABC):
         self.inputs: list[FeedInput] = []
         self._dtypes: list[np.dtype] = []  # in which the graph sees the inputs
         self._sampler = sampler
+        self.cropping: Cropping | None = None
 
     @property
     @abc.abstractmethod
@@ -70,6 +74,11 @@ class FeedLayout(abc.ABC):
         for each in self.inputs:
             each.close()
         self.columns, self.datasets, self.inputs = [], [], []
+
+    @property
+    def arrivals(self) -> list[FeedInput]:
+        """The inputs whose slots the routes fill."""
+        return [self.inputs[-1], *self.inputs[1:-1]] if self.cropping else self.inputs
 
     def _bytes_and_limits(self, n_rows: Sequence[int]) -> list[tuple[int, int]]:
         """The bytes of this many rows of each input, with their limit: first together, then input by input."""
@@ -102,6 +111,14 @@ class RowLayout(FeedLayout):
                 FeedInput(array.shape[1:], np.dtype(array.dtype.name), datasets[0].memory_limit, is_on_host)
             )
             self._dtypes.append(array.dtype)
+
+    def crop_first(self, crop: RandomCrop) -> None:
+        """Give the graph crops of the first array. Its whole images keep their room, as the last input."""
+        whole = self.inputs[0]
+        shape, on_host = cropped_shape(crop, whole.need.row_shape), whole.backend is CPU
+        self.inputs[0] = FeedInput(shape, whole.need.dtype, self.datasets[0].memory_limit, on_host)
+        self.inputs.append(whole)
+        self.cropping = Cropping(crop, self._sampler, self.inputs[0].slots)
 
     @property
     def largest_rows(self) -> int:
@@ -137,17 +154,17 @@ class RowLayout(FeedLayout):
         return piece_batches
 
     def routes(self) -> list[Route]:
-        for dataset, each in zip(self.datasets, self.inputs):
+        for dataset, each in zip(self.datasets, self.arrivals):
             dataset.slab(each.backend)  # so that all count when the budget is divided
         # A slab that takes its share may take it from an earlier one, whose route is then void.
         for may_keep_rows in (True, True, False):
-            routes = [self._route(k, may_keep_rows) for k in range(len(self.inputs))]
+            routes = [self._route(k, may_keep_rows) for k in range(len(self.columns))]
             if not any(route.is_outdated for route in routes):
                 break
         return routes
 
     def _route(self, k: int, may_keep_rows: bool) -> Route:
-        slots, column, draws = self.inputs[k].slots, self.columns[k], self._sampler.order.draws
+        slots, column, draws = self.arrivals[k].slots, self.columns[k], self._sampler.order.draws
         if (slab := self.datasets[k].slab(slots.backend)) is None:
             array = array_of(column)
             return Route(column, slots, None if array is None else HostArray(array))

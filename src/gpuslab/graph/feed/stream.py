@@ -2,18 +2,38 @@
 
 from __future__ import annotations
 
-from typing import Container, Iterator, Sequence
+from typing import Container, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
 from gpuslab.columns.column import Column
-from gpuslab.device.backends.cpu import DeviceArray
+from gpuslab.common.rows import Rows
+from gpuslab.device.backends.cpu import DeviceArray, Slots
 from gpuslab.device.planner import Horizon, Reading
 from gpuslab.device.route import Load, Route
 from gpuslab.device.stream import DeviceStream, deliver, device_of
 from gpuslab.epochs.reads import epoch_reads
 from gpuslab.io.prefetcher import Finish
+from gpuslab.sampling.crops import RandomCrop, crop_key
 from gpuslab.sampling.epoch_sampler import Position, Sampler
+
+
+class Cropping(NamedTuple):
+    """The last stage of `augment`. It follows the first array's route, so resident rows stay whole."""
+
+    crop: RandomCrop
+    sampler: Sampler
+    slots: Slots
+
+    def apply(self, images: DeviceArray, epoch: int, batch: int) -> DeviceArray:
+        """The crops of some batches from this one on."""
+        backend = self.slots.backend
+        with backend.context:
+            crops = self.slots.claim(images.shape[0])
+            backend.begin()
+            backend.crop(crops, images, self.crop, crop_key(self.sampler, epoch, batch))
+            backend.end()
+        return crops
 
 
 class FeedStream(DeviceStream):
@@ -35,7 +55,10 @@ class FeedStream(DeviceStream):
         sampler: Sampler,
         position: Position,
         piece_batches: int,
+        cropping: Cropping | None,
     ) -> None:
+        self._cropping, self._piece_starts = cropping, _piece_starts(sampler, position, piece_batches)
+        self._piece_start = position.epoch, position.batch  # of the latest, where there is a crop
         self.all_routes, self._batch_rows, self._has_transform = routes, sampler.batch_size, transform is not None
         self._waits = [k in on_demand and not transform for k in range(len(routes))]
         self._waiting = [route for route, waits in zip(routes, self._waits) if waits]
@@ -64,6 +87,14 @@ class FeedStream(DeviceStream):
         read = [k for k, route in enumerate(self.routes) if self._has_transform or route.needs_reading()]
         return read != self._read or any(route.is_outdated for route in self.routes)
 
+    def take(self) -> tuple[Rows, list[list[DeviceArray]], Sequence[Sequence[Load]]]:
+        piece = DeviceStream.take(self)
+        if self._cropping:  # after the next piece was sent, whose upload so needn't wait for this kernel
+            self._piece_start = next(self._piece_starts)
+            if not self._waits[0]:
+                piece[1][0][0] = self._cropping.apply(piece[1][0][0], *self._piece_start)
+        return piece
+
     def batches_now(
         self, rows: np.ndarray, arrays: list[list[DeviceArray]], loads: Sequence[Sequence[Load]], start: int, stop: int
     ) -> list[list[DeviceArray]]:
@@ -74,6 +105,8 @@ class FeedStream(DeviceStream):
         part = slice(start * self._batch_rows, stop * self._batch_rows)
         wanted = loads[start] if stop - start == 1 else [route.plan(rows[part]) for route in self._waiting]
         read = deliver(self._waiting_device, self._waiting, wanted)
+        if self._cropping and self._waits[0]:
+            read[0][0] = self._cropping.apply(read[0][0], self._piece_start[0], self._piece_start[1] + start)
         is_all = part.start == 0 and part.stop >= rows.shape[0]  # as it always is for sequences, which are padded
         batches, n_read, n_streamed = [], 0, 0
         for waits in self._waits:
@@ -84,6 +117,12 @@ class FeedStream(DeviceStream):
                 batches += [arrays[n_streamed] if is_all else [arrays[n_streamed][0][part]]]
                 n_streamed += 1
         return batches
+
+
+def _piece_starts(sampler: Sampler, position: Position, piece_batches: int) -> Iterator[tuple[int, int]]:
+    """The epoch and the first batch of each piece."""
+    for here in position.onwards():
+        yield from ((here.epoch, batch) for batch in range(here.batch, sampler.n_batches(here), piece_batches))
 
 
 def _piece_sizes(sampler: Sampler, position: Position, piece_batches: int) -> Iterator[int]:
