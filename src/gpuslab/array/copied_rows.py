@@ -126,6 +126,10 @@ class CopiedRows:
                 if borrower.follow:
                     borrower.follow(borrower.part._view)
 
+    def has_one_user(self) -> bool:
+        """Whether one part is all that can still see the rows."""
+        return len(self.parts) == 1 and not self.borrowers and all(loan.memory() is None for loan in self._loans)
+
     def may_change(self) -> bool:
         return all(borrower.follow for borrower in self.borrowers)
 

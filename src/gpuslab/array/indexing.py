@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpuslab.array import points
+from gpuslab.array.random_reads import watching
 from gpuslab.common.ram import require_ram
 from gpuslab.common.rows import Rows, checked
 from gpuslab.errors import RowIndexError
@@ -17,6 +18,10 @@ from gpuslab.io.scan import scan
 from gpuslab.sources.view import View
 
 _ALL = slice(None)
+LAZY_WAYS = (
+    "Work on it in batches: gpuslab.batches(array) or array[start:stop]. These stay lazy: array.subset(rows), astype, "
+    "reshape and transpose within rows, numpy.concatenate along the rows, and arithmetic with a number or one row."
+)
 
 
 def normalised(index: object, shape: tuple[int, ...]) -> list[Any]:
@@ -91,10 +96,12 @@ def read_indexed(view: View, entries: list[Any]) -> Any:
         return _index_each_piece(view.sliced([row_entry]), entries)
     rows = checked(np.asarray(row_entry), view.shape[0])
     if rows.ndim and all(entry is _ALL for at, entry in enumerate(entries) if at != row_position):
-        return read_to_ram(view, rows.ravel()).reshape(rows.shape + view.shape[1:])
+        with watching(view, rows.size):
+            return read_to_ram(view, rows.ravel()).reshape(rows.shape + view.shape[1:])
     distinct, positions = np.unique(rows, return_inverse=True)
     entries[row_position] = 0 if isinstance(row_entry, int) else positions.reshape(rows.shape)
-    block = read_to_ram(view, distinct)
+    with watching(view, len(distinct)):
+        block = read_to_ram(view, distinct)
     # NumPy would give a view here, and a write to it must not seem to have worked.
     block.flags.writeable = any(isinstance(entry, np.ndarray) for entry in entries)
     return block[tuple(entries)]
@@ -118,7 +125,7 @@ def read_to_ram(view: View, rows: Rows) -> np.ndarray:
 
 
 def _require_ram_for(nbytes: int, view: View) -> None:
-    require_ram(nbytes, f"Reading this much of {view.source.name}", "Work on it in batches: array[start:stop].")
+    require_ram(nbytes, f"Reading this much of {view.source.name}", LAZY_WAYS)
 
 
 def is_integer(index: object) -> bool:

@@ -4,32 +4,39 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import os
 import types
-from typing import Any, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from gpuslab.array import indexing
+from gpuslab import pickles
+from gpuslab.array import indexing, operations
 from gpuslab.array.preview import PreviewMixin
 from gpuslab.array.reductions import Description, describe, reduce
+from gpuslab.array.snapshot import unchanging
 from gpuslab.common.arguments import unnamed_in_errors
 from gpuslab.errors import ArgumentError, ReadOnlyError
 from gpuslab.io.scan import scan
 from gpuslab.pickles import stable_name
+from gpuslab.sources.derived import prepared
+from gpuslab.sources.formats.ndarray import MemorySource
 from gpuslab.sources.formats.table import TableSource, is_file_of
 from gpuslab.sources.protocol import details_of
-from gpuslab.sources.view import View
+from gpuslab.sources.view import View, numeric_dtype
 
 # ndarray's members that change nothing. These read the whole array first.
 _READ_WHOLE = {
-    *("T", "astype", "flatten", "ravel", "repeat", "reshape", "squeeze", "swapaxes", "transpose"),
+    *("T", "flatten", "ravel", "repeat"),
     *("argmax", "argmin", "argsort", "nonzero", "searchsorted"),
     *("clip", "conj", "cumprod", "cumsum", "diagonal", "dot", "imag", "prod", "real", "round", "trace"),
     *("item", "tobytes", "tofile", "tolist"),
 }
 _WRITING = {"fill", "itemset", "partition", "put", "resize", "setfield", "sort"}
+OF_NDARRAY = _READ_WHOLE | _WRITING
 _SAVING_FUNCTIONS = (np.save, np.savez, np.savez_compressed)
+_JOINING_FUNCTIONS = (np.concatenate, np.vstack, np.hstack, np.dstack, np.stack, np.column_stack)
 
 
 @stable_name
@@ -38,8 +45,9 @@ class LazyArray(PreviewMixin):
     """A read-only array that stays where it is stored.
 
     As with a memmap, a slice of rows is another lazy array, and any other index reads the rows that it names.
-    `sum`, `mean`, `var`, `std`, `min`, `max`, `any` and `all` stream in bounded memory. Everything else that NumPy
-    does with it reads it whole, and is refused if it wouldn't fit in RAM.
+    `sum`, `mean`, `var`, `std`, `min`, `max`, `any` and `all` stream in bounded memory. `subset`, `astype`, `reshape`
+    and `transpose` within rows, `numpy.concatenate` along the rows, and arithmetic with a number or one row's values
+    give a lazy array. Everything else that NumPy does with it reads it whole, and is refused if it wouldn't fit in RAM.
     """
 
     def __init__(self, view: View) -> None:
@@ -93,10 +101,18 @@ class LazyArray(PreviewMixin):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ArgumentError("A lazy array has no memory to share. Leave copy=False out.")
+        if dtype is not None and dtype != self.dtype:
+            operations.require_room(
+                f"An array of {np.dtype(dtype)}", [self._view], self.size * np.dtype(dtype).itemsize
+            )
         values = indexing.read_to_ram(self._view, range(len(self)))
         return values if dtype is None else values.astype(dtype, copy=False)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if method == "__call__":
+            if not options and (result := _operated(operations.OPERATOR_OF.get(ufunc), ufunc, inputs)) is not None:
+                return result
+            _require_room(f"numpy.{ufunc.__name__}", ufunc, inputs, "out" not in options and not ufunc.signature)
         if out := options.get("out"):
             options["out"] = tuple(map(_for_writing, out))
         if method == "at":
@@ -111,6 +127,11 @@ class LazyArray(PreviewMixin):
         if function in _SAVING_FUNCTIONS:  # they empty their file first, and the rows may lie in it
             read = functools.partial(_safe_from, arguments[0] if arguments else options.get("file"))
             arguments, options = tuple(map(read, arguments)), {name: read(value) for name, value in options.items()}
+        if function in _JOINING_FUNCTIONS and arguments and isinstance(parts := arguments[0], (list, tuple)):
+            if (joined := _concatenated(function, parts, *arguments[1:], **options)) is not None:
+                return joined
+            if views := _unread(parts):
+                operations.require_room(f"numpy.{function.__name__}", views, sum(view.nbytes for view in views))
         others = tuple(kind for kind in types if not issubclass(kind, LazyArray))
         return np.empty(0).__array_function__(function, others, arguments, options)
 
@@ -127,7 +148,79 @@ class LazyArray(PreviewMixin):
             raise AttributeError(f"A lazy array has no attribute {name!r}. numpy.asarray(array) gives an ndarray.")
         if not callable(getattr(np.ndarray, name)):
             return getattr(np.asarray(self), name)
-        return lambda *arguments, **options: getattr(np.asarray(self), name)(*arguments, **options)
+        return lambda *arguments, **options: self._on_values(name, arguments, options)
+
+    def _on_values(self, name: str, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+        """One of ndarray's methods, on the whole array in RAM."""
+        for view in _unread([self]):
+            operations.require_room(name, [view], operations.method_bytes(view, name, arguments, options))
+        return getattr(np.asarray(self), name)(*arguments, **options)
+
+    @property
+    def _is_read(self) -> bool:
+        """Whether it is an ndarray by now."""
+        return False
+
+    @property
+    def _stays_lazy(self) -> bool:
+        """Whether its operations give lazy arrays. A table changes at each step, so a copy of it is due anyway."""
+        return not (self._is_read or isinstance(self._view.source, TableSource))
+
+    def _changed(self, change: operations.Change) -> LazyArray:
+        """A lazy array of its own, with a change of the present values."""
+        return pickles.LazyResult(change(unchanging(self._view)))
+
+    def _rearranged(self, change: operations.Change, move: Callable[[np.ndarray], np.ndarray]) -> Any:
+        """The same for a change that moves values within rows, as `move` does for any rows of an ndarray."""
+        return self._changed(change)
+
+    def subset(self, rows: Any) -> LazyArray:
+        """A lazy array of some rows, such as a fold. It reads nothing, whereas `array[rows]` reads them.
+
+        Args:
+            rows: Row numbers in any order, or a mask with a bool for each row.
+
+        >>> gpuslab.open(np.arange(10, 20)).subset([7, 2, 4])[1:].sum().item()
+        26
+        """
+        return type(self)(prepared.subset(self._view, operations.row_numbers(rows, len(self))))
+
+    def astype(
+        self, dtype: Any, order: Any = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
+    ) -> Any:
+        """As `ndarray.astype`, and lazy. Unlike `open`'s `dtype=`, it lets a value change."""
+        wanted = np.empty(0, self.dtype).astype(dtype, order, casting).dtype
+        if not (self._stays_lazy and operations.is_numeric(wanted)) or order in ("F", "f"):
+            return self._on_values("astype", (dtype, order, casting, subok, copy), {})
+        return self._changed(lambda view: prepared.cast(view, numeric_dtype(wanted)))
+
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        """As `ndarray.reshape`. It is lazy where the number of rows stays."""
+        if self._stays_lazy and options in ({}, {"order": "C"}):
+            lengths = operations.blank(self.shape, self.dtype).reshape(*shape).shape
+            if lengths[:1] == self.shape[:1]:
+                change = functools.partial(prepared.reshaped, row_shape=lengths[1:])
+                return self._rearranged(change, lambda rows: rows.reshape(len(rows), *lengths[1:]))
+        return self._on_values("reshape", shape, options)
+
+    def squeeze(self, axis: Any = None) -> Any:
+        """As `ndarray.squeeze`. It is lazy where the axis of rows stays."""
+        return self.reshape(operations.blank(self.shape, self.dtype).squeeze(axis).shape)
+
+    def transpose(self, *axes: Any) -> Any:
+        """As `ndarray.transpose`. It is lazy where the rows stay first."""
+        order = np.empty(range(self.ndim)).transpose(*axes).shape  # each axis' length is its number
+        if order[0] or not self._stays_lazy:
+            return self._on_values("transpose", axes, {})
+        return self._rearranged(functools.partial(prepared.transposed, order=order), lambda rows: rows.transpose(order))
+
+    def swapaxes(self, axis1: int, axis2: int) -> Any:
+        """As `ndarray.swapaxes`. It is lazy where the rows stay first."""
+        return self.transpose(np.empty(range(self.ndim)).swapaxes(axis1, axis2).shape)
+
+    def _change_in_place(self, name: str, other: object) -> bool:
+        """Whether an operator such as `-=` could be done without reading."""
+        return False
 
     def _borrowed_view(self) -> View:
         """The view for whoever is to follow this array."""
@@ -232,16 +325,86 @@ def _for_writing(array: object) -> Any:
     return array._writable() if isinstance(array, LazyArray) else array
 
 
+def _unread(values: Sequence[object]) -> list[View]:
+    return [each._view for each in values if isinstance(each, LazyArray) and not each._is_read]
+
+
+def _is_plain(value: object) -> bool:
+    """Whether NumPy's arithmetic takes it as an array or a number. A masked array or a Theano variable has its own."""
+    is_array = isinstance(value, np.ndarray) and not isinstance(value, (np.ma.MaskedArray, np.matrix))
+    is_own = isinstance(value, LazyArray) or (is_array and type(value).__module__.startswith(("numpy", "gpuslab")))
+    return is_own or isinstance(value, (int, float, complex, np.generic, list, tuple))
+
+
+def arithmetic(name: str | None, function: Any, inputs: Sequence[Any], place: int) -> operations.Change | None:
+    """The change that an operator's function makes of the lazy array `inputs[place]`, if that can stay lazy."""
+    array, others = inputs[place], [*inputs[:place], *inputs[place + 1 :]]
+    if name not in operations.OPERATOR_OF.values() or len(others) > 1 or not all(map(_is_plain, others)):
+        return None
+    if not array._stays_lazy or any(view.shape[0] > 1 and len(view.shape) >= array.ndim for view in _unread(others)):
+        return None
+    others = [np.asarray(each) if isinstance(each, LazyArray) else each for each in others]
+
+    def trial(values: np.ndarray) -> Any:
+        return function(*others[:place], values, *others[place:])
+
+    return operations.arithmetic(array.shape, array.dtype, name, others, place > 0, trial)  # type: ignore[arg-type]
+
+
+def _operated(name: str | None, function: Any, inputs: Sequence[Any]) -> LazyArray | None:
+    """The lazy result of an operator's function, or None. Of two lazy arrays, the smaller is the operand."""
+    if not (places := [k for k, each in enumerate(inputs) if isinstance(each, LazyArray)]):
+        return None
+    place = max(places, key=lambda k: (inputs[k].ndim, len(inputs[k])))
+    change = arithmetic(name, function, inputs, place)
+    return change and inputs[place]._changed(change)
+
+
+def _require_room(what: str, function: Any, inputs: Sequence[Any], has_result: bool = True) -> None:
+    if views := _unread(inputs):
+        operations.require_room(what, views, operations.broadcast_bytes(function, inputs) if has_result else 0)
+
+
+def _concatenated(function: Any, parts: Sequence[Any], axis: Any = 0, out: Any = None, **options: Any) -> Any:
+    """The lazy result of one of NumPy's joins, or None unless it is along the rows."""
+    lazy = [each for each in parts if isinstance(each, LazyArray)]
+    if out is not None or not any(each._stays_lazy for each in lazy) or not all(map(_is_plain, parts)):
+        return None
+    rank = lazy[0].ndim
+    if function not in (np.concatenate, np.vstack if rank > 1 else np.hstack) or axis not in (0, -rank):
+        return None
+    parts = [each if isinstance(each, LazyArray) else np.asarray(each) for each in parts]
+    if any(each.ndim != rank or each.dtype.kind not in "biufc" for each in parts):
+        return None
+    dtype = function([np.empty((0, *each.shape[1:]), each.dtype) for each in parts], **options).dtype
+    if not operations.is_numeric(dtype):
+        return None
+    views = [unchanging(each._view if isinstance(each, LazyArray) else View.whole(MemorySource(each))) for each in parts]
+    return pickles.LazyResult(prepared.concatenated([prepared.cast(view, numeric_dtype(dtype)) for view in views]))
+
+
 def _in_place(name: str) -> Any:
     def operate(self: LazyArray, other: object) -> LazyArray:
-        return NotImplemented if getattr(self._writable(), name)(other) is NotImplemented else self
+        if self._change_in_place(name, other):
+            return self
+        return NotImplemented if getattr(self._writable(), f"__i{name}__")(other) is NotImplemented else self
 
     return operate
 
 
-def _on_values(name: str) -> Any:
-    """ndarray's own operator, which knows to give way to an operand such as a Theano variable."""
-    return lambda self, *other: getattr(np.asarray(self), name)(*other)
+def _operator(name: str, is_reflected: bool = False) -> Any:
+    """A lazy operator, or else ndarray's own, which knows to give way to an operand such as a Theano variable."""
+    function = getattr(operator, f"__{name}__")
+
+    def operate(self: LazyArray, *other: object) -> Any:
+        inputs = (*other, self) if is_reflected else (self, *other)
+        if (result := _operated(name, function, inputs)) is not None:
+            return result
+        _require_room(f"The operator {name}", function, inputs, has_result=name != "matmul")
+        values = np.asarray(self)
+        return getattr(values, f"__r{name}__")(*other) if is_reflected else function(values, *other)
+
+    return operate
 
 
 for _name in (
@@ -259,8 +422,8 @@ for _name in (
     "or",
     "xor",
 ):
-    setattr(LazyArray, f"__{_name}__", _on_values(f"__{_name}__"))
-    setattr(LazyArray, f"__r{_name}__", _on_values(f"__r{_name}__"))
-    setattr(LazyArray, f"__i{_name}__", _in_place(f"__i{_name}__"))
+    setattr(LazyArray, f"__{_name}__", _operator(_name))
+    setattr(LazyArray, f"__r{_name}__", _operator(_name, is_reflected=True))
+    setattr(LazyArray, f"__i{_name}__", _in_place(_name))
 for _name in ("lt", "le", "eq", "ne", "gt", "ge", "neg", "pos", "abs", "invert"):
-    setattr(LazyArray, f"__{_name}__", _on_values(f"__{_name}__"))
+    setattr(LazyArray, f"__{_name}__", _operator(_name))

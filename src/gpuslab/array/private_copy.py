@@ -1,4 +1,4 @@
-"""What `get_value` gives without `borrow=True`."""
+"""The lazy arrays that can be changed: what `get_value` gives without `borrow=True`, and an operation's result."""
 
 from __future__ import annotations
 
@@ -7,17 +7,18 @@ import dataclasses
 import functools
 import operator
 import weakref
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Callable, Iterator, NamedTuple
 
 import numpy as np
 
-from gpuslab.array import indexing
+from gpuslab.array import indexing, operations
 from gpuslab.array.copied_rows import WRITING_FUNCTIONS, Borrower, CopiedRows
 from gpuslab.array.indexing import is_integer
-from gpuslab.array.lazy import LazyArray
-from gpuslab.array.snapshot import copied, viewing
+from gpuslab.array.lazy import OF_NDARRAY, LazyArray, arithmetic
+from gpuslab.array.snapshot import copied, unchanging, viewing
 from gpuslab.common.sizes import MiB
 from gpuslab.pickles import stable_name
+from gpuslab.sources.derived import prepared
 from gpuslab.sources.formats.table import TableSource
 from gpuslab.sources.view import View
 
@@ -31,6 +32,13 @@ class _Row(NamedTuple):
     array: weakref.ref[np.ndarray]
 
 
+class _Part(NamedTuple):
+    """How a view of the copy, such as a slice, is taken: while the copy is lazy, and of its ndarray."""
+
+    of_view: Callable[[View], Any]
+    of_array: Callable[[np.ndarray], np.ndarray]
+
+
 @stable_name
 class PrivateCopy(LazyArray):
     """An array that can be changed as an ndarray can, while the data that it was taken from stays as it is.
@@ -42,7 +50,7 @@ class PrivateCopy(LazyArray):
         self._join(CopiedRows(view), (), range(view.shape[0]), view.shape, view.dtype)
 
     def _join(
-        self, copied: CopiedRows, slices: tuple[Any, ...], rows: range, shape: tuple[int, ...], dtype: np.dtype
+        self, copied: CopiedRows, slices: tuple[_Part, ...], rows: range, shape: tuple[int, ...], dtype: np.dtype
     ) -> None:
         self._copied, self._rows, self._shape, self._dtype = copied, rows, shape, dtype
         self._slices = slices  # that lead from the whole copy to this part of it
@@ -54,7 +62,7 @@ class PrivateCopy(LazyArray):
     def _view(self) -> View:  # type: ignore[override]
         if (snapshot := self._copied.snapshot) is None:
             return viewing(self._writable(), True, (self.dtype,))
-        return functools.reduce(indexing.as_view, self._slices, snapshot.checked())  # type: ignore[arg-type]
+        return functools.reduce(lambda view, part: part.of_view(view), self._slices, snapshot.checked())
 
     def _borrowed_view(self) -> View:
         view = self._view
@@ -68,7 +76,7 @@ class PrivateCopy(LazyArray):
         return self._taken_from(self._copied.array())
 
     def _taken_from(self, whole: np.ndarray) -> np.ndarray:
-        return functools.reduce(operator.getitem, self._slices, whole)
+        return functools.reduce(lambda array, part: part.of_array(array), self._slices, whole)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -85,7 +93,7 @@ class PrivateCopy(LazyArray):
     def __reduce__(self) -> tuple[Any, ...]:
         view = self._view
         is_table = isinstance(view.source, TableSource) and view.shape == view.source.shape
-        return PrivateCopy, (view if self._copied.snapshot and (is_table or not view.hold) else copied(view),)
+        return type(self), (view if self._copied.snapshot and (is_table or not view.hold) else copied(view),)
 
     def __getitem__(self, index: Any) -> Any:
         self._displaced = None
@@ -107,12 +115,32 @@ class PrivateCopy(LazyArray):
         rows = self._rows[slice(first, first + 1) if isinstance(first, int) else first]
         blank = np.broadcast_to(np.zeros((), self.dtype), self.shape)
         if (sliced := indexing.as_view(viewing(blank, False, (self.dtype,)), entries)) is not None:
-            part = object.__new__(PrivateCopy)
-            part._join(self._copied, (*self._slices, tuple(entries)), rows, sliced.shape, self.dtype)
-            return part
+            of_view = functools.partial(indexing.as_view, entries=entries)
+            return self._part(_Part(of_view, operator.itemgetter(tuple(entries))), rows, sliced.shape)
         if not isinstance(chosen := blank[tuple(entries)], np.ndarray):
             return indexing.read_indexed(self._view, entries)
         return self._as_ndarray(rows, tuple(entries), chosen.nbytes)
+
+    def _part(self, taken: _Part, rows: range, shape: tuple[int, ...]) -> PrivateCopy:
+        part = object.__new__(type(self))
+        part._join(self._copied, (*self._slices, taken), rows, shape, self.dtype)
+        return part
+
+    @property
+    def _is_read(self) -> bool:
+        return self._copied.snapshot is None
+
+    def _rearranged(self, change: operations.Change, move: Callable[[np.ndarray], np.ndarray]) -> Any:
+        """A view of the copy wherever NumPy gives one, so that a write to either reaches the other."""
+        if (view := self._view).hold:  # which gives way to the program's writes only for this copy's own views
+            return move(np.asarray(self))
+        row = self._taken_from(self._copied.array())[:1]
+        if not np.may_share_memory(row, moved := move(row)):
+            return self._changed(change)
+        return self._part(_Part(change, move), self._rows, (view.shape[0], *moved.shape[1:]))
+
+    def subset(self, rows: Any) -> LazyArray:
+        return LazyResult(unchanging(prepared.subset(self._view, operations.row_numbers(rows, len(self)))))
 
     def _as_ndarray(self, rows: range, index: object, nbytes: int) -> np.ndarray:
         """A view that lies in these rows of the whole copy. Where it would take far more of them, read-only values."""
@@ -143,7 +171,8 @@ class PrivateCopy(LazyArray):
         row_bytes, band = max(1, self._copied.row_bytes), self._view.band_rows
         step = band * max(1, _BLOCK_BYTES // (band * row_bytes))
         for start in range(0, len(self), step):
-            yield from np.asanyarray(self[start : start + step])
+            part = self[start : start + step]
+            yield from part._as_ndarray(part._rows, ..., part.nbytes)
 
     def __array__(self, dtype: object = None, copy: bool | None = None) -> np.ndarray:
         if copy or (dtype is not None and dtype != self.dtype):
@@ -168,6 +197,43 @@ class PrivateCopy(LazyArray):
             setattr(self._writable(), name, value)
         else:
             object.__setattr__(self, name, value)
+
+
+@stable_name
+class LazyResult(PrivateCopy):
+    """The result of an operation on a lazy array. It stands in for the ndarray that NumPy would give.
+
+    Reading it leaves it lazy, so `numpy.asarray` gives a copy until its first write.
+    """
+
+    def __repr__(self) -> str:
+        return f"<gpuslab lazy array: shape {self.shape}, {self.dtype}, made of {self._view.source.name}>"
+
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> np.ndarray:
+        if self._is_read or copy is False:
+            return super().__array__(dtype, copy)
+        return LazyArray.__array__(self, dtype)
+
+    def _change_in_place(self, name: str, other: object) -> bool:
+        """It takes the new values as a lazy copy of its own, if no view or feed would have to see them."""
+        if self._is_read or not self._copied.has_one_user():
+            return False
+        if (change := arithmetic(name, getattr(operator, name, None), (self, other), 0)) is None:
+            return False
+        changed = change(self._view)
+        if not np.can_cast(changed.dtype, self.dtype, "same_kind"):
+            getattr(np.ones((), self.dtype), f"__i{name}__")(np.ones((), changed.dtype))  # NumPy's error, unread
+            return False
+        view = prepared.cast(changed, self.dtype)
+        self._join(CopiedRows(view), (), range(len(self)), self.shape, self.dtype)
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("byteswap", "ctypes", "data", "flat", "setflags", "view"):  # by which a program may write
+            return getattr(self._writable(), name)
+        if name.startswith("_") or not hasattr(np.ndarray, name) or name in OF_NDARRAY:
+            return super().__getattr__(name)
+        return getattr(np.asarray(self), name)
 
 
 collections.abc.Sequence.register(PrivateCopy)  # or NumPy warns that a shuffle may give duplicates

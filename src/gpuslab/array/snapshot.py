@@ -14,6 +14,7 @@ from gpuslab.common.sizes import MiB
 from gpuslab.errors import UnreadableError
 from gpuslab.io.reads import read_rows
 from gpuslab.sources.derived.joined import Joined
+from gpuslab.sources.derived.prepared import OfOneView, computed, split
 from gpuslab.sources.derived.windows import Windows
 from gpuslab.sources.formats.ndarray import MemorySource, aliases_under, is_of_ndarrays, is_writable
 from gpuslab.sources.formats.sparse import ScipyMatrix
@@ -53,11 +54,29 @@ def detached(view: View) -> View:
     if isinstance(source, ScipyMatrix):
         return dataclasses.replace(view, source=cast(Any, source.copied()))
     if isinstance(source, Joined):
-        return dataclasses.replace(view, source=cast(Any, Joined(list(map(detached, source.views)))))
+        return dataclasses.replace(view, source=cast(Any, type(source)(list(map(detached, source.views)))))
+    if isinstance(source, OfOneView):
+        kind, (inner, *arguments) = source.__reduce__()
+        return dataclasses.replace(view, source=kind(detached(inner), *arguments))
     if isinstance(source, Windows):
         views = OpenInTurn(map(detached, source.views))
         return dataclasses.replace(view, source=cast(Any, Windows(views, source.axes, source.size, source.corners)))
     return view if view.in_memory is None else copied(view)
+
+
+def unchanging(view: View) -> View:
+    """The values as they are now. What the program or a function may write to is copied, before it is widened."""
+    view = dataclasses.replace(view, borrower=None)
+    if not (view.source.borrowed and is_writable(view.source)):
+        return view
+    base, steps = split(dataclasses.replace(view, hold=None))
+    if isinstance(base.source, (ScipyMatrix, Windows)):  # which are far smaller than their rows
+        base = detached(base)
+    if base.source.borrowed and is_writable(base.source):
+        remedy = "It may be written to, so an operation on it takes a copy. Pass its path, or make it read-only."
+        require_ram(base.as_stored().nbytes, f"A copy of {base}", remedy)
+        base = copied(base)
+    return computed(base, steps)
 
 
 def viewing(array: np.ndarray, borrowed: bool, casts: tuple[np.dtype, ...]) -> View:

@@ -12,6 +12,8 @@ from gpuslab.array.lazy import LazyArray
 from gpuslab.array.opening import open_view
 from gpuslab.common.arguments import whole_number
 from gpuslab.errors import ArgumentError, RowIndexError, TooLargeError, WrongTypeError
+from gpuslab.sources.derived.prepared import Computed, common_steps, computed
+from gpuslab.sources.derived.steps import Steps, with_operands
 from gpuslab.sources.derived.windows import Corners, Grid, Windows
 from gpuslab.sources.names import is_path
 from gpuslab.sources.opening.open_in_turn import OpenInTurn
@@ -62,11 +64,18 @@ def windows(
     else:
         lists = enumerate(at if is_list else [at])
         corners = Corners([_checked_corners(each, lengths[k], sizes, views, k)[:, order] for k, each in lists])
+    after: Steps = ()
+    if all(isinstance(view.source, Computed) for view in views):  # then the windows are cut before they are widened
+        bases, common = common_steps(views)
+        if all(step.operand is None or {step.operand.shape[k] for k in axes} == {1} for step in common):
+            views, after = OpenInTurn(bases), with_operands(common, lambda operand: operand[None])
+            narrow_dtypes = set()
     dtype = views[0].dtype
     if len(narrow_dtypes) == 1 and dtype not in narrow_dtypes:
         views = OpenInTurn(view.narrowest() for view in views)
     found = Windows(views, tuple(sorted(axes)), tuple(sizes[k] for k in order), corners)
-    return LazyArray(View.whole(found).astype(dtype))
+    whole = View.whole(found).astype(dtype)
+    return LazyArray(computed(whole, after) if after else whole)
 
 
 def _is_array(item: object) -> bool:

@@ -9,11 +9,13 @@ from __future__ import annotations
 from gpuslab.columns.dense import DenseColumn
 from gpuslab.columns.nested import FoldedColumn, JoinedColumn
 from gpuslab.columns.points import MergedColumn
+from gpuslab.columns.prepared import PreparedColumn
 from gpuslab.columns.sparse.column import SparseColumn
 from gpuslab.columns.windows.column import WindowColumn
 from gpuslab.pickles import stable_name
 from gpuslab.sources.derived.folded import Folded, Merged
 from gpuslab.sources.derived.joined import Joined
+from gpuslab.sources.derived.prepared import OfOneView
 from gpuslab.sources.derived.windows import Windows
 from gpuslab.sources.formats.sparse import is_sparse
 from gpuslab.sources.view import View
@@ -28,6 +30,8 @@ def column_of(view: View) -> DenseColumn:
         return SparseColumn(view)
     if isinstance(source, (Composite, Joined)):
         return JoinedColumn(view, column_of)
+    if isinstance(source, OfOneView):
+        return PreparedColumn(view, column_of)
     if isinstance(source, Folded):
         return FoldedColumn(view, column_of)
     if isinstance(source, Merged):

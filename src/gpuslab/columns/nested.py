@@ -72,16 +72,16 @@ class JoinedColumn(NestedColumn):
                 yield partial(read, open_part, pick(rows, chosen), simplified(pick(positions, chosen)))
 
     def _parts(self, stored_rows: Rows) -> Iterator[tuple[Callable[[], View], Rows, Rows, Iterator[Rows]]]:
-        """For each part: a call that opens it, its own rows, their positions in `stored_rows`, and `_by_bands`."""
+        """For each part: a call that opens it, its own rows, their positions in `stored_rows`, and `by_bands`."""
         source = self.view.source
         if isinstance(source, Joined):
             for number, rows, positions in split_at_edges(stored_rows, source.edges):
                 part = source.views[number]
-                jobs = _by_bands(part.source, pick(part.axes[0], rows), part.is_remote)
+                jobs = by_bands(part.source, pick(part.axes[0], rows), part.is_remote)
                 yield partial(self._view_of_part, part), rows, positions, jobs
         else:
             for open_shard, rows, positions in cast(Composite, source).split_by_shard(stored_rows):
-                jobs = _by_bands(source, rows, self.view.is_remote)
+                jobs = by_bands(source, rows, self.view.is_remote)
                 yield partial(self._view_of_shard, open_shard), rows, positions, jobs
 
     def _view_of_part(self, part: View) -> View:
@@ -94,7 +94,7 @@ class JoinedColumn(NestedColumn):
         return dataclasses.replace(self.view, source=shard, axes=(range(shard.shape[0]), *self.view.axes[1:]))
 
 
-def _by_bands(source: Source, rows: Rows, is_remote: bool) -> Iterator[Rows]:
+def by_bands(source: Source, rows: Rows, is_remote: bool) -> Iterator[Rows]:
     """The positions in `rows` for each job. A job has whole bands, of about `ROW_JOB_BYTES` together."""
     band = source.chunks[0] if source.chunks else 1
     per_job = max(1, ROW_JOB_BYTES // (band * math.prod(source.shape[1:]) * source.dtype.itemsize))

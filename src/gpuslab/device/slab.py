@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import weakref
 from functools import partial
 from typing import Callable, Sequence
@@ -15,6 +14,7 @@ from gpuslab.columns.borrowed import are_as_noted, may_change, warn_if_slow_on_d
 from gpuslab.columns.kinds import column_of
 from gpuslab.common import counters
 from gpuslab.common.rows import Rows, as_vector, is_run, simplified
+from gpuslab.device.arithmetic import copier, widener
 from gpuslab.device.backends.cpu import Backend, DeviceArray, Slots
 from gpuslab.device.contents import SlabContents, joined
 from gpuslab.device.cursors import PermutationCursor, ScanCursor
@@ -28,6 +28,7 @@ from gpuslab.device.windows import Cutting, cutter_for
 from gpuslab.errors import ArgumentError, GpuslabError
 from gpuslab.planning.slab_size import INLINE_BYTES, PIECE_BYTES, SlabPlan, foreseen_piece_rows
 from gpuslab.sampling.detectors import LongerVector, PermutationDetector, ScanDetector, unknown
+from gpuslab.sources.derived.prepared import for_the_bus
 from gpuslab.sources.view import View
 
 
@@ -47,7 +48,9 @@ class Slab:
         memory_limit: MemoryLimit,
         published: Published | None = None,
         is_table: bool = False,
+        is_of_windows: bool = False,
     ) -> None:
+        self._is_of_windows = is_of_windows  # they are cut from its resident rows, which so must be the view's own
         self._backend, self._memory_limit, self._ledger = backend, memory_limit, ledger()
         self._published = published or Published()
         self._release_page_lock: Callable[[], object] = lambda: None
@@ -217,11 +220,12 @@ class Slab:
 
     def _show(self, view: View, is_table: bool) -> None:
         self._is_table = is_table
-        self._requested, self._view = view, view.narrowest()
+        self._requested, (self._view, steps) = view, (view, ()) if self._is_of_windows else for_the_bus(view)
         self._column = column = column_of(self._view)
         self._flags, self._may_change = write_flags(column), may_change(column)
-        self._cutter = cutter_for(view, partial(Slab, backend=self._backend, memory_limit=self._memory_limit))
-        self._widen = None if view.dtype == self._view.dtype else _copier(view.dtype)
+        new_slab = partial(Slab, backend=self._backend, memory_limit=self._memory_limit, is_of_windows=True)
+        self._cutter = cutter_for(self._view, new_slab)
+        self._widen = widener(steps) if steps else None
         self._scans, self._permutations = ScanDetector(), PermutationDetector()
         self._generation, self._most_rows, self._published.run = -1, 0, None
         self._host = None if (array := array_of(column)) is None else self._backend.borrow(array)
@@ -369,7 +373,7 @@ class Slab:
             first, last = start, present.end_of_run(stop, last) if is_scan else stop
         # With allow_gc=False a function keeps its view, and so the allocation after the ledger has freed it.
         must_copy = not (framework.fw.core.config.allow_gc or self._ledger.has_room_for(contents.nbytes))
-        convert = _copier(self._requested.dtype) if must_copy else self._widen
+        convert = self._widen or (copier(self._requested.dtype) if must_copy else None)
         return self._publish(next(resident.views(first, last)), range(first, last), start, stop, convert)
 
     def _lend_in_place(self, contents: SlabContents, start: int, stop: int, is_awaited_later: bool) -> DeviceArray:
@@ -412,11 +416,6 @@ class Slab:
 
     def _widened(self, batch: DeviceArray) -> DeviceArray:
         return self._widen(batch) if self._widen else batch
-
-
-def _copier(dtype: np.dtype) -> Callable[[DeviceArray], DeviceArray]:
-    """A function that C can call without entering Python."""
-    return operator.methodcaller("astype", dtype, "C")
 
 
 def _stop_after(error: BaseException, contents: SlabContents) -> None:

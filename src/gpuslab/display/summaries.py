@@ -21,6 +21,7 @@ from gpuslab.device.windows import shapes_to_keep
 from gpuslab.display import html, text
 from gpuslab.planning.budget import default_budget
 from gpuslab.sampling.bucket_sampler import BucketSampler
+from gpuslab.sources.derived.prepared import for_the_bus
 from gpuslab.sources.protocol import details_of
 from gpuslab.sources.view import Derived, View
 from gpuslab.sources.wrappers.composite import Shards
@@ -47,7 +48,8 @@ def _fit(view: View) -> str:
         budget = default_budget(cards[0].free_bytes)
     if not budget:
         return "no GPU here. To see if it fits one, pass its size: gpuslab.plan(array, memory='4GB')"
-    nbytes = view.narrowest().nbytes
+    view = for_the_bus(view)[0]
+    nbytes = view.nbytes
     if 0 < sum(map(math.prod, shapes_to_keep(view))) * view.narrowest().dtype.itemsize <= budget:
         return f"its source fits the budget of {format_size(budget)}, and the windows are cut there"
     if nbytes <= budget:

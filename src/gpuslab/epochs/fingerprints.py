@@ -25,6 +25,7 @@ from gpuslab.errors import GpuslabError, UnreadableError
 from gpuslab.io.reads import read_rows, read_samples
 from gpuslab.io.scan import scan
 from gpuslab.pickles import stable_name
+from gpuslab.sources.derived.prepared import Computed, Concatenated, OfOneView, Subset
 from gpuslab.sources.derived.windows import Windows
 from gpuslab.sources.names import is_url
 from gpuslab.sources.opening.open_in_turn import OpenInTurn
@@ -134,12 +135,26 @@ def _sampled_rows(column: Column) -> Iterator[np.ndarray]:
     casts, view = column.view.casts, column.view
     stored = dataclasses.replace(view, casts=(np.dtype(view.source.dtype.name),), checks_missing=False)
     places = [[slice(None)]] if view.nbytes <= _WHOLE_BYTES else [_place(view, k) for k in range(_N_PLACES)]
+    yield from _operations(view) if len(places) > 1 else ()
     for part in map(stored.sliced, places):
         for values in (values for _, values in scan(part)) if part.in_memory is None else [part.in_memory]:
             with np.errstate(all="ignore"):
                 for dtype in casts:
                     values = (values if dtype.kind == "c" else values.real).astype(dtype, copy=False)
             yield values
+
+
+def _operations(view: View) -> Iterator[np.ndarray]:
+    """The chosen rows and the operands of a large array, since two may differ only where no place is sampled."""
+    source = view.source
+    if isinstance(source, Subset):
+        yield source.rows
+    elif isinstance(source, Computed):
+        yield from (step.operand for step in source.steps if step.operand is not None)
+    if isinstance(source, (OfOneView, Concatenated)):
+        for part in source.views:
+            yield np.array([(taken.start, len(taken), taken.step) for taken in part.axes], np.int64)
+            yield from _operations(part)
 
 
 def _place(view: View, number: int) -> list[slice]:

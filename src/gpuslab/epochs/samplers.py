@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import numbers
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
 
 from gpuslab.array.lazy import LazyArray
 from gpuslab.array.opening import open_view
 from gpuslab.columns.column import Column
+from gpuslab.columns.places import places_of
 from gpuslab.columns.ragged import RaggedColumn
 from gpuslab.columns.windows.layout import locality_key_of
 from gpuslab.common import settings
@@ -73,7 +74,7 @@ def choose_sampler(
     buffer_rows = None if window_rows is None else whole_number(window_rows, "window_rows", 1)
     layouts = [column.layout for column in columns]
     blocking = Blocking(1, 0, 1) if ragged else default_blocking(layouts, n_rows, world, block, buffer_rows)
-    places = next(filter(None, (locality_key_of(column.view) for column in columns)), None) if shuffle else None
+    places = _places(columns) if shuffle else None
     seed = whole_number(seed, "seed", 0)
     order = Order(n_rows, subset, bool(shuffle), seed, blocking, bool(equal_shards), draws, places)
     size = whole_number(max_tokens if batch_size is None else batch_size, "batch_size", 1)
@@ -86,6 +87,12 @@ def choose_sampler(
     if shuffle and block is None:
         _warn_if_poorly_mixed(leading_column(columns), sampler)
     return sampler
+
+
+def _places(columns: Sequence[Column]) -> Callable[[np.ndarray], np.ndarray] | None:
+    """The key by which a shuffle takes its blocks: that of any windows, or else the leading column's."""
+    of_windows = next(filter(None, (locality_key_of(column.view) for column in columns)), None)
+    return of_windows or places_of(leading_column(columns))
 
 
 def _with_a_batch(sampler: Sampler) -> Sampler:

@@ -141,7 +141,7 @@ class View:
         return dataclasses.replace(self, axes=tuple(axes), dropped=frozenset(dropped))
 
     def astype(self, dtype: object) -> View:
-        earlier = self.casts[:-1] if _is_exact(self._before_last_cast, self.dtype) else self.casts
+        earlier = self.casts[:-1] if is_exact(self._before_last_cast, self.dtype) else self.casts
         return dataclasses.replace(self, casts=(*earlier, numeric_dtype(dtype)))
 
     def unchecked(self) -> View:
@@ -155,7 +155,7 @@ class View:
     def narrowest(self) -> View:
         """The same values in the smaller of the stored and the requested dtype: what should cross the bus."""
         before = self._before_last_cast
-        if before.itemsize < self.dtype.itemsize and _is_exact(before, self.dtype):
+        if before.itemsize < self.dtype.itemsize and is_exact(before, self.dtype):
             return dataclasses.replace(self, casts=self.casts[:-1] or (before,))
         return self
 
@@ -176,7 +176,7 @@ class View:
 class Derived:
     """A source whose rows are worked out from other views. `columns` knows how to read each kind."""
 
-    chunks = None
+    chunks: tuple[int, ...] | None = None
 
     def __init__(self, name: str, shape: tuple[int, ...], dtype: np.dtype, views: Sequence[View]) -> None:
         self.name, self.shape, self.dtype, self.views = name, shape, dtype, views
@@ -204,6 +204,6 @@ def _plain(dtype: np.dtype) -> np.dtype:
     return np.dtype(dtype.name)
 
 
-def _is_exact(before: np.dtype, after: np.dtype) -> bool:
+def is_exact(before: np.dtype, after: np.dtype) -> bool:
     rounds = before.kind in "iu" and before.itemsize == 8 and after.kind in "fc"  # NumPy calls this safe
     return bool(np.can_cast(before, after)) and not rounds

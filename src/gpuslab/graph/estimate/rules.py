@@ -166,6 +166,7 @@ RULES: dict[str, Rule] = {
     "Fetch": _fetch,
     "DistinctRows": _distinct_rows,
     "After": like(0),
+    "Widen": like(0),
     "Piecewise": _piecewise,
     "RowNumbers": lambda shapes, node: [(_count(shapes, shapes.integer(node.inputs[0]), node),)],
 }

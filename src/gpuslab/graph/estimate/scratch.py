@@ -13,6 +13,7 @@ from gpuslab.common.sizes import c_strides
 from gpuslab.graph.estimate.rules import positions_taken
 from gpuslab.graph.row_steps import are_runs
 from gpuslab.graph.shapes import Lengths, Shapes, for_op
+from gpuslab.sources.derived.prepared import for_the_bus
 
 Scratch = Iterator["tuple[Lengths, str]"]  # shapes and dtypes
 
@@ -93,7 +94,7 @@ def _accumulator(layouts: Layouts, node: theano.Apply) -> Scratch:
 
 def _staged_rows(layouts: Layouts, node: theano.Apply) -> Scratch:
     """Rows arrive in their stored dtype, and scattered ones pass through a second array."""
-    shape, stored = layouts.shapes.of(node.outputs[0]), node.op.handle.dataset.view.narrowest().dtype.name
+    shape, stored = layouts.shapes.of(node.outputs[0]), for_the_bus(node.op.handle.dataset.view)[0].dtype.name
     if stored != node.outputs[0].dtype:
         yield shape, stored
     if not are_runs(node.op.forms):

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import abc
 import sys
+from functools import partial
 from types import ModuleType
-from typing import TYPE_CHECKING, Sequence, Tuple
+from typing import TYPE_CHECKING, Sequence, Tuple, cast
 
 import numpy as np
 
 from gpuslab.columns.column import Column
+from gpuslab.columns.kinds import column_of
 from gpuslab.common.sizes import Size, format_size
 from gpuslab.device.backends.cpu import CPU, HostArray
 from gpuslab.device.ledger import ledger
@@ -20,9 +22,13 @@ from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.estimate import stand_ins
 from gpuslab.graph.feed.input import FeedInput
 from gpuslab.graph.feed.stream import Cropping
+from gpuslab.graph.ops.widening import widened
 from gpuslab.planning.slab_size import batches_per_piece
 from gpuslab.sampling.crops import RandomCrop, cropped_shape
 from gpuslab.sampling.epoch_sampler import Position, Sampler
+from gpuslab.sources.derived.prepared import for_the_bus
+from gpuslab.sources.derived.steps import Steps
+from gpuslab.sources.view import View
 
 if TYPE_CHECKING:
     from gpuslab.graph.estimate.report import Estimate
@@ -98,7 +104,11 @@ class RowLayout(FeedLayout):
         self, columns: Sequence[Column], datasets: list[Dataset], sampler: Sampler, transformed: list[np.ndarray] | None
     ) -> None:
         super().__init__(columns, datasets, sampler)
+        self._steps: dict[int, Steps] = {}  # that the graph does on an input
         if transformed is None:
+            for k, column in enumerate(columns):
+                narrow, self._steps[k] = for_the_bus(cast(View, column.view))
+                self.columns[k] = column_of(narrow)
             pairs = zip(self.columns, datasets)
             self.inputs = [FeedInput(c.shape[1:], c.dtype, d.memory_limit, d.shared_options.on_host) for c, d in pairs]
             self._dtypes = [column.dtype for column in columns]
@@ -130,12 +140,13 @@ class RowLayout(FeedLayout):
         piece = batches_per_piece(self.largest_rows * sum(i.need.row_bytes for i in self.inputs), sys.maxsize)
         piece_rows = min(piece, self._sampler.n_batches(Position())) * self.largest_rows
         start, batch, slab = (index - first) * size, [], []
-        for each, dtype in zip(self.inputs, self._dtypes):
+        for k, (each, dtype) in enumerate(zip(self.inputs, self._dtypes)):
             each.variable.tag.gpuslab_stand_in = stand_ins.Staged(piece_rows, each.need.row_shape)
             rows = fw.T.as_tensor_variable(each.variable)
             checked_start = fw.Assert(STALE)(start, start >= 0, start < rows.shape[0])
-            batch.append(fw.T.cast(rows[checked_start : checked_start + size], dtype.name))
-            slab.append(fw.T.cast(rows, dtype.name))
+            widen = partial(widened, steps=self._steps.get(k, ()), on_gpu=each.backend.is_gpu)
+            batch.append(fw.T.cast(widen(rows[checked_start : checked_start + size]), dtype.name))
+            slab.append(fw.T.cast(widen(rows), dtype.name))
         return tuple(batch), tuple(slab)
 
     def size_pieces(self, most_batches: int) -> int:

@@ -21,7 +21,7 @@ class Joined(Derived):
         super().__init__(first.source.name, (int(self.edges[-1]), *first.shape[1:]), first.dtype, views)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Joined, (self.views,)
+        return type(self), (self.views,)
 
     def details(self) -> Details:
         return Details(attributes=details_of(self.views[0].source).attributes)

@@ -7,16 +7,22 @@ from typing import Iterable
 
 from gpuslab.errors import ArgumentError
 from gpuslab.sources.derived.joined import Joined
+from gpuslab.sources.derived.prepared import OfOneView
 from gpuslab.sources.names import in_natural_order, without_secrets
 from gpuslab.sources.view import View
+
+
+def _parts_of(view: View) -> list[View]:
+    if isinstance(view.source, (Joined, OfOneView)):
+        return [part for each in view.source.views for part in _parts_of(each)]
+    return [view]
 
 
 def require_same_shard_order(views: Iterable[View]) -> None:
     """Arrays of as many rows in as many numbered files are taken to belong together."""
     first: dict[tuple[int, int], tuple[list[str], list[int]]] = {}
     for view in views:
-        parts = view.source.views if isinstance(view.source, Joined) else [view]
-        paths = [without_secrets(path) for part in parts if part.location for path in part.location.paths]
+        paths = [without_secrets(path) for part in _parts_of(view) if part.location for path in part.location.paths]
         if len(paths) < 2 or len({re.sub(r"\d+", "0", path) for path in paths}) > 1:
             continue
         ranks = {path: rank for rank, path in enumerate(in_natural_order(paths))}

@@ -1,0 +1,109 @@
+"""Lazy operations on the way to a function: NumPy's values, from bytes on the bus."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import gpuslab
+from tests.support import Spent, assert_same, examples, read_only, sample, write_npy
+from tests.support.chains import chained
+from tests.support.feeds import assert_serves, reader
+from tests.support.framework import DEVICE, theano
+
+pytestmark = [pytest.mark.graph, pytest.mark.backend]
+
+T = theano.tensor
+DATA = read_only(sample((200, 5, 4, 3), "uint8"))
+MEAN = read_only(sample((3, 5, 4)))
+
+
+def prepared(a):
+    return np.concatenate([a, a[:40, :, ::-1]]).transpose(0, 3, 1, 2).astype("float32") / 255 - MEAN
+
+
+EXPECTED = prepared(DATA)
+
+
+@pytest.fixture
+def array(tmp_path):
+    return gpuslab.open(write_npy(tmp_path, DATA))
+
+
+def assert_bytes_crossed(spent, n_values):
+    """What is read ahead counts too, but float32 would take four times as much."""
+    assert spent.bytes_uploaded <= 2 * n_values and (DEVICE == "cpu" or spent.bytes_uploaded)
+
+
+@pytest.mark.parametrize("memory", [10_000, 1_000_000])
+def test_load(array, memory):
+    gpuslab.configure(memory=memory)
+    x, i, rows = gpuslab.load(prepared(array)), T.lscalar(), T.lvector()
+    sliced, spent = theano.function([i], x[i : i + 8]), Spent()
+    for start in range(0, 240, 8):
+        assert_same(sliced(start), EXPECTED[start : start + 8])
+    assert_bytes_crossed(spent, EXPECTED.size)
+    assert_same(pickle.loads(pickle.dumps(sliced))(3), EXPECTED[3:11])
+
+    x.set_value(prepared(array) * 2)
+    picked, spent = theano.function([rows], x[:, ::-1][rows]), Spent()
+    for some in np.random.RandomState(0).permutation(240).reshape(-1, 8):
+        assert_same(picked(some), EXPECTED[some, ::-1] * 2)
+    assert_bytes_crossed(spent, EXPECTED.size)
+
+    x.set_value(prepared(array))
+    spent = Spent()
+    np.testing.assert_allclose(x.sum(0).eval(), EXPECTED.sum(0), rtol=1e-4)
+    assert_bytes_crossed(spent, EXPECTED.size)
+    assert_same(x.get_value(), EXPECTED)
+
+
+@pytest.mark.parametrize("memory", [10_000, 1_000_000])
+def test_feed(array, memory):
+    gpuslab.configure(memory=memory)
+    feed, spent = gpuslab.Feed(prepared(array), batch_size=16), Spent()
+    read = reader(feed)
+    for i in feed:
+        assert_same(read(i)[0], EXPECTED[feed.rows(i)])
+    assert_bytes_crossed(spent, EXPECTED.size)
+
+
+def test_a_feed_serves_what_batches_does(array):
+    arrays = np.arange(100), (array / 255).subset(np.arange(200)[::-2]), 1 - array[:100, 0].astype("int32")
+    options = {"batch_size": 16, "block_rows": 5, "window_rows": 40}
+    assert_serves(gpuslab.Feed(*arrays, **options), gpuslab.batches(*arrays, **options))
+
+
+def test_windows(array):
+    for prepare in (prepared, lambda a: np.concatenate([a / 2, a / 4]).astype("float32")):
+        feed = gpuslab.Feed(gpuslab.windows(prepare(array), 3), batch_size=64)
+        read = reader(feed)
+        for i in feed:
+            assert_same(read(i)[0], prepare(DATA)[feed.rows(i)[:, None] + np.arange(3)])
+
+
+def test_patches_of_values_with_a_mean_for_each_pixel(array):
+    feed = gpuslab.Feed(gpuslab.windows(prepared(array), (2, 3), axis=(0, 3)), batch_size=478, shuffle=False)
+    expected = np.stack([EXPECTED[k : k + 2, ..., j : j + 3] for k in range(239) for j in range(2)])
+    read = reader(feed)
+    assert_same([read(i)[0] for i in feed], [expected])
+
+
+def test_random_chains(array):
+    x, i = gpuslab.load(np.zeros((1, 1))), T.lscalar()
+    rest = theano.function([i], x[i:])
+    for seed in range(examples(40)):
+        lazy, expected = (each.reshape(len(each), -1).astype("float64") for each in chained(seed, array, DATA, 4))
+        x.set_value(lazy)
+        assert_same(rest(1), expected[1:])
+
+
+def test_a_result_is_a_parameter_like_any_other(array):
+    p = gpuslab.load(array.astype("float32").reshape(200, -1))
+    before, rows = p.get_value(), T.lvector()
+    for v in (theano.shared(p.get_value() * 0.0, borrow=True), gpuslab.load(p.get_value() * 0.0)):
+        updates = [(v, T.inc_subtensor(v[rows], 1)), (p, T.inc_subtensor(p[rows], 1))]
+        theano.function([rows], updates=updates)([3])
+        assert v.get_value().sum() == 60
+    assert_same(before, DATA.reshape(200, -1).astype("float32"))
+    assert p.get_value().sum() == DATA.sum() + 120
