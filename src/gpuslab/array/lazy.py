@@ -293,6 +293,13 @@ class BorrowedValue(LazyArray):
     def __iter__(self) -> Iterator[Any]:
         return map(_read_only, super().__iter__())
 
+    @property
+    def flags(self) -> Any:
+        return operations.blank(self.shape, self.dtype).flags
+
+    def _rearranged(self, change: operations.Change, move: Callable[[np.ndarray], np.ndarray]) -> Any:
+        return BorrowedValue(change(self._view))
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         is_lent = isinstance(self._view.source, TableSource) and self._view.plain_array is not None
         values = np.asarray(self._view.held_array, dtype) if is_lent and not copy else super().__array__(dtype, copy)
@@ -379,7 +386,9 @@ def _concatenated(function: Any, parts: Sequence[Any], axis: Any = 0, out: Any =
     dtype = function([np.empty((0, *each.shape[1:]), each.dtype) for each in parts], **options).dtype
     if not operations.is_numeric(dtype):
         return None
-    views = [unchanging(each._view if isinstance(each, LazyArray) else View.whole(MemorySource(each))) for each in parts]
+    views = [
+        unchanging(each._view if isinstance(each, LazyArray) else View.whole(MemorySource(each))) for each in parts
+    ]
     return pickles.LazyResult(prepared.concatenated([prepared.cast(view, numeric_dtype(dtype)) for view in views]))
 
 
