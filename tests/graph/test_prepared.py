@@ -74,6 +74,23 @@ def test_a_feed_serves_what_batches_does(array):
     assert_serves(gpuslab.Feed(*arrays, **options), gpuslab.batches(*arrays, **options))
 
 
+def test_crops_are_of_the_finished_values(array):
+    arrays = prepared(array), np.arange(240)
+    options = {"batch_size": 16, "augment": gpuslab.RandomCrop(3, flip=True, pad=1, channels="first")}
+    feed, spent = gpuslab.Feed(*arrays, **options), Spent()
+    read = reader(feed)
+    for i, (expected, _) in zip(feed, gpuslab.batches(*arrays, **options)):
+        assert_same(read(i)[0], expected)
+    assert_bytes_crossed(spent, EXPECTED.size)
+
+
+def test_a_feed_is_estimated(array):
+    if theano.__name__ != "theano" or not theano.__version__.startswith("1.0"):
+        pytest.skip("estimates need Theano")
+    feed = gpuslab.Feed(prepared(array), batch_size=16)
+    assert feed.check(reader(feed), 0, memory="1GB").peak_bytes >= EXPECTED[:16].nbytes
+
+
 def test_windows(array):
     for prepare in (prepared, lambda a: np.concatenate([a / 2, a / 4]).astype("float32")):
         feed = gpuslab.Feed(gpuslab.windows(prepare(array), 3), batch_size=64)

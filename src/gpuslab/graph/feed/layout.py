@@ -13,6 +13,7 @@ import numpy as np
 from gpuslab.columns.column import Column
 from gpuslab.columns.kinds import column_of
 from gpuslab.common.sizes import Size, format_size
+from gpuslab.device.arithmetic import widener
 from gpuslab.device.backends.cpu import CPU, HostArray
 from gpuslab.device.ledger import ledger
 from gpuslab.device.route import Route, array_of
@@ -104,11 +105,11 @@ class RowLayout(FeedLayout):
         self, columns: Sequence[Column], datasets: list[Dataset], sampler: Sampler, transformed: list[np.ndarray] | None
     ) -> None:
         super().__init__(columns, datasets, sampler)
+        splits = [for_the_bus(cast(View, column.view)) for column in columns]
+        self.columns = [column_of(narrow) for narrow, _ in splits]
         self._steps: dict[int, Steps] = {}  # that the graph does on an input
         if transformed is None:
-            for k, column in enumerate(columns):
-                narrow, self._steps[k] = for_the_bus(cast(View, column.view))
-                self.columns[k] = column_of(narrow)
+            self._steps = {k: steps for k, (_, steps) in enumerate(splits)}
             pairs = zip(self.columns, datasets)
             self.inputs = [FeedInput(c.shape[1:], c.dtype, d.memory_limit, d.shared_options.on_host) for c, d in pairs]
             self._dtypes = [column.dtype for column in columns]
@@ -126,9 +127,13 @@ class RowLayout(FeedLayout):
         """Give the graph crops of the first array. Its whole images keep their room, as the last input."""
         whole = self.inputs[0]
         shape, on_host = cropped_shape(crop, whole.need.row_shape), whole.backend is CPU
-        self.inputs[0] = FeedInput(shape, whole.need.dtype, self.datasets[0].memory_limit, on_host)
+        # Arithmetic comes before the crop, since its operands are of whole images, and the padding is zero after it.
+        widen = widener(self._steps.pop(0)) if len(self._steps.get(0, ())) > 1 else None
+        self.inputs[0] = FeedInput(
+            shape, self._dtypes[0] if widen else whole.need.dtype, self.datasets[0].memory_limit, on_host
+        )
         self.inputs.append(whole)
-        self.cropping = Cropping(crop, self._sampler, self.inputs[0].slots)
+        self.cropping = Cropping(crop, self._sampler, self.inputs[0].slots, widen)
 
     @property
     def largest_rows(self) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuslab.columns.column import Column
 from gpuslab.common.rows import Rows
+from gpuslab.device.arithmetic import Widen
 from gpuslab.device.backends.cpu import DeviceArray, Slots
 from gpuslab.device.planner import Horizon, Reading
 from gpuslab.device.route import Load, Route
@@ -24,10 +25,11 @@ class Cropping(NamedTuple):
     crop: RandomCrop
     sampler: Sampler
     slots: Slots
+    widen: Widen | None
 
     def apply(self, images: DeviceArray, epoch: int, batch: int) -> DeviceArray:
         """The crops of some batches from this one on."""
-        backend = self.slots.backend
+        backend, images = self.slots.backend, self.widen(images) if self.widen else images
         with backend.context:
             crops = self.slots.claim(images.shape[0])
             backend.begin()
