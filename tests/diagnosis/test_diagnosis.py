@@ -196,3 +196,17 @@ def test_standard_input_and_a_missing_file(tmp_path):
 def test_versions_that_dont_go_together():
     findings = version_findings({"python": "3.10.4", "theano": "1.0.5", "numpy": "1.26.0", "pygpu": "0.7.6"})
     assert [text.split()[0] for level, text in findings if level != "ok"] == ["numpy"]
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "level", "words"),
+    [
+        ("theano-pymc", "1.1.2", "ok", "works with Theano-PyMC 1.1.2"),
+        ("aesara", "2.9.4", "ok", "works with Aesara 2.9.4"),
+        ("pytensor", "2.20.0", "problem", "doesn't work with PyTensor 2.20.0. Install 'pytensor>="),
+        ("numpy", "2.0.0", "warning", "Theano is not installed"),
+    ],
+)
+def test_the_framework_that_is_there_is_named(name, version, level, words):
+    _, finding = version_findings({"python": "3.12.1", name: version})
+    assert finding.level == level and words in finding.text

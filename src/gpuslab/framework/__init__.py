@@ -22,6 +22,9 @@ _SUPPORTED = {
     "aesara": {"Aesara": "==2.9.*"},
 }
 NAMES = tuple(_SUPPORTED)
+PROJECTS = {
+    each.lower(): (each, versions) for row in _SUPPORTED.values() for each, versions in row.items()
+}  # as in pip
 _chosen: list[str] = []
 
 
@@ -56,7 +59,7 @@ def project_of(name: str) -> str:
         with contextlib.suppress(InvalidVersion):
             if SpecifierSet(versions).contains(version, prereleases=True):
                 return project
-    choices = ", ".join(f"'{each.lower()}{versions}'" for row in _SUPPORTED.values() for each, versions in row.items())
+    choices = ", ".join(f"'{each}{versions}'" for each, (_, versions) in PROJECTS.items())
     raise VersionError(
         f"gpuslab doesn't work with {name} {version}. Install one of {choices}. "
         "gpuslab.open and gpuslab.batches work with any version."

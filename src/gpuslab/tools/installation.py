@@ -20,6 +20,7 @@ from gpuslab.device.cards import NvidiaCard, visible_cards
 from gpuslab.device.lookup import card_for, theano_device
 from gpuslab.diagnosis.diagnose import diagnose
 from gpuslab.diagnosis.toolkits import Version, card_mismatch, dotted, driver_mismatch
+from gpuslab.framework import PROJECTS
 
 _BESIDE_THEANO = {"python": "<3.11", "theano": ">=1.0.5", "numpy": "<1.24", "setuptools": "<81", "pygpu": ">=0.7,<0.8"}
 _SECONDS_FOR_THE_TRIAL = 600
@@ -43,7 +44,7 @@ class Checkup(NamedTuple):
 
 def check_installation() -> Checkup:
     versions = {"python": platform.python_version()}
-    for name in _BESIDE_THEANO:
+    for name in dict.fromkeys([*_BESIDE_THEANO, *PROJECTS]):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     findings = [*version_findings(versions), *cuda_findings()]
@@ -54,11 +55,20 @@ def check_installation() -> Checkup:
 
 def version_findings(versions: Mapping[str, str]) -> Iterator[Finding]:
     yield Finding("ok", ", ".join(f"{name} {version}" for name, version in versions.items()))
+    heirs = [name for name in PROJECTS if name in versions and name != "theano"]
+    for name in heirs:
+        project, supported = PROJECTS[name]
+        if SpecifierSet(supported).contains(versions[name], prereleases=True):
+            yield Finding("ok", f"gpuslab works with {project} {versions[name]}. Only Theano itself gets a trial run.")
+        else:
+            level = "warning" if "theano" in versions else "problem"
+            yield Finding(level, f"gpuslab doesn't work with {project} {versions[name]}. Install '{name}{supported}'.")
     if "theano" not in versions:
-        yield Finding("warning", "Theano is not installed. gpuslab.open and gpuslab.batches work without it.")
+        if not heirs:
+            yield Finding("warning", "Theano is not installed. gpuslab.open and gpuslab.batches work without it.")
         return
     for name, version in versions.items():
-        if not SpecifierSet(_BESIDE_THEANO[name]).contains(version, prereleases=True):
+        if name in _BESIDE_THEANO and not SpecifierSet(_BESIDE_THEANO[name]).contains(version, prereleases=True):
             yield Finding(
                 "problem", f"{name} {version} doesn't go with Theano 1.0.5. Install {name}{_BESIDE_THEANO[name]}."
             )
