@@ -48,6 +48,7 @@ dependencies:
       - hypothesis
       - import-linter
       - jupyterlab
+      - keras==2.2.4
       - lasagne
       - mypy
       - netcdf4

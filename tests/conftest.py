@@ -38,6 +38,7 @@ NEEDED_BY = {
         "graph/test_estimate.py",
         "graph/test_released.py",
     ],
+    "keras": ["graph/test_keras.py"],
     "lasagne": ["examples", "sources/formats/test_formats.py", "sources/formats/test_netcdf.py", "*/test_remote*"],
 }
 collect_ignore_glob = [each for name, files in NEEDED_BY.items() if not is_installed(name) for each in files]

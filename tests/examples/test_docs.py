@@ -34,6 +34,7 @@ def blocks(page, language):
 def program(tmp_path, monkeypatch):
     """What the snippets take for granted."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
     images, labels = sample((2000, 784)) / 120, sample((2000,), "int32") % 10
     Path("parts").mkdir()
     files = {"train_f": images, "train_t": labels, "parts/1": images, "parts/2": images}
