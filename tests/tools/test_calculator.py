@@ -3,6 +3,7 @@ import json
 import math
 import re
 
+import h5py
 import humanfriendly
 import numpy as np
 import pytest
@@ -81,7 +82,7 @@ def test_the_options_of_open_are_flags(tmp_path):
         ("plan --size 1GB --memory 1GB", "Give --size with --row, such as --size '28GB' --row"),
         ("plan --size 1kB --row 999 --memory 1GB", "--size '1kB' is less than one row"),
         ("plan --shape 9x9 --device abacus", "pass its size: --memory '4GB'"),
-        ("plan split=a/x.npz --memory 1GB", "split=a/x.npz holds 2 arrays. Choose one with --key:"),
+        ("bench split=a/x.npz", "split=a/x.npz holds 2 arrays. Choose one with --key:"),
         ("info split=b/x.npz", "split=b/x.npz does not exist"),
         ("bench split=a/x.npz:/x --unpack --axis 5", "--axis 5 is not an axis"),
         ("convert split=a/x.npz:/x split=a/x.npy", "all of it with --force."),
@@ -117,6 +118,34 @@ def test_files_are_not_read_and_the_code_runs(tmp_path):
     plan = gpuslab.plan(path, tmp_path / "it's labels.npy", dtype="float32", memory="100kB", batch_size=10)
     assert (spent.bytes_read, plan.dataset_bytes, plan.narrower_bytes, plan.fits) == (0, 208_000, 104_000, False)
     assert run_python(f"{plan.code}\nprint(x.dtype, y.dtype, len(feed))") == "float32 int64 100\n"
+
+
+@pytest.mark.parametrize("group", ["", "train/"])
+def test_a_files_arrays_with_equal_rows_are_planned_together(tmp_path, group):
+    with h5py.File(path := tmp_path / "train.h5", "w") as file:
+        arrays = {"answers": np.arange(40), "images": sample((40, 50)), "mean": sample((50,)), "scale": 2.0}
+        for key, array in {**arrays, "names": [b"a.jpg"] * 40}.items():
+            file[group + key] = array
+    plan = gpuslab.plan(path, memory="1GB", batch_size=10)
+    apart = gpuslab.plan(f"{path}:/{group}images", f"{path}:/{group}answers", memory="1GB", batch_size=10)
+    assert (plan.arrays, plan.slab_bytes) == (apart.arrays, apart.slab_bytes)
+    assert plan.left_out == tuple(group + key for key in ["mean", "names", "scale"])
+    if group:
+        assert run_python(f"{plan.code}\nprint(x.ndim, y.ndim, len(feed))") == "2 1 4\n"
+    else:
+        assert "Left out  mean, names, scale" in command_line("plan", path, "--memory", "1GB").stdout
+
+
+def test_the_users_units_and_the_models_share():
+    def shown(size="28GB", memory="4GB", **options):
+        return repr(gpuslab.plan(size=size, row=1000, memory=memory, **options))
+
+    assert shown().startswith("28 GB ") and "the card, 4 GB" in shown() and "GiB" not in shown()
+    assert shown(memory="4GiB").startswith("28 GB ") and "the card, 4 GiB" in shown(memory="4GiB")
+    assert shown("28Gi").startswith("28 GiB ")
+    assert "1 GB by default: a quarter" in shown()
+    assert "by default: half" in shown(memory="900MB") and "512 MiB by default: the least" in shown(memory="1.5GiB")
+    assert "2 GB, as you reserved: 50% of the free" in shown(reserve="50%")
 
 
 def test_the_command():

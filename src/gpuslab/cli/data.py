@@ -91,6 +91,7 @@ def plan(paths: tuple[str, ...], as_json: bool, **options: Any) -> int:
     \b
     Examples:
       gpuslab plan --size 28GB --row 250x250x3 --memory 4GB
+      gpuslab plan train.h5 --memory 4GB
       gpuslab plan train_f.npy data.h5:/labels --batch-size 128
       gpuslab plan --shape 34126x187500 --dtype float32 --memory 4GB --reserve 1GB
     """

@@ -53,8 +53,8 @@ def parse_shape(shape: Any, name: str = "shape") -> tuple[int, ...]:
     return tuple(map(int, lengths))
 
 
-def format_size(nbytes: int) -> str:
-    return humanfriendly.format_size(nbytes, binary=True)
+def format_size(nbytes: int, binary: bool = True) -> str:
+    return humanfriendly.format_size(nbytes, binary=binary)
 
 
 def c_strides(shape: Sequence[int], item_bytes: int = 1) -> tuple[int, ...]:

@@ -130,7 +130,7 @@ def _sequences(sequences: Sequences) -> str:
 
 
 def _plan(plan: Plan) -> str:
-    parts = {f"{name} {format_size(nbytes)}": nbytes for name, nbytes in text.card_parts(plan).items()}
+    parts = {f"{name} {text.card_size(plan, nbytes)}": nbytes for name, nbytes in text.card_parts(plan).items()}
     memory = html.bar(parts, [html.BLUE, html.ORANGE, html.RED, f"{html.GREY}66"])
     n_rows = max(array.shape[0] for array in plan.arrays)
     caption = f"the data, in {text.counted(plan.n_slabs, 'chunk')}"

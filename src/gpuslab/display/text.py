@@ -7,7 +7,7 @@ import re
 import textwrap
 from typing import TYPE_CHECKING, Any, Callable, Iterable
 
-from gpuslab.common.sizes import format_size
+from gpuslab.common.sizes import format_size, percentage
 
 if TYPE_CHECKING:
     from gpuslab.array.contents import Contents
@@ -39,10 +39,19 @@ def counted(count: int, one: str, many: str = "") -> str:
     return f"{count:,} {one if count == 1 else many or one + 's'}"
 
 
+def card_size(plan: Plan, nbytes: int) -> str:
+    """The size in the units in which the user gave the card's memory."""
+    return format_size(nbytes, plan._is_card_in_binary)
+
+
+def _data_size(plan: Plan, nbytes: int) -> str:
+    return format_size(nbytes, plan._is_data_in_binary)
+
+
 def plan_verdict(plan: Plan) -> str:
-    data = format_size(plan.dataset_bytes)
+    data = _data_size(plan, plan.dataset_bytes)
     if plan.max_batch_size == 0:
-        room = format_size(plan.budget_bytes)
+        room = card_size(plan, plan.budget_bytes)
         advice = "Store smaller rows, or reserve less."
         if plan.total_bytes < 500:
             advice = f"A number counts bytes. Did you mean memory='{plan.total_bytes}GB'?"
@@ -62,7 +71,7 @@ def plan_verdict(plan: Plan) -> str:
 
 def _chunk_facts(plan: Plan) -> list[tuple[str, str]]:
     n_rows, size = max(array.shape[0] for array in plan.arrays), plan.batch_size
-    slab = f"{format_size(plan.slab_bytes)}: the part of the card that gpuslab keeps for the data"
+    slab = f"{card_size(plan, plan.slab_bytes)}: the part of the card that gpuslab keeps for the data"
     if not (plan.batch_fits and plan.n_slabs):
         return []
     if plan.fits:
@@ -74,24 +83,43 @@ def _chunk_facts(plan: Plan) -> list[tuple[str, str]]:
     batches = f" ({counted(plan.batches_per_slab, 'batch', 'batches')} of {min(size or 0, n_rows):,})" if size else ""
     nbytes = sum(min(array.shape[0], plan.rows_per_slab) * array.row_bytes for array in plan.arrays)
     nbytes = min(nbytes, plan.slab_bytes)  # windows may be held as their source
-    rest = f", and {format_size(plan.slab_bytes - nbytes)} of further rows" if plan.slab_bytes > nbytes else ""
-    chunk = f"{counted(plan.rows_per_slab, 'row')}{batches}, {format_size(nbytes)}"
+    rest = f", and {card_size(plan, plan.slab_bytes - nbytes)} of further rows" if plan.slab_bytes > nbytes else ""
+    chunk = f"{counted(plan.rows_per_slab, 'row')}{batches}, {card_size(plan, nbytes)}"
     return [("Chunk", chunk), ("Slab", f"{slab}.\nIt holds one chunk{rest}.")]
 
 
 def _narrower_fact(plan: Plan) -> str:
     dtypes = dict.fromkeys(array.narrower.dtype for array in plan.arrays if array.narrower != array)
-    saved = format_size(plan.dataset_bytes - plan.narrower_bytes)
+    saved = _data_size(plan, plan.dataset_bytes - plan.narrower_bytes)
     chunks = f", and take {counted(plan.narrower_n_slabs, 'chunk')}" if 0 < plan.narrower_n_slabs < plan.n_slabs else ""
     return f"{' and '.join(dtypes)} would save {saved}{chunks}, if the values fit {'them' if len(dtypes) > 1 else 'it'}"
 
 
+def _left_out_fact(plan: Plan) -> str:
+    keys = ", ".join(plan.left_out[:8]) + (", ..." if plan.left_out[8:] else "")
+    return f"{keys}: text, or another number of rows"
+
+
+def _model_fact(plan: Plan) -> str:
+    share, free = card_size(plan, plan.model_bytes), plan.total_bytes - plan.other_bytes
+    if plan._reserve is not None:
+        return f"{share}, as you reserved" + (
+            f": {plan._reserve} of the free memory" if percentage(plan._reserve) else ""
+        )
+    rule = {free // 2: "half of the free memory", free // 4: "a quarter of the free memory"}
+    reason = rule.get(plan.model_bytes, "the least that is left to a model")
+    advice = "No model was measured. Give reserve what gpuslab.estimate finds for yours."
+    return f"{share} by default: {reason}.\n{advice}"
+
+
 def plan_facts(plan: Plan) -> list[tuple[str, str]]:
-    data = (f"{a.name}: {lengths(a.shape)} {a.dtype}, {format_size(a.nbytes)}" for a in plan.arrays)
+    data = (f"{a.name}: {lengths(a.shape)} {a.dtype}, {_data_size(plan, a.nbytes)}" for a in plan.arrays)
     return [
         ("Data", "\n".join(data)),
+        *([("Left out", _left_out_fact(plan))] if plan.left_out else []),
         *_chunk_facts(plan),
-        ("Device", f"{plan.device}, {format_size(plan.total_bytes)}"),
+        ("Device", f"{plan.device}, {card_size(plan, plan.total_bytes)}"),
+        ("Model", _model_fact(plan)),
         ("Host", f"up to {format_size(plan.host_bytes)} of RAM for reading ahead"),
         *([("Narrower", _narrower_fact(plan))] if plan.narrower_bytes < plan.dataset_bytes else []),
         ("Flags", f"THEANO_FLAGS={plan.theano_flags}"),
@@ -104,7 +132,7 @@ def plan_text(plan: Plan) -> str:
     for mark, nbytes in zip("#=x.", parts.values()):
         drawn += nbytes
         bar = bar.ljust(round(_BAR_WIDTH * drawn / plan.total_bytes), mark)
-    legend = "   ".join(f"{mark} {name} {format_size(n)}" for mark, (name, n) in zip("#=x.", parts.items()))
+    legend = "   ".join(f"{mark} {name} {card_size(plan, n)}" for mark, (name, n) in zip("#=x.", parts.items()))
     facts = dict(plan_facts(plan))
     facts["Device"] += f"\n[{bar}]\n{legend}"
     return f"{plan_verdict(plan)}\n\n{labelled(facts.items())}"

@@ -14,12 +14,12 @@ from gpuslab.common import settings
 from gpuslab.common.arguments import require_known, whole_number
 from gpuslab.common.shown import TextReprMixin
 from gpuslab.common.sizes import MiB, Size, format_size, parse_shape, parse_size, percentage
-from gpuslab.errors import ArgumentError
+from gpuslab.errors import ArgumentError, ArrayKeyError
 from gpuslab.pickles import stable_name
 from gpuslab.planning.plan import Array, Card, Sizes, n_allocations, plan_sizes
 from gpuslab.sources.names import is_path, without_secrets
 from gpuslab.sources.options import OPEN_ARGUMENTS, Options, for_several_arrays
-from gpuslab.sources.view import numeric_dtype
+from gpuslab.sources.view import View, numeric_dtype
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -40,6 +40,7 @@ class Plan(Sizes, TextReprMixin):
     narrower_bytes, narrower_n_slabs: As `dataset_bytes` and `n_slabs`, with each array in the next narrower dtype.
         No value is read, so it isn't known that they fit that.
     theano_flags, code: The setting and the lines of Python that carry the plan out.
+    left_out: The keys of a file's other arrays: text, single numbers, and those with another number of rows.
     """
 
     device: str
@@ -49,7 +50,11 @@ class Plan(Sizes, TextReprMixin):
     narrower_n_slabs: int
     theano_flags: str
     code: str
+    left_out: tuple[str, ...] = ()
     _n_allocations: int = 1  # of the array that needs most
+    _reserve: Size | None = None  # as it was given
+    _is_data_in_binary: bool = True  # its sizes are shown in GiB and not in GB
+    _is_card_in_binary: bool = True
 
 
 def plan(
@@ -68,7 +73,8 @@ def plan(
     """Work out from metadata whether data fits a card, and in what chunks. Needs neither Theano nor a GPU.
 
     Args:
-        sources: Anything that `open` takes.
+        sources: Anything that `open` takes. A file of several arrays stands for those that have equal rows; if there
+            are several such sets, for the largest.
         size, row: Of data that doesn't exist yet: its bytes ("28GB"), and the shape of one row ("250x250x3").
         shape: Or else its shape, as a tuple or as text ("34126x187500"). With sources, as for `open`.
         dtype: That of such data (float32 by default), or else what the largest source is loaded as.
@@ -92,12 +98,11 @@ def plan(
     if (size is not None) == (bool(sources) or shape is not None):
         raise ArgumentError("Give one of these to plan for: files; size= with row=; or shape=.")
     if sources:
-        arrays, n_values, calls = _opened(
-            sources, dtype, {**options, "shape": shape, "unpack": for_several_arrays(unpack)}
-        )
+        options = {**options, "shape": shape, "unpack": for_several_arrays(unpack)}
+        arrays, n_values, calls, left_out = _opened(sources, dtype, options)
     else:
         Options(**options).refuse("key field axis split strict stored_dtype offset", "No file is given")
-        arrays, n_values, calls = [_imagined(size, row, shape, dtype)], [], [None]
+        arrays, n_values, calls, left_out = [_imagined(size, row, shape, dtype)], [], [None], []
     batch_size = None if batch_size is None else whole_number(batch_size, "batch_size", 1)
     card = _card(memory, device)
     reserved = (
@@ -118,8 +123,18 @@ def plan(
         narrower_n_slabs=narrower.n_slabs,
         theano_flags=f"gpuarray.preallocate={pool}",
         code=_code(arrays, calls, sizes, bool(options.get("storage_options"))),
+        left_out=tuple(left_out),
         _n_allocations=n_allocations(arrays, n_values, card),
+        _reserve=reserve,
+        _is_data_in_binary=_is_binary(size, memory, reserve),
+        _is_card_in_binary=_is_binary(memory, reserve, size),
     )
+
+
+def _is_binary(*sizes: Size | None) -> bool:
+    """Whether the first of these sizes that has a unit counts in powers of 1024. True if none has one."""
+    units = (re.search(r"[kmgtp](i?)", each.lower()) for each in sizes if isinstance(each, str))
+    return next((bool(unit[1]) for unit in units if unit), True)
 
 
 def _require_unit(name: str, size: Size | None) -> None:
@@ -144,29 +159,67 @@ def _imagined(size: Size | None, row: Shape | None, shape: Shape | None, dtype: 
 
 def _opened(
     sources: tuple[Any, ...], dtype: DTypeLike | None, options: dict[str, Any]
-) -> tuple[list[Array], list[int], list[str | None]]:
-    """For each source: its array, the number of values under it if it is windows, and the arguments that load it."""
-    from gpuslab.array.opening import open_view
+) -> tuple[list[Array], list[int], list[str | None], list[str]]:
+    """The arrays, the number of values under each that is windows, the arguments that load each, and keys left out."""
     from gpuslab.device.windows import shapes_to_keep
     from gpuslab.sources.wrappers.unpacking import is_unpacked
 
     if options["shape"] is not None and options.get("stored_dtype") is None:
         raise ArgumentError("Give either files or a shape to plan for. A file of bare values needs stored_dtype= too.")
-    views, calls = [open_view(source, **options) for source in sources], []
+    views: list[View] = []
+    places, calls, left_out = [], [], []
+    for each in sources:
+        source, found, others = _arrays_of(each, options)
+        views += found.values()
+        places += [(source, key) for key in found]
+        left_out += others
     largest = max(range(len(views)), key=lambda k: views[k].nbytes)
     views[largest] = views[largest] if dtype is None else views[largest].astype(dtype)
-    for k, (source, view) in enumerate(zip(sources, views)):
+    for k, ((source, key), view) in enumerate(zip(places, views)):
         given = {**options, "unpack": options["unpack"] and (is_unpacked(view.source) or None), "storage_options": None}
+        given["key"] = key
         given["dtype"] = view.dtype.name if k == largest and dtype is not None else None
         calls.append(_arguments(source, given))
     arrays = [Array(view.source.name, view.shape, view.narrowest().dtype.name) for view in views]
-    return arrays, [sum(map(math.prod, shapes_to_keep(view))) for view in views], calls
+    return arrays, [sum(map(math.prod, shapes_to_keep(view))) for view in views], calls, left_out
+
+
+def _arrays_of(source: Any, options: dict[str, Any]) -> tuple[Any, dict[str | None, View], list[str]]:
+    """The source less any group's name, its arrays to plan by key with the largest first, and its other keys."""
+    from gpuslab.array.contents import arrays_in
+    from gpuslab.array.opening import open_view
+    from gpuslab.sources.opening.detect import files_and_keys
+    from gpuslab.sources.opening.members import is_text, read_scalar
+
+    try:
+        return source, {options.get("key"): open_view(source, **options)}, []
+    except ArrayKeyError as error:
+        if not (error.choices and _paths(source)):
+            raise
+    found, (files, group) = arrays_in(source, options), files_and_keys(_paths(source), options.get("key"))
+    by_rows: dict[int, dict[str | None, View]] = {}
+    for key, view in found.items():
+        member = Options(key, storage_options=options.get("storage_options"))
+        if isinstance(view, View) and view.dtype.kind in "biufc":
+            by_rows.setdefault(view.shape[0], {})[key] = view
+        elif not (isinstance(view, View) or is_text(files, member) or read_scalar(files, member)):
+            raise view  # it may be the largest
+    if not by_rows:
+        raise ArgumentError(f"{without_secrets(files[0])} has no array of numbers to plan for.")
+    chosen = max(by_rows.values(), key=lambda views: sum(view.nbytes for view in views.values()))
+    chosen = dict(sorted(chosen.items(), key=lambda item: -item[1].nbytes))
+    return source if group == {None} else files, chosen, [str(key) for key in found if key not in chosen]
+
+
+def _paths(source: Any) -> list[Any]:
+    """The source's paths, or none if it isn't in files."""
+    paths = list(source) if isinstance(source, (list, tuple)) else [source]
+    return paths if all(map(is_path, paths)) else []
 
 
 def _arguments(source: Any, options: dict[str, Any]) -> str | None:
     """The text of `load`'s arguments for a source, or None if it isn't in files."""
-    paths = source if isinstance(source, (list, tuple)) and source else [source]
-    if not all(map(is_path, paths)):
+    if not (paths := _paths(source)):
         return None
     names = [without_secrets(os.fsdecode(path)) for path in paths]
     options = {**options, "stored_dtype": options.get("stored_dtype") and np.dtype(options["stored_dtype"]).str}
