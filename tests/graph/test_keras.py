@@ -48,7 +48,7 @@ def lazy(tmp_path):
 
 
 @pytest.mark.parametrize("shuffle", [True, False, "batch"])
-def test_fit_and_predict(trained, lazy, shuffle, monkeypatch):
+def test_fit_and_predict(trained, lazy, shuffle):
     options = {"batch_size": 16, "epochs": 2, "shuffle": shuffle, "validation_split": 0.2, "verbose": 0}
     expected = trained(lambda model: model.fit(X, Y, **options))
     before = gpuslab.stats().bytes_read
@@ -57,6 +57,13 @@ def test_fit_and_predict(trained, lazy, shuffle, monkeypatch):
     assert trained(lambda model: model.fit(*lazy, **options)) == expected
     assert np.array_equal(trained.model.predict(lazy[0]), trained.model.predict(X))
     assert trained.model.evaluate(*lazy, verbose=0) == trained.model.evaluate(X, Y, verbose=0)
+
+
+def test_a_prepared_array(trained, lazy):
+    def fit(x):
+        return trained(lambda model: model.fit(x.astype("float64") / 2 - X[0], Y, validation_split=0.2, verbose=0))
+
+    assert fit(lazy[0]) == fit(X)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
