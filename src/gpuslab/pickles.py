@@ -59,6 +59,7 @@ _HOMES = [
     ("sampling.epoch_sampler", "arrays.itinerary", "Position Sampler"),
     ("sampling.order", "schedule.order", "Blocking Order"),
     ("sources.absent", None, "withheld"),
+    ("sources.derived.bus", None, "Tagged Widening"),
     ("sources.derived.joined", None, "Joined"),
     ("sources.derived.prepared", None, "Computed Concatenated Rearranged Subset"),
     ("sources.derived.steps", None, "Step"),

@@ -22,7 +22,13 @@ def prepared(a):
     return np.concatenate([a, a[:40, :, ::-1]]).transpose(0, 3, 1, 2).astype("float32") / 255 - MEAN
 
 
-EXPECTED = prepared(DATA)
+def mirrored(a):
+    """The parts have different means, since that is mirrored too."""
+    x = a.transpose(0, 3, 1, 2) / np.float32(255) - MEAN
+    return np.concatenate([x, x[:40, ..., ::-1]])
+
+
+PREPARATIONS = pytest.mark.parametrize("prepare", [prepared, mirrored])
 
 
 @pytest.fixture
@@ -36,36 +42,40 @@ def assert_bytes_crossed(spent, n_values):
 
 
 @pytest.mark.parametrize("memory", [10_000, 1_000_000])
-def test_load(array, memory):
+@PREPARATIONS
+def test_load(array, prepare, memory):
+    wanted = prepare(DATA)
     gpuslab.configure(memory=memory)
-    x, i, rows = gpuslab.load(prepared(array)), T.lscalar(), T.lvector()
+    x, i, rows = gpuslab.load(prepare(array)), T.lscalar(), T.lvector()
     sliced, spent = theano.function([i], x[i : i + 8]), Spent()
     for start in range(0, 240, 8):
-        assert_same(sliced(start), EXPECTED[start : start + 8])
-    assert_bytes_crossed(spent, EXPECTED.size)
-    assert_same(pickle.loads(pickle.dumps(sliced))(3), EXPECTED[3:11])
+        assert_same(sliced(start), wanted[start : start + 8])
+    assert_bytes_crossed(spent, wanted.size)
+    assert_same(pickle.loads(pickle.dumps(sliced))(3), wanted[3:11])
 
-    x.set_value(prepared(array) * 2)
+    x.set_value(prepare(array) * 2)
     picked, spent = theano.function([rows], x[:, ::-1][rows]), Spent()
     for some in np.random.RandomState(0).permutation(240).reshape(-1, 8):
-        assert_same(picked(some), EXPECTED[some, ::-1] * 2)
-    assert_bytes_crossed(spent, EXPECTED.size)
+        assert_same(picked(some), wanted[some, ::-1] * 2)
+    assert_bytes_crossed(spent, wanted.size)
 
-    x.set_value(prepared(array))
+    x.set_value(prepare(array))
     spent = Spent()
-    np.testing.assert_allclose(x.sum(0).eval(), EXPECTED.sum(0), rtol=1e-4)
-    assert_bytes_crossed(spent, EXPECTED.size)
-    assert_same(x.get_value(), EXPECTED)
+    np.testing.assert_allclose(x.sum(0).eval(), wanted.sum(0), rtol=1e-4)
+    assert_bytes_crossed(spent, wanted.size)
+    assert_same(x.get_value(), wanted)
 
 
 @pytest.mark.parametrize("memory", [10_000, 1_000_000])
-def test_feed(array, memory):
+@PREPARATIONS
+def test_feed(array, prepare, memory):
+    wanted = prepare(DATA)
     gpuslab.configure(memory=memory)
-    feed, spent = gpuslab.Feed(prepared(array), batch_size=16), Spent()
+    feed, spent = gpuslab.Feed(prepare(array), batch_size=16), Spent()
     read = reader(feed)
     for i in feed:
-        assert_same(read(i)[0], EXPECTED[feed.rows(i)])
-    assert_bytes_crossed(spent, EXPECTED.size)
+        assert_same(read(i)[0], wanted[feed.rows(i)])
+    assert_bytes_crossed(spent, wanted.size)
 
 
 def test_a_feed_serves_what_batches_does(array):
@@ -74,21 +84,25 @@ def test_a_feed_serves_what_batches_does(array):
     assert_serves(gpuslab.Feed(*arrays, **options), gpuslab.batches(*arrays, **options))
 
 
-def test_crops_are_of_the_finished_values(array):
-    arrays = prepared(array), np.arange(240)
+@PREPARATIONS
+def test_crops_are_of_the_finished_values(array, prepare):
+    wanted = prepare(DATA)
+    arrays = prepare(array), np.arange(240)
     options = {"batch_size": 16, "augment": gpuslab.RandomCrop(3, flip=True, pad=1, channels="first")}
     feed, spent = gpuslab.Feed(*arrays, **options), Spent()
     read = reader(feed)
     for i, (expected, _) in zip(feed, gpuslab.batches(*arrays, **options)):
         assert_same(read(i)[0], expected)
-    assert_bytes_crossed(spent, EXPECTED.size)
+    assert_bytes_crossed(spent, wanted.size)
 
 
-def test_a_feed_is_estimated(array):
+@PREPARATIONS
+def test_a_feed_is_estimated(array, prepare):
+    wanted = prepare(DATA)
     if theano.__name__ != "theano" or not theano.__version__.startswith("1.0"):
         pytest.skip("estimates need Theano")
-    feed = gpuslab.Feed(prepared(array), batch_size=16)
-    assert feed.check(reader(feed), 0, memory="1GB").peak_bytes >= EXPECTED[:16].nbytes
+    feed = gpuslab.Feed(prepare(array), batch_size=16)
+    assert feed.check(reader(feed), 0, memory="1GB").peak_bytes >= wanted[:16].nbytes
 
 
 def test_windows(array):
@@ -101,7 +115,7 @@ def test_windows(array):
 
 def test_patches_of_values_with_a_mean_for_each_pixel(array):
     feed = gpuslab.Feed(gpuslab.windows(prepared(array), (2, 3), axis=(0, 3)), batch_size=478, shuffle=False)
-    expected = np.stack([EXPECTED[k : k + 2, ..., j : j + 3] for k in range(239) for j in range(2)])
+    expected = np.stack([prepared(DATA)[k : k + 2, ..., j : j + 3] for k in range(239) for j in range(2)])
     read = reader(feed)
     assert_same([read(i)[0] for i in feed], [expected])
 
@@ -124,3 +138,14 @@ def test_a_result_is_a_parameter_like_any_other(array):
         assert v.get_value().sum() == 60
     assert_same(before, DATA.reshape(200, -1).astype("float32"))
     assert p.get_value().sum() == DATA.sum() + 120
+
+
+def test_a_join_of_different_parts_after_more_operations(array):
+    x, i = gpuslab.load(np.zeros((1, 1))), T.lscalar()
+    rest = theano.function([i], x[i:])
+    for seed in range(examples(20)):
+        pair = chained(seed, mirrored(array), mirrored(DATA), 3)
+        lazy, expected = (each.reshape(len(each), -1).astype("float64") for each in pair)
+        x.set_value(lazy)
+        assert_same(rest(1), expected[1:])
+        assert_same(rest(len(expected)), expected[:0])

@@ -14,6 +14,7 @@ from gpuslab.columns.nested import NestedColumn, by_bands
 from gpuslab.columns.read_jobs import fill_at
 from gpuslab.common.cached import cached_property
 from gpuslab.common.rows import Rows, as_slice, as_vector, pick, simplified
+from gpuslab.sources.derived.bus import Tagged
 from gpuslab.sources.derived.prepared import Computed, OfOneView, Rearranged, Subset, sliced_steps
 from gpuslab.sources.derived.steps import applied
 from gpuslab.sources.view import View
@@ -23,16 +24,19 @@ class PreparedColumn(NestedColumn):
     """Rows of which each is made of one row of the column `inner`. They lie together as those do."""
 
     @cached_property
-    def _parts(self) -> tuple[View, Callable[[np.ndarray], np.ndarray]]:
-        """The view of `inner`, and what turns its values into the source's, sliced as this view is."""
+    def _parts(self) -> tuple[View, Callable[[np.ndarray, Rows], np.ndarray]]:
+        """The view of `inner`, and what makes the source's values, sliced as this view is, of it and its rows."""
         view, source = self.view, cast(OfOneView, self.view.source)
         within_rows = (slice(None), *map(as_slice, view.axes[1:]))
         if isinstance(source, Computed):
             inner, steps = sliced_steps(view)
-            return inner, partial(applied, steps)
-        if isinstance(source, Rearranged):
-            return source.views[0].sliced([as_slice(view.axes[0])]), lambda values: source.apply(values)[within_rows]
-        return source.views[0].sliced(within_rows), np.asarray
+            return inner, lambda values, rows: applied(steps, values)
+        if isinstance(source, Subset):
+            return source.views[0].sliced(within_rows), lambda values, rows: values
+        inner = source.views[0].sliced([as_slice(view.axes[0])])
+        if isinstance(source, Tagged):
+            return inner, lambda values, rows: source.apply(values, as_vector(rows))[within_rows]
+        return inner, lambda values, rows: cast(Rearranged, source).apply(values)[within_rows]
 
     @cached_property
     def inner(self) -> DenseColumn:
@@ -62,7 +66,8 @@ class PreparedColumn(NestedColumn):
 
     def finish(self, values: np.ndarray, rows: Rows, out: np.ndarray) -> None:
         """Fill `out` with these rows, of which `values` are those of `inner`."""
-        out[...] = converted(self.view, self._parts[1](values), pick(self.view.axes[0], rows)).reshape(out.shape)
+        stored_rows = pick(self.view.axes[0], rows)
+        out[...] = converted(self.view, self._parts[1](values, stored_rows), stored_rows).reshape(out.shape)
 
     def shuffle_buffer(self, rows: np.ndarray, memory: np.ndarray, keep_chunks: bool) -> ShuffleBuffer:
         if self.layout.compact:

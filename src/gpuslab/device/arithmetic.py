@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from typing import Any, Callable
 
 import numpy as np
 
 from gpuslab.device.backends.cpu import DeviceArray
+from gpuslab.sources.derived.bus import Widening
 from gpuslab.sources.derived.steps import C_EXPRESSIONS, CAST, Steps, applied
 
 Widen = Callable[[DeviceArray], DeviceArray]
@@ -19,9 +21,12 @@ def copier(dtype: np.dtype) -> Widen:
     return operator.methodcaller("astype", dtype, "C")
 
 
-def widener(steps: Steps) -> Widen:
-    """A function that gives a new array, with a batch's values after the steps. The first of them is a cast."""
-    return copier(steps[0].dtype) if len(steps) == 1 else _Arithmetic(steps)
+def widener(widening: Widening) -> Widen:
+    """A function that gives a batch's finished values, in a new array."""
+    if widening.is_cast:
+        return copier(widening.dtype)
+    branches = list(map(_Arithmetic, widening.branches))
+    return branches[0] if len(branches) == 1 else functools.partial(_by_tags, branches, widening.row_shape)
 
 
 class _Arithmetic:
@@ -45,15 +50,34 @@ class _Arithmetic:
             if step.name == CAST:
                 batch = batch.astype(step.dtype, "C")
             else:
-                _kernel(context, step.name, step.dtype, step.is_reflected)(batch, *operands, broadcast=True)
+                _update(C_EXPRESSIONS[step.name].format(*"ba" if step.is_reflected else "ab"), batch, *operands)
         return batch
 
 
+def _by_tags(branches: list[_Arithmetic], row_shape: tuple[int, ...], tagged: Any) -> DeviceArray:
+    """Each row's values by the branch that its tag names."""
+    n_rows, size = tagged.shape[0], math.prod(row_shape)
+    flat = tagged.reshape((n_rows, tagged.shape[-1]))
+    values = flat[:, :size].copy("C").reshape((n_rows, *row_shape))
+    tags = flat[:, size].copy("C").reshape((n_rows, *[1] * len(row_shape)))
+    result: Any = branches[0](values)
+    for number, branch in enumerate(branches[1:] if n_rows else (), 1):
+        if isinstance(result, np.ndarray):
+            chosen = tags.ravel() == number
+            result[chosen] = branch(values[chosen])
+        else:
+            _update(f"c == {number} ? b : a", result, branch(values), tags)
+    return result
+
+
+def _update(expression: str, *arrays: Any) -> None:
+    """Give the first array, `a`, the values of a C expression of it and of the others, `b` and `c`."""
+    _kernel(arrays[0].context, expression, *(array.dtype for array in arrays))(*arrays, broadcast=True)
+
+
 @functools.lru_cache(maxsize=None)
-def _kernel(context: object, name: str, dtype: np.dtype, is_reflected: bool) -> Any:
-    """A kernel that works in place on its first argument."""
+def _kernel(context: object, expression: str, *dtypes: np.dtype) -> Any:
     from pygpu.elemwise import GpuElemwise, arg
 
-    expression = C_EXPRESSIONS[name].format(*"ba" if is_reflected else "ab")
-    operands = [arg("b", dtype, read=True)] if "b" in expression else []
-    return GpuElemwise(context, f"a = {expression}", [arg("a", dtype, read=True, write=True), *operands])
+    arguments = [arg(name, dtype, read=True, write=name == "a") for name, dtype in zip("abc", dtypes)]
+    return GpuElemwise(context, f"a = {expression}", arguments)

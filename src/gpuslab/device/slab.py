@@ -28,7 +28,7 @@ from gpuslab.device.windows import Cutting, cutter_for
 from gpuslab.errors import ArgumentError, GpuslabError
 from gpuslab.planning.slab_size import INLINE_BYTES, PIECE_BYTES, SlabPlan, foreseen_piece_rows
 from gpuslab.sampling.detectors import LongerVector, PermutationDetector, ScanDetector, unknown
-from gpuslab.sources.derived.prepared import for_the_bus
+from gpuslab.sources.derived.bus import for_the_bus
 from gpuslab.sources.view import View
 
 
@@ -110,7 +110,7 @@ class Slab:
     def fetch(self, rows: Rows, longer_vector: LongerVector = unknown) -> DeviceArray:
         """These rows, for the caller to keep and to write to."""
         if len(rows) * self._view.row_bytes == 0:
-            return self._backend.empty((len(rows), *self._view.shape[1:]), self._requested.dtype)
+            return self._backend.empty((len(rows), *self._requested.shape[1:]), self._requested.dtype)
         if self._is_table:
             return self._fetch_of_a_table(as_vector(rows))
         with self._ledger.lock:
@@ -220,12 +220,12 @@ class Slab:
 
     def _show(self, view: View, is_table: bool) -> None:
         self._is_table = is_table
-        self._requested, (self._view, steps) = view, (view, ()) if self._is_of_windows else for_the_bus(view)
+        self._requested, (self._view, widening) = view, (view, None) if self._is_of_windows else for_the_bus(view)
         self._column = column = column_of(self._view)
         self._flags, self._may_change = write_flags(column), may_change(column)
         new_slab = partial(Slab, backend=self._backend, memory_limit=self._memory_limit, is_of_windows=True)
         self._cutter = cutter_for(self._view, new_slab)
-        self._widen = widener(steps) if steps else None
+        self._widen = widener(widening) if widening else None
         self._scans, self._permutations = ScanDetector(), PermutationDetector()
         self._generation, self._most_rows, self._published.run = -1, 0, None
         self._host = None if (array := array_of(column)) is None else self._backend.borrow(array)

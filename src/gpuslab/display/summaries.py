@@ -21,7 +21,7 @@ from gpuslab.device.windows import shapes_to_keep
 from gpuslab.display import html, text
 from gpuslab.planning.budget import default_budget
 from gpuslab.sampling.bucket_sampler import BucketSampler
-from gpuslab.sources.derived.prepared import for_the_bus
+from gpuslab.sources.derived.bus import for_the_bus
 from gpuslab.sources.protocol import details_of
 from gpuslab.sources.view import Derived, View
 from gpuslab.sources.wrappers.composite import Shards

@@ -166,7 +166,7 @@ RULES: dict[str, Rule] = {
     "Fetch": _fetch,
     "DistinctRows": _distinct_rows,
     "After": like(0),
-    "Widen": like(0),
+    "Widen": lambda shapes, node: [(shapes.of(node.inputs[0])[0], *node.op.row_shape)],
     "Piecewise": _piecewise,
     "RowNumbers": lambda shapes, node: [(_count(shapes, shapes.integer(node.inputs[0]), node),)],
 }

@@ -13,7 +13,7 @@ from gpuslab.common.sizes import c_strides
 from gpuslab.graph.estimate.rules import positions_taken
 from gpuslab.graph.row_steps import are_runs
 from gpuslab.graph.shapes import Lengths, Shapes, for_op
-from gpuslab.sources.derived.prepared import for_the_bus
+from gpuslab.sources.derived.bus import for_the_bus
 
 Scratch = Iterator["tuple[Lengths, str]"]  # shapes and dtypes
 

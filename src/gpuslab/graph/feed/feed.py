@@ -104,8 +104,9 @@ class Feed(Epochs[Any]):
             self.batch, self.slab = self._layout.expressions(self.index, self._first)
         if fw.computes_test_values():
             self.index.tag.test_value = 0
-            for each, *variables in zip(self._layout.inputs, self.batch, self.slab):
+            for k, (each, *variables) in enumerate(zip(self._layout.inputs, self.batch, self.slab)):
                 shape = each.variable.tag.gpuslab_stand_in(self._layout.largest_rows, ())
+                shape = (shape[0], *self._layout.finished_shape(k, tuple(shape[1:])))
                 for variable in variables:
                     variable.tag.test_value = np.zeros(shape, variable.dtype)
 

@@ -27,8 +27,7 @@ from gpuslab.graph.ops.widening import widened
 from gpuslab.planning.slab_size import batches_per_piece
 from gpuslab.sampling.crops import RandomCrop, cropped_shape
 from gpuslab.sampling.epoch_sampler import Position, Sampler
-from gpuslab.sources.derived.prepared import for_the_bus
-from gpuslab.sources.derived.steps import Steps
+from gpuslab.sources.derived.bus import Widening, for_the_bus
 from gpuslab.sources.view import View
 
 if TYPE_CHECKING:
@@ -53,6 +52,7 @@ class FeedLayout(abc.ABC):
         self.columns, self.datasets = [column.narrowest() for column in columns], datasets
         self.inputs: list[FeedInput] = []
         self._dtypes: list[np.dtype] = []  # in which the graph sees the inputs
+        self._widenings: dict[int, Widening] = {}  # that the graph does on an input
         self._sampler = sampler
         self.cropping: Cropping | None = None
 
@@ -87,6 +87,10 @@ class FeedLayout(abc.ABC):
         """The inputs whose slots the routes fill."""
         return [self.inputs[-1], *self.inputs[1:-1]] if self.cropping else self.inputs
 
+    def finished_shape(self, k: int, row_shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape in which the graph sees a row of input k, which arrives in `row_shape`."""
+        return self._widenings[k].row_shape if k in self._widenings else row_shape
+
     def _bytes_and_limits(self, n_rows: Sequence[int]) -> list[tuple[int, int]]:
         """The bytes of this many rows of each input, with their limit: first together, then input by input."""
         sizes = [n * each.need.row_bytes for n, each in zip(n_rows, self.inputs)]
@@ -107,9 +111,8 @@ class RowLayout(FeedLayout):
         super().__init__(columns, datasets, sampler)
         splits = [for_the_bus(cast(View, column.view)) for column in columns]
         self.columns = [column_of(narrow) for narrow, _ in splits]
-        self._steps: dict[int, Steps] = {}  # that the graph does on an input
         if transformed is None:
-            self._steps = {k: steps for k, (_, steps) in enumerate(splits)}
+            self._widenings = {k: widening for k, (_, widening) in enumerate(splits) if widening}
             pairs = zip(self.columns, datasets)
             self.inputs = [FeedInput(c.shape[1:], c.dtype, d.memory_limit, d.shared_options.on_host) for c, d in pairs]
             self._dtypes = [column.dtype for column in columns]
@@ -126,9 +129,10 @@ class RowLayout(FeedLayout):
     def crop_first(self, crop: RandomCrop) -> None:
         """Give the graph crops of the first array. Its whole images keep their room, as the last input."""
         whole = self.inputs[0]
-        shape, on_host = cropped_shape(crop, whole.need.row_shape), whole.backend is CPU
+        shape, on_host = cropped_shape(crop, self.finished_shape(0, whole.need.row_shape)), whole.backend is CPU
         # Arithmetic comes before the crop, since its operands are of whole images, and the padding is zero after it.
-        widen = widener(self._steps.pop(0)) if len(self._steps.get(0, ())) > 1 else None
+        widening = self._widenings.pop(0, None)
+        widen = widener(widening) if widening and not widening.is_cast else None
         self.inputs[0] = FeedInput(
             shape, self._dtypes[0] if widen else whole.need.dtype, self.datasets[0].memory_limit, on_host
         )
@@ -149,7 +153,7 @@ class RowLayout(FeedLayout):
             each.variable.tag.gpuslab_stand_in = stand_ins.Staged(piece_rows, each.need.row_shape)
             rows = fw.T.as_tensor_variable(each.variable)
             checked_start = fw.Assert(STALE)(start, start >= 0, start < rows.shape[0])
-            widen = partial(widened, steps=self._steps.get(k, ()), on_gpu=each.backend.is_gpu)
+            widen = partial(widened, widening=self._widenings.get(k), on_gpu=each.backend.is_gpu)
             batch.append(fw.T.cast(widen(rows[checked_start : checked_start + size]), dtype.name))
             slab.append(fw.T.cast(widen(rows), dtype.name))
         return tuple(batch), tuple(slab)

@@ -14,7 +14,7 @@ import numpy as np
 from gpuslab.common.rows import as_slice
 from gpuslab.pickles import stable_name
 from gpuslab.sources.derived.joined import Joined
-from gpuslab.sources.derived.steps import CAST, Step, Steps, applied, with_operands
+from gpuslab.sources.derived.steps import CAST, Step, Steps, with_operands
 from gpuslab.sources.protocol import Details, details_of
 from gpuslab.sources.view import Derived, View, is_exact
 
@@ -72,9 +72,6 @@ class Computed(OfOneView):
         super().__init__(view, view.shape, steps[-1].dtype, steps)
         self.steps = steps
 
-    def apply(self, values: np.ndarray) -> np.ndarray:
-        return applied(self.steps, values)
-
     def details(self) -> Details:
         is_cast = all(step.name == CAST for step in self.steps)
         return Details(attributes=_classes_of(self.views[0]) if is_cast else {})
@@ -122,22 +119,9 @@ def sliced_steps(view: View) -> tuple[View, Steps]:
     return source.views[0].sliced(index), with_operands(source.steps, sliced)
 
 
-def for_the_bus(view: View) -> tuple[View, Steps]:
-    """The narrowest values from which a device can work this view's out, and the steps for that."""
-    base, steps = split(view)
-    if not isinstance(view.source, Computed):
-        return base, steps
-    dtypes = [base.dtype, *(step.dtype for step in steps)]
-    first = max((k + 1 for k, step in enumerate(steps) if not step.suits_a_card(dtypes[k])), default=0)
-    if first == 1 and steps[0].name == CAST and is_exact(*dtypes[:2]):  # as `narrowest` leaves any such cast
-        first = 0
-    cut = min(range(len(steps), first - 1, -1), key=lambda k: dtypes[k].itemsize)
-    return (view, ()) if cut == len(steps) else (_after(base, steps[:cut]), steps[cut:])
-
-
 def computed(view: View, steps: Steps) -> View:
     base, earlier = split(view)
-    return _after(base, earlier + steps)
+    return after(base, earlier + steps)
 
 
 def cast(view: View, dtype: np.dtype) -> View:
@@ -148,7 +132,7 @@ def cast(view: View, dtype: np.dtype) -> View:
 def transposed(view: View, order: tuple[int, ...]) -> View:
     base, steps = split(view)
     moved = _row_by_row(base, Rearranged, order, tuple(view.shape[axis] for axis in order[1:]))
-    return _after(moved, with_operands(steps, lambda operand: operand.transpose(order)))
+    return after(moved, with_operands(steps, lambda operand: operand.transpose(order)))
 
 
 def reshaped(view: View, row_shape: tuple[int, ...]) -> View:
@@ -159,19 +143,19 @@ def reshaped(view: View, row_shape: tuple[int, ...]) -> View:
 
     base, steps = split(view)
     moved = _row_by_row(base, Rearranged, tuple(range(len(view.shape))), row_shape)
-    return _after(moved, with_operands(steps, reshape))
+    return after(moved, with_operands(steps, reshape))
 
 
 def subset(view: View, rows: np.ndarray) -> View:
     base, steps = split(view)
-    return _after(View.whole(Subset(base, rows)), steps)
+    return after(View.whole(Subset(base, rows)), steps)
 
 
 def concatenated(views: Sequence[View]) -> View:
     """Views of one dtype and row shape, end to end."""
     bases, steps = common_steps(views)
     parts = [part for base in bases for part in _parts_of(base)]
-    return _after(View.whole(Concatenated(parts)), steps)
+    return after(View.whole(Concatenated(parts)), steps)
 
 
 def common_steps(views: Sequence[View]) -> tuple[Sequence[View], Steps]:
@@ -188,7 +172,8 @@ def _parts_of(view: View) -> Sequence[View]:
     return source.views if isinstance(source, Concatenated) and is_whole else [view]
 
 
-def _after(view: View, steps: Steps) -> View:
+def after(view: View, steps: Steps) -> View:
+    """The values of a view that `split` gave, after these steps."""
     return _row_by_row(view, Computed, steps) if steps else view
 
 
