@@ -42,7 +42,7 @@ class SlabContents:
 
     def show(self, view: View, misses: Route, cutting: Cutting | None) -> None:
         self.view, self._misses, self.cutting, self._n_misses = view, misses, cutting, 0
-        self.mover = None
+        self._drop_mover()
 
     @property
     def streams(self) -> list[DeviceStream]:
@@ -50,9 +50,14 @@ class SlabContents:
 
     def stop_reading(self) -> None:
         streams, self.scan, self.permutation, self._published.run = self.streams, None, None, None
-        self.mover = None
+        self._drop_mover()
         for stream in streams:
             stream.close()
+
+    def _drop_mover(self) -> None:
+        if self.mover:
+            self.mover.finish()
+        self.mover = None
 
     def close(self) -> None:
         self.stop_reading()

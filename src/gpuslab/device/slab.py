@@ -112,7 +112,7 @@ class Slab:
         if len(rows) * self._view.row_bytes == 0:
             return self._backend.empty((len(rows), *self._requested.shape[1:]), self._requested.dtype)
         if self._is_table:
-            return self._fetch_of_a_table(as_vector(rows))
+            return self.fetch_of_a_table(as_vector(rows), waits=True)
         with self._ledger.lock:
             self._follow_flags()
             if is_run(rows := simplified(rows)) and not self._may_change:
@@ -124,16 +124,19 @@ class Slab:
             self._observe_permutation(contents, as_vector(rows), longer_vector)
             return batch
 
-    def _fetch_of_a_table(self, rows: np.ndarray) -> DeviceArray:
+    def fetch_of_a_table(self, rows: np.ndarray, waits: bool) -> DeviceArray:
+        """The same, of one row or more. Without `waits`, `write` must follow before the host changes the table."""
         with self._ledger.lock:
             contents = self._settled(len(rows))
             if contents.mover is None:
+                if self._host and self._host.page_lock:  # now, or the resident rows would go through host buffers
+                    self._host.page_lock.request(self._view.nbytes)
                 # All at once, since noting each row as it arrives would slow every step.
                 contents.fill_run(0, self._view.shape[0])
                 if self._host:
                     resident = list(contents.resident.views(0, contents.resident.present.n_rows))
                     contents.mover = self._backend.row_mover(self._host, resident)
-            batch = contents.mover.load(rows) if contents.mover else None
+            batch = contents.mover.load(rows, waits) if contents.mover else None
             return contents.read(rows) if batch is None else batch
 
     def write(self, array: np.ndarray, rows: np.ndarray, values: DeviceArray) -> None:

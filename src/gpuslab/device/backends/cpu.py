@@ -52,10 +52,13 @@ class Gather(NamedTuple):
 
 
 class RowMover(Protocol):
-    """The device's own reads and writes of a table's rows, which have ended when they return."""
+    """The device's own reads and writes of a table's rows."""
 
-    def load(self, rows: np.ndarray) -> DeviceArray | None:
+    def load(self, rows: np.ndarray, waits: bool) -> DeviceArray | None:
         """These rows in a new array. None where it can't reach the host's array for now."""
+
+    def finish(self) -> None:
+        """Wait until the host's array has been read. `store` does too. Call it before the mover is dropped."""
 
     def store(self, rows: np.ndarray, values: DeviceArray) -> bool:
         """Write distinct rows from a C-contiguous array, to the host and to the resident part, if it can."""

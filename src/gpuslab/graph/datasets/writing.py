@@ -9,8 +9,8 @@ from typing import Iterator
 
 import numpy as np
 
-from gpuslab.device.backends.cpu import DeviceArray
-from gpuslab.errors import ArgumentError, ReadOnlyError
+from gpuslab.device.backends.cpu import Backend, DeviceArray
+from gpuslab.errors import ArgumentError, ReadOnlyError, TooLargeError
 from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.datasets.failures import diagnosed
 from gpuslab.graph.datasets.table import Table, copy_to_train, mapped_for_writing, may_train_in_place
@@ -98,6 +98,17 @@ def ready_table(dataset: Dataset) -> Table:
     table = make_table(dataset)
     _end_holds(dataset, table.aliases)
     return table
+
+
+@diagnosed
+def fetch_to_write(dataset: Dataset, backend: Backend, rows: np.ndarray) -> DeviceArray:
+    """A copy of the rows that `write_rows` gets later in this call, so the host needn't wait for them now."""
+    if dataset.table and backend.is_gpu and rows.size * dataset.view.row_bytes and (slab := dataset.slab(backend)):
+        try:
+            return slab.fetch_of_a_table(rows, waits=False)
+        except TooLargeError:
+            pass  # under gpuslab.auto, `fetch` may go beyond the budget
+    return dataset.fetch(backend, rows)
 
 
 @diagnosed

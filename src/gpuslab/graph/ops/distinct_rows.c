@@ -8,8 +8,8 @@ static PyObject *number_rows(PyObject *self, PyObject *arguments) {
   const long long *ids = (long long *)buffers[0].buf, n_ids = buffers[0].len / 8;
   long long *rows = (long long *)buffers[1].buf, *places = (long long *)buffers[2].buf;
   int bits = 4;
-  while ((1LL << bits) < 2 * n_ids) bits++;
-  long long *slots = (long long *)calloc(1LL << bits, 8); /* a row's place and 1, or 0 if free */
+  while ((1LL << bits) < 4 * n_ids) bits++;
+  unsigned *slots = (unsigned *)calloc(1LL << bits, sizeof(unsigned)); /* a row's place and 1, or 0 if free */
   for (long long k = 0; slots && k < n_ids; k++) {
     const long long row = ids[k] < 0 ? ids[k] + n_rows : ids[k];
     if (row < 0 || row >= n_rows) {

@@ -13,7 +13,7 @@ from gpuslab.common.rows import checked
 from gpuslab.errors import ArgumentError
 from gpuslab.framework import fw
 from gpuslab.graph.datasets.dataset import Dataset
-from gpuslab.graph.datasets.writing import write_rows, write_whole
+from gpuslab.graph.datasets.writing import fetch_to_write, write_rows, write_whole
 from gpuslab.graph.estimate.forecast import forecast
 from gpuslab.graph.ops.slab_ops import Fetch
 from gpuslab.graph.traversal import Cell
@@ -38,7 +38,8 @@ class DistinctRows(fw.Op):
         if others:
             tables = " and ".join(str(handle.dataset.view) for handle in self.handles)
             raise ArgumentError(f"An update combines {tables} row by row, but they have different numbers of rows.")
-        outputs[0][0], places = _distinct(np.concatenate(inputs, dtype=np.int64), n_rows)
+        ids = np.ascontiguousarray(inputs[0], np.int64) if len(inputs) == 1 else np.concatenate(inputs, dtype=np.int64)
+        outputs[0][0], places = _distinct(ids, n_rows)
         for output, vector in zip(outputs[1:], inputs):
             output[0], places = places[: len(vector)], places[len(vector) :]
 
@@ -47,8 +48,8 @@ class DistinctRows(fw.Op):
 
 
 def _distinct(ids: np.ndarray, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
-    if number_rows := _compiled():
-        rows, places = np.empty_like(ids), np.empty_like(ids)
+    if len(ids) < 2**32 and (number_rows := _compiled()):
+        rows, places = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)
         if (count := number_rows(ids, rows, places, n_rows)) >= 0:
             return rows[:count], places
     return np.unique(checked(ids, n_rows), return_inverse=True)
@@ -65,11 +66,11 @@ def _compiled() -> Callable[[np.ndarray, np.ndarray, np.ndarray, int], int] | No
 
 @stable_name
 class FetchTouched(Fetch):
-    """A copy of the rows that `DistinctRows` gave, whose numbers need no check."""
+    """A copy of the rows that `DistinctRows` gave, of a table to which they are written back."""
 
     def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
         forecast().tell_ledger()
-        outputs[0][0] = self.handle.dataset.fetch(self.backend, inputs[1])
+        outputs[0][0] = fetch_to_write(self.handle.dataset, self.backend, inputs[1])
 
 
 @stable_name

@@ -9,6 +9,7 @@ from typing import Mapping
 
 from gpuslab.framework import fw
 from gpuslab.graph.ops.lazy_ops import Data
+from gpuslab.graph.ops.slab_ops import Fetch
 from gpuslab.graph.ops.table_ops import DistinctRows, FetchTouched
 from gpuslab.graph.rewrite.rowwise import reduced_axes
 from gpuslab.graph.rewrite.selections import selection_of
@@ -27,6 +28,7 @@ class TouchedRows:
     def __init__(self, updates: Variables, changes: Changes, new_inputs: Mapping[fw.Apply, Variables]) -> None:
         self._changes, self._new_inputs = changes, new_inputs
         self._tables = list(dict.fromkeys(table for each in updates for table in changes[each].tables))
+        self._written_to = [changes[each].elsewhere for each in updates]
         steps = {step: each for each in updates for step in changes[each].steps}
         vectors = [_ids(step, _table_under(each, changes)) for step, each in steps.items()]
         self.rows, *places = DistinctRows(self._tables)(*vectors)
@@ -57,7 +59,8 @@ class TouchedRows:
     def _computed(self, node: fw.Apply) -> fw.Variable:
         inputs = list(self._new_inputs[node])
         if isinstance(node.op, Data):
-            return FetchTouched(node.op.dataset, node.op.type, ((),)).tensor(*inputs, self.rows)
+            fetch = FetchTouched if node.op.dataset in self._written_to else Fetch
+            return fetch(node.op.dataset, node.op.type, ((),)).tensor(*inputs, self.rows)
         for place, old in enumerate(node.inputs if isinstance(node.op, fw.Elemwise) else node.inputs[:1]):
             inputs[place] = self.values(old) if old in self._changes else self._of_another(inputs[place])
         return self._written(node, inputs) if node in self._changes.steps else fw.on_fewer_rows(node, inputs)[0]

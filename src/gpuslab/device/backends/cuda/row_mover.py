@@ -48,14 +48,17 @@ class CudaRowMover:
         edges = np.cumsum([0, *map(len, resident)]).tolist()
         self._parts = list(zip([each.gpudata for each in resident], edges, edges[1:])) or [(0, 0, 0)]
         self._n_resident, self._totals = edges[-1], counters.totals()
-        self._rows = backend.indices(np.zeros(1, np.int64))
+        # The numbers of the rows to load and of those to store, so that a store can be queued behind a load.
+        self._numbers, self._is_running = [backend.indices(np.zeros(1, np.int64)) for _ in range(2)], False
         self._arguments = (ctypes.c_uint64 * _N_ARGUMENTS)()
         first = ctypes.addressof(self._arguments)
         self._addresses = (ctypes.c_void_p * _N_ARGUMENTS)(*range(first, first + 8 * _N_ARGUMENTS, 8))
 
-    def load(self, rows: np.ndarray) -> GpuArray | None:
+    def load(self, rows: np.ndarray, waits: bool) -> GpuArray | None:
+        if self._is_running:
+            self.finish()
         batch = self._backend.empty((len(rows), *self._row_shape), self._dtype)
-        if not self._move(rows, batch, is_store=False):
+        if not self._move(rows, batch, is_store=False, waits=waits):
             return None
         nbytes = int(np.count_nonzero(rows >= self._n_resident)) * self._row_bytes
         self._totals.bytes_read += nbytes
@@ -63,13 +66,18 @@ class CudaRowMover:
         return batch
 
     def store(self, rows: np.ndarray, values: GpuArray) -> bool:
-        return self._move(rows, values.copy() if values.offset else values, is_store=True)
+        return self._move(rows, values.copy() if values.offset else values, is_store=True, waits=True)
 
-    def _move(self, rows: np.ndarray, batch: GpuArray, is_store: bool) -> bool:
+    def finish(self) -> None:
+        if self._is_running:
+            self._driver.attempt("cuStreamSynchronize", self._driver.theanos_stream)  # the next call tells of a fault
+            self._is_running = False
+
+    def _move(self, rows: np.ndarray, batch: GpuArray, is_store: bool, waits: bool) -> bool:
         n_rows, driver, table = len(rows), self._driver, self._table
-        if n_rows > len(self._rows.values):
-            self._rows = self._backend.indices(rows, rows)  # with room to spare
-        numbers, first_far = self._rows, 0 if is_store else self._n_resident
+        if n_rows > len(self._numbers[is_store].values):
+            self._numbers[is_store] = self._backend.indices(rows, rows)  # with room to spare
+        numbers, first_far = self._numbers[is_store], 0 if is_store else self._n_resident
         numbers.values[:n_rows] = rows
         with self._locks.mutex, driver.context:
             table_lock, rows_lock = table.page_lock, numbers.page_lock
@@ -78,7 +86,7 @@ class CudaRowMover:
             if not (rows_lock and (rows_lock.is_locked or rows_lock.request(0))):
                 return False
             on_host = table.address + table_lock.device_offset, 0, numbers.address + rows_lock.device_offset, 0
-            stream, status = driver.theanos_stream, 0
+            stream, status, self._is_running = driver.theanos_stream, 0, True
             try:
                 for address, first, last in self._parts:
                     sizes = n_rows, is_store, first, last, first_far, self._row_bytes
@@ -88,7 +96,8 @@ class CudaRowMover:
                     )
                     first_far = _NO_ROW
             finally:
-                status = driver.blocking.cuStreamSynchronize(stream) or status
+                if waits:
+                    status, self._is_running = driver.blocking.cuStreamSynchronize(stream) or status, False
         if status:
             raise driver.error("cuLaunchKernel", status)
         return True
