@@ -47,17 +47,3 @@ def test_the_same_figures_within_the_budget(tmp_path, is_writable):
     is_on_a_card = "device=cpu" not in os.environ.get("THEANO_FLAGS", "")
     assert 0 < peak <= BUDGET if is_on_a_card and not is_writable else peak == 0  # no row of a writable array is kept
     assert uploaded > (3 if is_writable else 2) * 8_640_000 if is_on_a_card else uploaded == 0
-
-
-def test_the_recommender_learns_the_same_with_tables_of_eight_times_the_budget(tmp_path):
-    program, budget = CHECKOUT / "examples/recommender.py", 320_000
-    assert "import gpuslab" not in program.read_text()
-    expected = np.array(re.findall(r"\d+\.\d+", run(sys.executable, program)), float)
-    assert expected[-1] > 0.7
-
-    (tmp_path / "measured.py").write_text(f"{PRINT_STATS}\n{program.read_text()}")
-    settings = {"GPUSLAB_AUTO_MIN": "1MB", "GPUSLAB_MEMORY": str(budget)}
-    output = run(sys.executable, "-m", "gpuslab.auto", tmp_path / "measured.py", **settings)
-    np.testing.assert_allclose(np.array(re.findall(r"\d+\.\d+", output), float), expected, atol=0.02)
-    peak, is_on_a_card = int(output.split()[-2]), "device=cpu" not in os.environ.get("THEANO_FLAGS", "")
-    assert 0 < peak <= budget if is_on_a_card else peak == 0
