@@ -18,6 +18,7 @@ CASES = {
     "gzip": "step_time:on_cold_gzip",
     "host-shared": "step_time:against_host_shared",
     "whole": "whole_sets:against_a_loop",
+    "save": "saving:against_its_parts",
     "uploads": "footprint:uploads",
     "memory": "footprint:process_memory",
     "estimate": "estimates:against_real_runs",
@@ -38,7 +39,7 @@ CASES = {
     "sparse": "sparse:against_annbatch",
 }
 WITH_PEERS = {"remote", "cache", "shuffle", "small-rows", "windows", "sparse"}
-ON_CUDA = {"step", "augment", "table"}
+ON_CUDA = {"step", "augment", "table", "save"}
 PEERS_ENVIRONMENT = str(Path(__file__).with_name("peers.yml"))
 
 

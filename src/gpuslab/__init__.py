@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from gpuslab.graph.feed.feed import Feed
     from gpuslab.sampling.crops import RandomCrop
     from gpuslab.tools.calculator import plan
+    from gpuslab.tools.writing.saving import save
     from gpuslab.tools.writing.writer import create
 
 __version__ = "0.1.0"
@@ -42,6 +43,7 @@ __all__ = [
     "plan",
     "reserve",
     "restore",
+    "save",
     "sequences",
     "stats",
     "windows",
@@ -63,6 +65,7 @@ _HOMES = {
     "plan": "tools.calculator",
     "reserve": "graph.estimate.functions",
     "restore": "checkpoint.weights",
+    "save": "tools.writing.saving",
     "sequences": "array.sequences",
     "stats": "common.counters",
     "windows": "array.windows",

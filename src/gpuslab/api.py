@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import inspect
-from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, NoReturn, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Mapping, NoReturn, Sequence, cast
 
 from gpuslab.array.lazy import LazyArray
-from gpuslab.array.opening import may_lack_chunks, open_view
+from gpuslab.array.opening import may_lack_chunks, open_array, open_view
 from gpuslab.common.arguments import require_known
 from gpuslab.common.sizes import Size, parse_size
 from gpuslab.errors import NoKeysError, WrongTypeError
 from gpuslab.framework import choose
+from gpuslab.sources.view import View
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -37,6 +38,8 @@ def open(
 ) -> LazyArray:
     """A read-only lazy array. Reads metadata only, and needs no Theano.
 
+    A stored vector of text gives a lazy array of str, for indexing and for `save`.
+
     Args:
         source: The path or URL of an npy, npz or HDF5 file or a Zarr store ("data.h5:/images" includes the key); a
             list, pattern or folder of such files; an ndarray or memmap, which is not copied; any object with `shape`,
@@ -59,7 +62,8 @@ def open(
     _require_known(unknown, open)
     raw = {"stored_dtype": stored_dtype, "shape": shape, "offset": offset}
     choice = {"field": field, "axis": axis, "split": split, "strict": strict, "storage_options": storage_options}
-    return LazyArray(open_view(source, key, dtype=dtype, borrow=True, unpack=unpack, **choice, **raw))
+    array = open_array(source, key, dtype=dtype, borrow=True, unpack=unpack, **choice, **raw)
+    return LazyArray(array) if isinstance(array, View) else cast(LazyArray, array)
 
 
 def load(

@@ -22,6 +22,7 @@ _HOMES = [
     ("array.reductions", "arrays.reductions", "Description"),
     ("array.sequences", "arrays.sequences", "Sequences"),
     ("columns.kinds", None, "column_of"),
+    ("array.text", None, "StoredText TextArray"),
     ("columns.ragged", "reading.elements", "InOneArray OneByOne RaggedColumn"),
     ("columns.windows.layout", None, "LocalityKey"),
     ("common.counters", "counters", "Stats"),

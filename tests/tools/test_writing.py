@@ -190,11 +190,11 @@ def test_attributes_carry_over_or_are_named(tmp_path):
     store = zarr.open(str(tmp_path / "x.zarr"))
     assert (dict(store.attrs), dict(store["group/x"].attrs)) == ({"title": "crops"}, {"units": "m", "range": [1, 2]})
     assert np.isnan(store["group/x"].fill_value)
-    assert [text[:20] for text in report["not_carried"]] == [f"names: {path}"[:20], "the attribute 'link'"]
+    assert [text[:20] for text in report["not_carried"]] == ["the attribute 'link'"]
     assert converted(tmp_path / "x.zarr", tmp_path / "back.h5").not_carried == []
     assert np.isnan(h5py.File(tmp_path / "back.h5")["group/x"].fillvalue)
     assert "link" in converted(path, tmp_path / "copy.h5").not_carried[-1]
-    assert len(converted(tmp_path / "x.zarr", tmp_path / "x.npy").not_carried) == 4
+    assert len(converted(tmp_path / "x.zarr", tmp_path / "x.npy").not_carried) == 5
 
 
 def test_what_has_no_place_is_reported_or_refused(tmp_path):
@@ -219,7 +219,7 @@ def test_info(tmp_path):
         {"min": 0, "max": 119, "mean": np.nanmean(data), "std": np.nanstd(data), "nans": 3}
     )
     assert [text.split()[0] for text in a["warnings"]] == ["Chunks", "float64"]
-    assert "dtype" in c["error"]
+    assert (c["shape"], c["dtype"], c["error"]) == ([1], "text", None)
     assert r"b\x1b[0m: 2 chunks are absent" in command_line("info", tmp_path / "x.h5").stdout
     assert "Fortran" in command_line("info", support.write_npy(tmp_path, np.asfortranarray(X))).stdout
 
@@ -418,16 +418,17 @@ def test_convert_fails_on_a_key_that_only_some_shards_have(tmp_path):
         assert "names:" not in assert_refused(tmp_path, tmp_path / source)
 
 
-def test_convert_leaves_text_out(tmp_path):
+def test_convert_leaves_out_text_that_is_no_plain_vector(tmp_path):
     np.savez(tmp_path / "x.npz", x=X, a=["a"], b="title", c=np.array(["a", "b", "a", None], object))
     with h5py.File(tmp_path / "x.h5", "w") as file:
         file.update(x=X, a=["a"], b="title", c=np.zeros(2, [("first", "S3"), ("last", "S3")]))
     group = zarr.open_group(str(tmp_path / "x.zarr"), mode="w")
     group["x"], group["a"], group["b"] = X, np.array(["a"]), np.array([b"b"])
     (group.create_array if zarr.__version__ >= "3" else group.create_dataset)("c", shape=(2,), dtype=str)
-    for name in ("x.npz", "x.h5", "x.zarr"):
+    for name, left_out in {"x.npz": ["b", "c"], "x.h5": ["b", "c"], "x.zarr": []}.items():
         report = converted(tmp_path / name, tmp_path / "out.h5", force=True)
-        assert ([text[0] for text in report.not_carried], len(report.arrays)) == (["a", "b", "c"], 1)
+        assert ([text[0] for text in report.not_carried], len(report.arrays)) == (left_out, 4 - len(left_out))
+        assert list(gpuslab.open(tmp_path / "out.h5", "a")) == ["a"]
 
 
 def test_convert_leaves_no_saved_array_behind(tmp_path):

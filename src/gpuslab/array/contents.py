@@ -8,8 +8,9 @@ from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 
-from gpuslab.array.opening import open_view
+from gpuslab.array.opening import open_array
 from gpuslab.array.reductions import describe
+from gpuslab.array.text import TextArray
 from gpuslab.columns.chunks import chunk_bytes
 from gpuslab.common import settings
 from gpuslab.common.arguments import require_known
@@ -58,11 +59,11 @@ class Contents(NamedTuple):
         return as_html(self)
 
 
-def arrays_in(source: object, options: dict[str, Any]) -> dict[str | None, View | GpuslabError]:
+def arrays_in(source: object, options: dict[str, Any]) -> dict[str | None, View | TextArray | GpuslabError]:
     """A file's arrays by key. One that can't be read doesn't hide the others."""
     try:
-        view = open_view(source, **options)
-        return {view.location and view.location.options.key: view}
+        view = open_array(source, passes_over_text=False, **options)
+        return {view.key if isinstance(view, TextArray) else view.location and view.location.options.key: view}
     except ArrayKeyError as error:
         if not error.choices:
             raise
@@ -70,10 +71,10 @@ def arrays_in(source: object, options: dict[str, Any]) -> dict[str | None, View 
     paths, _ = files_and_keys([source] if is_path(source) else source, options.get("key"))
     for path in paths if len(paths) > 1 else ():  # a key that only some shards have is reported, not hidden
         keys.update(filter(None, arrays_in(path, options)))
-    found: dict[str | None, View | GpuslabError] = {}
+    found: dict[str | None, View | TextArray | GpuslabError] = {}
     for key in sorted(keys):
         try:
-            found[key] = open_view(paths, **{**options, "key": key})
+            found[key] = open_array(paths, **{**options, "key": key})
         except GpuslabError as error:
             found[key] = error
     return found
@@ -98,7 +99,9 @@ def info(path: Any, *, stats: bool = False, **options: Any) -> Contents:
     return Contents(without_secrets(path), [_entry(key or "", view, stats, is_url(path)) for key, view in found])
 
 
-def _entry(key: str, view: View | GpuslabError, with_stats: bool, is_remote: bool) -> ArrayInfo:
+def _entry(key: str, view: View | TextArray | GpuslabError, with_stats: bool, is_remote: bool) -> ArrayInfo:
+    if isinstance(view, TextArray):
+        return ArrayInfo(key, view.shape, "text")
     if not isinstance(view, View):
         return ArrayInfo(key, error=str(view))
     details = details_of(view.source)

@@ -2,16 +2,39 @@
 
 from __future__ import annotations
 
-from typing import Any
+import dataclasses
+import itertools
+from typing import Any, Sequence
 
 from gpuslab.array.lazy import LazyArray
 from gpuslab.array.snapshot import detached
-from gpuslab.errors import ArgumentError, WrongTypeError
+from gpuslab.array.text import TextArray, open_text
+from gpuslab.errors import ArgumentError, ArrayKeyError, WrongTypeError
 from gpuslab.sources.formats.variables import VariableSource
+from gpuslab.sources.names import is_path
+from gpuslab.sources.opening.detect import files_and_keys
+from gpuslab.sources.opening.members import is_text
 from gpuslab.sources.opening.views import joined_views, view_of
 from gpuslab.sources.options import AS_MEANT, Options
 from gpuslab.sources.view import View
 from gpuslab.sources.wrappers.unpacking import has_meaning, is_unpacked
+
+
+def open_array(data: Any, key: str | None = None, **options: Any) -> View | TextArray:
+    """As `open_view`, but a stored vector of text is no error, unless an option for numbers is given."""
+    is_plain = not any(options.get(name) for name in ("field", "axis", "split")) and options.get("dtype") is None
+    if isinstance(data, TextArray) and is_plain and key is None:
+        return data
+    try:
+        return open_view(data, key, **options)
+    except WrongTypeError:
+        names = data if isinstance(data, (list, tuple)) else [data]
+        if is_plain and names and all(map(is_path, names)):
+            paths, (own_key, *_) = files_and_keys(names, key)
+            text = open_text(paths, Options(own_key or key, storage_options=options.get("storage_options")))
+            if text is not None:
+                return text
+        raise
 
 
 def open_view(
@@ -21,15 +44,31 @@ def open_view(
     dtype: object = None,
     borrow: bool = True,
     unpack: bool | str | None = None,
+    passes_over_text: bool = True,
     **options: Any,
 ) -> View:
+    """`passes_over_text`: a file's only array of numbers needs no key, whatever text lies beside it."""
     if isinstance(data, (list, tuple)) and any(map(_is_open, data)):
         view = joined_views([open_view(each, key, borrow=borrow, unpack=unpack, **options) for each in data])
     else:
         unpack = AS_MEANT if unpack is None else unpack if isinstance(unpack, str) else bool(unpack)
-        view = _view_of(data, Options(key, unpack=unpack, is_checked=True, **options), borrow)
+        chosen = Options(key, unpack=unpack, is_checked=True, **options)
+        try:
+            view = _view_of(data, chosen, borrow)
+        except ArrayKeyError as error:
+            if not (passes_over_text and error.choices and (only := _only_numbers(data, chosen, error.choices))):
+                raise
+            view = view_of(*only)
     view = view if borrow else detached(view)
     return view if dtype is None else view.astype(dtype)
+
+
+def _only_numbers(data: Any, options: Options, keys: Sequence[str]) -> tuple[list[str], Options] | None:
+    """The files and the options of the one array among these that is no text, if it is one."""
+    paths, _ = files_and_keys([data] if is_path(data) else data, options.key)
+    candidates = (dataclasses.replace(options, key=key) for key in keys)
+    numbers = list(itertools.islice((each for each in candidates if not is_text(paths, each)), 2))
+    return (paths, numbers[0]) if len(numbers) == 1 else None
 
 
 def _is_open(data: object) -> bool:

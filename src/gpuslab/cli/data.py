@@ -162,7 +162,7 @@ def convert(as_json: bool, **options: Any) -> None:
 
     Sources whose names differ in numbers only are joined as shards, and so are any that go to one named array.
 
-    A folder of images gives the array "images", and "labels" if it has a folder for each class.
+    A folder of images gives the arrays "images" and "names", and "labels" if it has a folder for each class.
 
     \b
     Examples:

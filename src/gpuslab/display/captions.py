@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Sequence
 import numpy as np
 
 from gpuslab.array.indexing import read_to_ram
-from gpuslab.array.opening import open_view
+from gpuslab.array.opening import open_array
+from gpuslab.array.text import TextArray
 from gpuslab.errors import ArgumentError, UnreadableError, WrongTypeError
 from gpuslab.sources.names import is_path, plain_text
 from gpuslab.sources.opening.members import open_strings
@@ -72,12 +73,13 @@ def _is_one_hot(values: np.ndarray) -> bool:
     return len(values) > 1 and values.dtype.kind in "biuf" and np.count_nonzero(values) == 1 == values.sum()
 
 
-def _opened(labels: Any) -> View | Sequence[ArrayLike] | np.ndarray:
+def _opened(labels: Any) -> View | TextArray | Sequence[ArrayLike] | np.ndarray:
     kind = getattr(getattr(labels, "dtype", None), "kind", "")
     if isinstance(labels, (list, tuple)) or (kind and kind in "OUST"):
         return np.asarray(labels) if hasattr(labels, "iloc") else labels
     try:
-        return open_view(labels).unchecked()
+        array = open_array(labels)
+        return array.unchecked() if isinstance(array, View) else array
     except (UnreadableError, WrongTypeError):
         if not is_path(labels):
             raise

@@ -11,6 +11,7 @@ from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.estimate.forecast import forecast
 from gpuslab.graph.ops.lazy_ops import Indexes, data_of
 from gpuslab.graph.reduce.extremes import with_maxima_by_position, with_true_minima
+from gpuslab.graph.reduce.handover import HandedOver
 from gpuslab.graph.reduce.passes import served_from_slabs
 from gpuslab.graph.reduce.preparation import with_fewer_passes
 from gpuslab.graph.reduce.stabilising import with_stable_reductions
@@ -34,13 +35,15 @@ def rewrite(outputs: Variables, kept: list[Any], movable: Collection[Dataset], n
 
     A batch's model is left alone, so that the framework optimizes it as on a shared variable.
     """
-    outputs = with_points_as_rows(with_stock_ops(outputs))
+    saved = HandedOver(outputs)
+    outputs = with_points_as_rows(with_stock_ops(saved.wanted))
     outputs = with_composites_expanded(with_batches_on_any_axis(with_long_rows_transposed(outputs)))
     outputs = with_time_major_sets(with_totals_outside_scans(without_unused_scan_outputs(outputs)))
     outputs = with_scans_rewritten(outputs, partial(rewrite, kept=kept, movable=movable))
     kept += datasets_in(fw.nodes_of(outputs))
     outputs = with_maxima_by_position(with_true_minima(with_stable_reductions(with_top_rows(outputs))))
-    return served_from_slabs(with_fewer_passes(outputs), kept, movable, n_last)
+    saved.require_rows(outputs := with_fewer_passes(outputs))
+    return saved.with_receivers(served_from_slabs(outputs, kept, movable, n_last + saved.count))
 
 
 def _uses_datasets(graph: Any) -> bool:

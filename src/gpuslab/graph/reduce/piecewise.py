@@ -7,7 +7,7 @@ import functools
 import math
 import sys
 import weakref
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -93,9 +93,11 @@ class Pass:
 
     Attributes:
         tables: The datasets that the results are written to, piece by piece. The pass then gives empty arrays.
+        receivers: By the place of each result, what takes its rows and the number of all, likewise.
     """
 
     tables: Sequence[Dataset] = ()
+    receivers: Mapping[int, Callable[[np.ndarray, int], None]] = {}
 
     def __init__(
         self, inputs: list[fw.Variable], outputs: list[fw.Variable], results: list[Result], n_lengths: int
@@ -122,6 +124,8 @@ class Pass:
     def run(self, inputs: Sequence[Any], types: Sequence[fw.TensorType]) -> list[Any]:
         if self.tables:
             return self._write_tables(inputs, types)
+        if self.receivers:
+            return self._hand_over(inputs, types)
         compute = functools.partial(self._compute, inputs, types, [None] * len(types))
         return self._remembered.values(compute) if self._remembered else compute()
 
@@ -133,6 +137,24 @@ class Pass:
                     write_whole(table, viewing(values, True, (values.dtype,)))
         return list(map(empty_array, types))
 
+    def _hand_over(self, inputs: Sequence[Any], types: Sequence[fw.TensorType]) -> list[np.ndarray]:
+        _, size, n_units, *fixed = self.first_piece(inputs)
+        for units, place, parts in self._parts(size, n_units, fixed):
+            rows = np.asarray(parts[0], types[place].dtype)
+            self.receivers[place](rows, len(rows) * int(n_units) // max(1, units))
+            del rows
+        return list(map(empty_array, types))
+
+    def _parts(self, size: Any, n_units: Any, fixed: Sequence[Any]) -> Iterator[tuple[int, int, list[Any]]]:
+        """For each piece and each result: the piece's units, the result's place, and its parts until the next."""
+        for start in range(0, max(1, n_units), max(1, size)):  # no rows at all make one empty piece
+            stop = int(min(start + size, n_units))
+            parts = self.function(_scalar(start), _scalar(stop), n_units, *fixed)
+            for place, result in enumerate(self.results):
+                own = [parts.pop(0) for _ in range(result.n_parts)]
+                yield stop - start, place, own
+                own.clear()  # before the next piece takes its memory
+
     def _compute(self, inputs: Sequence[Any], types: Sequence[fw.TensorType], rooms: Sequence[Any]) -> list[Any]:
         _, size, n_units, *fixed = self.first_piece(inputs)
         share, limit = size / n_units if n_units else 1, limit_of(self.datasets)
@@ -142,11 +164,8 @@ class Pass:
             total_for(result.joined_by) if isinstance(result.joined_by, str) else _Rows(result, share, limit, room)
             for result, room in zip(self.results, rooms)
         ]
-        for start in range(0, max(1, n_units), max(1, size)):  # no rows at all make one empty piece
-            parts = self.function(_scalar(start), _scalar(min(start + size, n_units)), n_units, *fixed)
-            for joiner, result in zip(joiners, self.results):
-                joiner.add(parts[: result.n_parts])
-                del parts[: result.n_parts]
+        for _, place, parts in self._parts(size, n_units, fixed):
+            joiners[place].add(parts[:])
         values = [joiner.parts[0] for joiner in joiners]
         with np.errstate(over="ignore"):
             return list(map(_as_type, values, types))

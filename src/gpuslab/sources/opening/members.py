@@ -78,7 +78,7 @@ def _in_npz(archive: Archive, key: str) -> _Member | None:
     if header.dtype.kind == "O":
         return _Member(lambda: _is_pickled_text(stream))
     if header.shape or header.dtype.kind not in "biufc":
-        return _Member(lambda: _is_text_dtype(header.dtype))
+        return _Member(lambda: is_text_dtype(header.dtype))
     return _Member(scalar=lambda: Scalar(np.frombuffer(stream.read(64), header.dtype).reshape(()), {}))
 
 
@@ -98,7 +98,7 @@ def _in_hdf5(file: File, key: str) -> _Member | None:
         if not isinstance(dataset := handle.get(key), h5py.Dataset):
             return None if handle.get(key, getlink=True) is None else _Member()
         is_char = dataset.attrs.get("MATLAB_class") in (b"char", "char")
-        holds_text = is_char or dataset.shape is None or _is_text_dtype(dataset.dtype)
+        holds_text = is_char or dataset.shape is None or is_text_dtype(dataset.dtype)
         return _Member(lambda: holds_text, scalar)
 
 
@@ -118,13 +118,13 @@ def _in_zarr(store: Store, options: Options) -> _Member | None:
         if kind == "|O":
             return _Member(lambda: any(each["id"] in _ZARR_TEXT_FILTERS for each in metadata["filters"]))
         dtype = np.dtype(kind if isinstance(kind, str) else list(map(tuple, kind)))
-        return _Member(lambda: _is_text_dtype(dtype), scalar)
+        return _Member(lambda: is_text_dtype(dtype), scalar)
     return None
 
 
-def _is_text_dtype(dtype: np.dtype) -> bool:
+def is_text_dtype(dtype: np.dtype) -> bool:
     if dtype.names:
-        return all(_is_text_dtype(dtype[name]) for name in dtype.names)
+        return all(is_text_dtype(dtype[name]) for name in dtype.names)
     metadata: Any = dtype.base.metadata or {}
     of_h5py = metadata.get("vlen")
     return dtype.base.kind in "SUT" or of_h5py is str or of_h5py is bytes
@@ -172,7 +172,7 @@ def _vector_in_hdf5(file: File, key: str | None) -> Any:
 
 
 def _refuse_text_in_zarr(store: Store) -> NoReturn:
-    raise WrongTypeError(f"{store.name} gives no numbers here. For text in Zarr, pass the array that zarr opens.")
+    raise WrongTypeError(f"{store.name} gives neither numbers nor a vector of text here. Pass a list of the labels.")
 
 
 def _require_small(name: str, nbytes: int) -> None:

@@ -49,7 +49,8 @@ class Appender:
         self._sink, self._layout = sink, layout
         self._chunk, self._filled, self.n_rows = self._empty(), 0, 0
         self._writes: collections.deque[_Write] = collections.deque()
-        self._most_writes = min(2 * settings.threads(), settings.host_memory() // 16 // max(1, self._chunk.nbytes))
+        self._room = settings.host_memory() // 16 // max(1, self._chunk.nbytes)  # in chunks that wait
+        self._most_writes = min(2 * settings.threads(), self._room)
 
     def _empty(self) -> np.ndarray:
         return np.empty((self._layout.chunk_rows, *self._layout.row_shape), self._layout.dtype)
@@ -62,14 +63,28 @@ class Appender:
             if self._filled == len(self._chunk):
                 self._hand_over(self._most_writes)
 
+    def take(self, rows: np.ndarray) -> None:
+        """Append rows that nothing else will change. They aren't copied, and are written while the caller goes on."""
+        size = len(self._chunk)
+        self._most_writes = max(self._most_writes, min(len(rows) // size + 2, self._room))
+        rows, start = np.ascontiguousarray(rows, self._layout.dtype), -self._filled % size
+        self.append(rows[:start])
+        while start + size <= len(rows):
+            self.n_rows += size
+            self._write(rows[start : start + size], self._most_writes)
+            start += size
+        self.append(rows[start:])
+
     def _hand_over(self, most_writes: int) -> None:
-        if self._chunk[: self._filled].size:
-            write = partial(self._sink.write, self.n_rows - self._filled, self._chunk[: self._filled])
-            self._writes.append(_Write(write))
+        self._write(self._chunk[: self._filled], most_writes)
+        self._chunk, self._filled = self._empty(), 0
+
+    def _write(self, last_rows: np.ndarray, most_writes: int) -> None:
+        if last_rows.size:
+            self._writes.append(_Write(partial(self._sink.write, self.n_rows - len(last_rows), last_rows)))
         while len(self._writes) > most_writes:
             self._writes[0].wait()
             self._writes.popleft()
-        self._chunk, self._filled = self._empty(), 0
 
     def finish(self) -> None:
         self._hand_over(0)

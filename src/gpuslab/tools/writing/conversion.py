@@ -14,11 +14,12 @@ import numpy as np
 from tqdm import tqdm
 
 from gpuslab.array.contents import arrays_in
-from gpuslab.array.opening import open_view
+from gpuslab.array.opening import open_array, open_view
+from gpuslab.array.text import TextArray
 from gpuslab.columns.casts import checked_cast
 from gpuslab.columns.sparse.entries import Entries
 from gpuslab.common.sizes import GiB, format_size
-from gpuslab.errors import ArgumentError, UnreadableError
+from gpuslab.errors import ArgumentError, ArrayKeyError, UnreadableError, WrongTypeError
 from gpuslab.io.scan import scan
 from gpuslab.sources.formats.sparse import is_sparse, marked_format
 from gpuslab.sources.names import in_natural_order, resolve, without_secrets
@@ -34,7 +35,8 @@ from gpuslab.tools.writing.by_rows import dense_pieces, sparse_pieces
 from gpuslab.tools.writing.images import convert_images, is_image_folder
 from gpuslab.tools.writing.numpy_sinks import NpzFile
 from gpuslab.tools.writing.output import Conversion, Output, Written
-from gpuslab.tools.writing.shuffling import shuffled_pieces
+from gpuslab.tools.writing.shuffling import shuffled_pieces, shuffled_texts
+from gpuslab.tools.writing.texts import text_dtype
 
 # These describe how the source is stored, and would make other programs misread the copy.
 _OF_THE_LAYOUT = re.compile(r"MATLAB_.*|_Netcdf4.*|_NCProperties|_nc3_strict|(DIMENSION|REFERENCE)_LIST")
@@ -75,8 +77,8 @@ def convert(
             dtype=dtype,
             seed=shuffle,
         )
-    views, scalars, lost = _chosen(sources, output, {**options, "any_sparse_format": True})
-    if dtype is not None:  # the data, and not its labels
+    views, texts, scalars, lost = _chosen(sources, output, {**options, "any_sparse_format": True})
+    if dtype is not None and views:  # the data, and not its labels
         stored = max(views.values(), key=lambda view: view.nbytes).dtype
         views = {key: _cast(view, dtype) if view.dtype == stored else view for key, view in views.items()}
     elif output.format in ("hdf5", "zarr"):
@@ -84,9 +86,10 @@ def convert(
     if shuffle is not None and len(lengths := {view.shape[0]: key for key, view in views.items()}) > 1:
         listed = " and ".join(f"{key} has {n_rows:,}" for n_rows, key in lengths.items())
         raise ArgumentError(f"Arrays that are shuffled together need the same number of rows, but {listed}.")
+    for text in texts.values():
+        output.require_apart_from(text)
     for view in views.values():
-        for name in [*(view.location.paths if view.location else ()), *details_of(view.source).other_files]:
-            output.require_apart(name)
+        output.require_apart_from(view)
         if len(views) > 1 and is_sparse(view.source):
             _require_modest_growth(view)
 
@@ -103,11 +106,22 @@ def convert(
                     bar.update(piece.nbytes)
                 appender.finish()
             _carry_attributes(view, key, output, shuffle is not None, lost)
+        lengths_of_rows = {view.shape[0] for view in views.values()} or {max(map(len, texts.values()))}
+        for key, text in list(texts.items()):
+            is_of_rows = len(text) in lengths_of_rows and "categories" not in key.replace("__", "").split("/")[-2:]
+            try:
+                _write_text(text, key, output, shuffle if is_of_rows else None, lost)
+            except WrongTypeError as error:
+                if not views:
+                    raise
+                lost.append(f"{key}: {error}")
+                del texts[key]
         for key, (name, scalar) in scalars.items():
             output.container.add_scalar(key, scalar.value)
             _copy_attributes(scalar.attributes, output, key, name, (), lost)
     output.publish()
     written = [Written(key, view.source.name, view.shape, view.dtype.name) for key, view in views.items()]
+    written += [Written(key, text.name, text.shape, "text") for key, text in texts.items()]
     written += [Written(key, name, (), scalar.value.dtype.name) for key, (name, scalar) in scalars.items()]
     return Conversion(str(output.path), written, list(dict.fromkeys(lost)))
 
@@ -150,6 +164,14 @@ def _pieces(view: View, seed: int | None, scratch: Path, advance: Callable[[int]
     return (piece for _, piece in scan(view)) if seed is None else shuffled_pieces(view, seed, scratch, advance)
 
 
+def _write_text(text: TextArray, key: str, output: Output, seed: int | None, lost: list[str]) -> None:
+    appender = output.add(key, (), text_dtype(text.pieces(), output.format, text.name), len(text))
+    for piece in text.pieces() if seed is None or not len(text) else shuffled_texts(text, seed, output.scratch):
+        appender.append(piece)
+    appender.finish()
+    _copy_attributes(text.attrs, output, key, text.name, (), lost)
+
+
 def _write_sparse(view: View, output: Output, seed: int | None, advance: Callable[[int], object]) -> None:
     def pieces() -> Iterator[Entries]:
         for piece in sparse_pieces(view, seed, output.scratch):
@@ -161,8 +183,8 @@ def _write_sparse(view: View, output: Output, seed: int | None, advance: Callabl
 
 def _chosen(
     sources: Sequence[str], output: Output, options: dict[str, Any]
-) -> tuple[dict[str, View], dict[str, tuple[str, Scalar]], list[str]]:
-    """The arrays by their keys in the output, the single numbers with their names, and what is left out."""
+) -> tuple[dict[str, View], dict[str, TextArray], dict[str, tuple[str, Scalar]], list[str]]:
+    """The arrays and texts by their keys in the output, single numbers with their names, and what is left out."""
     holds_one = output.is_bare or bool(output.key)
     is_numbered = len({(re.sub(r"\d+", "0", name), resolve(name)[1]) for name in sources}) == 1
     is_shards = len(sources) > 1 and (holds_one or is_numbered)
@@ -170,16 +192,17 @@ def _chosen(
         sources = in_natural_order(sources)
     views: dict[str, View] = {}
     scalars: dict[str, tuple[str, Scalar]] = {}
-    lost = []
+    texts: list[tuple[str, TextArray]] = []
+    lost: list[str] = []
     for source in [sources] if is_shards else sources:
-        found = {None: open_view(source, **options)} if holds_one else arrays_in(source, options)
+        found = _only_array(source, options, lost) if holds_one else arrays_in(source, options)
         paths, _ = files_and_keys(sources if is_shards else [str(source)], options.get("key"))
         numbers = _scalars_among(found, paths, options)
         _require_all_numbers(paths, {key: each for key, each in found.items() if key not in numbers}, options)
         if not (holds_one or options.get("key") or resolve(sources[0] if is_shards else source)[1]):  # a whole file
             lost += _groups_without_arrays(found)
         for key, view in found.items():
-            if not isinstance(view, View) and key not in numbers:
+            if isinstance(view, Exception) and key not in numbers:
                 lost.append(f"{key}: {view}")
                 continue
             if len(paths) > 1 and key and posixpath.basename(key) == "categories" and f"{key[:-10]}codes" in found:
@@ -188,21 +211,42 @@ def _chosen(
             stem = "data" if is_shards else Path(without_secrets(str(source))).stem.replace("*", "") or "data"
             is_alone = len(found) == 1 and (is_shards or len(sources) == 1)
             key = output.key or ("" if is_alone and not key and output.format != "hdf5" else key or stem)
-            if any(
-                f"{a}/".startswith(f"{b}/") for other in [*views, *scalars] for a, b in ((key, other), (other, key))
-            ):
+            if isinstance(view, TextArray):
+                texts.append((key.strip("/"), view))
+                continue
+            if _collides(key, [*views, *scalars]):
                 raise ArgumentError(f"Two arrays would be named {key!r}. To join them, write to {output.path}:/{key}.")
             if isinstance(view, View):
                 views[key.strip("/")] = view
             else:
                 scalars[key.strip("/")] = f"{without_secrets(paths[0])}:/{key}", numbers[key]
-    if not views:
+    kept: dict[str, TextArray] = {}
+    for key, text in texts:
+        if _collides(key, [*views, *scalars, *kept]):
+            lost.append(f"{key}: another array has that name, so the text of {text.name} is left out")
+        else:
+            kept[key] = text
+    if not (views or kept):
         raise ArgumentError(f"Nothing can be converted. {' '.join(lost)}")
-    return views, scalars, lost
+    return views, kept, scalars, lost
+
+
+def _only_array(source: object, options: dict[str, Any], lost: list[str]) -> dict[str | None, Any]:
+    try:
+        return {None: open_array(source, passes_over_text=False, **options)}
+    except ArrayKeyError as error:
+        only = open_view(source, **options)  # which raises, unless the others are text
+        others = [key for key in error.choices if only.location and key != only.location.options.key]
+    lost += [f"{key}: it is text, and the destination holds one array" for key in others]
+    return {None: only}
+
+
+def _collides(key: str, others: Iterable[str]) -> bool:
+    return any(f"{a}/".startswith(f"{b}/") for other in others for a, b in ((key, other), (other, key)))
 
 
 def _scalars_among(found: Mapping[Any, Any], paths: Sequence[str], options: dict[str, Any]) -> dict[Any, Scalar]:
-    unopened = (key for key, view in found.items() if not isinstance(view, View))
+    unopened = (key for key, view in found.items() if isinstance(view, Exception))
     read = {key: read_scalar(paths, Options(key, storage_options=options.get("storage_options"))) for key in unopened}
     return {key: scalar for key, scalar in read.items() if scalar}
 
@@ -213,7 +257,8 @@ def _require_all_numbers(paths: Sequence[str], found: Mapping[Any, Any], options
     failed = [
         f"{key}: {error}"
         for key, error in found.items()
-        if key not in views and not is_text(paths, Options(key, storage_options=options.get("storage_options")))
+        if isinstance(error, Exception)
+        and not is_text(paths, Options(key, storage_options=options.get("storage_options")))
     ]
     if failed:
         more = f" So it is with {len(failed) - _MOST_NAMED:,} more." if len(failed) > _MOST_NAMED else ""
@@ -264,7 +309,7 @@ def _carry_attributes(view: View, key: str, output: Output, is_shuffled: bool, l
         is_there = key and f"/{key}".startswith(f"/{group}".rstrip("/") + "/")
         _copy_attributes(attributes, output, group, f"the group /{group}", outdated if is_there else attributes, lost)
     _copy_attributes(details.attributes, output, key, view.source.name, outdated, lost)
-    if is_categorical(details):  # whose names are text, and so aren't copied
+    if is_categorical(details):  # so that its names go wherever its codes do
         _copy_attributes({"classes": class_names(details, view.source.name)}, output, key, view.source.name, (), lost)
     # No reader takes the largest unsigned number for a gap outside netCDF, unless it is told.
     is_unsigned = view.dtype == view.source.dtype and view.dtype.kind == "u"

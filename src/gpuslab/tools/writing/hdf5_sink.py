@@ -16,6 +16,7 @@ from gpuslab.errors import NotInstalledError
 from gpuslab.sources.formats.hdf5.handles import filter_plug_ins
 from gpuslab.sources.formats.hdf5.streams import LIBRARY_LOCK
 from gpuslab.tools.writing.sink import OutputLayout, Sink
+from gpuslab.tools.writing.texts import encoded
 
 
 class _ErrorDeferringFile(io.FileIO):
@@ -68,6 +69,8 @@ class Hdf5File:
         self._file = h5py.File(self._stream, "w", rdcc_nbytes=0)
 
     def add(self, key: str, layout: OutputLayout) -> Sink:
+        if is_text := layout.dtype.hasobject:  # a filter would get the pointers alone
+            layout = layout._replace(dtype=h5py.string_dtype(), compression="none")
         row_shape, is_flat = layout.row_shape, layout.flat_rows is not None
         options = {
             "chunks": (layout.chunk_rows, *row_shape),
@@ -80,6 +83,7 @@ class Hdf5File:
         )
 
         def write(row: int, block: np.ndarray) -> None:
+            block = np.array(list(map(encoded, block)), layout.dtype) if is_text else block
             deflated = _deflated(layout.padded(block)) if layout.compression == "gzip" else None
             with LIBRARY_LOCK:
                 self._stream.check()

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 from typing import Iterable, Iterator, Sequence
 
 import numpy as np
 from tqdm import tqdm
 
 from gpuslab.array.contents import arrays_in
+from gpuslab.array.text import TextArray, as_text
 from gpuslab.columns.casts import checked_cast
 from gpuslab.common import settings
 from gpuslab.common.sizes import format_size
@@ -20,6 +22,7 @@ from gpuslab.tools.writing.image_depth import Depth, Picture
 from gpuslab.tools.writing.image_files import ImageFiles, has_images, image_files
 from gpuslab.tools.writing.output import Conversion, ImageClass, Output, Written
 from gpuslab.tools.writing.shuffling import shuffled_places
+from gpuslab.tools.writing.texts import TEXT
 
 _MOST_NAMED = 5  # stray files
 
@@ -36,7 +39,8 @@ def is_image_folder(path: str) -> bool:
     if is_zarr(path) or not has_images(path):
         return False
     try:
-        arrays_in(path, {})
+        if all(isinstance(each, TextArray) for each in arrays_in(path, {}).values()):
+            return True
     except GpuslabError:
         return True
     warn_once(f"{path} holds arrays, so its images are left out. To convert those, give --resize.", about=path)
@@ -83,7 +87,7 @@ def _convert(
 ) -> Conversion:
     from gpuslab.tools.writing.image_decoding import decoded_in_order  # and Pillow
 
-    keys = [f"{output.key or ''}/{name}".strip("/") for name in ("images", "labels")]
+    keys = [f"{output.key or ''}/{name}".strip("/") for name in ("images", "labels", "names")]
     n_rows = None if skips_unreadable else len(files.paths)
     skipped: list[str] | None = [] if skips_unreadable else None
     labels, counts, depths = np.array(files.labels, np.int32), [0] * len(files.classes), set()
@@ -97,7 +101,9 @@ def _convert(
             appenders = [output.add(keys[0], shape, dtype, n_rows)]
             if files.classes:
                 appenders.append(output.add(keys[1], (), labels.dtype, n_rows))
-                _name_classes(output, keys[1], files.classes)
+                output.name_classes(keys[1], files.classes)
+            if not output.is_bare:
+                appenders.append(output.add(keys[2], (), TEXT, n_rows))
             fits = np.can_cast(deepest[1].dtype, dtype)
             for place, picture in itertools.chain([first], pictures):
                 row = _at_the_depth_of(*deepest, files.paths[place], picture)[None]
@@ -106,6 +112,9 @@ def _convert(
                 if files.classes:
                     appenders[1].append(labels[place, None])
                     counts[files.labels[place]] += 1
+                if not output.is_bare:
+                    name = as_text(os.fsencode(files.paths[place][len(folder) :].lstrip("/")))
+                    appenders[-1].append(np.array([name], TEXT))
                 bar.update(place + 1 - bar.n)
             for appender in appenders:
                 appender.finish()
@@ -114,10 +123,13 @@ def _convert(
     written = [Written("" if output.is_bare else keys[0], folder, (count, *shape), dtype.name)]
     if files.classes:
         written.append(Written(keys[1], f"{len(files.classes):,} folders", (count,), "int32"))
+    if not output.is_bare:
+        written.append(Written(keys[2], f"the paths within {folder}", (count,), "text"))
+    nameless = ["names: an npy file holds one array. Write to .h5 or .zarr to keep each row's path."] * output.is_bare
     classes = list(map(ImageClass, files.classes, counts))
     widened = f"{deepest[0]} has {deepest[1].name}, so white is {deepest[1].white:,} in all. --dtype uint8 gives 255."
     notes = files.notes + ([widened] if len(depths) > 1 else [])
-    return Conversion(str(output.path), written, [*(skipped or ()), *_strays(files)], classes, notes)
+    return Conversion(str(output.path), written, [*(skipped or ()), *_strays(files), *nameless], classes, notes)
 
 
 def _at_the_depth_of(deepest_path: str, deepest: Depth, path: str, picture: Picture) -> np.ndarray:
@@ -153,13 +165,6 @@ def _usable(
         yield place, picture
     if first is None:
         raise UnreadableError(f"None of these images can be read. {picture}")
-
-
-def _name_classes(output: Output, key: str, classes: list[str]) -> None:
-    try:
-        output.container.set_attribute(key, "classes", classes)
-    except ValueError:
-        raise ArgumentError(f"HDF5 has no room for the names of {len(classes):,} classes. Write to .zarr.") from None
 
 
 def _strays(files: ImageFiles) -> list[str]:

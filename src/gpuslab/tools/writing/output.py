@@ -10,18 +10,21 @@ import re
 import shutil
 import uuid
 from pathlib import Path
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 from filelock import Timeout
 
+from gpuslab.array.text import BLOCK_ROWS, TextArray
 from gpuslab.common import atomic, settings
 from gpuslab.common.arguments import whole_number
 from gpuslab.common.locks import file_lock
 from gpuslab.common.sizes import MiB, format_size
 from gpuslab.errors import ArgumentError, ExistsError, GpuslabError, TooLargeError, WriteError
 from gpuslab.sources.names import is_path, is_url
+from gpuslab.sources.protocol import details_of
 from gpuslab.sources.storage.magic import is_zarr
+from gpuslab.sources.view import View
 from gpuslab.tools.writing.appending import Appender
 from gpuslab.tools.writing.numpy_sinks import NpyFile, NpzFile
 from gpuslab.tools.writing.sink import Container, OutputLayout
@@ -121,6 +124,10 @@ class Output:
         if not is_url(name) and (is_same or source in self.path.parents or self.path in source.parents):
             raise ExistsError(f"{self.path} is the source, or lies in or around it. Choose another name.")
 
+    def require_apart_from(self, array: View | TextArray) -> None:
+        for name in array.files if isinstance(array, TextArray) else _files_under(array):
+            self.require_apart(name)
+
     @contextlib.contextmanager
     def discarded_on_failure(self) -> Iterator[None]:
         try:
@@ -156,7 +163,7 @@ class Output:
             raise ArgumentError("Only a converted sparse matrix is written to .npz. Write rows to .npy, .h5 or .zarr.")
         if key and {"", ".", ".."} & set(key.split("/")):
             raise ArgumentError(f"{key!r} can't be a key. Give a name such as 'train/images'.")
-        row_bytes = math.prod(row_shape) * dtype.itemsize
+        row_bytes = MiB // BLOCK_ROWS if dtype.hasobject else math.prod(row_shape) * dtype.itemsize
         chunk_rows = self._chunk_rows or max(1, min(MiB // max(1, row_bytes), n_rows or MiB))
         if chunk_rows * row_bytes > min(settings.host_memory() // 4, 1024 * MiB):
             raise TooLargeError(
@@ -168,6 +175,14 @@ class Output:
         layout = OutputLayout(row_shape, dtype, chunk_rows, compression, fill_value, n_rows if is_flat else None)
         self._appenders.append(Appender(self.container.add(key, layout), layout))
         return self._appenders[-1]
+
+    def name_classes(self, key: str, classes: list[str]) -> None:
+        try:
+            self.container.set_attribute(key, "classes", classes)
+        except ValueError:
+            raise ArgumentError(
+                f"HDF5 has no room for the names of {len(classes):,} classes. Write to .zarr."
+            ) from None
 
     def publish(self) -> None:
         """Give the result its name. Call each appender's `finish` first."""
@@ -194,6 +209,24 @@ class Output:
             lock, self._lock = self._lock, None
             _held.discard(lock)
             lock.release()
+
+
+def require_separate_keys(keys: Iterable[str]) -> None:
+    for a, b in itertools.permutations(keys, 2):
+        if f"{b}/".startswith(f"{a}/"):
+            raise ArgumentError(f"{b!r} can't lie in the array {a!r}. Rename one.")
+
+
+def _files_under(view: View) -> Iterator[str]:
+    """The files and stores that it reads, also through other views or a memmap."""
+    yield from [*(view.location.paths if view.location else ()), *details_of(view.source).other_files]
+    source: Any = view.source
+    while source is not None:
+        if name := getattr(getattr(source, "mapping", None), "filename", None):
+            yield os.fspath(name)
+        for each in getattr(source, "views", ()):
+            yield from _files_under(each)
+        source = getattr(source, "inner", None)
 
 
 def _container(format: str) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import threading
 import warnings
@@ -20,7 +19,7 @@ from gpuslab.io.scan import scan
 from gpuslab.io.workers import is_own_thread
 from gpuslab.sources.view import numeric_dtype
 from gpuslab.tools.writing.appending import Appender
-from gpuslab.tools.writing.output import Output
+from gpuslab.tools.writing.output import Output, require_separate_keys
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -65,9 +64,7 @@ def create(
     if output.is_bare:
         raise ArgumentError(f"{path} can hold one array, without a name. Write to .h5 or .zarr.")
     arrays = {name: _array(f"{key}/{name}".strip("/"), shape, dtypes[name]) for name, shape in row_shape.items()}
-    for a, b in itertools.permutations(arrays.values(), 2):
-        if f"{b.key}/".startswith(f"{a.key}/"):
-            raise ArgumentError(f"{b.key!r} can't lie in the array {a.key!r}. Rename one.")
+    require_separate_keys(array.key for array in arrays.values())
     return Writer(output, arrays)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,9 @@ import numpy as np
 from isal import isal_zlib
 
 from gpuslab.tools.writing.sink import OutputLayout, Sink
+from gpuslab.tools.writing.texts import encoded
+
+_ODD_BYTE = re.compile("[\udc80-\udcff]")
 
 
 def _plain(value: object) -> Any:
@@ -29,7 +33,13 @@ def _fill(value: object) -> Any:
 
 
 def _write_metadata(
-    folder: Path, shape: list[int], chunks: list[int], dtype: np.dtype, codec: Any = None, fill_value: Any = None
+    folder: Path,
+    shape: list[int],
+    chunks: list[int],
+    dtype: np.dtype,
+    codec: Any = None,
+    fill_value: Any = None,
+    filters: Any = None,
 ) -> None:
     metadata = {
         "zarr_format": 2,
@@ -38,7 +48,7 @@ def _write_metadata(
         "dtype": dtype.str,
         "order": "C",
         "compressor": codec and codec.get_config(),
-        "filters": None,
+        "filters": filters,
         "fill_value": _fill(np.asarray(fill_value).item()),
     }
     (folder / ".zarray").write_text(json.dumps(metadata, indent=2))
@@ -59,8 +69,16 @@ class ZarrFolder:
             else numcodecs.Blosc(compression, 5 if compression == "lz4" else 3)
         )
 
+        filters = [{"id": "vlen-utf8"}] if layout.dtype.hasobject else []
+
         def write(row: int, block: np.ndarray) -> None:
-            block = layout.padded(block)
+            if layout.dtype.hasobject:
+                if _ODD_BYTE.search("".join(block)):
+                    filters[0]["id"] = "vlen-bytes"  # zarr-python would fail on it as UTF-8
+                texts = np.array([*map(encoded, block), *[b""] * (layout.chunk_rows - len(block))], object)
+                block = np.frombuffer(numcodecs.VLenBytes().encode(texts), np.uint8)
+            else:
+                block = layout.padded(block)
             stored = (
                 isal_zlib.compress(block.data, 2)
                 if compression == "gzip"
@@ -72,7 +90,9 @@ class ZarrFolder:
 
         def finish(n_rows: int) -> None:
             chunks = [layout.chunk_rows, *(max(1, length) for length in layout.row_shape)]
-            _write_metadata(folder, [n_rows, *layout.row_shape], chunks, layout.dtype, codec, layout.fill_value)
+            _write_metadata(
+                folder, [n_rows, *layout.row_shape], chunks, layout.dtype, codec, layout.fill_value, filters or None
+            )
 
         return Sink(write, finish)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 from typing import Any, Iterator
@@ -21,7 +22,8 @@ from gpuslab.sources.formats.sparse import marked_format, matrix_in_group
 from gpuslab.sources.formats.zarr.extensions import require_understood
 from gpuslab.sources.formats.zarr.grid import ChunkGrid, most_metadata_bytes, read_object
 from gpuslab.sources.formats.zarr.metadata import codec_names, parse_format_2, parse_format_3
-from gpuslab.sources.formats.zarr.neighbours import numbers_of, texts_of
+from gpuslab.sources.formats.zarr.neighbours import numbers_of
+from gpuslab.sources.formats.zarr.texts import ZarrTexts, texts_at
 from gpuslab.sources.options import Opened, Options
 from gpuslab.sources.protocol import Details, Neighbour
 from gpuslab.sources.storage.magic import is_zarr
@@ -46,6 +48,15 @@ def open_zarr(store: Store, options: Options, borrowed: bool = False) -> Opened:
         key = only_key(store.name, choices)
         source = _source_at(store, key, options.strict, borrowed)
     return Opened(source, key)
+
+
+def open_zarr_text(store: Store, options: Options) -> tuple[ZarrTexts, dict[str, Any]] | None:
+    """The vector of text that the key names, or that is alone under it, with its attributes."""
+    key = (options.key or "").strip("/")
+    keys = [] if ".." in key.split("/") else list(itertools.islice(_array_keys(store, key), 2))
+    found = _array_metadata(store, keys[0]) if len(keys) == 1 else None
+    texts = texts_at(store, keys[0], *found) if found else None
+    return (texts, _attributes(store, keys[0])) if texts else None
 
 
 def _source_at(store: Store, key: str, strict: bool, borrowed: bool) -> Any:
@@ -128,7 +139,8 @@ def _neighbour(store: Store, key: str) -> Neighbour | None:
         try:
             return numbers_of(ZarrSource(store, key, metadata_key, metadata, strict=False, borrowed=False))
         except WrongTypeError:
-            return texts_of(store, key, metadata)
+            texts = texts_at(store, key, metadata_key, metadata)
+            return texts.whole() if texts else None
 
     return Neighbour(attributes, lambda: _dimension_keys(store, key, metadata), values)
 

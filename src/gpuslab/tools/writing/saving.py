@@ -1,0 +1,172 @@
+"""`gpuslab.save`."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Iterable, Iterator, Mapping, Union
+
+import numpy as np
+from tqdm import tqdm
+
+from gpuslab.api import load
+from gpuslab.array.lazy import LazyArray
+from gpuslab.array.opening import open_array
+from gpuslab.array.text import BLOCK_ROWS, TextArray, as_text
+from gpuslab.errors import ArgumentError, WrongTypeError
+from gpuslab.framework import choose
+from gpuslab.io.scan import scan
+from gpuslab.sources.names import is_path
+from gpuslab.sources.opening.shard_order import require_same_shard_order
+from gpuslab.sources.protocol import details_of
+from gpuslab.sources.view import View
+from gpuslab.sources.wrappers.annotations import class_names
+from gpuslab.tools.writing.appending import Appender
+from gpuslab.tools.writing.output import Output, require_separate_keys
+from gpuslab.tools.writing.texts import text_dtype
+
+_Stored = Union[View, TextArray, np.ndarray]  # an ndarray is one of text
+
+
+def save(
+    path: str | os.PathLike[str],
+    outputs: object,
+    givens: Mapping[Any, Any] | Iterable[tuple[Any, Any]] | None = None,
+    *,
+    chunk_rows: int | None = None,
+    compression: str | None = None,
+    force: bool = False,
+) -> None:
+    """Write a value for each row of a whole set, piece by piece. The file appears when it is whole.
+
+    Args:
+        path: Ends in .npy, .h5 or .zarr. "out.h5:/test" names the array, or the group of several.
+        outputs: An expression of datasets, a lazy array, an ndarray or a list of str; or a dict of these by their
+            names, all with as many rows. Only expressions need Theano.
+        givens: As for `theano.function`. A value may also be a lazy array.
+        chunk_rows, compression, force: As for `create`. A file that is read for the result is never replaced.
+
+    >>> x = gpuslab.load(np.arange(12, dtype="float32").reshape(4, 3))
+    >>> gpuslab.save("sums.h5", {"sum": x.sum(1), "name": ["a", "b", "c", "d"]})
+    >>> float(gpuslab.open("sums.h5:/sum")[3]), gpuslab.open("sums.h5:/name")[3]
+    (30.0, 'd')
+    """
+    output = Output(path, chunk_rows, compression, force)
+    keys, values = _named(outputs, output)
+    expressions = {name: value for name, value in values.items() if _is_variable(value)}
+    stored = {name: _opened(name, value) for name, value in values.items() if name not in expressions}
+    views = [each for each in stored.values() if isinstance(each, View)]
+    lengths, function = {name: each.shape[0] for name, each in stored.items()}, None
+    if expressions:
+        choose("gpuslab.save of an expression")
+        from gpuslab.graph.reduce.handover import RowFunction
+
+        givens = {old: load(new) if isinstance(new, LazyArray) else new for old, new in dict(givens or {}).items()}
+        function = RowFunction(expressions, givens)
+        views, lengths = [*views, *function.views], {**lengths, **function.lengths}
+    _require_equal(lengths)
+    require_same_shard_order(views)
+    for view in views:
+        output.require_apart_from(view)
+    for text in (each for each in stored.values() if isinstance(each, TextArray)):
+        output.require_apart_from(text)
+
+    output.begin()
+    with output.discarded_on_failure(), tqdm(unit=" rows", unit_scale=True, disable=None) as bar:
+        columns = _Columns(output, keys, lengths, bar)
+        for name, each in stored.items():
+            columns.add_stored(name, each)
+        if function:
+            function.run(columns.receive)
+        columns.finish()
+    output.publish()
+
+
+def _named(outputs: object, output: Output) -> tuple[dict[str, str], dict[str, Any]]:
+    """The keys in the file and the values, both by the names that errors give them."""
+    group = (output.key or "").strip("/")
+    if not isinstance(outputs, Mapping):
+        return {"the output": group or ("data" if output.format == "hdf5" else "")}, {"the output": outputs}
+    if not outputs or not all(isinstance(name, str) and name.strip("/") for name in outputs):
+        raise ArgumentError("outputs needs a name for each array, such as {'p': probabilities, 'names': names}.")
+    if output.is_bare and len(outputs) > 1:
+        raise ArgumentError(f"{output.path} can hold one array, without a name. Write to .h5 or .zarr.")
+    keys = {f"the output {name!r}": f"{group}/{name}".strip("/") for name in outputs}
+    require_separate_keys(keys.values())
+    return keys, dict(zip(keys, outputs.values()))
+
+
+def _is_variable(value: object) -> bool:
+    return hasattr(value, "owner") and hasattr(value, "type")
+
+
+def _opened(name: str, value: Any) -> _Stored:
+    if isinstance(value, (list, tuple)) and any(_is_variable(each) or isinstance(each, LazyArray) for each in value):
+        raise WrongTypeError(f"{name} is a list of arrays. Give a dict, with a name for each.")
+    is_list = isinstance(value, (list, tuple)) and any(map(is_path, value))
+    if is_list or (
+        not isinstance(value, TextArray) and getattr(getattr(value, "dtype", None), "kind", "") in [*"OSUT"]
+    ):
+        texts = np.asarray(value, object if is_list else None)
+        if texts.ndim != 1 or (texts.dtype.kind == "O" and not all(map(is_path, texts))):
+            raise WrongTypeError(f"{name} is neither numbers nor a vector of text.")
+        return texts
+    return open_array(value)
+
+
+def _require_equal(lengths: Mapping[str, int]) -> None:
+    if len(set(lengths.values())) > 1:
+        counts = ", ".join(f"{name} has {n_rows:,}" for name, n_rows in lengths.items())
+        raise ArgumentError(f"Outputs that are saved together need the same number of rows, but {counts}.")
+
+
+def _pieces(array: _Stored) -> Iterator[np.ndarray]:
+    if isinstance(array, View):
+        return (piece for _, piece in scan(array)) if array.nbytes else iter([np.empty(array.shape, array.dtype)])
+    if isinstance(array, TextArray):
+        return array.pieces()
+    blocks = (array[start : start + BLOCK_ROWS].tolist() for start in range(0, len(array), BLOCK_ROWS))
+    return (np.array([as_text(os.fspath(text)) for text in block], object) for block in blocks)
+
+
+class _Columns:
+    """The arrays that are being written. Stored ones keep pace with computed ones, and so are read meanwhile."""
+
+    def __init__(self, output: Output, keys: dict[str, str], lengths: dict[str, int], bar: tqdm) -> None:
+        self._output, self._keys, self._lengths, self._bar = output, keys, lengths, bar
+        self._appenders: dict[str, Appender] = {}
+        self._unread: dict[str, Iterator[np.ndarray]] = {}
+
+    def add_stored(self, name: str, array: _Stored) -> None:
+        dtype = array.dtype if isinstance(array, View) else text_dtype(_pieces(array), self._output.format, name)
+        self._appenders[name] = self._output.add(self._keys[name], array.shape[1:], dtype, array.shape[0])
+        self._unread[name] = _pieces(array)
+        classes = class_names(details_of(array.source), name) if isinstance(array, View) else None
+        if classes and not self._output.is_bare:
+            self._output.name_classes(self._keys[name], classes)
+
+    def receive(self, name: str, rows: np.ndarray, n_rows: int) -> None:
+        if name not in self._appenders:
+            self._lengths[name] = n_rows
+            _require_equal(self._lengths)
+            self._appenders[name] = self._output.add(self._keys[name], rows.shape[1:], rows.dtype, n_rows)
+        self._appenders[name].take(rows)
+        self._copy_up_to(self._appenders[name].n_rows)
+
+    def _copy_up_to(self, n_rows: int) -> None:
+        self._show_progress()
+        while behind := [name for name in self._unread if self._appenders[name].n_rows < n_rows]:
+            name = min(behind, key=lambda name: self._appenders[name].n_rows)
+            self._appenders[name].append(next(self._unread[name]))
+            self._show_progress()
+
+    def _show_progress(self) -> None:
+        self._bar.total = max(self._lengths.values())
+        self._bar.update(sum(each.n_rows for each in self._appenders.values()) // len(self._keys) - self._bar.n)
+
+    def finish(self) -> None:
+        self._copy_up_to(max(self._lengths.values()))
+        for pieces in self._unread.values():
+            next(pieces, None)  # a scan ends, and gives its buffers back
+        _require_equal({name: self._appenders[name].n_rows for name in self._keys})
+        for appender in self._appenders.values():
+            appender.finish()
