@@ -354,7 +354,9 @@ def test_the_command_in_the_message_works(tmp_path, monkeypatch):
 def test_a_converted_file_keeps_rows_and_labels_together(tmp_path, format, seed):
     path = write_h5ad(tmp_path, M.asformat(format))
     result = converted(tmp_path / "cells.h5ad", tmp_path / "out.h5", shuffle=seed)
-    assert [line.partition(":")[0] for line in result.not_carried] == ["obs/_index"]
+    assert result.not_carried == []
+    names, order = gpuslab.open(tmp_path / "cells.h5ad", "obs/_index"), gpuslab.open(tmp_path / "out.h5", "obs/label")
+    assert list(gpuslab.open(tmp_path / "out.h5", "obs/_index")) == list(names[np.asarray(order)])
     converted(path, tmp_path / "out.npz", shuffle=seed)
     with h5py.File(tmp_path / "out.h5") as file:
         assert not file["X"].attrs
