@@ -78,6 +78,10 @@ def test_python(page, program, tmp_path):
             assert command_line(*shlex.split(blocks(page, "sh")[0])[1:]).returncode == 0
         for block in blocks(page, "python"):
             exec(block, program)
+    if page.name == "recipes.md":
+        names = gpuslab.open("predictions.h5:/names")
+        assert sorted(names) == sorted(str(path.relative_to("photos")) for path in Path("photos").glob("*/*"))
+        np.testing.assert_allclose(gpuslab.open("predictions.h5:/p").sum(1), np.ones(len(names)), rtol=1e-5)
 
 
 @pytest.mark.parametrize("name", [name for name in gpuslab.__all__ if not name.startswith("Gpuslab")])
