@@ -1,6 +1,7 @@
 """`gpuslab.save` of a network's results, beside its reading, its computing and its writing, each alone.
 
 Without a card it runs on the simulated one in real time, where computing takes no core but the one that waits.
+The source is in the page cache, since one disk can't read and write at full speed at once.
 """
 
 import os
@@ -16,18 +17,12 @@ from tests.simulated_card import Card, has_real_card
 N_ROWS, COLUMNS, ROUNDS = 2**17, 1024, 5  # 537 MB
 # The widths of the layers, and the destination.
 JOBS = {
-    "computing": ((8192, 4096, 256), "out.npy"),
+    "computing": ((4096, 2048, 256), "out.npy"),
     "balanced": ((2048, 1024), "out.npy"),
     "balanced, HDF5": ((2048, 1024), "out.h5"),
     "balanced, Zarr": ((2048, 1024), "out.zarr"),
     "writing": ((1024,), "out.npy"),
 }
-
-
-def evict(path):
-    with open(path, "rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def against_its_parts(folder):
@@ -38,6 +33,8 @@ def against_its_parts(folder):
 
     data = np.random.default_rng(0).random((N_ROWS, COLUMNS), "float32")
     np.save(source := folder / "x.npy", data)
+    with open(source, "rb") as file:
+        os.fsync(file.fileno())
     data.flags.writeable = False
     gpuslab.configure(memory="256MiB")
     if not has_real_card():
@@ -52,7 +49,6 @@ def against_its_parts(folder):
     def timed(call):
         for path in folder.glob("out*"):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-        evict(source)
         seconds["start"] = time.perf_counter()
         call()
         return time.perf_counter() - seconds["start"]
@@ -63,8 +59,9 @@ def against_its_parts(folder):
                 rows = T.tanh(rows.dot(theano.shared(np.zeros(shape, "float32"))))
             return rows
 
-        in_ram, from_file = RowFunction({"p": network(gpuslab.load(data))}, {}), network(gpuslab.load(source))
-        results = np.zeros((N_ROWS, widths[-1]), "float32") + 0  # the simulated card gives no values to compress
+        from_file = network(gpuslab.load(source))
+        in_ram = RowFunction({"p": network(gpuslab.load(data))}, {})
+        results = np.ones((N_ROWS, widths[-1]), "float32")
         calls = [
             lambda: [None for _ in gpuslab.batches(source, batch_size=4096, shuffle=False)],
             lambda: in_ram.run(lambda *piece: None),

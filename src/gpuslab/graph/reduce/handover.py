@@ -117,6 +117,7 @@ class HandOver(fw.Op):
         for name, values in zip(self.names, inputs):
             if name not in self._begun:
                 self.hand_over(name, np.array(values), len(values))
+        self._begun.clear()
         outputs[0][0] = np.zeros((), np.int64)
 
     def do_constant_folding(self, *place: object) -> bool:

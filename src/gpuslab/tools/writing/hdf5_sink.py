@@ -12,6 +12,7 @@ import h5py
 import numpy as np
 from isal import isal_zlib
 
+from gpuslab.common.atomic import begin_sync
 from gpuslab.errors import NotInstalledError
 from gpuslab.sources.formats.hdf5.handles import filter_plug_ins
 from gpuslab.sources.formats.hdf5.streams import LIBRARY_LOCK
@@ -37,7 +38,8 @@ class _ErrorDeferringFile(io.FileIO):
         left = memoryview(data).cast("B")
         try:
             while len(left) and self._owner == os.getpid():
-                left = left[super().write(left) :]
+                left = left[(count := super().write(left)) :]
+                begin_sync(self.fileno(), self.tell() - count, count)
         except OSError as error:
             self.error = error.with_traceback(None)
         return len(data)

@@ -12,6 +12,7 @@ from typing import IO, Any, Iterable
 import numpy as np
 
 from gpuslab.columns.sparse.entries import Entries
+from gpuslab.common.atomic import begin_sync
 from gpuslab.common.sizes import MiB
 from gpuslab.sources.formats.flat import bytes_of
 from gpuslab.sources.storage.magic import NPY_MAGIC
@@ -43,6 +44,7 @@ class NpyFile:
         while len(data):
             count = os.pwrite(self._file.fileno(), data, offset)
             data, offset = data[count:], offset + count
+            begin_sync(self._file.fileno(), offset - count, count)
 
     def set_attribute(self, key: str, name: str, value: Any) -> None:
         raise TypeError("an npy file has no attributes")

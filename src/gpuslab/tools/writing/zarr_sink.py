@@ -12,6 +12,7 @@ import numcodecs
 import numpy as np
 from isal import isal_zlib
 
+from gpuslab.common.atomic import begin_sync
 from gpuslab.tools.writing.sink import OutputLayout, Sink
 from gpuslab.tools.writing.texts import encoded
 
@@ -86,7 +87,8 @@ class ZarrFolder:
                 if codec
                 else block.data
             )
-            (folder / f"{row // layout.chunk_rows}{'.0' * len(layout.row_shape)}").write_bytes(stored)
+            with open(folder / f"{row // layout.chunk_rows}{'.0' * len(layout.row_shape)}", "wb") as file:
+                begin_sync(file.fileno(), 0, file.write(stored))
 
         def finish(n_rows: int) -> None:
             chunks = [layout.chunk_rows, *(max(1, length) for length in layout.row_shape)]
