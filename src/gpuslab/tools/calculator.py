@@ -202,7 +202,7 @@ def _arrays_of(source: Any, options: dict[str, Any]) -> tuple[Any, dict[str | No
         member = Options(key, storage_options=options.get("storage_options"))
         if isinstance(view, View) and view.dtype.kind in "biufc":
             by_rows.setdefault(view.shape[0], {})[key] = view
-        elif not (isinstance(view, View) or is_text(files, member) or read_scalar(files, member)):
+        elif isinstance(view, Exception) and not (is_text(files, member) or read_scalar(files, member)):
             raise view  # it may be the largest
     if not by_rows:
         raise ArgumentError(f"{without_secrets(files[0])} has no array of numbers to plan for.")
