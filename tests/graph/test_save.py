@@ -59,7 +59,7 @@ def test_an_output_that_another_needs_whole(tmp_path, x, reason):
     rows = T.fmatrix()
     first = rows[:, 0] * 2
     outputs = {"first": first, "gap": first - T.sort(first)[N // 2], "sum": T.cumsum(first)}
-    gpuslab.save(tmp_path / "out.h5", outputs, givens=[(rows, gpuslab.open(tmp_path / "x.npy"))])
+    gpuslab.save(tmp_path / "out.h5", outputs, givens=[(rows, gpuslab.open(tmp_path / "x.npy", dtype="int8"))])
     assert_same(saved(tmp_path / "out.h5", "first"), X[:, 0] * 2)
     assert_same(saved(tmp_path / "out.h5", "gap"), X[:, 0] * 2 - np.sort(X[:, 0] * 2)[N // 2])
     assert_same(saved(tmp_path / "out.h5", "sum"), np.cumsum(X[:, 0] * 2))
@@ -68,7 +68,7 @@ def test_an_output_that_another_needs_whole(tmp_path, x, reason):
 REFUSED = {
     "is a total": lambda x: x.sum(),
     "'m' is a total": lambda x: {"x": x, "m": x.mean(0) * 2},
-    "no value for each row": lambda x: x[3],
+    "no value for each row": lambda x: x[:16][3],
     "input free has no value": lambda x: x * T.fscalar("free"),
     "aren't first": lambda x: x.T * 2,
     "'b' has 1,002": lambda x: {"a": X, "b": x[1:]},

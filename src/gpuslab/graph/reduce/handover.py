@@ -77,7 +77,7 @@ def _as_rows(name: str, value: fw.Variable) -> fw.Variable:
 
 def _not_for_each_row(name: str) -> ArgumentError:
     return ArgumentError(
-        f"{name} is a total or another single result, and has no value for each row. Compute it with eval() or "
+        f"There is no value for each row: {name} is a total, or another single result. Compute it with eval() or "
         "theano.function, and store it with numpy.save."
     )
 
@@ -170,10 +170,11 @@ class HandedOver:
 
 
 def _is_of_totals(result: fw.Variable, lazy: LazyVariables) -> bool:
-    """Whether the data reaches it through totals alone."""
+    """Whether the data reaches it through totals and single rows alone."""
 
     def is_total(node: fw.Apply) -> bool:
-        return any(map(lazy.total_of, node.outputs))
+        selection = lazy.selection(node)
+        return any(map(lazy.total_of, node.outputs)) or bool(selection and selection.row_axis is None)
 
     def needs(node: fw.Apply) -> Variables:
         return [] if is_total(node) or isinstance(node.op, (fw.Shape, fw.Shape_i)) else node.inputs

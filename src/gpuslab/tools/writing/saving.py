@@ -60,7 +60,7 @@ def save(
         choose("gpuslab.save of an expression")
         from gpuslab.graph.reduce.handover import RowFunction
 
-        givens = {old: load(new) if isinstance(new, LazyArray) else new for old, new in dict(givens or {}).items()}
+        givens = {old: _given(old, new) for old, new in dict(givens or {}).items()}
         function = RowFunction(expressions, givens)
         views, lengths = [*views, *function.views], {**lengths, **function.lengths}
     _require_equal(lengths)
@@ -97,6 +97,13 @@ def _named(outputs: object, output: Output) -> tuple[dict[str, str], dict[str, A
 
 def _is_variable(value: object) -> bool:
     return hasattr(value, "owner") and hasattr(value, "type")
+
+
+def _given(variable: Any, value: object) -> Any:
+    """A lazy array becomes a dataset, in the variable's dtype if that holds its values."""
+    if not isinstance(value, LazyArray):
+        return value
+    return load(value, dtype=variable.dtype if np.can_cast(value.dtype, variable.dtype) else None)
 
 
 def _opened(name: str, value: Any) -> _Stored:
