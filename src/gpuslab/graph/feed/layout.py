@@ -146,7 +146,7 @@ class RowLayout(FeedLayout):
     def expressions(self, index: fw.Variable, first: fw.Variable) -> tuple[Expressions, Expressions]:
         size = fw.shared(np.int64(self._sampler.batch_size), name="gpuslab batch size")
         size.tag.gpuslab_stand_in = stand_ins.BatchSize(self.largest_rows)
-        piece = batches_per_piece(self.largest_rows * sum(i.need.row_bytes for i in self.inputs), sys.maxsize)
+        piece = batches_per_piece(self.largest_rows * sum(i.need.row_bytes for i in self.arrivals), sys.maxsize)
         piece_rows = min(piece, self._sampler.n_batches(Position())) * self.largest_rows
         start, batch, slab = (index - first) * size, [], []
         for k, (each, dtype) in enumerate(zip(self.inputs, self._dtypes)):
@@ -168,6 +168,8 @@ class RowLayout(FeedLayout):
                     f"Use a batch_size of at most {batch_rows * limit // needed:,}, or raise the budget with "
                     "gpuslab.configure(memory=...)."
                 )
+        if self.cropping:  # a piece is sized for the bus, which the crops don't cross
+            limits[0] = max(1, limits[0][0] - limits[1][0]), limits[0][1]
         piece_batches = min(most_batches, *(batches_per_piece(needed, limit) for needed, limit in limits))
         for each in self.inputs:
             each.resize(piece_batches * batch_rows)
