@@ -56,7 +56,7 @@ def classifier(model):
     return compiled
 
 
-def measure(model, folder, rounds=15):
+def measure(model, folder, rounds=11):
     """Seconds for a step in each round, by the way and the crop."""
     gpuslab.configure(host_memory="4GiB")
     compiled, random, n_rows = classifier(model), np.random.default_rng(0), model.n_steps * model.batch_rows
