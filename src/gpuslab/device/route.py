@@ -53,13 +53,25 @@ class Load(NamedTuple):
     narrow: np.dtype | None = None  # the dtype of `staged`, if the device must widen it
 
 
+class Ungathered(NamedTuple):
+    """A piece's rows where they lie in the resident part."""
+
+    source: DeviceArray
+    gather: Gather
+
+
 class Route:
     """One array's loads. Any thread plans them, and Theano's carries them out by `send` and then `complete`.
 
     Args:
         column: None where the rows are a transform's, or are made by the last stage.
         host: The user's array, where its rows are the column's byte for byte.
+
+    Attributes:
+        may_skip_gather: The kernel that follows finds rows itself, so a piece of resident rows may be `Ungathered`.
     """
+
+    may_skip_gather = False
 
     def __init__(
         self,
@@ -199,6 +211,8 @@ class Route:
             return self._last_stage.apply(load.stage, array, self.slots)
         if load.narrow is not None and array is not None:
             return [array.astype(self.slots.dtype, "C")]
+        if self.may_skip_gather and self._resident and load.length == 0 and len(self._resident.cells) == 1:
+            return [Ungathered(self._resident.cells[0][0], load.gathers[0][1])]
         if load.gathers and not load.in_place:
             uploaded, array = array, self.slots.claim(len(load.rows))
             self._gather(array, load.gathers, uploaded)

@@ -87,13 +87,15 @@ def crop_key(sampler: Sampler, epoch: int, batch: int) -> int:
     return advanced(key_of(sampler.order.seed, epoch, sampler.rank, "crop"), batch * sampler.batch_size)
 
 
-def crop_images(crop: RandomCrop, key: int, images: np.ndarray, out: np.ndarray) -> None:
-    """Fill a C-contiguous array with the images' crops. The device's kernel `crop` draws the same ones."""
+def crop_images(
+    crop: RandomCrop, key: int, images: np.ndarray, out: np.ndarray, rows: np.ndarray | None = None
+) -> None:
+    """Fill a C-contiguous array with the crops of these rows, or of all. The kernel `crop` draws the same ones."""
     if out.size == 0:
         return
     planes, height, width, depth = image_axes(crop, images.shape[1:])
     (out_height, out_width), (above, beside) = crop.size, crop.pad
-    bits = random_bits(np.arange(len(images)), 63, key)
+    bits = random_bits(np.arange(len(out)), 63, key)
     tops = ((bits & 2**31 - 1) * (height + 2 * above - out_height + 1) >> 31) - above
     lefts = ((bits >> 31 & 2**31 - 1) * (width + 2 * beside - out_width + 1) >> 31) - beside
     flips = bits >> 62 & crop.flip
@@ -103,7 +105,8 @@ def crop_images(crop: RandomCrop, key: int, images: np.ndarray, out: np.ndarray)
     pixel = np.dtype(f"V{depth * images.itemsize}")  # or NumPy would mirror value by value
     sources = np.ascontiguousarray(images).reshape(-1).view(pixel).reshape(-1, planes, height, width)
     parts = out.reshape(-1).view(pixel).reshape(-1, planes, out_height, out_width)
-    for source, part, top, left, flip in zip(sources, parts, tops.tolist(), lefts.tolist(), flips.tolist()):
-        inside = source[:, max(0, top) : max(0, top + out_height), max(0, left) : max(0, left + out_width)]
+    numbers = range(len(out)) if rows is None else rows.tolist()
+    for row, part, top, left, flip in zip(numbers, parts, tops.tolist(), lefts.tolist(), flips.tolist()):
+        inside = sources[row, :, max(0, top) : max(0, top + out_height), max(0, left) : max(0, left + out_width)]
         y, x = max(0, -top), max(0, -left)
         (part[..., ::-1] if flip else part)[:, y : y + inside.shape[1], x : x + inside.shape[2]] = inside

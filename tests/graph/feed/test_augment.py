@@ -1,5 +1,7 @@
 """A feed's crops are made on the device, and a transform's results cross the bus as narrow as they can."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -80,6 +82,47 @@ def test_a_changed_array_is_cropped_as_it_is_now():
 def test_windows():
     windows = gpuslab.windows(read_only(sample((60, 13, 3), "uint8")), 11)
     assert_crops(gpuslab.Feed(windows, augment=CROP, batch_size=8), np.asarray(windows))
+
+
+@pytest.mark.parametrize("memory", [60_000, 2_000_000], ids=["streams", "fits"])
+def test_a_lazy_arrays_arithmetic_comes_first_and_bytes_cross(tmp_path, memory):
+    def prepared(images):
+        return images.transpose(0, 3, 1, 2).astype("float32") / 255 - sample((3, 11, 13))
+
+    gpuslab.configure(memory=memory)
+    lazy, spent = prepared(gpuslab.open(write_npy(tmp_path, IMAGES))), Spent()
+    crop = RandomCrop(9, flip=True, pad=2, channels="first")
+    feed, expected = (make(lazy, augment=crop, **OPTIONS) for make in (gpuslab.Feed, gpuslab.batches))
+    read = reader(feed)
+    for k, (i, (wanted,)) in enumerate(zip(feed, expected)):
+        assert_same(wanted, crops_of(prepared(IMAGES[feed.rows(i)]), crop, 0, 8 * k))
+        assert_same(read(i)[0], wanted)
+    assert spent.bytes_uploaded == IMAGES.nbytes
+
+
+def test_a_checkpoint_resumes_the_crops(tmp_path):
+    def run():
+        feed, total = (
+            gpuslab.Feed(IMAGES, augment=CROP, **OPTIONS),
+            theano.shared(np.zeros((8, 10, 3), "int64"), "total"),
+        )
+        step = theano.function([feed.index], updates={total: total + feed.batch[0].sum(0, "int64")})
+        return feed, total, step, gpuslab.Checkpoint(tmp_path, [step], feed)
+
+    totals = []
+    for is_first in (True, False):
+        feed, total, step, checkpoint = run()
+        checkpoint.restore()
+        for i in feed.steps(30 * is_first):
+            step(i)
+        if is_first:
+            checkpoint.save()
+        for i in feed.steps(30):
+            step(i)
+        totals.append(total.get_value())
+        del checkpoint
+        gc.collect()
+    assert_same(*totals)
 
 
 def test_it_follows_the_transform():

@@ -197,9 +197,12 @@ class Backend:
         each: np.ndarray = np.ndarray((source.size - extent, *shape), source.dtype, source, -before * size, steps)
         copy_windows(each, (starts + before)[:, None], rows, places)
 
-    def crop(self, destination: DeviceArray, source: DeviceArray, crop: RandomCrop, key: int) -> None:
-        """Fill a C-contiguous array with the crops of another's images."""
-        crop_images(crop, key, source, destination)
+    def crop(
+        self, destination: DeviceArray, source: DeviceArray, gather: Gather | None, crop: RandomCrop, key: int
+    ) -> None:
+        """Fill a C-contiguous array with the crops of another's rows: those of a gather without places, or all."""
+        rows = gather.indices.values[gather.start : gather.start + gather.n_rows] if gather else None
+        crop_images(crop, key, source, destination, rows)
 
     def pad(
         self, destination: DeviceArray, mask: DeviceArray, source: DeviceArray, lengths: np.ndarray, time_major: bool

@@ -86,15 +86,29 @@ class GpuArrayBackend(Backend):
         grid = (blocks[0], min(blocks[1], 64), min(len(places), _MOST_BLOCKS))
         self._launch("cut", source.itemsize, (destination, source, self.indices(places, starts)), sizes, grid, local)
 
-    def crop(self, destination: GpuArray, source: GpuArray, crop: RandomCrop, key: int) -> None:
-        count, (planes, height, width, depth) = source.shape[0], image_axes(crop, source.shape[1:])
+    def crop(self, destination: GpuArray, source: GpuArray, gather: Gather | None, crop: RandomCrop, key: int) -> None:
+        count, (planes, height, width, depth) = destination.shape[0], image_axes(crop, source.shape[1:])
         aligned = 8 | depth * source.itemsize | destination.offset | source.offset
         word = aligned & -aligned
         pixel_words = depth * source.itemsize // word
         span, local, blocks = self._launch_sizes(crop.size[1] * pixel_words, planes * crop.size[0])
-        sizes = (count, key, crop.flip, planes, height, width, pixel_words, *crop.size, *crop.pad, span)
+        rows, start = (gather.indices, gather.start) if gather else (source, 0)
+        sizes = (
+            bool(gather),
+            start,
+            count,
+            key,
+            crop.flip,
+            planes,
+            height,
+            width,
+            pixel_words,
+            *crop.size,
+            *crop.pad,
+            span,
+        )
         grid = (blocks[0], min(blocks[1], 64), min(count, _MOST_BLOCKS))
-        self._launch("crop", word, (destination, source), sizes, grid, local)
+        self._launch("crop", word, (destination, source, rows), sizes, grid, local)
 
     def pad(
         self, destination: GpuArray, mask: GpuArray, source: GpuArray, lengths: np.ndarray, time_major: bool

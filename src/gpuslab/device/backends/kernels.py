@@ -84,10 +84,10 @@ KERNEL void cut(ARRAY(destination), ARRAY(source), ARRAY(pairs), ga_size count,
 # The crops of `sampling/crops.py`. It draws them itself, so nothing is planned or uploaded for them. A place before the
 # image wraps around, and so lies past it.
 _CROP = """
-KERNEL void crop(ARRAY(destination), ARRAY(source), ga_size count, ga_size key, ga_size flip, ga_size planes,
-                 ga_size height, ga_size width, ga_size pixel_words, ga_size out_height, ga_size out_width,
-                 ga_size above, ga_size beside, ga_size span) {
-  OPEN(WORD, destination); OPEN(WORD, source);
+KERNEL void crop(ARRAY(destination), ARRAY(source), ARRAY(rows), ga_size has_rows, ga_size start, ga_size count,
+                 ga_size key, ga_size flip, ga_size planes, ga_size height, ga_size width, ga_size pixel_words,
+                 ga_size out_height, ga_size out_width, ga_size above, ga_size beside, ga_size span) {
+  OPEN(WORD, destination); OPEN(WORD, source); OPEN(ga_long, rows);
   const ga_size n_lines = planes * out_height, line_words = out_width * pixel_words;
   for (ga_size i = GID_2; i < count; i += GDIM_2) {
     ga_ulong bits = key + i * 0x9E3779B97F4A7C15UL;
@@ -96,11 +96,11 @@ KERNEL void crop(ARRAY(destination), ARRAY(source), ga_size count, ga_size key, 
     bits ^= bits >> 31;
     const ga_size top = ((bits & 0x7FFFFFFF) * (height + 2 * above - out_height + 1) >> 31) - above;
     const ga_size left = ((bits >> 31 & 0x7FFFFFFF) * (width + 2 * beside - out_width + 1) >> 31) - beside;
-    const ga_size is_mirrored = bits >> 62 & flip;
+    const ga_size is_mirrored = bits >> 62 & flip, row = has_rows ? rows[start + i] : i;
     for (ga_size line = LID_1 + GID_1 * LDIM_1; line < n_lines; line += LDIM_1 * GDIM_1) {
       GLOBAL_MEM WORD *to = destination + (i * n_lines + line) * line_words;
       const ga_size plane = line / out_height, y = top + line - plane * out_height;
-      const ga_size from = ((i * planes + plane) * height + y) * width;
+      const ga_size from = ((row * planes + plane) * height + y) * width;
       for (ga_size first = (LID_0 + GID_0 * LDIM_0) * span; first < line_words; first += LDIM_0 * GDIM_0 * span) {
         const ga_size last = first + span < line_words ? first + span : line_words;
         for (ga_size word = first; word < last; word++) {

@@ -11,7 +11,7 @@ from gpuslab.common.rows import Rows
 from gpuslab.device.arithmetic import Widen
 from gpuslab.device.backends.cpu import DeviceArray, Slots
 from gpuslab.device.planner import Horizon, Reading
-from gpuslab.device.route import Load, Route
+from gpuslab.device.route import Load, Route, Ungathered
 from gpuslab.device.stream import DeviceStream, deliver, device_of
 from gpuslab.epochs.reads import epoch_reads
 from gpuslab.io.prefetcher import Finish
@@ -30,10 +30,11 @@ class Cropping(NamedTuple):
     def apply(self, images: DeviceArray, epoch: int, batch: int) -> DeviceArray:
         """The crops of some batches from this one on."""
         backend, images = self.slots.backend, self.widen(images) if self.widen else images
+        source, gather = images if type(images) is Ungathered else (images, None)
         with backend.context:
-            crops = self.slots.claim(images.shape[0])
+            crops = self.slots.claim(gather.n_rows if gather else source.shape[0])
             backend.begin()
-            backend.crop(crops, images, self.crop, crop_key(self.sampler, epoch, batch))
+            backend.crop(crops, source, gather, self.crop, crop_key(self.sampler, epoch, batch))
             backend.end()
         return crops
 
@@ -61,6 +62,7 @@ class FeedStream(DeviceStream):
     ) -> None:
         self._cropping, self._piece_starts = cropping, _piece_starts(sampler, position, piece_batches)
         self._piece_start = position.epoch, position.batch  # of the latest, where there is a crop
+        routes[0].may_skip_gather = cropping is not None and cropping.widen is None
         self.all_routes, self._batch_rows, self._has_transform = routes, sampler.batch_size, transform is not None
         self._waits = [k in on_demand and not transform for k in range(len(routes))]
         self._waiting = [route for route, waits in zip(routes, self._waits) if waits]

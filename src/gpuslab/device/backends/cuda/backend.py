@@ -27,7 +27,7 @@ from gpuslab.runtime import owned
 
 _SMALLEST_OWN_BATCH = MiB
 _N_TRANSFERS = 12  # the host may be ahead of the card by all but one of them
-_MOST_ARGUMENTS = 16
+_MOST_ARGUMENTS = 20
 
 
 class _Transfer:
@@ -238,7 +238,7 @@ class CudaBackend(GpuArrayBackend):
                     arguments += [copies[-1].gpudata, 0]
             if self._stream == self._copy_stream:
                 transfer.destinations += [arrays[0]]
-            self._arguments[:] = [*arguments, *sizes, *[0] * _MOST_ARGUMENTS][:_MOST_ARGUMENTS]
+            self._arguments[: 2 * len(arrays) + len(sizes)] = [*arguments, *sizes]
             launch = self._driver.quick.cuLaunchKernel
             if status := launch(kernel, *blocks, *threads, 0, self._stream, self._argument_addresses, None):
                 raise self._driver.error("cuLaunchKernel", status)
