@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gpuslab
-from tests.support import Spent, assert_same, examples, read_only, sample, write_npy
+from tests.support import Spent, assert_same, examples, read_only, run_python, sample, write_npy
 from tests.support.chains import chained
 from tests.support.feeds import assert_serves, reader
 from tests.support.framework import DEVICE, theano
@@ -149,3 +149,15 @@ def test_a_join_of_different_parts_after_more_operations(array):
         x.set_value(lazy)
         assert_same(rest(1), expected[1:])
         assert_same(rest(len(expected)), expected[:0])
+
+
+def test_shared_under_auto(tmp_path):
+    program = f"""
+        import gpuslab.auto, numpy as np
+        from tests.support.framework import theano
+        path, i = {str(write_npy(tmp_path, DATA))!r}, theano.tensor.lscalar()
+        x = theano.shared(gpuslab.open(path).astype("float32") / 255)
+        rows = theano.function([i], x[i : i + 5])(3)
+        print(np.array_equal(rows, np.load(path)[3:8].astype("float32") / 255), gpuslab.stats().bytes_read)
+    """
+    assert run_python(program, GPUSLAB_AUTO_MIN="1KB").split() == ["True", str(DATA[:5].nbytes)]

@@ -186,9 +186,10 @@ class TestIsolation:
         assert_same(kept, [data[start : start + 10] + np.eye(1, 6, dtype="f4") for start in starts])
 
     def test_read_only(self):
-        x = gpuslab.load(X)
-        with pytest.raises(TypeError):
-            theano.function([], updates={x: x + 1})
+        x = gpuslab.load(X.copy())
+        with pytest.warns(gpuslab.GpuslabWarning, match="every row"):
+            theano.function([], updates={x: x + 1})()
+        assert_same(x.get_value(), X + 1)
         with pytest.raises(gpuslab.GpuslabError, match="read-only"):
             x.get_value(borrow=True)[0] = 1
 
