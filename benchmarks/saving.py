@@ -14,7 +14,7 @@ import gpuslab
 from benchmarks.measure import ratio, report
 from tests.simulated_card import Card, has_real_card
 
-N_ROWS, COLUMNS, ROUNDS = 2**17, 1024, 5  # 537 MB
+N_ROWS, COLUMNS, ROUNDS = 2**17, 1024, 7  # 537 MB
 # The widths of the layers, and the destination.
 JOBS = {
     "computing": ((4096, 2048, 256), "out.npy"),
