@@ -51,7 +51,15 @@ FILES = {
 def test_text_is_indexed_as_numpy_does(tmp_path, kind):
     path = FILES[kind](tmp_path)
     names = gpuslab.open(f"{path}:/names")
-    for index in [slice(None), slice(4500, 10, -7), slice(0), [4999, 0, -2, 0], [], NUMBERS % 700 == 1, np.eye(2, dtype=int)]:
+    for index in [
+        slice(None),
+        slice(4500, 10, -7),
+        slice(0),
+        [4999, 0, -2, 0],
+        [],
+        NUMBERS % 700 == 1,
+        np.eye(2, dtype=int),
+    ]:
         assert np.asarray(names[index]).tolist() == NAMES[index].tolist()
     assert (names[-1], names[10:][::2][3], names.shape) == (NAMES[-1], NAMES[16], NAMES.shape)
     assert list(pickle.loads(pickle.dumps(names.subset([7, 3])))) == list(NAMES[[7, 3]])
