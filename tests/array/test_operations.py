@@ -112,6 +112,38 @@ def test_a_result_can_be_written_to(array):
     assert_same(array, DATA)
 
 
+@pytest.mark.parametrize(
+    "view_of",
+    [
+        lambda x: x.reshape(-1, 3),
+        lambda x: x[5:9].reshape(-1, 3),
+        lambda x: x.ravel(),
+        lambda x: x.T,
+        lambda x: x.real,
+        lambda x: x.swapaxes(0, 1),
+        lambda x: x.astype("float64", copy=False),
+        lambda x: np.expand_dims(x, 1),
+        lambda x: np.rot90(x, axes=(1, 2)),
+        np.ravel,
+    ],
+)
+def test_a_write_to_a_view_reaches_the_result(array, view_of):
+    x = array / 255
+    view = view_of(x)
+    view -= 1
+    expected = DATA / 255
+    view_of(expected)[...] -= 1
+    assert_same(x, expected)
+
+
+def test_nans_are_replaced_in_place():
+    x = gpuslab.open(np.array([2, np.nan])) / 2
+    assert_same(np.nan_to_num(x), np.array([1.0, 0]))
+    assert_same(x, np.array([1, np.nan]))
+    np.nan_to_num(x, copy=False)
+    assert_same(x, np.array([1.0, 0]))
+
+
 def test_operators_in_place_stay_lazy(array):
     def program(a):
         x = a.astype("float32").transpose(0, 3, 1, 2)

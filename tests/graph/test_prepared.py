@@ -161,3 +161,16 @@ def test_shared_under_auto(tmp_path):
         print(np.array_equal(rows, np.load(path)[3:8].astype("float32") / 255), gpuslab.stats().bytes_read)
     """
     assert run_python(program, GPUSLAB_AUTO_MIN="1KB").split() == ["True", str(DATA[:5].nbytes)]
+
+
+@pytest.mark.parametrize("first", ["", "import gpuslab.auto", "import tests.support.framework"])
+def test_shared_before_any_dataset(first):
+    program = f"""
+        {first}
+        import gpuslab, numpy as np
+        halves = gpuslab.open(np.arange(3)) / 2
+        from tests.support.framework import theano
+        x = theano.shared(halves, borrow=True)
+        print(x.ndim, x.dtype, *x.get_value())
+    """
+    assert run_python(program).split() == ["1", "float64", "0.0", "0.5", "1.0"]

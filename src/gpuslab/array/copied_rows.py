@@ -137,7 +137,7 @@ class CopiedRows:
         if not self.may_change():
             raise ReadOnlyError(
                 f"This copy of {self.name} was passed to a feed or to open before its first write, and they would miss "
-                "the change. Pass them numpy.asarray(copy) instead."
+                "the change. Write array = numpy.asarray(array) before you pass it."
             )
 
     def _fill(self, array: np.ndarray, rows: range) -> None:

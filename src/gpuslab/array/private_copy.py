@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import operator
 import weakref
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
@@ -17,12 +17,16 @@ from gpuslab.array.indexing import is_integer
 from gpuslab.array.lazy import OF_NDARRAY, LazyArray, arithmetic
 from gpuslab.array.snapshot import copied, unchanging, viewing
 from gpuslab.common.sizes import MiB
+from gpuslab.framework import share_as_ndarray
 from gpuslab.pickles import stable_name
 from gpuslab.sources.derived import prepared
 from gpuslab.sources.formats.table import TableSource
 from gpuslab.sources.view import View
 
 _BLOCK_BYTES = 4 * MiB
+# What gives a view of an ndarray, through which a program may write.
+_VIEWING_METHODS = ("diagonal", "ravel", "reshape", "transpose")
+_VIEWING_FUNCTIONS = (np.atleast_1d, np.atleast_2d, np.atleast_3d, np.expand_dims, np.ravel, np.rot90)
 
 
 class _Row(NamedTuple):
@@ -181,8 +185,12 @@ class PrivateCopy(LazyArray):
 
     def __array_function__(self, function: Any, types: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         """NumPy's function, which is given a real ndarray where it writes."""
-        if function in WRITING_FUNCTIONS and arguments and isinstance(arguments[0], PrivateCopy):
-            arguments = (arguments[0]._writable(), *arguments[1:])
+        if arguments and isinstance(first := arguments[0], PrivateCopy):
+            copies = arguments[1] if len(arguments) > 1 else options.get("copy", True)
+            if function in WRITING_FUNCTIONS or (function is np.nan_to_num and not copies):
+                arguments = (first._writable(), *arguments[1:])
+            elif function in _VIEWING_FUNCTIONS:
+                arguments = (PrivateCopy.__array__(first), *arguments[1:])
         if isinstance(options.get("out"), PrivateCopy):
             options = {**options, "out": options["out"]._writable()}
         return super().__array_function__(function, types, arguments, options)
@@ -206,6 +214,10 @@ class LazyResult(PrivateCopy):
     Reading it leaves it lazy, so `numpy.asarray` gives a copy until its first write.
     """
 
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
+        share_as_ndarray(LazyArray)  # also in a program that loads no dataset
+
     def __repr__(self) -> str:
         return f"<gpuslab lazy array: shape {self.shape}, {self.dtype}, made of {self._view.source.name}>"
 
@@ -213,6 +225,17 @@ class LazyResult(PrivateCopy):
         if self._is_read or copy is False:
             return super().__array__(dtype, copy)
         return LazyArray.__array__(self, dtype)
+
+    def _on_values(self, name: str, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+        if name in _VIEWING_METHODS:
+            return getattr(super().__array__(), name)(*arguments, **options)
+        return super()._on_values(name, arguments, options)
+
+    def astype(
+        self, dtype: Any, order: Any = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
+    ) -> Any:
+        is_itself = not copy and order == "K" and np.dtype(dtype) == self.dtype
+        return self if is_itself else super().astype(dtype, order, casting, subok, copy)
 
     def _change_in_place(self, name: str, other: object) -> bool:
         """It takes the new values as a lazy copy of its own, if no view or feed would have to see them."""
@@ -231,6 +254,8 @@ class LazyResult(PrivateCopy):
     def __getattr__(self, name: str) -> Any:
         if name in ("byteswap", "ctypes", "data", "flat", "setflags", "view"):  # by which a program may write
             return getattr(self._writable(), name)
+        if name in ("T", "imag", "real"):
+            return getattr(super().__array__(), name)
         if name.startswith("_") or not hasattr(np.ndarray, name) or name in OF_NDARRAY:
             return super().__getattr__(name)
         return getattr(np.asarray(self), name)

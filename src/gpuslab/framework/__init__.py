@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import sys
 from typing import TYPE_CHECKING, Any
 
 from gpuslab.errors import ArgumentError, NotInstalledError, VersionError
+from gpuslab.framework.arrival import when_imported
 
 if TYPE_CHECKING:
     from gpuslab.framework import for_theano as fw
@@ -70,6 +72,22 @@ def require_estimates(feature: str) -> None:
     """Estimates are of Theano's own machine and Ops, which its forks have changed."""
     if (project := project_of(choose(feature, among=("theano",)))) != "Theano":
         raise NotInstalledError(f"{feature} needs gpuslab's [theano] extra. It doesn't work with {project}.")
+
+
+@functools.lru_cache(maxsize=None)
+def share_as_ndarray(kind: type) -> None:
+    """Let `shared` make a tensor of this class's `copy()`, as soon as the program has imported its framework."""
+
+    def register(name: str) -> None:
+        with contextlib.suppress(VersionError):  # lazy arrays work beside any version
+            if choose("shared") == name:
+                adapter = __getattr__("fw")
+                adapter.register_shared(
+                    kind, lambda value, **options: adapter.shared(value.copy(), **{**options, "borrow": True})
+                )
+
+    for name in NAMES:
+        when_imported([name], register)
 
 
 def __getattr__(name: str) -> Any:

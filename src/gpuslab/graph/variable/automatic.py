@@ -20,7 +20,7 @@ from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.ledger import MemoryLimit
 from gpuslab.device.sharing import own_share
 from gpuslab.errors import WrongTypeError
-from gpuslab.framework import fw
+from gpuslab.framework import fw, share_as_ndarray
 from gpuslab.graph.datasets.options import SharedOptions
 from gpuslab.sources.opening.detect import is_stored_array
 
@@ -177,5 +177,6 @@ def _broadcast_pattern(shape: tuple[int, ...], options: dict[str, Any]) -> Any:
 
 
 _watched: set[type] = set()
+share_as_ndarray(LazyArray)
 fw.precede_shared(_take)
 _watch_set_value()

@@ -17,7 +17,7 @@ from gpuslab.common.arguments import unnamed_in_errors
 from gpuslab.device.backends.choice import backend_for
 from gpuslab.device.ledger import MemoryLimit
 from gpuslab.errors import WrongTypeError
-from gpuslab.framework import fw
+from gpuslab.framework import fw, share_as_ndarray
 from gpuslab.graph.datasets.containers import (
     as_data,
     assign,
@@ -243,9 +243,4 @@ def _constant_slice(entries: tuple[Any, ...], ndim: int) -> tuple[slice | int, .
     return entries if entries and is_constant and isinstance(entries[0], slice) else None
 
 
-def _shared_from_lazy_array(value: Any, **options: Any) -> Any:
-    """Without this, `theano.shared(x.get_value()[:10])` would give a variable that is no tensor."""
-    return fw.shared(value.copy(), **{**options, "borrow": True})
-
-
-fw.register_shared(LazyArray, _shared_from_lazy_array)
+share_as_ndarray(LazyArray)  # or `theano.shared(x.get_value()[:10])` would give a variable that is no tensor
