@@ -5,6 +5,7 @@ import pytest
 
 import gpuslab
 from gpuslab.array import points
+from gpuslab.columns import points as boxes
 from gpuslab.columns import read_jobs
 from gpuslab.sources import regions
 from gpuslab.sources.formats import npz
@@ -52,8 +53,9 @@ def small_limits(monkeypatch):
     monkeypatch.setattr(regions, "ON_A_SERVER", regions.Costs(500, 3000))
     monkeypatch.setattr(read_jobs, "TILE_BYTES", 3000)
     monkeypatch.setattr(read_jobs, "_LARGEST_WHOLE_ROW_BYTES", 64)
-    monkeypatch.setattr(points, "_WIDEST_BOX", 200)
-    monkeypatch.setattr(points, "_BLOCK_BYTES", 2000)
+    for module in (points, boxes):
+        monkeypatch.setattr(module, "WIDEST_BOX", 200)
+        monkeypatch.setattr(module, "BLOCK_BYTES", 2000)
     monkeypatch.setattr(npz, "_LARGEST_WHOLE_ROW", 1000)
     monkeypatch.setattr(npz, "MiB", 1000)
 

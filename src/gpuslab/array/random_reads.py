@@ -15,7 +15,7 @@ from gpuslab.sources.view import View
 
 _FEWEST_READS = 8
 _WORST_FACTOR = 4
-_NOTICEABLE_BYTES = 256 * MiB
+_LEAST_BYTES, _NOTICEABLE_BYTES = MiB, 256 * MiB  # of decoding; between them, twice the array's size counts as much
 
 
 class _Totals(Dict[str, Tuple[int, int, int]]):
@@ -34,7 +34,7 @@ def watching(view: View, n_rows: int) -> Iterator[None]:
     spent = min(counters.totals().bytes_read - before, n_rows * view.band_rows * row_bytes)  # a feed may read meanwhile
     n_reads, wanted, decoded = totals.get(source.name, (0, 0, 0))
     totals[source.name] = n_reads, wanted, decoded = n_reads + 1, wanted + n_rows * row_bytes, decoded + spent
-    is_much = decoded > min(2 * source.shape[0] * row_bytes, _NOTICEABLE_BYTES)
+    is_much = decoded > max(_LEAST_BYTES, min(2 * source.shape[0] * row_bytes, _NOTICEABLE_BYTES))
     if n_reads >= _FEWEST_READS and is_much and decoded > _WORST_FACTOR * wanted:
         warn_once(
             f"Reading random rows of {source.name} has decoded {decoded / wanted:.0f} times as much as was asked for "
