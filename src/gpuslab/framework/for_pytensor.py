@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
+import weakref
 from contextlib import nullcontext as without_test_values
 from functools import partial
 from types import FrameType
@@ -89,6 +90,27 @@ def _drop_unused_scan_outputs(graph: Any) -> None:
     dfs_rewriter(scan_remove_unused).rewrite(graph)
 
 
+class _OpReference:
+    """An Op that pickles as its address in this process.
+
+    Numba pickles what it calls back, and copies that pickle in every call. The Op's own would hold a dataset's ndarray.
+    """
+
+    def __init__(self, op: Op) -> None:
+        self.perform = op.perform
+        _references[id(self)] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reference_at, (id(self),)
+
+
+_references: weakref.WeakValueDictionary[int, _OpReference] = weakref.WeakValueDictionary()
+
+
+def _reference_at(address: int) -> _OpReference:
+    return _references[address]
+
+
 def runs_in_python(op: Any) -> Any:
     """A class decorator. Numba calls such an Op back, and need not warn of it."""
 
@@ -99,7 +121,8 @@ def runs_in_python(op: Any) -> Any:
             warnings.simplefilter("ignore")
             # Numba keeps the node for ever, and the real one would keep its graph's datasets alive.
             inputs, outputs = ([each.type() for each in side] for side in (node.inputs, node.outputs))
-            return generate_fallback_impl(op, Apply(op, inputs, outputs))
+            reference = _OpReference(op)
+            return generate_fallback_impl(reference, Apply(reference, inputs, outputs))
 
     return op
 
