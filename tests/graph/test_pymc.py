@@ -1,5 +1,6 @@
 """PyMC3 on Theano-PyMC, and PyMC on PyTensor, with data that doesn't fit the budget."""
 
+import contextlib
 import importlib
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import gpuslab
 from tests.support import run_python, write_npy
 from tests.support.compiler import is_installed
-from tests.support.framework import T
+from tests.support.framework import IS_PYTENSOR, T, change_flags
 
 IS_PYMC3 = is_installed("pymc3")
 pm = importlib.import_module("pymc3") if IS_PYMC3 else pytest.importorskip("pymc")
@@ -17,6 +18,13 @@ pymc3_only = pytest.mark.skipif(not IS_PYMC3, reason="tests/array has PyMC's")
 
 N_ROWS, BUDGET = 1500, 4000
 POINT = {"slopes": np.array([0.5, -1, 2], "float32"), "noise_log__": np.float32(-0.5)}
+
+
+@pytest.fixture(autouse=True)
+def flags_as_they_were():
+    """PyMC3 leaves `compute_test_value` on after a model has been entered within itself."""
+    with contextlib.nullcontext() if IS_PYTENSOR else change_flags(compute_test_value="off"):
+        yield
 
 
 def table(n_rows=N_ROWS, seed=0):
