@@ -1,3 +1,4 @@
+import copy
 import json
 import zipfile
 
@@ -29,7 +30,7 @@ def values(variables):
 
 
 def train(directory, params, frozen=(), velocities=None, more=lambda hidden: [], **options):
-    """Two steps with momentum, whose variables have the parameters' names. Gives those, and the checkpoint."""
+    """Two steps with momentum, whose variables have the parameters' names. Gives the checkpoint."""
     hidden = T.constant(DATA)
     for weight, bias in zip([*frozen, *params][::2], [*frozen, *params][1::2]):
         hidden = T.tanh(hidden.dot(weight) + bias)
@@ -42,23 +43,22 @@ def train(directory, params, frozen=(), velocities=None, more=lambda hidden: [],
     function(), function()
     checkpoint = gpuslab.Checkpoint(directory, [function], **options)
     checkpoint.save()
-    return velocities, checkpoint
+    return checkpoint
 
 
-def refused(directory, variables, words):
+def refused(directory, variables, words, **options):
     before = values(variables)
     with pytest.raises(gpuslab.GpuslabError, match=words):
-        gpuslab.restore(directory, variables)
+        gpuslab.restore(directory, variables, **options)
     assert values(variables) == before
 
 
 @pytest.mark.parametrize("names", [(None, None), ("W", "b")])
 def test_weights_without_the_optimizer(tmp_path, names):
-    velocities, _ = train(tmp_path, trained := layers(names))
+    train(tmp_path, trained := layers(names))
     gpuslab.restore(tmp_path, reversed(params := layers(names)))
     assert values(params) == values(trained) != values(layers())
-    gpuslab.restore(tmp_path, everything := layers(names, 4))
-    assert values(everything) == values(trained + velocities)
+    refused(tmp_path, layers(names, 4), "values for 2 .* you gave 4")  # as many as with the velocities
     refused(tmp_path, layers(names)[2:], "nothing tells which.*Pass all 2")
     refused(tmp_path, layers(names, 3), "values for 2 .* you gave 3")
     refused(tmp_path, [*layers(names), shared(5, names[1])], r"values for 0 .*\(5,\).*also has .*\(4,\)")
@@ -77,12 +77,41 @@ def test_an_optimizer_that_was_made_layer_by_layer(tmp_path):
     assert values(params) == values(trained)
 
 
-def test_a_frozen_layer(tmp_path):
-    made = layers()
+@pytest.mark.parametrize("names", [(None, None), ("W", "b")])
+def test_a_frozen_layer_never_gets_a_trained_ones_values(tmp_path, names):
+    made, params = layers(names), layers(names)
     train(tmp_path, made[2:], frozen=made[:2])
-    refused(tmp_path, params := layers(), "frozen layer")
-    gpuslab.restore(tmp_path, params[2:])
-    assert values(params) == values(made)
+    for some in (params, params[:2], params[2:]):
+        refused(tmp_path, some, "frozen layer.*frozen=, which has 0")
+    refused(tmp_path, params[:2], "no variables", frozen=params[:2])
+    gpuslab.restore(tmp_path, params, frozen=params[:2])
+    assert values(params) == values(made) != values(layers())
+    gpuslab.restore(tmp_path, last := layers(names, 1), frozen=params[:2])
+    assert values(last) == values(made[2:])
+
+
+def test_a_frozen_layer_with_names_of_its_own(tmp_path):
+    train(tmp_path, trained := layers(depth=1), frozen=layers(("W", "b"), 1))
+    refused(tmp_path, layers(("W", "b"), 1), "values for 0 .*frozen=")
+    gpuslab.restore(tmp_path, params := layers(depth=1))
+    assert values(params) == values(trained)
+
+
+def test_layers_that_are_copies_of_one(tmp_path):
+    first = layers(depth=1)
+    train(tmp_path, trained := first + copy.deepcopy(first))
+    refused(tmp_path, first := layers(depth=1), "Pass all 2")
+    with pytest.warns(gpuslab.GpuslabWarning, match="order of your list"):
+        gpuslab.restore(tmp_path, params := first + copy.deepcopy(first))
+    assert values(params) == values(trained)
+
+
+def test_a_state_that_has_taken_the_shape_of_a_weight(tmp_path):
+    checkpoint = gpuslab.Checkpoint(tmp_path, [], extra=(trained := [shared(2), shared(4, value=1)]))
+    trained[0].set_value(DATA[0])
+    checkpoint.save()
+    gpuslab.restore(tmp_path, params := [shared(2), shared(4)])
+    assert values(params) == values(trained)
 
 
 def test_averages_that_are_updated_through_clones_in_another_order(tmp_path):
@@ -90,7 +119,7 @@ def test_averages_that_are_updated_through_clones_in_another_order(tmp_path):
         clones = [each.clone() for each in averages[::-1]]
         for k, clone in enumerate(clones):
             clone.default_update = HALF * clone + hidden.mean(0) + k
-        return [(clone, clone.default_update) for clone in clones] + [(unnamed, HALF * unnamed + hidden.mean(0))]
+        return [(clone, clone.default_update) for clone in clones] + [(unnamed, unnamed + sum(averages))]
 
     trained, averages, unnamed = layers(), [shared(4, "mean"), shared(4, "mean")], shared(4)
     train(tmp_path, trained, more=as_lasagne_does)
@@ -118,12 +147,14 @@ def test_a_checkpoint_without_roles(tmp_path):
     with pytest.warns(gpuslab.GpuslabWarning, match="earlier release"):
         gpuslab.restore(tmp_path, params := layers())
     assert values(params) == values(trained)
+    with pytest.warns(gpuslab.GpuslabWarning, match="frozen or the optimizer's"):
+        gpuslab.restore(tmp_path, layers(depth=4))
     refused(tmp_path, layers()[1:], "nothing tells which")
     refused(tmp_path, layers(depth=3), "nothing tells which")
 
 
 def test_the_directory_of_a_running_job_stays_as_it_is(tmp_path):
-    _, checkpoint = train(tmp_path, trained := layers())
+    checkpoint = train(tmp_path, trained := layers())
     checkpoint.save()
     (tmp_path / "checkpoint-00000002.npz").write_bytes(b"cut off")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}

@@ -20,7 +20,8 @@ pytestmark = pytest.mark.graph
 def test_a_checkpoint(tmp_path, release):
     shutil.copy(STORED / release / "checkpoint-00000001.npz", tmp_path)
     training = cases.Training(tmp_path)
-    gpuslab.restore(tmp_path, training.total)
+    with pytest.warns(gpuslab.GpuslabWarning, match="earlier release"):
+        gpuslab.restore(tmp_path, training.total)
     alone = training.total.get_value().tolist()
     assert training.checkpoint.restore()
     assert training.total.get_value().tolist() == alone != [0] * 4

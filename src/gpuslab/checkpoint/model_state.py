@@ -84,13 +84,17 @@ class ModelState:
         `model` has the names of those that aren't the optimizer's, in the order of their making, with one name for
         all clones of a variable. `frozen` has the name and shape of each that is only read.
         """
-        first_made = first_numbers(self.variables.values())
-        names: dict[int, str] = {}
+        names: dict[fw.Container, str] = {}  # clones share a container
         for name, variable in self.variables.items():
             if variable not in of_optimizer:
-                names.setdefault(first_made[variable], name)
-        frozen = sorted((name_of(each), _shape(each)) for each in self._read)
-        return {"model": [names[number] for number in sorted(names)], "frozen": frozen}
+                names.setdefault(variable.container, name)
+        first_made = first_numbers(self.variables.values())
+        written = {each.container for name, each in self.variables.items() if not name.endswith(READ)}
+        frozen = {each.container: each for each in self._read if each.container not in written}
+        return {
+            "model": sorted(names.values(), key=lambda name: first_made[self.variables[name]]),
+            "frozen": sorted((name_of(each), shape_of(each)) for each in frozen.values()),
+        }
 
     def has_unfinished_call(self) -> bool:
         """Whether a function is running, or was left by an exception: it lets go of its arguments when it returns."""
@@ -190,9 +194,9 @@ def listed(given: Item | Iterable[Item]) -> list[Item]:
 
 def _small_ones(variables: Sequence[SharedVariable]) -> list[SharedVariable]:
     """The small variables, less labels beside large data: restored without it, they would belong to other rows."""
-    large = [_shape(each) for each in variables if not _is_small(each)]
+    large = [shape_of(each) for each in variables if not _is_small(each)]
     lengths = {shape[0] for shape in large if shape}
-    return [each for each in variables if _is_small(each) and not lengths.intersection(_shape(each)[:1])]
+    return [each for each in variables if _is_small(each) and not lengths.intersection(shape_of(each)[:1])]
 
 
 def _is_small(variable: SharedVariable) -> bool:
@@ -203,7 +207,7 @@ def _is_small(variable: SharedVariable) -> bool:
     return not dataset_of(variable) and 0 < held.size * np.dtype(held.dtype).itemsize <= _MOST_READ_BYTES
 
 
-def _shape(variable: SharedVariable) -> tuple[int, ...]:
+def shape_of(variable: SharedVariable) -> tuple[int, ...]:
     dataset = dataset_of(variable)
     return tuple(dataset.view.shape if dataset else getattr(variable.container.storage[0], "shape", ()))
 

@@ -11,7 +11,7 @@ from typing import Iterable, NamedTuple
 import numpy as np
 
 from gpuslab.checkpoint import files
-from gpuslab.checkpoint.model_state import READ, SharedVariable, as_array, assign, listed, name_of
+from gpuslab.checkpoint.model_state import READ, SharedVariable, as_array, assign, listed, name_of, shape_of
 from gpuslab.checkpoint.roles import number_of
 from gpuslab.common.arguments import kind_of
 from gpuslab.errors import ArgumentError, GpuslabWarning, MissingFileError, WrongTypeError
@@ -20,7 +20,7 @@ from gpuslab.graph.datasets.writing import ready_table
 
 
 class _Kind(NamedTuple):
-    """What variables have in common that only their order tells apart."""
+    """A name, dtype and shape. Only their order tells variables of one kind apart."""
 
     name: str
     dtype: str
@@ -30,7 +30,12 @@ class _Kind(NamedTuple):
         return f"{self.name} {self.dtype} {self.shape}"
 
 
-def restore(directory: str | os.PathLike[str], variables: SharedVariable | Iterable[SharedVariable]) -> None:
+def restore(
+    directory: str | os.PathLike[str],
+    variables: SharedVariable | Iterable[SharedVariable],
+    *,
+    frozen: SharedVariable | Iterable[SharedVariable] = (),
+) -> None:
     """Give shared variables their values in the newest whole checkpoint, without the optimizer or the feed.
 
     It writes nothing to the directory, so the job may still be running. Unless all variables match, none is changed.
@@ -39,6 +44,8 @@ def restore(directory: str | os.PathLike[str], variables: SharedVariable | Itera
         directory: That of a `Checkpoint`.
         variables: They are matched by name, dtype and shape. Those that agree in all three are matched in the order of
             their making, so pass all of them or none.
+        frozen: Those that the run only read. They keep their values, even if they are among `variables`. They are
+            required where a trained variable has the same name and shape, since nothing else tells the two apart.
 
     >>> trained = theano.shared(np.ones(3), "W")
     >>> gpuslab.Checkpoint("run", [theano.function([], updates={trained: trained * 2})]).save()
@@ -47,12 +54,13 @@ def restore(directory: str | os.PathLike[str], variables: SharedVariable | Itera
     >>> W.get_value()
     array([1., 1., 1.])
     """
-    given = list(dict.fromkeys(map(_require_shared, listed(variables))))
+    left_out = set(map(_require_shared, listed(frozen)))
+    given = [each for each in dict.fromkeys(map(_require_shared, listed(variables))) if each not in left_out]
     if not given:
-        raise ArgumentError("restore got no variables. Pass the model's shared variables in a list.")
+        raise ArgumentError("restore got no variables to restore. Pass the model's shared variables in a list.")
     if (newest := files.newest_whole(Path(directory).expanduser().absolute())) is None:
         raise MissingFileError(f"There is no checkpoint in {directory}. Give the directory of a gpuslab.Checkpoint.")
-    values = {variable: newest.arrays[name] for variable, name in _Matcher(newest, given).match().items()}
+    values = {variable: newest.arrays[name] for variable, name in _Matcher(newest, given, left_out).match().items()}
     newest.warn_of_damage()
     for variable in given:  # all that may fail comes before the first change
         if dataset := dataset_of(variable):
@@ -77,16 +85,17 @@ def _kind_of(variable: SharedVariable) -> _Kind:
 class _Matcher:
     """Finds each given variable's name in a checkpoint."""
 
-    def __init__(self, checkpoint: files.Newest, given: list[SharedVariable]) -> None:
-        self._path, self._roles, self._given = checkpoint.path, checkpoint.manifest.get("roles"), given
+    def __init__(self, checkpoint: files.Newest, given: list[SharedVariable], frozen: set[SharedVariable]) -> None:
+        self._path, self._roles = checkpoint.path, checkpoint.manifest.get("roles")
         self._wanted = {variable: _kind_of(variable) for variable in sorted(given, key=number_of)}
+        self._frozen = [[name_of(each), list(shape_of(each))] for each in frozen]  # in the form of the roles
         self._first_shapes = checkpoint.manifest["first_shapes"]
         self._saved: dict[str, _Kind] = {}
         for name, array in checkpoint.arrays.items():
             kind = _Kind(name.rpartition(" #")[0], array.dtype.name, tuple(array.shape))
             as_made = kind._replace(shape=tuple(self._first_shapes.get(name, kind.shape)))  # a state's may change
-            self._saved[name] = kind if kind in self._wanted.values() else as_made
-        self._guessed: list[_Kind] = []
+            is_wanted_as_saved = kind in self._wanted.values() and as_made not in self._wanted.values()
+            self._saved[name] = kind if is_wanted_as_saved else as_made
 
     def match(self) -> dict[SharedVariable, str]:
         by_kind = collections.defaultdict(list)
@@ -97,14 +106,20 @@ class _Matcher:
             names = self._candidates(kind, len(variables))
             if len(names) != len(variables):
                 raise ArgumentError(self._refusal(kind, len(variables), len(names)))
-            if not self._roles and variables != [each for each in self._given if each in variables]:
-                self._guessed.append(kind)  # clones may have been saved in the order of the list
+            if len(set(map(number_of, variables))) < len(variables):
+                warnings.warn(
+                    f"Some variables {kind} are copies of one, so they have no order of making. They are matched "
+                    "in the order of your list, which must be that of the training function's updates. To be sure, "
+                    "give them names of their own, here and in the program that trains.",
+                    GpuslabWarning,
+                    stacklevel=3,
+                )
             found.update(zip(variables, names))
-        if self._guessed:
+        if self._roles is None:
             warnings.warn(
-                f"{self._path} is of an earlier release, and doesn't say which of its variables {self._guessed[0]} "
-                "are which. The first ones are taken, in the order of their making. To be sure, restore the run with "
-                "its Checkpoint, and save() it again.",
+                f"{self._path} is of an earlier release, and doesn't say which variables were frozen or the "
+                "optimizer's. The first ones that fit are taken, in the order of their making. To be sure, restore "
+                "the run with its Checkpoint, and save() it again.",
                 GpuslabWarning,
                 stacklevel=3,
             )
@@ -115,26 +130,36 @@ class _Matcher:
         updated = {name: each for name, each in self._saved.items() if each.name == kind.name and READ not in name}
         wanted = [each for each in self._wanted.values() if each.name == kind.name]
         names = [name for name, each in updated.items() if each == kind]
-        if not names:
-            return self._only_read(kind)
-        if self._roles is None:
-            if len(names) > count and _begins_and_repeats(list(updated.values()), wanted):
-                self._guessed.append(kind)
-                return names[:count]
-            return names
-        model = [name for name in self._roles["model"] if name in names]
-        may_be_frozen = [kind.name, list(kind.shape)] in self._roles["frozen"]
-        has_the_optimizers_too = len(model) != count and wanted == list(updated.values()) and not may_be_frozen
-        return names if has_the_optimizers_too else model
+        if self._roles is not None:
+            names = [name for name in self._roles["model"] if name in names]
+            if names:
+                self._require_the_frozen_ones(kind, self._roles["frozen"])
+        elif _begins_and_repeats(list(updated.values()), wanted):
+            names = names[:count]
+        return names or self._only_read(kind)
+
+    def _require_the_frozen_ones(self, kind: _Kind, frozen_in_the_run: list[object]) -> None:
+        """Refuse to give trained values to a variable that may be a frozen one of the same name and shape."""
+        role = [kind.name, list(kind.shape)]
+        n_frozen, n_given = frozen_in_the_run.count(role), self._frozen.count(role)
+        if n_given < n_frozen:
+            raise ArgumentError(
+                f"Beside its trained variables {kind}, the run of {self._path} only read {n_frozen} of that name and "
+                f"shape, such as a frozen layer or a learning rate. Say which they are with frozen=, which has "
+                f"{n_given} of them. They keep their values."
+            )
 
     def _only_read(self, kind: _Kind) -> list[str]:
-        """Those such as a learning rate. An array that the run left alone isn't saved, and may be the one meant."""
+        """The saved variables of this kind that the run only read, such as a learning rate.
+
+        An array that the run left alone isn't saved. It may be the one meant, so then there are none.
+        """
         if any(
             name not in self._saved and (name.rpartition(" #")[0], tuple(shape)) == (kind.name, kind.shape)
             for name, shape in self._first_shapes.items()
         ):
             return []
-        return [name for name, each in self._saved.items() if each == kind]
+        return [name for name, each in self._saved.items() if each == kind and name.endswith(READ)]
 
     def _refusal(self, kind: _Kind, count: int, n_saved: int) -> str:
         if n_saved > count:
@@ -147,7 +172,8 @@ class _Matcher:
         besides = f" It also has {'; '.join(others[:8])}{'; ...' if others[8:] else '.'}" if others else ""
         return (
             f"{self._path} has values for {n_saved} of the model's variables {kind}, and you gave {count}. Build the "
-            f"model as it was trained, and leave out what the run didn't update, such as a frozen layer.{besides}"
+            f"model as it was trained, and pass what the run didn't update, such as a frozen layer, as frozen=."
+            f"{besides}"
         )
 
 
