@@ -1,3 +1,4 @@
+import copy
 import errno
 import json
 import os
@@ -235,6 +236,22 @@ def test_what_is_only_read_is_restored_unless_it_is_data(tmp_path):
     np.testing.assert_array_equal(y.get_value(), np.random.RandomState(1).rand(500))
     with pytest.raises(gpuslab.GpuslabError, match=r"rate #2 \(read\) was absent"):
         model(["rate", "rate"])[0].restore()
+
+
+def test_copies_of_one_setting_keep_their_own_values(tmp_path):
+    def model():
+        rate, total = theano.shared(0.0), theano.shared(0.0)
+        rates = [copy.deepcopy(rate) for _ in range(8)]
+        train = theano.function([], updates={total: total + sum(rates)}, mode=theano.compile.Mode("py", None))
+        return gpuslab.Checkpoint(tmp_path, [train]), rates
+
+    checkpoint, rates = model()
+    for value, rate in enumerate(rates):
+        rate.set_value(float(value))
+    checkpoint.save()
+    checkpoint, rates = model()
+    assert checkpoint.restore()
+    assert [each.get_value() for each in rates] == list(range(8))
 
 
 def test_a_feeds_own_variables_are_not_saved(saved):

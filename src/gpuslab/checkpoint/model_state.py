@@ -69,7 +69,8 @@ class ModelState:
             if not hasattr(variable, "container") or as_array(variable).dtype.kind not in "biufc":
                 raise WrongTypeError(f"{variable} can't be saved: it is no shared array or random stream.")
         of_feeds = {each for each in inputs if hasattr(each.tag, "gpuslab_stand_in")}  # which follow from its position
-        self._read = list(set(inputs) - set(variables) - of_feeds)
+        others = {*variables, *of_feeds}
+        self._read = [each for each in dict.fromkeys(inputs) if each not in others]  # the order tells copies apart
         self.variables = {**_by_name(variables), **_by_name(_small_ones(self._read), READ)}
         self._updates = updates
         arrays_read = {name: each for name, each in self.variables.items() if name.endswith(READ) and each.ndim}
