@@ -175,6 +175,19 @@ def test_wrong_arguments(tmp_path):
         gpuslab.restore(tmp_path, [])
 
 
+def test_a_large_array_whose_checkpoint_is_pruned_while_it_is_checked(tmp_path, monkeypatch):
+    def save_and_open(path, key, open_view=files.open_view):
+        if path.name == "checkpoint-00000001.npz":
+            checkpoint.save()
+        return open_view(path, key)
+
+    checkpoint = train(tmp_path, trained := layers(), keep=1)
+    monkeypatch.setattr(files, "_LARGEST_READ", 0)
+    monkeypatch.setattr(files, "open_view", save_and_open)
+    gpuslab.restore(tmp_path, params := layers())
+    assert values(params) == values(trained)
+
+
 @pytest.mark.parametrize("make", [gpuslab.load, theano.shared])
 def test_a_table_whose_checkpoint_is_pruned_meanwhile(tmp_path, monkeypatch, make):
     def read_and_prune(path, read=files.read):

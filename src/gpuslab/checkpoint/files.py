@@ -151,7 +151,7 @@ def _read(path: Path) -> tuple[Json, dict[str, np.ndarray]]:
             if manifest["version"] in (1, VERSION) and "variables" in manifest:
                 arrays = (_read_array(archive, path, number) for number in range(len(manifest["variables"])))
                 return {"first_shapes": {}, **manifest}, dict(zip(manifest["variables"], arrays))
-        except MemoryError:
+        except (MemoryError, FileNotFoundError):  # a large array is opened by the path, which may have been pruned
             raise
         except Exception as error:  # zipfile has an error for each place that can be damaged
             for each in (error, error.__context__):
