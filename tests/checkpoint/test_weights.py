@@ -169,8 +169,9 @@ def test_wrong_arguments(tmp_path):
     with pytest.raises(FileNotFoundError, match="no checkpoint"):
         gpuslab.restore(tmp_path / "absent", shared(3))
     assert list(tmp_path.iterdir()) == []
-    with pytest.raises(TypeError, match="takes shared variables"):
-        gpuslab.restore(tmp_path, [np.zeros(3)])
+    for wrong in ([np.zeros(3)], shared(3) * 2):
+        with pytest.raises(TypeError, match="takes shared variables"):
+            gpuslab.restore(tmp_path, wrong)
     with pytest.raises(ValueError, match="no variables"):
         gpuslab.restore(tmp_path, [])
 

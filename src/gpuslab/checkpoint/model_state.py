@@ -189,7 +189,8 @@ def assign(variable: SharedVariable, array: np.ndarray) -> None:
 
 
 def listed(given: Item | Iterable[Item]) -> list[Item]:
-    is_several = isinstance(given, Iterable) and not hasattr(given, "get_value")
+    """One thing or several, as a list. A graph's variable is one thing, although it has `__iter__`."""
+    is_several = isinstance(given, Iterable) and not hasattr(given, "auto_name")
     return list(cast("Iterable[Item]", given)) if is_several else [cast("Item", given)]
 
 
