@@ -149,7 +149,7 @@ def _given_once(what: str, one: object, other: object) -> Any:
 
 
 def _require_known(given: Iterable[str], *functions: Callable[..., Any]) -> None:
-    """The first of `functions` was called, and takes the arguments of all."""
+    """Refuse an unknown keyword. The first of `functions` was called, and takes the arguments of all."""
     parameters = [each for function in functions for each in inspect.signature(function).parameters.values()]
     known = dict.fromkeys(each.name for each in parameters if each.default is not each.empty)
     require_known(given, functions[0].__name__, list(known))

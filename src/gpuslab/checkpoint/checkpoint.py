@@ -1,4 +1,4 @@
-"""`gpuslab.Checkpoint`."""
+"""`gpuslab.Checkpoint`: when a run is saved, and which state of it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ import numpy as np
 from gpuslab.checkpoint import files
 from gpuslab.checkpoint.directory_lock import DirectoryLock, Member
 from gpuslab.checkpoint.last_step import LastStep, has_moved
-from gpuslab.checkpoint.model_state import CompiledFunction, ModelState, SharedVariable, listed
+from gpuslab.checkpoint.model_state import CompiledFunction, ModelState, listed
+from gpuslab.checkpoint.roles import SharedVariable
 from gpuslab.checkpoint.termination import termination
 from gpuslab.common.arguments import kind_of, whole_number
 from gpuslab.epochs.loop import Epochs
@@ -140,7 +141,10 @@ class Checkpoint:
         self._mark_saved(self._position())
 
     def step(self) -> None:
-        """Call it when all work on a batch is done. The first call fails if the directory is another run's."""
+        """Count a step, and save if that is due. Call it when all work on a batch is done.
+
+        The first call fails if the directory is another run's.
+        """
         self._expects_steps, self._last_step = True, None
         if _stepped_last.get(self._directory) is not self or not self._has_claimed:
             with self._writing():
@@ -258,6 +262,7 @@ class Checkpoint:
             raise _NotExactError("another thread has trained meanwhile")
 
     def _keep_the_last(self, reason: str) -> None:
+        """Warn that nothing is written, and have the next `step` save."""
         self._is_due = True
         kept = "".join(f" {path} stays the newest." for path in files.checkpoints_in(self._directory)[-1:])
         warnings.warn(f"No checkpoint is written: {reason}.{kept}", GpuslabWarning, stacklevel=4)

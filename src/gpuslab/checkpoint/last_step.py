@@ -25,6 +25,7 @@ def _next_batch(feed: Epochs[Any], position: Position) -> Position:
 
 
 def _ends_its_loop(feed: Epochs[Any]) -> bool:
+    """Whether the present batch is the last of its epoch, or of its `feed.steps(n)`."""
     if feed._is_stepping:
         return feed._is_last_of_steps and feed._item_start is not None
     return _next_batch(feed, feed._position).batch == 0

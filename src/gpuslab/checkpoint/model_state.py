@@ -11,7 +11,7 @@ import numpy as np
 from isal.isal_zlib import crc32
 
 from gpuslab.array.opening import open_view
-from gpuslab.checkpoint.roles import first_numbers, number_of, optimizer_variables
+from gpuslab.checkpoint.roles import SharedVariable, first_numbers, number_of, optimizer_variables
 from gpuslab.checkpoint.state_shapes import changing_axes
 from gpuslab.common.arguments import kind_of
 from gpuslab.errors import ArgumentError, WrongTypeError
@@ -25,19 +25,6 @@ Item = TypeVar("Item")
 
 READ = " (read)"  # ends the name of a variable that the functions only read
 _MOST_READ_BYTES = 2**16  # of such a variable; a larger one is data
-
-
-class SharedVariable(Protocol):
-    """What a checkpoint uses of Theano's or PyTensor's shared variable."""
-
-    name: str | None
-    auto_name: str  # "auto_" and a number that counts the variables made
-    ndim: int
-    container: fw.Container
-
-    def get_value(self, borrow: bool) -> object: ...
-
-    def set_value(self, new_value: object, borrow: bool) -> None: ...
 
 
 class CompiledFunction(Protocol):
@@ -219,6 +206,7 @@ def name_of(variable: SharedVariable) -> str:
 
 
 def _by_name(variables: Iterable[SharedVariable], ending: str = "") -> dict[str, SharedVariable]:
+    """The variables by their names in a checkpoint, such as "W #2" for the second "W" that was made."""
     seen: collections.Counter[str] = collections.Counter()
     named = {}
     for variable in sorted(dict.fromkeys(variables), key=number_of):
@@ -229,7 +217,7 @@ def _by_name(variables: Iterable[SharedVariable], ending: str = "") -> dict[str,
 
 
 def _without_number(name: str) -> str:
-    return name.rpartition("#")[0] + READ * name.endswith(READ)
+    return name.rpartition("#")[0] + (READ if name.endswith(READ) else "")
 
 
 def _kind(array: np.ndarray) -> str:

@@ -3,20 +3,34 @@
 from __future__ import annotations
 
 import gc
-from typing import TYPE_CHECKING, Any, Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Callable, Iterable, Protocol, Sequence
 
 from gpuslab import framework
 
 if TYPE_CHECKING:
+    from gpuslab.framework import fw
     from gpuslab.framework.for_theano import Variable
 
 
-def number_of(variable: Any) -> int:
-    """The variable's place among all that the process has made."""
+class SharedVariable(Protocol):
+    """What a checkpoint uses of Theano's or PyTensor's shared variable."""
+
+    name: str | None
+    auto_name: str  # "auto_" and a number that counts the variables made
+    ndim: int
+    container: fw.Container
+
+    def get_value(self, borrow: bool) -> object: ...
+
+    def set_value(self, new_value: object, borrow: bool) -> None: ...
+
+
+def number_of(variable: SharedVariable) -> int:
+    """The variable's place among all that the process has made. A deep copy has its original's."""
     return int(variable.auto_name.rpartition("_")[2])
 
 
-def first_numbers(variables: Iterable[Any]) -> dict[Any, int]:
+def first_numbers(variables: Iterable[SharedVariable]) -> dict[SharedVariable, int]:
     """For each variable, the number of the oldest one that shares its values.
 
     Lasagne's batch normalisation updates its averages through clones, which it makes in another order than the layers.

@@ -11,8 +11,8 @@ from typing import Iterable, NamedTuple
 import numpy as np
 
 from gpuslab.checkpoint import files
-from gpuslab.checkpoint.model_state import READ, SharedVariable, as_array, assign, listed, name_of, shape_of
-from gpuslab.checkpoint.roles import number_of
+from gpuslab.checkpoint.model_state import READ, as_array, assign, listed, name_of, shape_of
+from gpuslab.checkpoint.roles import SharedVariable, number_of
 from gpuslab.common.arguments import kind_of
 from gpuslab.errors import ArgumentError, GpuslabWarning, MissingFileError, WrongTypeError
 from gpuslab.graph.datasets.containers import dataset_of

@@ -35,7 +35,7 @@ def require_known(given: Iterable[str], function: str, known: Sequence[str]) -> 
 
 
 def unnamed_in_errors(private: Class) -> Class:
-    """Python's own errors for a wrong argument then name the method alone, as they do before Python 3.10."""
+    """Keep a private class's name out of Python's own errors for a wrong argument, as before Python 3.10."""
     for method in vars(private).values():
         if isinstance(method, types.FunctionType):
             method.__qualname__ = method.__name__
@@ -43,6 +43,6 @@ def unnamed_in_errors(private: Class) -> Class:
 
 
 def kind_of(value: object) -> str:
-    """Its class for a message. Most of gpuslab's own are private, and users know them by what made them."""
+    """The name of the value's class, for a message. gpuslab's private ones are named by what made them."""
     own = [kind.__name__ for kind in type(value).__mro__ if kind.__module__.startswith("gpuslab")]
     return next((f"result of gpuslab.{_MADE_BY[name]}" for name in own if name in _MADE_BY), type(value).__name__)

@@ -20,6 +20,7 @@ job = _Job()
 
 
 def check() -> None:
+    """Raise `CancelledError` if nobody wants this thread's job any more."""
     if job.is_cancelled():
         raise CancelledError
 

@@ -59,7 +59,7 @@ def count_read(nbytes: int) -> None:
 
 
 def spent(activity: str, started: float) -> None:
-    """Call it when "reading", "waiting" or "uploading" ends, with the `perf_counter` of its start."""
+    """Record a span of "reading", "waiting" or "uploading" that ends now. `started` is its `perf_counter`."""
     now = time.perf_counter()
     if activity == "waiting":
         totals().seconds_waiting += now - started

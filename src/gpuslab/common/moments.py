@@ -8,6 +8,8 @@ import numpy as np
 
 
 class Moments(NamedTuple):
+    """The spread, the mean and the count of some values. Each is a number or an array."""
+
     squares: Any  # the sum of squared deviations from the mean
     mean: Any
     n_values: Any

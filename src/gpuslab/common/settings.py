@@ -79,7 +79,7 @@ def configure(
 
 
 def revision() -> int:
-    """Lets holders of memory notice a change with one comparison."""
+    """The number of calls of `configure`, by which holders of memory notice a change with one comparison."""
     return owned(_Configured).revision
 
 
@@ -98,8 +98,10 @@ def _parsed_number(name: str, text: str, variable: str) -> int:
 
 def memory() -> int | None:
     """The device budget, or None where the device is to be asked."""
-    limit = os.environ.get(MEMORY_LIMIT)
-    return min(filter(None, [_setting("memory"), limit and int(limit)]), default=None)  # type: ignore[return-value]
+    budget, limit = _setting("memory"), os.environ.get(MEMORY_LIMIT)
+    if not limit:
+        return budget
+    return int(limit) if budget is None else min(budget, int(limit))
 
 
 def host_memory() -> int:

@@ -19,10 +19,14 @@ def as_text(value: object) -> str:
 
 
 class ReprMixin:
+    """Gives a class its HTML view in a notebook."""
+
     __slots__ = ()
 
     _repr_html_ = as_html
 
 
 class TextReprMixin(ReprMixin):
+    """Gives a class its HTML view, and its text view as `repr`."""
+
     __repr__ = as_text

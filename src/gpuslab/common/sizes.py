@@ -42,7 +42,7 @@ def parse_size(size: Size, name: str, whole: int = 0) -> int:
 
 
 def parse_shape(shape: Any, name: str = "shape") -> tuple[int, ...]:
-    """From numbers, or from text such as "34126x187500" and "(34126, 250, 250, 3)"."""
+    """A shape from numbers, or from text such as "34126x187500" and "(34126, 250, 250, 3)"."""
     text = str(shape) if isinstance(shape, (str, numbers.Integral)) else ",".join(map(str, shape))
     lengths = re.split(r"\s*[x\N{MULTIPLICATION SIGN}*,]\s*", text.lower().strip("()[] ").rstrip(", "))
     # "34,126x187,500" has thousands separators, and would pass for four axes.

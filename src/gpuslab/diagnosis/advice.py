@@ -95,14 +95,11 @@ def _workspace(figures: Figures, log: Excerpt) -> Iterator[str]:
         saving = f", and would take {format_size(requested // 2)} as float32" if requested else ""
         yield f"The array is float64{saving}. Set floatX=float32, and cast the inputs."
     unused = (figures.free_bytes or 0) + (figures.cached_bytes or 0)
-    share = (
-        f": this array alone needs it at {unused / requested:.0%} or less"
-        if requested and requested > unused > 0
-        else ""
-    )
-    yield f"Use a smaller batch{share}." + (
-        " gpuslab.max_batch_size(fn) gives the largest that fits." if is_theano else ""
-    )
+    share = ""
+    if requested and requested > unused > 0:
+        share = f": this array alone needs it at {unused / requested:.0%} or less"
+    largest = " gpuslab.max_batch_size(fn) gives the largest that fits." if is_theano else ""
+    yield f"Use a smaller batch{share}.{largest}"
     if is_theano and log.find("scan"):
         yield "Memory grows with rows times length. Bound it with Feed(max_tokens=...), as feed.check(fn) advises."
     if is_theano:
@@ -142,9 +139,8 @@ def _context_lost(figures: Figures, log: Excerpt) -> Iterator[str]:
 def _host(figures: Figures, log: Excerpt) -> Iterator[str]:
     yield "Leave the data on disk: gpuslab.load(path) or gpuslab.open(path), in place of numpy.load."
     if figures.op:
-        yield f"{figures.op} ran on the host. Use a smaller batch" + (
-            ", and float32." if figures.dtype == "float64" else ""
-        )
+        narrower = ", and float32" if figures.dtype == "float64" else ""
+        yield f"{figures.op} ran on the host. Use a smaller batch{narrower}."
     yield "Use fewer workers, less pinned memory or a lower GPUSLAB_HOST_MEMORY, or ask the scheduler for more RAM."
 
 

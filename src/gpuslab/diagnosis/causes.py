@@ -13,7 +13,8 @@ DATASET, WORKSPACE, BUSY, FRAGMENTED = "dataset-too-large", "workspace-too-large
 CONTEXT_LOST, HOST, SETUP, UNKNOWN = "context-lost", "host-memory", "setup", "unknown"
 
 _LARGEST_CONTEXT = 1.25 * GiB  # a framework's own context, which its figures don't count as its own
-_LAST_CRUMBS = 32 * MiB  # a driver that reports less than this as free is simply full
+_LEAST_FREE = 32 * MiB  # a driver that reports less than this as free is simply full
+_USUAL_CARD = 4 * GiB  # where the log doesn't give the card's size
 
 _UPLOAD = r"shared_constructor|theano\.shared\(|in shared|set_value|type_support_filter|filter_inplace"
 _UPLOAD_OF_OTHERS = (
@@ -75,7 +76,7 @@ def _lack_of_memory(log: Excerpt, figures: Figures) -> Cause:
     unused = (figures.free_bytes or 0) + (figures.cached_bytes or 0)
     if _is_busy(figures, unused):
         return Cause(BUSY)
-    if requested and max(requested, _LAST_CRUMBS) <= unused:
+    if requested and max(requested, _LEAST_FREE) <= unused:
         # Kaldi asks for a share of what was free a moment ago, so another process came between.
         if log.find("due to sharing the gpu"):
             return Cause(BUSY)
@@ -84,26 +85,22 @@ def _lack_of_memory(log: Excerpt, figures: Figures) -> Cause:
     rival = (
         BUSY if figures.other_bytes is None and not (requested > total > 0 or log.find("invalid buffer size")) else None
     )
-    if (
-        figures.op
-        and "fromhost" in figures.op.lower()
-        and figures.op.lower().startswith("gpu")
-        and requested > (total or 4 * GiB) / 2
-    ):
+    op, is_over_half_the_card = (figures.op or "").lower(), requested > (total or _USUAL_CARD) / 2
+    if op.startswith("gpu") and "fromhost" in op and is_over_half_the_card:
         return Cause(DATASET, WORKSPACE)  # a host variable, uploaded whole at every call
     is_theano = (figures.backend or "").startswith("theano")
     if log.find(_NO_ALGORITHM) and not requested:
         return Cause(WORKSPACE, SETUP)  # none had room for its workspace, or cuDNN doesn't fit the card
     if not is_theano and not log.find(_IN_A_LAYER, or_earlier=True):
         is_upload = log.find(_UPLOAD_OF_OTHERS, cite=True, or_earlier=True)
-        if is_upload and (not requested or requested > (total or 4 * GiB) / 2):
+        if is_upload and (not requested or is_over_half_the_card):
             return Cause(DATASET, None if requested > total > 0 else WORKSPACE)
     if figures.op or not is_theano or log.find(r"gpuslab.device|self\.fn\(\)"):
         return Cause(WORKSPACE, rival)
     if log.find(_UPLOAD, cite=True, or_earlier=True):
         return Cause(BUSY, DATASET) if 0 < requested < total / 16 else Cause(DATASET, rival)
     # Theano names the Op of any failure inside a function, but the log may have been cut.
-    return Cause(DATASET, WORKSPACE) if requested > (total or 4 * GiB) / 2 else Cause(WORKSPACE, DATASET)
+    return Cause(DATASET, WORKSPACE) if is_over_half_the_card else Cause(WORKSPACE, DATASET)
 
 
 def _is_busy(figures: Figures, unused: int) -> bool:

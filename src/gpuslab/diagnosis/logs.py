@@ -67,6 +67,7 @@ class Excerpt:
         self.cite(*self.sign[:2])
 
     def find(self, wording: str, *, cite: bool = False, or_earlier: bool = False) -> re.Match[str] | None:
+        """The wording's first match in `text`, or with `or_earlier` its last in `earlier`. `cite` makes it evidence."""
         match, offset = pattern(wording).search(self.text), 0
         if match is None and or_earlier:
             match, offset = next(reversed(list(pattern(wording).finditer(self.earlier))), None), -self._start
@@ -75,6 +76,7 @@ class Excerpt:
         return match
 
     def cite(self, start: int, end: int) -> None:
+        """Add the log's lines around this span of `text` to the evidence."""
         first, last = self._places[self._start + start], self._places[self._start + end - 1]
         line_start, line_end = self._raw.rfind("\n", 0, first) + 1, (self._raw + "\n").find("\n", last)
         begin = line_start if last - line_start < _LONGEST_LINE else max(line_start, first - 60)
@@ -82,6 +84,7 @@ class Excerpt:
             self._cited.append((begin, min(line_end, max(last + 1, begin + _LONGEST_LINE))))
 
     def as_written(self, start: int, end: int) -> str:
+        """This span of `text` in the log's own upper and lower case."""
         written = self._raw[self._places[self._start + start] : self._places[self._start + end - 1] + 2]
         return "".join(written.split())[: end - start + written.count(">") + written.count("*")]
 

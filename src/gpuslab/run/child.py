@@ -34,6 +34,7 @@ class Outcome(NamedTuple):
 
 
 def run_child(command: Sequence[str], variables: Mapping[str, str], guard: int) -> Outcome:
+    """Run the command to its end, with these environment variables. `guard` is the id from `processes.guarded`."""
     # After 2>&1, two channels would change the order of the lines.
     channels = {stream: _channel(stream) for stream in ((1,) if os.path.sameopenfile(1, 2) else (1, 2))}
     try:

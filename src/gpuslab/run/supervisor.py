@@ -1,4 +1,4 @@
-"""`gpuslab run`: a job on a free card, started again where that can help."""
+"""The loop of `gpuslab run`: wait for a card, run the job, and start it again where that can help."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from gpuslab.diagnosis.diagnose import Diagnosis, diagnose
 from gpuslab.diagnosis.ending import fatal_part
 from gpuslab.errors import ArgumentError
 from gpuslab.planning.budget import default_budget
-from gpuslab.run import places, processes
+from gpuslab.run import claims, processes
 from gpuslab.run.child import run_child
 
 _LONGEST_PAUSE = 300
@@ -44,7 +44,7 @@ def _supervise(command: Sequence[str], wait_for: Size | None, restarts: int, pau
     if least_free > largest:
         raise ArgumentError(f"--wait-for {wait_for} would wait for ever: the largest card has {format_size(largest)}.")
     with contextlib.ExitStack() as kept:
-        flags = [os.environ.get("THEANO_FLAGS"), places.take_compile_flag(kept)]
+        flags = [os.environ.get("THEANO_FLAGS"), claims.take_compile_flag(kept)]
         if cards and (theano_device() or "").startswith("cuda"):
             flags.append("device=cuda")  # the job sees one card only
         peak_file = Path(kept.enter_context(tempfile.TemporaryDirectory()), "peak")
@@ -93,7 +93,7 @@ def _usual_budget(card: NvidiaCard | None, diagnosis: Diagnosis) -> int:
 
 
 def _wait_for_card(least_free: int, held: contextlib.ExitStack) -> NvidiaCard:
-    card = places.take_card(least_free, held)
+    card = claims.take_card(least_free, held)
     if card is None:
         _say(
             "waiting for a card that no other job has"
@@ -101,7 +101,7 @@ def _wait_for_card(least_free: int, held: contextlib.ExitStack) -> NvidiaCard:
         )
     while card is None:
         _sleep(_SECONDS_BETWEEN_LOOKS)
-        card = places.take_card(least_free, held)
+        card = claims.take_card(least_free, held)
     _say(f"running on {card.name} ({card.uuid}), with {format_size(card.free_bytes)} free.")
     return card
 
