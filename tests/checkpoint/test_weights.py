@@ -70,6 +70,13 @@ def test_an_optimizer_that_was_made_first_is_never_taken_for_the_model(tmp_path)
     refused(tmp_path, layers(), "nothing tells which")
 
 
+def test_the_optimizers_variables_are_given_only_by_a_name_of_their_own(tmp_path):
+    train(tmp_path, layers(("W", "b"), 1), velocities=(velocities := layers(("velocity", None), 1)))
+    gpuslab.restore(tmp_path, velocity := shared((4, 4), "velocity"))
+    assert values([velocity]) == values(velocities[:1]) != values([shared((4, 4))])
+    refused(tmp_path, [shared(4)], "values for 0")  # it may be the bias, without its name
+
+
 def test_an_optimizer_that_was_made_layer_by_layer(tmp_path):
     made = layers(depth=4)
     train(tmp_path, trained := made[:2] + made[4:6], velocities=made[2:4] + made[6:])

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 Item = TypeVar("Item")
 
 READ = " (read)"  # ends the name of a variable that the functions only read
+UNNAMED = "unnamed"
 _MOST_READ_BYTES = 2**16  # of such a variable; a larger one is data
 
 
@@ -202,7 +203,7 @@ def shape_of(variable: SharedVariable) -> tuple[int, ...]:
 
 
 def name_of(variable: SharedVariable) -> str:
-    return str(variable.name or "unnamed")
+    return str(variable.name or UNNAMED)
 
 
 def _by_name(variables: Iterable[SharedVariable], ending: str = "") -> dict[str, SharedVariable]:

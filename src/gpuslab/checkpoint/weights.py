@@ -11,7 +11,7 @@ from typing import Iterable, NamedTuple
 import numpy as np
 
 from gpuslab.checkpoint import files
-from gpuslab.checkpoint.model_state import READ, as_array, assign, listed, name_of, shape_of
+from gpuslab.checkpoint.model_state import READ, UNNAMED, as_array, assign, listed, name_of, shape_of
 from gpuslab.checkpoint.roles import SharedVariable, number_of
 from gpuslab.common.arguments import kind_of
 from gpuslab.errors import ArgumentError, GpuslabWarning, MissingFileError, WrongTypeError
@@ -131,7 +131,9 @@ class _Matcher:
         wanted = [each for each in self._wanted.values() if each.name == kind.name]
         names = [name for name, each in updated.items() if each == kind]
         if self._roles is not None:
-            names = [name for name in self._roles["model"] if name in names]
+            of_the_model = [name for name in self._roles["model"] if name in names]
+            if of_the_model or kind.name == UNNAMED:  # else only the optimizer has this name, so that is meant
+                names = of_the_model
             if names:
                 self._require_the_frozen_ones(kind, self._roles["frozen"])
         elif _begins_and_repeats(list(updated.values()), wanted):
