@@ -156,3 +156,27 @@ def test_a_shard_that_changes_after_its_index_was_read(tmp_path, codecs, change,
         return
     with pytest.raises(GpuslabError, match="open it again"):
         array[row]
+
+
+PACKING = {"scale_factor": 0.5}
+
+
+def test_damaged_attributes_dont_leave_values_packed(tmp_path):
+    (path := write_zarr2(tmp_path, X)).joinpath(".zattrs").write_text(json.dumps(PACKING)[:-1])
+    with pytest.raises(GpuslabError, match=r"\.zattrs is not valid"):
+        gpuslab.open(path)
+    assert_same(gpuslab.open(path, unpack=False), X)
+
+
+def test_a_server_that_fails_on_attributes_doesnt_leave_values_packed(tmp_path, monkeypatch):
+    pytest.importorskip("s3fs")
+    from tests.servers import WebServer, hurry_retries
+
+    write_zarr2(tmp_path, X).joinpath(".zattrs").write_text(json.dumps(PACKING))
+    edit(write_zarr3(tmp_path, X, (10, 6), [LITTLE]) / "zarr.json", attributes=PACKING)
+    hurry_retries(monkeypatch, 0.01)
+    with WebServer(tmp_path) as server:
+        server.fault = lambda name: 503 if name.endswith(".zattrs") else None
+        with pytest.raises(GpuslabError, match=r"\.zattrs.*503"):
+            gpuslab.open(f"{server.url}/v2.zarr")
+        assert_same(gpuslab.open(f"{server.url}/v3.zarr", dtype="float32"), X / 2)

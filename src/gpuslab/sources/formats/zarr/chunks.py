@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple, Sequence
 
+import numcodecs
 import numpy as np
 
+from gpuslab.common.sizes import MiB
 from gpuslab.sources.formats.zarr.codecs import Codec
 from gpuslab.sources.formats.zarr.compressors import Size, as_bytes
 
@@ -53,6 +55,20 @@ class Plain(NamedTuple):
             return stored.view(self.dtype).reshape(self.shape)
         except ValueError:
             raise ValueError(f"a chunk holds {len(stored):,} bytes where {self.stored_size.nbytes:,} belong") from None
+
+
+class Texts(NamedTuple):
+    """Texts of any lengths, each after its length and all after their count. They are given as bytes."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype = np.dtype(object)
+    stored_size: Size = Size(128 * MiB, is_exact=False)  # which the metadata doesn't tell, so this is only a bound
+
+    def values(self, data: object, required: Sequence[int] | None) -> np.ndarray:
+        stored = as_bytes(data)
+        if (count := int.from_bytes(stored.data[:4], "little")) != math.prod(self.shape):
+            raise ValueError(f"a chunk holds {count:,} entries where {math.prod(self.shape):,} belong")
+        return numcodecs.VLenBytes().decode(stored).reshape(self.shape)
 
 
 class ShardIndex(NamedTuple):
@@ -121,7 +137,7 @@ class ChunkDecoder:
         self,
         shape: tuple[int, ...],
         on_arrays: Sequence[Transpose | Filter],
-        packing: Plain | Shard,
+        packing: Plain | Texts | Shard,
         on_bytes: Sequence[Codec],
     ) -> None:
         self.shape, self._on_arrays, self._packing, self._on_bytes = shape, on_arrays, packing, on_bytes

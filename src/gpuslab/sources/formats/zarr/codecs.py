@@ -21,6 +21,7 @@ from gpuslab.sources.formats.zarr.compressors import Size, unblosc, unlz4, unpco
 
 # These build Python objects, and the first runs whatever code the file names.
 OBJECT_CODECS = {"pickle", "json", "json2", "msgpack", "msgpack2", "vlen-array", "vlen-bytes", "vlen-utf8"}
+TEXT_CODECS = ("vlen-bytes", "vlen-utf8")  # those of them that only build texts; both store the same bytes
 FILTERS = ("astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize")  # from numbers to numbers
 SERIALISERS = ("pcodec", "zfpy")  # from numbers to bytes; each needs the package of its name
 _CHECKSUMS = ("adler32", "crc32", "fletcher32", "jenkins_lookup3")
@@ -48,7 +49,7 @@ class Codec(NamedTuple):
     stored_dtype: np.dtype | None = None
 
     def undo(self, data: object, out: np.ndarray | None = None) -> Any:
-        """`out` has the exact size, and is returned if it was filled."""
+        """The decoded bytes or values. `out` has their exact size, and is returned if it was filled."""
         decoded = self.decode(data, self.size, out)
         if decoded is not out:
             self.size.require_room(len(decoded) if isinstance(decoded, bytes) else decoded.nbytes)
@@ -56,7 +57,7 @@ class Codec(NamedTuple):
 
 
 def codec_for(name: str, configuration: dict[str, Any], size: Size, dtype: np.dtype | None) -> Codec:
-    """`size` and `dtype` are of what the codec was given."""
+    """The codec of this name, for an input of this size and dtype."""
     if name in OBJECT_CODECS:
         raise ValueError(f"its codec {name!r} stores Python objects, which gpuslab never loads")
     compressed, checked = Size(size.nbytes + _FRAMING_BYTES, False), size._replace(nbytes=size.nbytes + 4)

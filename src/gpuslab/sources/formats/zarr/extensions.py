@@ -16,6 +16,13 @@ DATA_TYPES: dict[str, list[str]] = {
         *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
     )
 }
+TEXT_TYPES = {
+    "bytes": [],
+    "fixed_length_utf32": ["length_bytes"],
+    "null_terminated_bytes": ["length_bytes"],
+    "string": [],
+    "variable_length_bytes": [],
+}
 _CODECS = {
     "bitround": ["keepbits"],
     "blosc": ["blocksize", "clevel", "cname", "shuffle", "typesize"],
@@ -24,6 +31,8 @@ _CODECS = {
     "gzip": ["level"],
     "sharding_indexed": ["chunk_shape", "codecs", "index_codecs", "index_location"],
     "transpose": ["order"],
+    "vlen-bytes": [],
+    "vlen-utf8": [],
     "zstd": ["checksum", "level"],
 }
 _FIELDS = {
@@ -36,7 +45,7 @@ _FIELDS = {
 
 
 def require_understood(node: dict[str, Any]) -> None:
-    """`node` is the zarr.json of an array or a group."""
+    """Raises if the zarr.json of an array or a group has anything unknown that may not be ignored."""
     if node["zarr_format"] != 3 or node["node_type"] not in _FIELDS:
         raise ValueError(f"it is a {node['node_type']!r} of Zarr format {node['zarr_format']!r}")
     _require_known(node, ["zarr_format", "node_type", "attributes", *_FIELDS[node["node_type"]]], "its metadata")
@@ -60,7 +69,7 @@ def named(extension: object, known: dict[str, list[str]], point: str) -> tuple[s
 
 
 def named_codecs(codecs: Sequence[Any]) -> list[tuple[str, dict[str, Any]]]:
-    """Names and configurations. A codec that is known applies, whatever its must_understand."""
+    """The name and configuration of each codec. A known one applies, whatever its must_understand."""
     return [
         (name, _configuration(codec)) if name.startswith(NUMCODECS) else named(codec, _CODECS, "codec")
         for codec, name in zip(codecs, map(name_of, codecs))

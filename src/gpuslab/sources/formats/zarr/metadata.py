@@ -10,12 +10,10 @@ import numpy as np
 from gpuslab.errors import WrongTypeError
 from gpuslab.sources.formats.zarr import extensions
 from gpuslab.sources.formats.zarr.chunks import ChunkDecoder, ShardIndex
+from gpuslab.sources.formats.zarr.codecs import TEXT_CODECS
 from gpuslab.sources.formats.zarr.pipelines import SHARDING, Named, format_2_decoder, format_3_decoder, lengths
 
-_TEXTS_AND_TIMES = {
-    *("string", "bytes", "fixed_length_utf32", "null_terminated_bytes", "variable_length_bytes"),
-    *("numpy.datetime64", "numpy.timedelta64"),
-}
+_TIMES = ("numpy.datetime64", "numpy.timedelta64")
 
 
 class ZarrLayout(NamedTuple):
@@ -27,35 +25,67 @@ class ZarrLayout(NamedTuple):
     shard_indexes: Sequence[ShardIndex] = ()  # that lead to a chunk, outermost first
 
 
-def parse_format_2(metadata: dict[str, Any]) -> ZarrLayout:
+def layout_of_numbers(metadata: dict[str, Any], is_format_3: bool) -> ZarrLayout:
+    """The layout of an array of numbers, bools or records. Raises WrongTypeError for any other."""
+    if not is_format_3:
+        described = metadata["dtype"]
+        dtype = np.dtype(described if isinstance(described, str) else [tuple(field) for field in described])
+        if dtype.kind not in "biufcV":
+            raise _not_numeric("object (Python objects, which gpuslab never loads)" if dtype.hasobject else dtype)
+        return _format_2(metadata, dtype, _fill_value(metadata["fill_value"], dtype))
+
+    if (type_name := extensions.name_of(metadata["data_type"])) in (*extensions.TEXT_TYPES, *_TIMES):
+        raise _not_numeric(type_name)
+    extensions.require_understood(metadata)
+    dtype = np.dtype(extensions.named(metadata["data_type"], extensions.DATA_TYPES, "data type")[0])
+    stated = metadata["fill_value"]
+    fill_value = _fill_value(stated, dtype)
+    if dtype.kind in "biu" and stated is not None and not isinstance(stated, str) and fill_value.item() != stated:
+        raise ValueError(f"its fill value {stated!r} is no {dtype}")
+    return _format_3(metadata, fill_value)
+
+
+def layout_of_text(metadata: dict[str, Any], is_format_3: bool) -> ZarrLayout:
+    """The layout of an array of text. Its dtype is object where the entries may have any length."""
+    if is_format_3:
+        extensions.require_understood(metadata)
+        name, configuration = extensions.named(metadata["data_type"], extensions.TEXT_TYPES, "data type")
+        is_of_bytes = name.endswith("bytes")
+        if "length_bytes" not in configuration:
+            dtype = np.dtype(object)
+        else:
+            nbytes = configuration["length_bytes"]
+            dtype = np.dtype(f"S{nbytes}" if is_of_bytes else f"U{nbytes // 4}")
+    else:
+        dtype, first = np.dtype(metadata["dtype"]), next((name for name, _ in _codecs(metadata)), None)
+        if first in TEXT_CODECS:
+            dtype = np.dtype(object)
+        elif dtype.kind not in "SU":
+            raise ValueError("it holds no text")
+        is_of_bytes = dtype.kind == "S" or first == "vlen-bytes"
+    stated = metadata.get("fill_value")
+    text = stated if isinstance(stated, str) else ""  # zarr-python 2 puts 0 there unasked
+    fill_value = np.array(base64.b64decode(text) if is_of_bytes else text, dtype)
+    return _format_3(metadata, fill_value) if is_format_3 else _format_2(metadata, dtype, fill_value)
+
+
+def _format_2(metadata: dict[str, Any], dtype: np.dtype, fill_value: np.ndarray) -> ZarrLayout:
     if metadata.get("zarr_format", 2) != 2:
         raise ValueError(f"its .zarray is of Zarr format {metadata['zarr_format']!r}")
-    described = metadata["dtype"]
-    dtype = np.dtype(described if isinstance(described, str) else [tuple(field) for field in described])
-    if dtype.kind not in "biufcV":
-        raise _not_numeric("object (Python objects, which gpuslab never loads)" if dtype.hasobject else dtype)
     shape = lengths(metadata["shape"], least=0)
     chunks = lengths(metadata["chunks"], least=1, rank=len(shape))
     decoder = format_2_decoder(_codecs(metadata), dtype, chunks, metadata["order"])
     separator = _separator(metadata.get("dimension_separator") or ".")
-    return ZarrLayout(shape, _fill_value(metadata["fill_value"], dtype), (), separator, decoder)
+    return ZarrLayout(shape, fill_value, (), separator, decoder)
 
 
-def parse_format_3(metadata: dict[str, Any]) -> ZarrLayout:
-    if (type_name := extensions.name_of(metadata["data_type"])) in _TEXTS_AND_TIMES:
-        raise _not_numeric(type_name)
-    extensions.require_understood(metadata)
-    dtype = np.dtype(extensions.named(metadata["data_type"], extensions.DATA_TYPES, "data type")[0])
+def _format_3(metadata: dict[str, Any], fill_value: np.ndarray) -> ZarrLayout:
     _, grid = extensions.named(metadata["chunk_grid"], extensions.CHUNK_GRIDS, "chunk grid")
     shape = lengths(metadata["shape"], least=0)
     chunks = lengths(grid["chunk_shape"], least=1, rank=len(shape))
     name, encoding = extensions.named(metadata["chunk_key_encoding"], extensions.KEY_ENCODINGS, "chunk key encoding")
     prefix, separator = {"default": (("c",), "/"), "v2": ((), ".")}[name]
     separator = _separator(encoding.get("separator", separator))
-    stated = metadata["fill_value"]
-    fill_value = _fill_value(stated, dtype)
-    if dtype.kind in "biu" and stated is not None and not isinstance(stated, str) and fill_value.item() != stated:
-        raise ValueError(f"its fill value {stated!r} is no {dtype}")
     indexes, decoder = format_3_decoder(_codecs(metadata), chunks, fill_value)
     return ZarrLayout(shape, fill_value.astype(decoder.dtype), prefix, separator, decoder, indexes)
 

@@ -7,8 +7,8 @@ from typing import Any, Dict, Sequence, Tuple
 
 import numpy as np
 
-from gpuslab.sources.formats.zarr.chunks import ChunkDecoder, Filter, Plain, Shard, ShardIndex, Transpose
-from gpuslab.sources.formats.zarr.codecs import FILTERS, SERIALISERS, Codec, codec_for
+from gpuslab.sources.formats.zarr.chunks import ChunkDecoder, Filter, Plain, Shard, ShardIndex, Texts, Transpose
+from gpuslab.sources.formats.zarr.codecs import FILTERS, SERIALISERS, TEXT_CODECS, Codec, codec_for
 from gpuslab.sources.formats.zarr.compressors import Size
 from gpuslab.sources.formats.zarr.extensions import NUMCODECS, named_codecs
 
@@ -26,7 +26,10 @@ def lengths(values: Sequence[Any], least: int, rank: int | None = None) -> tuple
 
 def format_2_decoder(codecs: Sequence[Named], dtype: np.dtype, shape: tuple[int, ...], order: str) -> ChunkDecoder:
     step = {"C": 1, "F": -1}[order]
-    packing, on_arrays = Plain(dtype, shape[::step]), [Transpose(tuple(range(len(shape)))[::-1])] if step < 0 else []
+    on_arrays = [Transpose(tuple(range(len(shape)))[::-1])] if step < 0 else []
+    packing: Plain | Texts = Plain(dtype, shape[::step])
+    if dtype.kind == "O":  # the first codec is one of `TEXT_CODECS`
+        packing, codecs = Texts(shape[::step]), codecs[1:]
     return ChunkDecoder(shape, on_arrays, packing, _chain(codecs, packing.stored_size, dtype))
 
 
@@ -46,7 +49,7 @@ def format_3_decoder(
 
 
 def _simplified(codecs: Sequence[Named], rank: int) -> list[Named]:
-    """Without bitround, which leaves nothing to undo, and with the transposes before a shard moved into it."""
+    """The codecs less bitround, which leaves nothing to undo, and with the transposes before a shard moved into it."""
     codecs = [codec for codec in codecs if codec[0] not in ("bitround", f"{NUMCODECS}bitround")]
     names = [name for name, _ in codecs]
     at = names.index(SHARDING) if SHARDING in names else 0
@@ -76,7 +79,7 @@ def _order(configuration: dict[str, Any], rank: int) -> tuple[int, ...]:
 
 
 def _shard_index(configuration: dict[str, Any], shard: tuple[int, ...]) -> tuple[ShardIndex, tuple[int, ...]]:
-    """With the shape of the chunks in the shard."""
+    """A shard's index, and the shape of the chunks in the shard."""
     chunks = lengths(configuration["chunk_shape"], 1, len(shard))
     if any(outer % inner for outer, inner in zip(shard, chunks)):
         raise ValueError(f"chunks of {chunks} don't divide shards of {shard}")
@@ -115,11 +118,15 @@ def _decoder(codecs: Sequence[Named], shape: tuple[int, ...], fill_value: np.nda
             stored_shape = stored_shape if count == math.prod(stored_shape) and name != "packbits" else (count,)
 
     name, configuration = codecs[0] if codecs else ("", {})
-    packing: Plain | Shard
+    packing: Plain | Texts | Shard
     if name == SHARDING:
         index, chunks = _shard_index(configuration, stored_shape)
         fill_value = fill_value.astype(dtype)  # as zarr-python has it: filters don't apply to it
         packing = Shard(index, _decoder(named_codecs(configuration["codecs"]), chunks, fill_value), fill_value)
+    elif dtype.hasobject:
+        if name not in TEXT_CODECS:
+            raise ValueError(f"its codec {name!r} can't turn texts of any length into bytes")
+        packing = Texts(stored_shape)
     elif name == "bytes":
         is_big = _choice(configuration, "endian", "little", "big") == "big"
         packing = Plain(dtype.newbyteorder(">" if is_big else "<"), stored_shape)
@@ -138,7 +145,7 @@ def _short(name: str) -> str:
 
 
 def _with_defaults(name: str, configuration: dict[str, Any], dtype: np.dtype) -> dict[str, Any]:
-    """zarr-python takes from the array what these leave out."""
+    """A codec's configuration, with what it leaves out taken from the array, as zarr-python does."""
     field = {"astype": "decode_dtype", "fixedscaleoffset": "dtype", "quantize": "dtype", "shuffle": "elementsize"}
     if name not in field or configuration.get(field[name]) is not None:
         return configuration
@@ -155,9 +162,6 @@ def _chain(codecs: Sequence[Named], size: Size, dtype: np.dtype | None) -> list[
 
 
 def _require_narrow(codec: Codec, chunk: Size) -> None:
-    """Raise if the filters widen a chunk too much.
-
-    Or filters could raise the bound on a decompressor as far as they like.
-    """
+    """Raises if the filters widen a chunk too much, by which they could lift a decompressor's bound without end."""
     if codec.stored_dtype is not None and codec.stored_size.nbytes > _MOST_WIDENING * chunk.nbytes + 2**12:
         raise ValueError(f"its filters make a chunk more than {_MOST_WIDENING} times as large")
