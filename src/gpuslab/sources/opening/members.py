@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import pickletools
-from typing import IO, TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, NoReturn, Sequence
+from typing import IO, TYPE_CHECKING, Any, Callable, Mapping, NamedTuple, NoReturn, Sequence, cast
 
 import numpy as np
 
 from gpuslab.common.sizes import MiB, format_size
 from gpuslab.errors import TooLargeError, WrongTypeError
-from gpuslab.sources.formats.keys import no_such_key, only_key
 from gpuslab.sources.formats.npy_header import read_header
 from gpuslab.sources.names import resolve
 from gpuslab.sources.opening.stored import by_format, file_or_store
-from gpuslab.sources.options import Options
-from gpuslab.sources.protocol import details_of
+from gpuslab.sources.opening.views import view_of
+from gpuslab.sources.options import AS_MEANT, Options
+from gpuslab.sources.protocol import ChunkSource, details_of
 from gpuslab.sources.storage.files import File
 from gpuslab.sources.storage.versions import Versions
 
@@ -23,18 +24,20 @@ if TYPE_CHECKING:
     from gpuslab.sources.storage.stores import Store
     from gpuslab.sources.storage.zips import Archive
 
-_ZARR_TEXT = {"string", "bytes", "fixed_length_utf32", "null_terminated_bytes", "variable_length_bytes"}
-_ZARR_TEXT_FILTERS = {"vlen-utf8", "vlen-bytes", "categorize"}
 _PICKLED_TEXT = ("UNICODE", "STRING", "BYTES", "NONE", "PUT", "GET", "MEMOIZE", "MARK", "APPEND", "FRAME")
-_MOST_BYTES = 256 * MiB  # of what is read whole
+_MOST_TEXT_BYTES = 256 * MiB  # of a text file, which is read whole
 
 
 class Scalar(NamedTuple):
+    """A stored single number."""
+
     value: np.ndarray
     attributes: Mapping[str, Any]
 
 
 class _Member(NamedTuple):
+    """The two questions about a stored array, each answered when it is asked."""
+
     is_text: Callable[[], bool] = lambda: False  # or it has no values at all
     scalar: Callable[[], Scalar | None] = lambda: None
 
@@ -58,7 +61,7 @@ def read_scalar(paths: Sequence[str], options: Options) -> Scalar | None:
 
 
 def _member(path: str, options: Options) -> _Member | None:
-    """None where the file has nothing by that key."""
+    """What `options.key` names in this file, or None if it has nothing by that key."""
     key = options.key or ""
     return by_format(
         file_or_store(path, options, Versions()),
@@ -104,19 +107,21 @@ def _in_hdf5(file: File, key: str) -> _Member | None:
 
 def _in_zarr(store: Store, options: Options) -> _Member | None:
     from gpuslab.sources.formats.zarr.array import open_zarr
+    from gpuslab.sources.formats.zarr.codecs import TEXT_CODECS
+    from gpuslab.sources.formats.zarr.extensions import TEXT_TYPES, name_of
 
     def scalar() -> Scalar | None:
-        source: Any = open_zarr(store, options).source
+        source = cast(ChunkSource, open_zarr(store, options).source)
         return None if source.shape else Scalar(np.array(source.read_chunk((), None)), details_of(source).attributes)
 
     if text := store.read(f"{options.key or ''}/zarr.json"):
         kind = json.loads(text)["data_type"]
-        return _Member(lambda: (kind if isinstance(kind, str) else kind["name"]) in _ZARR_TEXT, scalar)
+        return _Member(lambda: name_of(kind) in TEXT_TYPES, scalar)
     if text := store.read(f"{options.key or ''}/.zarray"):
         metadata = json.loads(text)
         kind = metadata["dtype"]
         if kind == "|O":
-            return _Member(lambda: any(each["id"] in _ZARR_TEXT_FILTERS for each in metadata["filters"]))
+            return _Member(lambda: any(each["id"] in (*TEXT_CODECS, "categorize") for each in metadata["filters"]))
         dtype = np.dtype(kind if isinstance(kind, str) else list(map(tuple, kind)))
         return _Member(lambda: is_text_dtype(dtype), scalar)
     return None
@@ -131,7 +136,7 @@ def is_text_dtype(dtype: np.dtype) -> bool:
 
 
 def _is_pickled_text(stream: IO[bytes]) -> bool:
-    """Looks at the instructions, and runs none. An array's items are the one list in its pickle."""
+    """Whether a pickled array's items, which are its one list, are all text. No instruction is run."""
     names = (instruction.name for instruction, _, _ in pickletools.genops(stream))
     if "EMPTY_LIST" not in names:
         return False
@@ -139,65 +144,30 @@ def _is_pickled_text(stream: IO[bytes]) -> bool:
     return [next(others, None) for _ in range(3)] == ["TUPLE", "BUILD", "STOP"]
 
 
-def open_strings(name: object) -> Sequence[Any]:
-    """The entries of a vector of text in npy, npz or HDF5, or the lines of a text file."""
-    path, key = resolve(name)
+def open_strings(name: object) -> list[str]:
+    """The lines of a text file. A file of arrays is an error here, since `open` reads a vector of text."""
+
+    def refuse(stored: object) -> NoReturn:
+        with contextlib.suppress(WrongTypeError):
+            view_of(name, Options(is_checked=True, unpack=AS_MEANT))  # which says what is wrong with a damaged one
+        raise WrongTypeError(f"{name} is not a vector of text or numbers. Save it as numpy.array(labels, str).")
+
+    path, _ = resolve(name)
     if not isinstance(path, str):
         raise WrongTypeError(f"{name} is a pattern, and text is read from one file. Pass a list of the labels.")
-    return by_format(
-        file_or_store(path, Options(), Versions()),
-        npy=lambda file: _vector_in_npy(file.stream(), file.path),
-        npz=lambda archive: _vector_in_npz(archive, key),
-        hdf5=lambda file: _vector_in_hdf5(file, key),
-        zarr=_refuse_text_in_zarr,
-        other=_lines,
-    )
-
-
-def _vector_in_npz(archive: Archive, key: str | None) -> Any:
-    path, keys = archive.file.path, [name[: -len(".npy")] for name in archive.members if name.endswith(".npy")]
-    if (key := (key or only_key(path, keys)).strip("/")) not in keys:
-        raise no_such_key(path, key, keys)
-    return _vector_in_npy(archive.directory.open(f"{key}.npy"), path)
-
-
-def _vector_in_hdf5(file: File, key: str | None) -> Any:
-    from gpuslab.sources.formats.hdf5.handles import open_file
-
-    handle = open_file(file)
-    dataset = handle.get(key := key or only_key(file.path, list(handle)))
-    if not getattr(dataset, "shape", None):
-        raise no_such_key(file.path, key, list(handle))
-    return dataset
-
-
-def _refuse_text_in_zarr(store: Store) -> NoReturn:
-    raise WrongTypeError(f"{store.name} gives neither numbers nor a vector of text here. Pass a list of the labels.")
-
-
-def _require_small(name: str, nbytes: int) -> None:
-    if nbytes > _MOST_BYTES:
-        raise TooLargeError(
-            f"{name} holds over {format_size(_MOST_BYTES)} of text. Store it in HDF5, or pass an array."
-        )
-
-
-def _vector_in_npy(stream: Any, name: str) -> Any:
-    header = read_header(stream, name)
-    if header.dtype.hasobject or len(header.shape) != 1:
-        raise WrongTypeError(f"{name} is not a vector of text or numbers. Save it as numpy.array(labels, str).")
-    _require_small(name, nbytes := header.shape[0] * header.dtype.itemsize)
-    data = stream.read(nbytes)
-    return np.frombuffer(data, header.dtype, len(data) // max(1, header.dtype.itemsize))
+    stored = file_or_store(path, Options(), Versions())
+    return by_format(stored, npy=refuse, npz=refuse, hdf5=refuse, zarr=refuse, other=_lines)
 
 
 def _lines(file: File) -> list[str]:
     import charset_normalizer
 
-    _require_small(file.path, file.size)
+    if file.size > _MOST_TEXT_BYTES:
+        raise TooLargeError(
+            f"{file.path} holds over {format_size(_MOST_TEXT_BYTES)} of text. Store it in HDF5, or pass an array."
+        )
     encodings = ["utf_8", "utf_16", "utf_32", "cp1252"]
-    if (
-        text := charset_normalizer.from_bytes(file.read(0, file.size), cp_isolation=encodings, threshold=1).best()
-    ) is None:
+    text = charset_normalizer.from_bytes(file.read(0, file.size), cp_isolation=encodings, threshold=1).best()
+    if text is None:
         raise WrongTypeError(f"{file.path} holds neither an array nor lines of text. Save it as UTF-8.")
     return [line.strip() for line in str(text).rstrip("\x1a").rstrip().splitlines()]
