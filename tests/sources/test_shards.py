@@ -159,6 +159,16 @@ def test_only_codes_of_distinct_names_are_mapped(trees):
             gpuslab.open(paths(trees), key)
 
 
+@pytest.mark.parametrize("axis", [1, -1])
+def test_shards_along_an_axis_of_a_field(tmp_path, axis):
+    records = np.zeros(len(X), [("flag", "u1"), ("x", X.dtype, 3)])
+    records["x"] = X
+    trees = [Tree(tmp_path / f"{number}.h5").add("v", records, _ARRAY_DIMENSIONS=["t"]) for number in range(2)]
+    parts = [gpuslab.open(path, field="x", axis=axis)[1:] for path in paths(trees)]
+    assert_same(gpuslab.open(paths(trees), field="x", axis=axis), np.concatenate([X.T, X.T]))
+    assert_same(gpuslab.open(parts), np.concatenate([X.T[1:], X.T[1:]]))
+
+
 def test_enums_must_agree(tmp_path):
     for number in range(2):
         kind = h5py.enum_dtype({"cat": number, "dog": 1 - number})

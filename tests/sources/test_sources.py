@@ -121,6 +121,12 @@ class TestHdf5:
         folder.mkdir()
         assert_same(gpuslab.open(spelling.format(write_hdf5(folder, sample(9)))), sample(9))
 
+    def test_a_group_needs_a_key(self, tmp_path):
+        with h5py.File(write_hdf5(tmp_path, sample(9)), "r") as file:
+            assert_same(gpuslab.open(file, "group/x"), sample(9))
+            with pytest.raises(KeyError, match="Choose one with key=: 'group'"):
+                gpuslab.open(file)
+
     def test_dataset_outlives_the_users_file(self, tmp_path):
         with h5py.File(write_hdf5(tmp_path, sample(9), compression="lzf"), "r") as file:
             array = gpuslab.open(file["group/x"])

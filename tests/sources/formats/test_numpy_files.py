@@ -56,11 +56,24 @@ class TestSavedSeveralTimes:
         assert "1.npy holds" in refusal_of(tmp_path)
         assert_same(gpuslab.open(f"{tmp_path}/*.npy:/all"), X)
 
+    def test_shards_of_several_arrays_along_a_later_axis(self, tmp_path):
+        for number in range(2):
+            written(tmp_path / f"{number}.npy", saved(X[:100].T, X[100:].T))
+        assert_same(gpuslab.open(f"{tmp_path}/*.npy:/all", axis=1), np.concatenate([X, X]))
+
+    def test_a_number_is_no_key(self, tmp_path):
+        with pytest.raises(GpuslabError, match="key=1 is no str"):
+            gpuslab.open(written(tmp_path / "x.npy", saved(X, X)), key=1)
+
     @pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
     def test_inside_npz(self, tmp_path, compression):
         with zipfile.ZipFile(tmp_path / "x.npz", "w", compression) as archive:
             archive.writestr("x.npy", saved(X, X))
         assert "Unpack x.npy" in refusal_of(tmp_path / "x.npz")
+
+
+def test_the_root_of_an_npz_file_is_its_only_array(tmp_path):
+    assert_same(gpuslab.open(f"{write_npz(tmp_path, X)}:/"), X)
 
 
 def with_label(array):

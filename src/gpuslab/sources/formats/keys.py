@@ -14,7 +14,7 @@ def only_key(path: str, keys: Sequence[str]) -> str:
         raise ArrayKeyError(f"{path} holds no arrays. If this is a folder of images, gpuslab convert makes some.")
     if len(keys) > 1:
         error = ArrayKeyError(
-            f"{path} holds {len(keys)} arrays. Choose one with key=: {_listing(keys)}. gpuslab.info(path) shows them."
+            f"{path} holds {len(keys)} arrays. Choose one with key=: {listing(keys)}. gpuslab.info(path) shows them."
         )
         error.choices = sorted(keys)
         raise error
@@ -22,9 +22,10 @@ def only_key(path: str, keys: Sequence[str]) -> str:
 
 
 def no_such_key(path: str, key: str, keys: Sequence[str]) -> ArrayKeyError:
-    return ArrayKeyError(f"{path} has no array {key!r}. Its arrays: {_listing(keys) or 'none'}.")
+    return ArrayKeyError(f"{path} has no array {key!r}. Its arrays: {listing(keys)}.")
 
 
-def _listing(keys: Sequence[str]) -> str:
+def listing(keys: Sequence[str]) -> str:
+    """The keys as a message names them."""
     more = f" and {len(keys) - _LISTED} more" if len(keys) > _LISTED else ""
-    return ", ".join(map(repr, sorted(keys)[:_LISTED])) + more
+    return (", ".join(map(repr, sorted(keys)[:_LISTED])) or "none") + more

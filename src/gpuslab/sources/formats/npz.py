@@ -34,9 +34,10 @@ _SPARSE_MEMBERS = {"format", "shape", "data"}
 
 def open_npz(archive: Archive, key: str | None, notes: FileNotes) -> Opened:
     file, keys = archive.file, [name[: -len(".npy")] for name in archive.members if name.endswith(".npy")]
-    if key is None and set(keys) > _SPARSE_MEMBERS and (matrix := _sparse_matrix(archive, notes)):
+    key = (key or "").strip("/")
+    if not key and set(keys) > _SPARSE_MEMBERS and (matrix := _sparse_matrix(archive, notes)):
         return Opened(matrix)
-    key = only_key(file.path, keys) if key is None else key.lstrip("/")
+    key = key or only_key(file.path, keys)
     member = archive.members.get(f"{key}.npy") or archive.members.get(key)
     if member is None and set(keys) > _SPARSE_MEMBERS and _sparse_matrix(archive, notes):
         raise NoKeysError(f"{file.path} is one sparse matrix. Leave the key {key!r} out.")

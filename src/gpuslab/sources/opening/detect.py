@@ -11,9 +11,9 @@ from typing import Any, Iterable
 import numpy as np
 
 from gpuslab.common.arguments import kind_of
-from gpuslab.errors import ArgumentError, MissingFileError, NoKeysError, UnreadableError, WrongTypeError
+from gpuslab.errors import ArgumentError, ArrayKeyError, MissingFileError, NoKeysError, UnreadableError, WrongTypeError
 from gpuslab.sources.formats.foreign import ForeignSource, is_array_like
-from gpuslab.sources.formats.keys import no_such_key
+from gpuslab.sources.formats.keys import listing, no_such_key
 from gpuslab.sources.formats.ndarray import MemorySource
 from gpuslab.sources.formats.npy import SavedArrays
 from gpuslab.sources.formats.npy_header import FileNotes, refuse_small_floats
@@ -48,8 +48,10 @@ def open_source(data: Any, options: Options) -> tuple[Opened, Location | None]:
         require_data(data, f"{without_secrets_in(data.file.filename)}:{data.name}")
     is_group = _is_instance(data, "h5py", "Group") or _is_instance(data, "zarr", "Group")
     if is_group and not (options.key is None and marked_format(data.attrs)):
-        if options.key is None or options.key not in data:
-            raise no_such_key(str(data), str(options.key), list(data))
+        if options.key is None:
+            raise ArrayKeyError(f"{data} is a group, and no array. Choose one with key=: {listing(list(data))}.")
+        if options.key not in data:
+            raise no_such_key(str(data), options.key, list(data))
         return open_source(data[options.key], dataclasses.replace(options, key=None))
     opened, path = _adopt(data, options)
     return _arranged(opened, options), Location(path, dataclasses.replace(options, key=opened.key)) if path else None
@@ -65,6 +67,8 @@ def files_and_keys(names: Any, key: str | None) -> tuple[list[str], set[str | No
 
 
 def _open_named(names: Iterable[object], options: Options) -> tuple[Opened, Location]:
+    if not isinstance(options.key, (str, type(None))):
+        raise ArgumentError(f"key={options.key!r} is no str. Give an array's name, such as 'x', or '0' in an npy file.")
     paths, keys = files_and_keys(names, options.key)
     if keys != {None}:
         if len(keys) > 1 or options.key is not None:
@@ -88,7 +92,7 @@ def _open_paths(paths: list[str], options: Options) -> tuple[Opened, Location]:
         return opened, Location(paths[0], dataclasses.replace(options, key=opened.key or None))
 
     first = open_stored(paths[0], options, versions, notes[paths[0]])
-    key, name, check = first.key, first.source.name, ShardCheck(first.source, _axis_of(first.source, options))
+    key, name, check = first.key, first.source.name, _check_of(first.source, options)
     classes, checked = Classes(), {paths[0]}
     del first
 
@@ -99,7 +103,7 @@ def _open_paths(paths: list[str], options: Options) -> tuple[Opened, Location]:
                 f"{opened.source.name} is no shard of the same array as {name}: it has another name. Open them apart."
             )
         if options.is_checked and path not in checked:
-            other = ShardCheck(opened.source, _axis_of(opened.source, options))
+            other = _check_of(opened.source, options)
             check.require_same_labels(other)
             if not options.unpack:
                 check.require_same_packing(other)
@@ -119,12 +123,21 @@ def _open_paths(paths: list[str], options: Options) -> tuple[Opened, Location]:
 
 
 def _axis_of(source: Source, options: Options) -> int:
-    """The samples' axis among the stored ones."""
-    shape = getattr(source, "shape", (0,))
-    rank = len(shape)
+    """The samples' axis, counted from the first."""
+    rank = len(source.shape)
     if not isinstance(options.axis, (int, np.integer)) or (rank and not -rank <= options.axis < rank):
-        raise ArgumentError(f"axis={options.axis!r} is not an axis of {source.name}, which has shape {shape}.")
+        raise ArgumentError(f"axis={options.axis!r} is not an axis of {source.name}, which has shape {source.shape}.")
     return int(options.axis % (rank or 1))
+
+
+def _check_of(source: Source, options: Options) -> ShardCheck:
+    """The check of a shard that has not yet been given its field and axis."""
+    source = source.sources[0] if isinstance(source, SavedArrays) else source
+    return ShardCheck(source, _axis_of(_chosen_field(source, options), options))
+
+
+def _chosen_field(source: Source, options: Options) -> Source:
+    return source if options.field is None else FieldSource(source, options.field)
 
 
 def _files_of(path: str, key: str | None) -> list[str]:
@@ -138,8 +151,7 @@ def _arranged(opened: Opened, options: Options) -> Opened:
         return opened._replace(source=source.joined(lambda each: _arranged(Opened(each), options).source))
     if not source.shape:
         raise WrongTypeError(f"{source.name} is a single value, not an array of rows. Use theano.shared for it.")
-    if options.field is not None:
-        source = FieldSource(source, options.field)
+    source = _chosen_field(source, options)
     refuse_small_floats(source)
     rank = len(source.shape)
     axis = _axis_of(source, options)

@@ -106,7 +106,7 @@ def _is_a_whole_file(view: View, first: View) -> bool:
 
 
 def _check_of(view: View) -> ShardCheck:
-    axis = view.location.options.axis if view.location else 0
+    axis = view.location.options.axis % len(view.source.shape) if view.location else 0
     return ShardCheck(view.source, axis, None if view.has_whole_rows and not view.dropped else view.axes)
 
 

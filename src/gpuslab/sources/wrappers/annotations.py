@@ -49,7 +49,7 @@ def mask_of(details: Details, shape: tuple[int, ...], name: str) -> np.ndarray |
 
 def axis_names(details: Details, sample_axis: int) -> list[Labels]:
     names = [key and posixpath.basename(key) for key in details.dimensions()]
-    kept = [name for axis, name in enumerate(names) if axis != sample_axis % len(names)]
+    kept = [name for axis, name in enumerate(names) if axis != sample_axis]
     are_meant = kept and all(name and not name.startswith("phony_dim") for name in kept)
     return [Labels("the order of the dimensions within a row", kept)] if are_meant else []
 
@@ -65,7 +65,8 @@ def axis_labels(details: Details, sample_axis: int, name: str) -> list[Labels]:
             return [Labels(f"the names in {table}", names, 1 - sample_axis % 2)]
     if not (dimensions := list(details.dimensions())):
         return []
-    of_samples = dimensions.pop(sample_axis)
+    # The samples may run along an axis of a field or of an element, which is no dimension of the file's.
+    of_samples = dimensions.pop(sample_axis) if sample_axis < len(dimensions) else None
     further = [_beside(details, each) for each in plain_text(details.attributes.get("coordinates", "")).split()]
     found: list[Labels] = []
     for key in filter(None, [*dimensions, *further]):
