@@ -12,6 +12,10 @@ import pytest
 import zarr
 
 import gpuslab
+from gpuslab.sources.formats.ndarray import aliases_under
+from gpuslab.sources.holds import Hold
+from gpuslab.sources.opening.views import view_of
+from gpuslab.sources.options import Options
 from tests.support import (
     DTYPES,
     FORMATS,
@@ -71,6 +75,14 @@ def test_pickle_of_a_sliced_memmap(tmp_path):
     expected = sample((400, 50))
     mapped = np.load(write_npy(tmp_path, expected), mmap_mode="r")
     assert_same(pickle.loads(pickle.dumps(gpuslab.open(mapped[300:20:-2, 3:]))), expected[300:20:-2, 3:])
+
+
+def test_a_view_that_is_read_along_a_later_axis_can_be_held():
+    data = np.arange(24).reshape(4, 6)  # nothing else refers to its base
+    hold = Hold(aliases_under(view_of(data, Options(axis=1)).source))
+    assert not data.flags.writeable
+    del hold
+    assert data.flags.writeable
 
 
 def test_pickle_refuses_a_file_that_changed_shape(tmp_path):

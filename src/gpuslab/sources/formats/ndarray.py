@@ -97,6 +97,7 @@ class MemorySource(InMemory):
     def permuted(self, order: Sequence[int]) -> MemorySource:
         permuted = MemorySource(self.array.transpose(order), self.borrowed)
         permuted._version = self._version
+        permuted.aliases = [permuted.array, *self.aliases]  # NumPy's chain of bases skips the user's own view
         return permuted
 
     def details(self) -> Details:
