@@ -1,6 +1,7 @@
 """What a Zarr store's metadata declares: extensions, more chunks than exist, and shards that change."""
 
 import json
+import os
 import shutil
 
 import numpy as np
@@ -156,6 +157,12 @@ def test_a_shard_that_changes_after_its_index_was_read(tmp_path, codecs, change,
         return
     with pytest.raises(GpuslabError, match="open it again"):
         array[row]
+
+
+def test_a_chunk_that_one_system_call_doesnt_give_whole(tmp_path, monkeypatch):
+    path, pread = write_zarr2(tmp_path, X, chunks=X.shape, compressor=None), os.pread
+    monkeypatch.setattr(os, "pread", lambda descriptor, count, offset: pread(descriptor, min(count, 400), offset))
+    assert_same(gpuslab.open(path), X)
 
 
 PACKING = {"scale_factor": 0.5}

@@ -123,9 +123,15 @@ class Folder:
 
 
 def _part(descriptor: int, start: int, count: int | None) -> bytes:
+    """These bytes of a file, or fewer where it ends."""
     size = os.fstat(descriptor).st_size
     start = min(max(0, size + start) if start < 0 else start, size)
-    return os.pread(descriptor, size - start if count is None else min(count, size - start), start)
+    count = size - start if count is None else min(count, size - start)
+    data = os.pread(descriptor, count, start)
+    # One call gives 2 GiB at most.
+    while len(data) < count and (more := os.pread(descriptor, count - len(data), start + len(data))):
+        data += more
+    return data
 
 
 class Zipped:
