@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from gpuslab.errors import AbsentDataError
@@ -18,7 +16,7 @@ class AbsentSource:
     borrowed = False
 
     def __init__(
-        self, name: str, shape: tuple[int, ...], dtype: np.dtype, reason: Exception, recipe: Any = None
+        self, name: str, shape: tuple[int, ...], dtype: np.dtype, reason: Exception, recipe: tuple[object, ...] = ()
     ) -> None:
         self.name, self.shape, self.dtype = name, shape, dtype
         self.reason, self._recipe = str(reason), recipe
@@ -38,5 +36,6 @@ class AbsentSource:
 
 @stable_name
 def withheld(name: str, shape: tuple[int, ...], dtype: np.dtype) -> AbsentSource:
+    """The stand-in for an array that a pickle left out."""
     reason = ValueError("It was left out of the pickle, since it may hold credentials.")
     return AbsentSource(name, shape, dtype, reason, (withheld, (name, shape, dtype)))

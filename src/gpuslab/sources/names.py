@@ -21,12 +21,12 @@ def is_url(text: str) -> bool:
 
 
 def without_secrets(name: str) -> str:
-    """A URL's password and query may each be one."""
+    """A URL less its password and its query, which may each be a secret. Any other name stays."""
     return re.sub(r"(?<=://)[^/]*@|\?.*", "", name) if is_url(name) else name
 
 
 def without_secrets_in(text: str) -> str:
-    """The text with each URL in it stripped likewise."""
+    """The text with each URL in it less its secrets."""
     return re.sub(r"\w+://[^\s'\"]+", lambda url: without_secrets(url[0]), text)
 
 

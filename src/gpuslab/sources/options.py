@@ -44,7 +44,8 @@ class Options:
         """Raises if one of these options is set: they mean nothing to some source, and must not be ignored."""
         for name in names.split():
             value, default = getattr(self, name), getattr(Options(), name)
-            if value is not None if default is None else value != default:
+            is_set = value is not None if default is None else value != default  # a shape may be an ndarray
+            if is_set:
                 raise (NoKeysError if name == "key" else ArgumentError)(f"{reason}. Leave {name}= out.")
 
 
@@ -64,11 +65,13 @@ class Location(NamedTuple):
         storage_options = public_options(self.options.storage_options or {}) or None
         return Location, (path, dataclasses.replace(self.options, storage_options=storage_options))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Location:
+    def __deepcopy__(self, memo: object) -> Location:
         return self
 
 
 class Opened(NamedTuple):
+    """A source, with what opening learnt of it."""
+
     source: Source
     key: str | None = None  # in full
     rows: Rows | None = None  # those of a split

@@ -26,7 +26,7 @@ class RowSource(Source, Protocol):
     """Storage with no chunks, from which any run of rows can be read alone. A flat file also has `scatter`."""
 
     def layout(self) -> StorageLayout | None:
-        """None where only whole rows can be read."""
+        """How its values lie in storage, or None where only whole rows can be read."""
 
     def read_region(self, region: Region, out: np.ndarray) -> int:
         """Fills `out`, which is of the stored dtype, and gives the bytes that it read."""
@@ -46,6 +46,12 @@ class ChunkSource(Source, Protocol):
         """
 
 
+class Wrapped(RowSource, Protocol):
+    """The source under a wrapper that takes either kind. It has `read_chunk` if it has chunks, and else the others."""
+
+    def read_chunk(self, index: tuple[int, ...], out: np.ndarray | None) -> np.ndarray: ...
+
+
 class InMemory:
     """A source that is an ndarray, or a part of the memmap `mapping`."""
 
@@ -55,6 +61,9 @@ class InMemory:
 
 def chunk_region(source: ChunkSource, index: tuple[int, ...]) -> tuple[slice, ...]:
     return tuple(slice(i * size, min((i + 1) * size, n)) for i, size, n in zip(index, source.chunks, source.shape))
+
+
+NO_ATTRIBUTES: Mapping[str, Any] = {}  # this very object stands for a format that has none
 
 
 class Neighbour(NamedTuple):
@@ -69,15 +78,15 @@ class Details(NamedTuple):
     """What a source may tell of itself through a method `details`, or through the source `inner` that it wraps."""
 
     compression: str | None = None
-    attributes: Mapping[str, Any] = {}
+    attributes: Mapping[str, Any] = NO_ATTRIBUTES
     groups: Callable[[], Mapping[str, Mapping[str, Any]]] = dict  # the attributes of the groups around it, by key
     all_groups: Callable[[], Mapping[str, Mapping[str, Any]]] = dict  # and of all in its file
     fill_value: Any = None
     other_files: Sequence[str] = ()  # that hold its values
-    count_absent: Callable[[], int | None] = int  # chunks that were never written; None if too many to count
+    count_absent: Callable[[], int | None] = lambda: 0  # chunks never written; None if too many to count
     is_transposed: bool = False  # a row's values don't lie together
     is_netcdf: bool = False  # a variable of a netCDF file
-    has_known_gaps: Callable[[], bool] = bool  # parts never written, where it costs little to know
+    has_known_gaps: Callable[[], bool] = lambda: False  # parts never written, where it costs little to know
     key: str = ""  # in its file, with no slash before it
     dimensions: Callable[[], Sequence[str | None]] = tuple  # for each stored axis, the key of its coordinate
     neighbour: Callable[[str], Neighbour | None] = lambda key: None
@@ -87,6 +96,11 @@ def details_of(source: Source) -> Details:
     if hasattr(source, "details"):
         return source.details()
     return details_of(source.inner) if hasattr(source, "inner") else Details()
+
+
+def dtype_metadata(dtype: np.dtype) -> Mapping[str, Any]:
+    """What a format has noted in a dtype, such as h5py's enum."""
+    return dtype.metadata or {}
 
 
 def with_classes(details: Details, classes: Sequence[str]) -> Details:

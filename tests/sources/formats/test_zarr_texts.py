@@ -21,10 +21,10 @@ def of_any_length(words):
     return bytes(numcodecs.VLenUTF8().encode(np.array(words, object)))
 
 
-def write_format_2(folder, compressor, fill_value=0):
+def write_format_2(folder, compressor):
     """Two chunks, and a third that is absent."""
     metadata = {"zarr_format": 2, "shape": [203], "chunks": [100], "dtype": "|O", "order": "C"}
-    metadata.update(fill_value=fill_value, filters=[{"id": "vlen-utf8"}], compressor=compressor.get_config())
+    metadata.update(fill_value=0, filters=[{"id": "vlen-utf8"}], compressor=compressor.get_config())
     (folder / ".zarray").write_text(json.dumps(metadata))
     for number in range(2):
         (folder / str(number)).write_bytes(compressor.encode(of_any_length(WORDS[100 * number :][:100])))
@@ -73,7 +73,8 @@ def test_format_3_has_the_fill_value_of_bytes_in_base64(tmp_path):
 
 @pytest.mark.parametrize("compressor", COMPRESSORS, ids=lambda each: each.codec_id)
 def test_a_truncated_chunk(tmp_path, compressor):
-    assert list(gpuslab.open(path := write_format_2(tmp_path, compressor))) == [*WORDS, "", "", ""]
+    path = write_format_2(tmp_path, compressor)
+    assert list(gpuslab.open(path)) == [*WORDS, "", "", ""]
     os.truncate(path / "1", (path / "1").stat().st_size - 5)
     with pytest.raises(GpuslabError, match=f"chunk .* of {path}"):
         gpuslab.open(path)[199]

@@ -72,7 +72,7 @@ class FlatRows:
         return out.nbytes
 
     def _gather(self, rows: np.ndarray, out: np.ndarray) -> None:
-        """Read all gaps or none. A local batch is read here, for which `plan_reads` would add a sort and a copy."""
+        """Fills `out` with these rows, reading all gaps or none. `plan_reads` would add a sort and a copy."""
         row_bytes, first, last = self._row_bytes, int(rows.min()), int(rows.max())
         edges = np.flatnonzero(np.concatenate([[True], rows[1:] - rows[:-1] != 1, [True]]))  # of the runs
         if (last + 1 - first) * row_bytes <= min((len(edges) - 1) * _PAGE, 4 * MiB):  # one read is cheaper
@@ -134,7 +134,7 @@ class RowMajorFile(FlatRows):
         super().read_stretches(offsets, lengths, out)
 
     def _locate(self, rows: np.ndarray, runs: list[tuple[int, int]]) -> list[Run]:
-        """Also lets the disk know of them all."""
+        """The runs with their offsets, which are also announced to the disk."""
         located, row_bytes = super()._locate(rows, runs), self._row_bytes
         self.file.announce(located[0][2], ((at, (stop - start) * row_bytes) for start, stop, at in located))
         return located
@@ -150,6 +150,7 @@ class TransposedFile:
         self.inner, self.order = inner, order
         self.name, self.dtype = inner.name, inner.dtype
         self.shape = tuple(inner.shape[axis] for axis in order)
+        self._strided = Strided.of(inner).mapped_in(order)
 
     def permuted(self, order: Sequence[int]) -> RowMajorFile | TransposedFile:
         combined = [self.order[axis] for axis in order]
@@ -159,13 +160,13 @@ class TransposedFile:
         return details_of(self.inner)._replace(is_transposed=self.order[0] != 0)
 
     def layout(self) -> StorageLayout:
-        return self.of_field(None).layout()
+        return self._strided.layout()
 
-    def of_field(self, field: str | None) -> Strided:
+    def of_field(self, field: str) -> Strided:
         return Strided.of(self.inner, field).mapped_in(self.order)
 
     def read_region(self, region: Region, out: np.ndarray) -> int:
-        return self.of_field(None).read_region(region, out)
+        return self._strided.read_region(region, out)
 
 
 def bytes_of(array: np.ndarray) -> memoryview:

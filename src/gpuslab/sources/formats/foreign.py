@@ -29,7 +29,7 @@ _depth = _Depth()
 
 
 @contextlib.contextmanager
-def _turn() -> Iterator[None]:
+def _library_lock() -> Iterator[None]:
     with _locks.own():
         _depth.calls += 1
         try:
@@ -44,13 +44,15 @@ def is_inside_foreign_array() -> bool:
 
 
 def is_array_like(data: Any) -> bool:
-    """pandas slices by label, and its data is in RAM anyway."""
+    """Whether it can be read by slices. pandas is left out: it slices by label, and its data is in RAM anyway."""
     has_members = all(hasattr(data, name) for name in ("shape", "dtype", "__getitem__"))
     return has_members and isinstance(data.dtype, (np.dtype, str, type)) and not hasattr(data, "iloc")
 
 
 @stable_name
 class ForeignSource(SliceableSource):
+    """Another library's array, which one thread reads at a time."""
+
     _takes_regions: bool | None = None  # not yet tried
 
     def __init__(self, array: Any) -> None:
@@ -69,7 +71,7 @@ class ForeignSource(SliceableSource):
             self.chunks = (int(band[0]), *self.shape[1:])
 
     def takes_regions(self) -> bool:
-        """An object need only know slices of rows."""
+        """Whether a trial shows that the array takes more than slices of rows, which are all that it need know."""
         if self._takes_regions is None:
             try:
                 corner = self._values(tuple(slice(0, min(n, 3), 2) for n in self.shape), is_probe=True)
@@ -83,12 +85,12 @@ class ForeignSource(SliceableSource):
         return Details()
 
     def _unmasked(self, values: object) -> np.ndarray:
-        """What is stored."""
+        """A masked slice as an ndarray: here, with the values that are stored under the mask."""
         return np.asarray(values)
 
-    def _values(self, region: tuple[slice, ...], is_probe: bool = False) -> Any:
+    def _values(self, region: tuple[slice, ...], is_probe: bool = False) -> np.ndarray:
         is_rows = region[0].step is None and all(part == slice(0, n) for part, n in zip(region[1:], self.shape[1:]))
-        with _turn():
+        with _library_lock():
             sliced = self.array[region[0] if is_rows and not is_probe else region]
             values = np.asarray(sliced)
         if np.ma.is_masked(sliced) and not is_probe:

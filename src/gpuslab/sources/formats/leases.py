@@ -11,7 +11,7 @@ import mmap
 import os
 import signal
 import weakref
-from typing import Any, Iterator, cast
+from typing import Iterator, cast
 
 import numpy as np
 
@@ -35,8 +35,8 @@ def may_be_leased(source: Source) -> bool:
 def leased_array(source: Source) -> Iterator[np.ndarray | None]:
     """The stored array, for the length of the block. None if the file is another user's, or is open for writing."""
     if isinstance(source, MemorySource):
-        mapping: Any = source.mapping
-        with _lease(mapping.filename) as is_held:
+        assert source.mapping is not None
+        with _lease(str(source.mapping.filename)) as is_held:
             source.require_file_unchanged()
             yield source.array if is_held else None
         return
@@ -51,7 +51,10 @@ def leased_array(source: Source) -> Iterator[np.ndarray | None]:
 
 
 class _Mappings:
-    """Mapping a crop's pages takes longer than copying it. But they count as the process's memory while they stay."""
+    """The mappings that are kept, up to a quarter of the free RAM, since they count as the process's memory.
+
+    Mapping a crop's pages anew takes longer than copying it.
+    """
 
     def __init__(self) -> None:
         self._kept: weakref.WeakKeyDictionary[OpenFile, mmap.mmap] = weakref.WeakKeyDictionary()
@@ -88,6 +91,6 @@ def _lease(path: str) -> Iterator[bool]:
 
 
 def _release(descriptor: int) -> None:
-    """Closing wouldn't do, if a forked child has the descriptor too."""
+    """Ends a lease. Closing wouldn't, if a forked child has the descriptor too."""
     with contextlib.suppress(OSError):  # the kernel has taken it back
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)

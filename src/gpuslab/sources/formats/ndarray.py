@@ -25,6 +25,8 @@ from gpuslab.sources.view import Derived
 
 @stable_name
 class MemorySource(InMemory):
+    """An ndarray or a memmap, as a row source."""
+
     chunks = None
 
     def __init__(self, array: np.ndarray, borrowed: bool = True) -> None:

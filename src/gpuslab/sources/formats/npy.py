@@ -40,7 +40,7 @@ class SavedArrays(NamedTuple):
 
 
 def open_npy(file: File, options: Options, notes: FileNotes) -> Opened:
-    """Its array. If further calls of `save` added others, a key must choose among them."""
+    """An npy file's array. If further calls of `save` added others, a key must choose among them."""
     key = (options.key or "").strip("/")
     chosen = _KEY.fullmatch(key)
     options.refuse("split" if chosen else "key split", f"{file.path} is an npy file, which holds one array")
@@ -66,7 +66,7 @@ def _array_at(file: File, name: str, start: int, header: Header) -> Source:
 
 
 def _headers(file: File, last: float) -> list[tuple[int, Header]]:
-    """Each with its offset, up to the array of this number."""
+    """The offset and header of each array, up to that of this number."""
     found: list[tuple[int, Header]] = []
     start, stream = 0, file.stream()
     while start < file.size and len(found) <= last:
@@ -91,7 +91,7 @@ def _headers(file: File, last: float) -> list[tuple[int, Header]]:
 
 
 def _what_follows(file: File, first: Header) -> str | None:
-    """None for a few bytes that hold no data. Looks at the next header only, since a file may hold thousands."""
+    """A message on the bytes after the first array, or None for padding. Of many arrays, only the next is read."""
     path, rest = file.path, file.size - first.end
     said = f"{path} holds {rest:,} bytes after its array of shape {first.shape}."
     alone = f"For the first array alone, name {path + ':/0'!r}."
@@ -117,7 +117,7 @@ def _what_follows(file: File, first: Header) -> str | None:
 
 
 def open_raw(file: File, options: Options) -> Source:
-    """What `numpy.memmap` or `tofile` wrote."""
+    """A file of bare values, as `numpy.memmap` and `tofile` write it."""
     try:
         dtype, offset = np.dtype(options.stored_dtype), operator.index(options.offset)
         shape = [operator.index(length) for length in np.atleast_1d(-1 if options.shape is None else options.shape)]

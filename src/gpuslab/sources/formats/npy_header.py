@@ -6,12 +6,12 @@ import dataclasses
 import io
 import math
 import re
-from typing import IO, Any, Callable, NamedTuple
+from typing import IO, Callable, NamedTuple
 
 import numpy as np
 
 from gpuslab.errors import UnreadableError, WrongTypeError
-from gpuslab.sources.protocol import Source
+from gpuslab.sources.protocol import Source, dtype_metadata
 from gpuslab.sources.storage.checksums import Checksum
 from gpuslab.sources.wrappers.axes import permuted
 
@@ -32,7 +32,7 @@ class Header(NamedTuple):
         return self.nbytes + math.prod(self.shape) * self.dtype.itemsize
 
     def source(self, name: str, rows: Callable[[tuple[int, ...]], Source]) -> Source:
-        """`rows(shape)` gives the values after the header, in C order."""
+        """The array's source. `rows(shape)` gives that of the values after the header, in C order."""
         if self.dtype.hasobject:
             raise WrongTypeError(
                 f"{name} has dtype object: it holds pickled Python objects, which gpuslab never loads. "
@@ -53,7 +53,7 @@ class FileNotes:
 
 
 def read_header(stream: IO[bytes], name: str) -> Header:
-    """A float that NumPy lacks becomes a record with the one field "bits"."""
+    """The header at the stream's position. A float that NumPy lacks becomes a record with the one field "bits"."""
     try:
         start = stream.read(12)
         major, _ = np.lib.format.read_magic(io.BytesIO(start))
@@ -80,8 +80,8 @@ def read_header(stream: IO[bytes], name: str) -> Header:
 
 
 def refuse_small_floats(source: Source) -> None:
-    metadata: Any = source.dtype.metadata or {}
-    saved_as = metadata.get("saved as")
+    """Raises for a bfloat16 or a float8, with the expression that gives its values."""
+    saved_as = dtype_metadata(source.dtype).get("saved as")
     if saved_as is None:
         return
     bits = f"numpy.asarray(gpuslab.open({source.name!r}, field='bits'))"

@@ -9,7 +9,7 @@ import math
 import threading
 import zipfile
 import zlib
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
 
@@ -97,7 +97,9 @@ def _small_array(archive: Archive, key: str) -> np.ndarray | None:
 
 
 class _Inflater:
-    def __init__(self, file: File, position: int, state: Any = None) -> None:
+    """A position in a deflated stream, from which it can be read on."""
+
+    def __init__(self, file: File, position: int, state: zlib._Decompress | None = None) -> None:
         self._file, self._position, self._state = file, position, state or zlib.decompressobj(-15)
 
     def copy(self) -> _Inflater:
@@ -148,7 +150,7 @@ class _Deflated:
         return tuple(max(1, length) for length in (min(rows, n_rows), *row))
 
     def permuted(self, order: Sequence[int]) -> Source:
-        """A seed's order of rows depends on the chunks along the first axis, so that one stays uncut."""
+        """The source with its axes in this order. The new first stays uncut, since a seed's order depends on that."""
         whole = copy.copy(self)
         whole.chunks = tuple(
             uncut if axis >= order[0] else cut for axis, (cut, uncut) in enumerate(zip(self.chunks, self._whole_rows()))

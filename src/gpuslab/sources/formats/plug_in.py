@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
@@ -23,12 +23,18 @@ def open_by_plug_in(path: str, key: str | None) -> Source | None:
     return None
 
 
+class _RunSource(Source, Protocol):
+    """A plug-in's source that has no chunks."""
+
+    def read(self, start: int, stop: int, out: np.ndarray) -> None: ...
+
+
 class _PlugInRows:
     """A row source around a plug-in's `read(start, stop, out)`."""
 
     chunks = None
 
-    def __init__(self, inner: Any) -> None:
+    def __init__(self, inner: _RunSource) -> None:
         self.inner, self.name, self.borrowed = inner, inner.name, inner.borrowed
         self.shape, self.dtype = inner.shape, inner.dtype
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import Any, SupportsIndex, cast
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from gpuslab.common.sizes import c_strides
 from gpuslab.pickles import stable_name
 from gpuslab.sources import regions
 from gpuslab.sources.absent import withheld
-from gpuslab.sources.protocol import Details, chunk_region
+from gpuslab.sources.protocol import ChunkSource, Details, chunk_region
 from gpuslab.sources.regions import Region, StorageLayout
 from gpuslab.sources.secrets import may_hold_secrets
 
@@ -22,7 +22,7 @@ class SliceableSource:
 
     _element_shape: tuple[int, ...] = ()  # where an element is itself an array, which the library gives whole
 
-    def __init__(self, array: Any, name: str, chunks: Any, borrowed: bool) -> None:
+    def __init__(self, array: Any, name: str, chunks: tuple[int, ...] | None, borrowed: bool) -> None:
         self.array = array
         self.name = name
         self.shape = tuple(int(length) for length in array.shape)
@@ -31,7 +31,7 @@ class SliceableSource:
         self.chunks = chunks
         self.borrowed = borrowed
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         if may_hold_secrets(self.array):
             return withheld, (self.name, self.shape, self.dtype)
         return super().__reduce_ex__(protocol)
@@ -55,7 +55,7 @@ class SliceableSource:
         return out.nbytes
 
     def read_chunk(self, index: tuple[int, ...], out: np.ndarray | None) -> np.ndarray:
-        return self.region(chunk_region(self, index))
+        return self.region(chunk_region(cast(ChunkSource, self), index))
 
     def takes_regions(self) -> bool:
         """Whether the array can be sliced along every axis, with steps."""
@@ -69,7 +69,7 @@ class SliceableSource:
             raise OSError(f"the array no longer has the shape {self.shape} that it was opened with")
         return values[(slice(None),) * rank + region[rank:]]
 
-    def _values(self, region: tuple[slice, ...]) -> Any:
+    def _values(self, region: tuple[slice, ...]) -> np.ndarray:
         return self.array[region]
 
 

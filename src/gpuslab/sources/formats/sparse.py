@@ -53,7 +53,7 @@ class SparseMatrix(Derived):
 
     is_transposed = False
 
-    def __init__(self, name: str, format: str, shape: Any, part: Callable[[str], Source | None]) -> None:
+    def __init__(self, name: str, format: str, shape: object, part: Callable[[str], Source | None]) -> None:
         """`part` opens one of its arrays. `views` has them in the order of `PARTS`."""
         self.name, self.format = name, format
         self.stored_shape = self._checked_shape(shape)
@@ -125,18 +125,18 @@ class SparseMatrix(Derived):
         return part
 
     def _require_lengths(self, views: Sequence[View]) -> None:
-        data = views[0].shape
-        n_major = self.stored_shape[self.format == "csc"]
+        """Raises unless the arrays' lengths and dtypes suit the matrix's shape."""
+        data, (n_rows, n_columns) = views[0].shape, self.stored_shape
+        n_major, n_minor = (n_columns, n_rows) if self.format == "csc" else (n_rows, n_columns)
         if self.format == "bsr":
             if 0 in data[1:] or any(length % size for length, size in zip(self.stored_shape, data[1:])):
                 raise self.damaged(f"blocks of shape {data[1:]} don't make up its shape {self.stored_shape}")
-            n_major //= data[1]
+            n_major, n_minor = n_major // data[1], n_minor // data[2]
+        highest = {"indptr": data[0], "indices": n_minor - 1, "row": n_rows - 1, "col": n_columns - 1}
         for key, part in zip(PARTS[self.format], views):
             if part.shape[0] != (due := n_major + 1 if key == "indptr" else data[0]):
                 reason = f"its shape {self.stored_shape} needs" if key == "indptr" else "its data has"
                 raise self.damaged(f"its {key} has {part.shape[0]:,} entries, and {reason} {due:,}")
-            highest = {"indptr": data[0], "row": self.stored_shape[0] - 1, "col": self.stored_shape[1] - 1}
-            highest["indices"] = self.stored_shape[self.format != "csc"] // (data[2] if self.format == "bsr" else 1) - 1
             if key in highest and highest[key] > largest_count(part.dtype):  # a writer such as HDF5 clips it in silence
                 raise self.damaged(f"its {key} must reach {highest[key]:,}, which {part.dtype} can't hold")
 
@@ -152,7 +152,7 @@ def _view_of(part: Source) -> View:
 
 
 def _readable(attributes: Mapping[str, Any]) -> list[str]:
-    """h5py lists attributes of types that it can't read."""
+    """The names of the attributes that can be read. h5py also lists those of types that it lacks."""
     names = []
     for name in attributes:
         try:
@@ -169,7 +169,7 @@ def is_sparse(source: Source) -> bool:
 
 
 def is_scipy_sparse(data: object) -> bool:
-    """Without the import: a value can't come from a library that nobody imported."""
+    """`scipy.sparse.issparse` without the import: a value can't come from a library that nobody imported."""
     return "scipy.sparse" in sys.modules and bool(sys.modules["scipy.sparse"].issparse(data))
 
 
@@ -211,7 +211,7 @@ class ScipyMatrix(SparseMatrix):
             raise _not_by_rows(self.name, self.format, "matrix.T" if self.is_transposed else "matrix")
 
     def copied(self) -> ScipyMatrix:
-        """One that the user's writes don't reach."""
+        """A copy, which the user's writes don't reach."""
         return ScipyMatrix(self.matrix.copy(), False, self.is_transposed)
 
     def __reduce__(self) -> tuple[object, ...]:

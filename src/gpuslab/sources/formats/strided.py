@@ -80,7 +80,7 @@ class Strided(NamedTuple):
         return copy_mapped(stored, region, out, lambda: mapping.madvise(mmap.MADV_DONTNEED))
 
     def _read_stretches(self, region: Region, out: np.ndarray) -> int:
-        """The last axes, as far as their gaps are narrow, make up a cell. Cells that lie close share a read."""
+        """Fills `out` by `pread`. The last axes with narrow gaps make a cell, and cells that lie close share a read."""
         gap_bytes = self.costs.gap_bytes
         n_outer, span = len(region), out.itemsize
         steps: list[int] = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Iterable, Iterator
+from typing import Any, Iterable, Iterator, SupportsIndex
 
 import numpy as np
 
@@ -23,9 +23,9 @@ class TableSource(MemorySource):
         vars(table).update(vars(source), borrowed=True)
         return table
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         """Its values, also where they lie in a file, since that goes on changing."""
-        return _from_pieces, (_PieceWriter(self.array, protocol),)
+        return _from_pieces, (_PieceWriter(self.array, int(protocol)),)
 
 
 def is_file_of(mapping: np.memmap, path: str | os.PathLike[str]) -> bool:
@@ -42,11 +42,11 @@ class _PieceWriter:
     def __init__(self, array: np.ndarray, protocol: int) -> None:
         self._array, self._protocol = array, protocol
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return PieceReader, (self._array.shape, self._array.dtype), None, self._pieces()
 
     def _pieces(self) -> Iterator[bytes | int]:
-        """A pickler keeps every `bytes` until it is done, which would be a second copy. It keeps no integer."""
+        """The array's bytes as integers, since a pickler keeps every `bytes` until it is done: a second copy."""
         size = _PIECE_BYTES // self._array.itemsize
         elements: Any = self._array.reshape(-1) if self._array.flags.c_contiguous else self._array.flat
         for start in range(0, self._array.size, size):

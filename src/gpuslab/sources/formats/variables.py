@@ -16,6 +16,8 @@ from gpuslab.sources.wrappers.cf_encoding import ATTRIBUTES
 
 @stable_name
 class VariableSource(ForeignSource):
+    """Another library's array, with the attributes that its library has not applied."""
+
     def __init__(self, array: Any, unpack: bool | str) -> None:
         is_of_netcdf4 = hasattr(array, "set_auto_scale") and bool(array.shape)
         super().__init__(_Netcdf4Variable(array, unpack) if is_of_netcdf4 else array)

@@ -34,10 +34,9 @@ from gpuslab.sources.wrappers.relabelling import Classes
 from gpuslab.sources.wrappers.shard_check import ShardCheck
 from gpuslab.sources.wrappers.unpacking import is_unpacked, unpacked
 
-_FOR_FILES = "key split stored_dtype shape offset"
-
 
 def open_source(data: Any, options: Options) -> tuple[Opened, Location | None]:
+    """The source of paths or of an array, and where it can be opened again if it is a stored one."""
     if is_path(data) or (isinstance(data, (list, tuple)) and data and all(map(is_path, data))):
         return _open_named([data] if is_path(data) else data, options)
     if type(data).__module__.startswith("anndata") and hasattr(data, "group"):  # a backed sparse matrix
@@ -86,11 +85,14 @@ def _open_named(names: Iterable[object], options: Options) -> tuple[Opened, Loca
 
 
 def _open_paths(paths: list[str], options: Options) -> tuple[Opened, Location]:
-    versions, notes = Versions(), {path: FileNotes() for path in paths}
-    if len(paths) == 1:
-        opened = _arranged(open_stored(paths[0], options, versions, notes[paths[0]]), options)
-        return opened, Location(paths[0], dataclasses.replace(options, key=opened.key or None))
+    if len(paths) > 1:
+        return _open_shards(paths, options)
+    opened = _arranged(open_stored(paths[0], options, Versions(), FileNotes()), options)
+    return opened, Location(paths[0], dataclasses.replace(options, key=opened.key or None))
 
+
+def _open_shards(paths: list[str], options: Options) -> tuple[Opened, Location]:
+    versions, notes = Versions(), {path: FileNotes() for path in paths}
     first = open_stored(paths[0], options, versions, notes[paths[0]])
     key, name, check = first.key, first.source.name, _check_of(first.source, options)
     classes, checked = Classes(), {paths[0]}
@@ -146,6 +148,7 @@ def _files_of(path: str, key: str | None) -> list[str]:
 
 
 def _arranged(opened: Opened, options: Options) -> Opened:
+    """The stored array after `field`, `axis` and `unpack`."""
     source = opened.source
     if isinstance(source, SavedArrays):
         return opened._replace(source=source.joined(lambda each: _arranged(Opened(each), options).source))
@@ -168,13 +171,13 @@ def _arranged(opened: Opened, options: Options) -> Opened:
 
 
 def _adopt(data: object, options: Options) -> tuple[Opened, str | None]:
-    """With the path, if the array is a stored one."""
-    is_hdf5 = _is_instance(data, "h5py", "Dataset") or _is_instance(data, "h5py", "Group")
-    options.refuse(_FOR_FILES.replace("split", "" if is_hdf5 else "split"), f"This {kind_of(data)} is an array")
-    if is_hdf5:
+    """The source of an array that the user holds, and its path if it is a stored one."""
+    options.refuse("key stored_dtype shape offset", f"This {kind_of(data)} is an array")
+    if _is_instance(data, "h5py", "Dataset") or _is_instance(data, "h5py", "Group"):
         from gpuslab.sources.formats.hdf5.finding import adopt_dataset
 
         return adopt_dataset(data, options)
+    options.refuse("split", f"This {kind_of(data)} is an array")
     if _is_instance(data, "zarr", "Array"):
         return _adopt_zarr(data, options)
     if _is_instance(data, "zarr", "Group"):
@@ -195,7 +198,7 @@ def _adopt(data: object, options: Options) -> tuple[Opened, str | None]:
 
 
 def refuse_masks(data: object, is_item: bool = False) -> None:
-    """netCDF4 gives masked arrays also where nothing is masked, and a list of those loses nothing."""
+    """Raises for a masked array. One in a list passes if nothing is masked, since netCDF4 gives such arrays."""
     if isinstance(data, np.ma.MaskedArray) and (not is_item or np.ma.is_masked(data)):
         raise WrongTypeError("A masked array would lose its mask. Pass array.filled(value).")
     for item in data if isinstance(data, (list, tuple)) else ():

@@ -36,7 +36,7 @@ def mapping_large_files(ordinary_load: Callable[..., Any]) -> Callable[..., Any]
 
 
 def sparing_mapped_files(ordinary_save: Callable[..., None]) -> Callable[..., None]:
-    """`numpy.save` empties its file first, and with it an array that maps the file. So that file is replaced."""
+    """A `numpy.save` that replaces a mapped file. NumPy's empties it first, and with it the array that maps it."""
 
     @functools.wraps(ordinary_save)
     def save(file: object, *arguments: Any, **options: Any) -> None:
@@ -66,7 +66,7 @@ def _is_too_large(file: object) -> bool:
 
 
 def _copy_on_write(header: Any) -> np.memmap:
-    """As `mmap_mode="c"`, for which the kernel refuses a file that is larger than the RAM and the swap."""
+    """The array as with `mmap_mode="c"`, for which the kernel refuses a file larger than the RAM and the swap."""
     with open(header.filename, "rb") as file:
         mapping = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | MAP_NORESERVE)
     _mapped[mapping] = os.path.realpath(header.filename)

@@ -16,7 +16,7 @@ from gpuslab.sources.names import resolve
 from gpuslab.sources.opening.stored import by_format, file_or_store
 from gpuslab.sources.opening.views import view_of
 from gpuslab.sources.options import AS_MEANT, Options
-from gpuslab.sources.protocol import ChunkSource, details_of
+from gpuslab.sources.protocol import ChunkSource, details_of, dtype_metadata
 from gpuslab.sources.storage.files import File
 from gpuslab.sources.storage.versions import Versions
 
@@ -130,8 +130,7 @@ def _in_zarr(store: Store, options: Options) -> _Member | None:
 def is_text_dtype(dtype: np.dtype) -> bool:
     if dtype.names:
         return all(is_text_dtype(dtype[name]) for name in dtype.names)
-    metadata: Any = dtype.base.metadata or {}
-    of_h5py = metadata.get("vlen")
+    of_h5py = dtype_metadata(dtype.base).get("vlen")
     return dtype.base.kind in "SUT" or of_h5py is str or of_h5py is bytes
 
 

@@ -39,9 +39,8 @@ def refusal(path: str, head: bytes) -> UnreadableError:
         "not an npy, npz, HDF5 or Zarr file. Save the array as one of those. For bare values, as numpy.memmap writes "
         "them, give stored_dtype= and shape="
     )
-    return UnreadableError(
-        f"{path} is {next((what for sign, what in _KNOWN.items() if re.match(sign, head)), unknown)}."
-    )
+    what = next((what for sign, what in _KNOWN.items() if re.match(sign, head)), unknown)
+    return UnreadableError(f"{path} is {what}.")
 
 
 def zip_refusal(path: str, names: list[str]) -> UnreadableError:

@@ -19,7 +19,7 @@ def _parts_of(view: View) -> list[View]:
 
 
 def require_same_shard_order(views: Iterable[View]) -> None:
-    """Arrays of as many rows in as many numbered files are taken to belong together."""
+    """Raises if arrays of as many rows in as many numbered files, which belong together, have other orders."""
     first: dict[tuple[int, int], tuple[list[str], list[int]]] = {}
     for view in views:
         paths = [without_secrets(path) for part in _parts_of(view) if part.location for path in part.location.paths]

@@ -59,7 +59,7 @@ def _reopen(location: Location, shape: tuple[int, ...], dtype: np.dtype, *select
 
 
 def _without_fsspecs_caches(location: Location) -> Location:
-    """The pickles of earlier releases may name such a cache, and then have their options by protocol."""
+    """The location less an fsspec cache, which old pickles may name. They then have their options by protocol."""
     paths = tuple(FSSPEC_CACHE.sub("", path) for path in location.paths)
     if paths == location.paths:
         return location
@@ -94,11 +94,10 @@ def joined_views(views: Sequence[View]) -> View:
 
 
 def _is_a_whole_file(view: View, first: View) -> bool:
-    if (
-        not (view.location and first.location)
-        or view.source.borrowed
-        or view.location.options != first.location.options
-    ):
+    """Whether the view is all of a file that was opened as the first was."""
+    if view.location is None or first.location is None:
+        return False
+    if view.source.borrowed or view.location.options != first.location.options:
         return False
     is_cast_alike = view.casts == first.casts or all(each.casts == each.as_stored().casts for each in (view, first))
     is_all = view.axes == tuple(map(range, view.source.shape)) and not view.dropped

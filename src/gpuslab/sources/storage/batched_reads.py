@@ -47,7 +47,7 @@ def read_stretches(descriptor: int, offsets: np.ndarray, lengths: np.ndarray, ou
 
 
 def read_vectored(descriptor: int, offsets: np.ndarray, tables: np.ndarray, counts: np.ndarray, nbytes: int) -> bool:
-    """The same for stretches that each fill `counts` entries of a table of `struct iovec`, with `nbytes` in all."""
+    """As `read_stretches`, but each fills `counts` entries of a table of `struct iovec`, with `nbytes` in all."""
     return _bytes_read(descriptor, _READ_VECTORED, offsets, tables, counts) == nbytes
 
 

@@ -31,7 +31,7 @@ class Checksum:
         self._locks = LockPerProcess(threading.Lock)
 
     def note(self, offset: int, data: memoryview | bytes) -> None:
-        """Call it with bytes that were read from this offset in the file."""
+        """Notes the CRC of bytes that were read from this offset in the file."""
         if self._is_right is not None or len(data) < _SMALLEST_PIECE or len(self._stretches) >= _MOST_STRETCHES:
             return
         start, stop, crc = offset, offset + len(data), isal_zlib.crc32(data)
@@ -49,7 +49,7 @@ class Checksum:
             stretches[first:last] = [(start, stop, crc)]
 
     def count(self, file: File, nbytes: int) -> None:
-        """Call it at the end of each read. Raises if the member is known to be damaged."""
+        """Counts the bytes of a read that has ended, and raises if the member is known to be damaged."""
         if self._is_right is None:
             with self._locks.own():
                 self._due -= nbytes

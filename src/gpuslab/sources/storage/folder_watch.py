@@ -19,7 +19,7 @@ Status = Callable[[str], os.stat_result]  # of a key
 
 
 class FolderWatch:
-    """Lists an array's files as it is opened, so that no clock is needed to judge them.
+    """The versions of an array's files, which are listed as it is opened so that no clock is needed to judge them.
 
     Of a large array it lists a part. Any other chunk is judged by its times, when it is first read.
     """

@@ -22,7 +22,7 @@ _MOST_WASTE = 8  # a stretch with gaps is copied whole while it is at most this 
 _MOST_AT_ONCE = 2**30
 
 
-def copy_mapped(array: np.ndarray, region: Region, out: np.ndarray, after: Callable[[], object] = int) -> int:
+def copy_mapped(array: np.ndarray, region: Region, out: np.ndarray, after: Callable[[], None] = lambda: None) -> int:
     """Fills `out` from a mapped array, and gives the bytes that were copied. `after` follows each touch of pages."""
     gap_bytes = regions.MAPPED.gap_bytes if len(region) > 1 else 0  # only a tile is sized with its gaps
     array, rows, out = regions.as_rows(array, region, out)
@@ -62,8 +62,8 @@ def copy_mapped(array: np.ndarray, region: Region, out: np.ndarray, after: Calla
     return step
 
 
-def _copy_stretches(starts: np.ndarray, span: int, address: int, after: Callable[[], object]) -> bool:
-    """False where a sandbox forbids the call."""
+def _copy_stretches(starts: np.ndarray, span: int, address: int, after: Callable[[], None]) -> bool:
+    """Copies these stretches of memory to an address, end to end. False where a sandbox forbids the call."""
     sources = np.column_stack([starts, np.full_like(starts, span)])
     step = min(MOST_TARGETS, math.ceil(_MOST_AT_ONCE / span))
     for first in range(0, len(sources), step):
@@ -79,6 +79,6 @@ def _copy_stretches(starts: np.ndarray, span: int, address: int, after: Callable
 
 
 def require_mapped(mapping: mmap.mmap, end: int) -> None:
-    """The rest of a truncated file's last page reads as zeros."""
+    """Raises if the file now ends before `end`. The rest of its last page would read as zeros."""
     if mapping.size() < end:
         raise OSError(f"the file was truncated to {mapping.size():,} bytes after it was mapped")

@@ -20,6 +20,8 @@ _PIECE_BYTES = 4 * MiB
 
 
 class Archive:
+    """A zip file, whose members several threads may read at once."""
+
     def __init__(self, file: File) -> None:
         self.file = file
         self._checksums: dict[str, Checksum] = {}  # of stored members that are read in parts, as Zarr's shards are

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import posixpath
-from typing import Any, NamedTuple
+from typing import NamedTuple, Sequence
 
 import numpy as np
 
@@ -13,10 +13,10 @@ from gpuslab.sources.protocol import Details, Neighbour
 
 
 class Labels(NamedTuple):
-    """Something that must be the same in all shards."""
+    """An attribute, or the labels along an axis, which must be the same in all shards."""
 
     what: str
-    values: Any
+    values: str | Sequence[object] | np.ndarray | None  # None where they can't be read
     axis: int | None = None  # the stored one that they run along
 
 
@@ -27,14 +27,13 @@ def is_categorical(details: Details) -> bool:
 
 
 def class_names(details: Details, name: str) -> list[str] | None:
-    """What its codes stand for, from 0 on."""
+    """The names that an array's codes stand for, from 0 on. None if it has none."""
     if is_categorical(details) and "classes" not in details.attributes:
         key = _old_categories(details) if "categories" in details.attributes else _beside(details, "categories")
         return list(map(plain_text, _values(details, key, name)))
     classes = np.asarray(details.attributes.get("classes", ()))
-    return (
-        list(map(plain_text, classes)) if classes.ndim == 1 and len(classes) and classes.dtype.kind in "OSU" else None
-    )
+    are_names = classes.ndim == 1 and len(classes) and classes.dtype.kind in "OSU"
+    return list(map(plain_text, classes)) if are_names else None
 
 
 def mask_of(details: Details, shape: tuple[int, ...], name: str) -> np.ndarray | None:
@@ -48,6 +47,7 @@ def mask_of(details: Details, shape: tuple[int, ...], name: str) -> np.ndarray |
 
 
 def axis_names(details: Details, sample_axis: int) -> list[Labels]:
+    """The names of the dimensions within a row, if a person chose them all."""
     names = [key and posixpath.basename(key) for key in details.dimensions()]
     kept = [name for axis, name in enumerate(names) if axis != sample_axis]
     are_meant = kept and all(name and not name.startswith("phony_dim") for name in kept)

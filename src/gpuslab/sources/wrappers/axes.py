@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Sequence
+from typing import Sequence, cast
 
 import numpy as np
 
 from gpuslab.common.sizes import MiB
 from gpuslab.pickles import stable_name
-from gpuslab.sources.protocol import Source
+from gpuslab.sources.protocol import Source, Wrapped
 from gpuslab.sources.regions import Region, StorageLayout
 from gpuslab.sources.wrappers.elementwise import Elementwise
 
@@ -28,10 +28,10 @@ def is_rows_permuted(source: object) -> bool:
 
 @stable_name
 class Permuted:
-    """A chunk source. Of a row source, each run of rows becomes a chunk."""
+    """A chunk source with the axes of `inner` in this order. A row source's runs of rows become the chunks."""
 
-    def __init__(self, inner: Any, order: Sequence[int]) -> None:
-        self.inner, self.order = inner, order
+    def __init__(self, inner: Source, order: Sequence[int]) -> None:
+        self.inner, self.order = cast(Wrapped, inner), order
         self.name, self.dtype, self.borrowed = inner.name, inner.dtype, inner.borrowed
         row = [max(1, length) for length in inner.shape[1:]]
         self._stored_chunks = inner.chunks or (max(1, MiB // (math.prod(row) * inner.dtype.itemsize)), *row)
@@ -39,6 +39,7 @@ class Permuted:
         self.chunks = tuple(self._stored_chunks[axis] for axis in order)
 
     def __setstate__(self, state: dict[str, object]) -> None:
+        """The first release's pickles have `_order`."""
         vars(self).update({"order" if name == "_order" else name: value for name, value in state.items()})
 
     def permuted(self, order: Sequence[int]) -> Source:
@@ -49,7 +50,7 @@ class Permuted:
         return stored and stored._replace(strides=[stored.strides[axis] for axis in self.order])
 
     def read_region(self, region: Region, out: np.ndarray) -> int:
-        """Only where `inner` is a row source, and for a region on all axes."""
+        """Fills `out` from a region on all axes. `inner` must be a row source."""
         back = np.argsort(self.order).tolist()
         return self.inner.read_region([region[axis] for axis in back], out.transpose(back))
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import functools
 import math
 import struct
-from typing import Any, Iterator, Mapping, NamedTuple
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence, Union
 
 import numpy as np
 
 from gpuslab.sources.names import plain_text
 from gpuslab.sources.protocol import Details
 from gpuslab.sources.wrappers.annotations import is_categorical
+
+Number = Union[int, float, np.integer, np.floating]
 
 ATTRIBUTES = (
     *("scale_factor", "add_offset", "_Unsigned", "_FillValue", "missing_value"),
@@ -35,7 +38,7 @@ _DEFAULT_FILLS = {
 }
 
 
-def default_fill(dtype: np.dtype) -> Any:
+def default_fill(dtype: np.dtype) -> Number | None:
     """What netCDF gives for a value that was never written, or written as masked. None for a dtype that it lacks."""
     value = _DEFAULT_FILLS.get(dtype.str[1:])
     return None if value is None else dtype.type(value)
@@ -46,13 +49,13 @@ class CFEncoding(NamedTuple):
 
     names: tuple[str, ...] = ()  # of what says so
     retyped: str | None = None  # the dtype of the other sign
-    fill: tuple[Any, ...] = ()  # _FillValue
-    missing: tuple[Any, ...] = ()  # all the values that stand for a missing one
-    low: Any = None
-    high: Any = None
+    fill: tuple[Number, ...] = ()  # _FillValue
+    missing: tuple[Number, ...] = ()  # all the values that stand for a missing one
+    low: Number | None = None
+    high: Number | None = None
     are_bounds_unpacked: bool = False
-    scale: Any = 1
-    offset: Any = 0
+    scale: Number = 1
+    offset: Number = 0
 
     @property
     def is_packed(self) -> bool:
@@ -62,21 +65,26 @@ class CFEncoding(NamedTuple):
         """Masks of the missing values."""
         bounded = unpacked if self.are_bounds_unpacked else stored
         tests = [stored == value for value in self.missing]
-        tests += [] if self.low is None else [bounded < self.low]
-        return tests + ([] if self.high is None else [bounded > self.high])
+        if self.low is not None:
+            tests.append(bounded < self.low)
+        if self.high is not None:
+            tests.append(bounded > self.high)
+        return tests
 
     def __str__(self) -> str:
-        parts = ([f"x * {self.scale} + {self.offset}"] if self.is_packed else []) + (
-            [f"as {self.retyped}"] if self.retyped else []
-        )
+        parts = [f"x * {self.scale} + {self.offset}"] if self.is_packed else []
+        if self.retyped:
+            parts.append(f"as {self.retyped}")
         parts += [f"{value} is missing" for value in self.missing]
         parts += [f"valid {word} {at}" for word, at in (("from", self.low), ("up to", self.high)) if at is not None]
         return f"{' and '.join(self.names)}: {', '.join(parts)}" if self.names else "plain values"
 
 
 def meaning_of(details: Details, dtype: np.dtype, with_default_fill: bool = False) -> CFEncoding:
+    """The encoding that an array's attributes and fill value declare for values of this dtype."""
     attributes, is_retyped = details.attributes, _is_retyped(details, dtype)
     meant = np.dtype(f"{'u' if dtype.kind == 'i' else 'i'}{dtype.itemsize}") if is_retyped else dtype
+    as_values = functools.partial(_as_values, dtype=meant, is_retyped=is_retyped)
     # As floats, or small integers would overflow.
     packing = {
         name: value if isinstance(value, np.floating) else float(value)
@@ -84,33 +92,11 @@ def meaning_of(details: Details, dtype: np.dtype, with_default_fill: bool = Fals
         for value in numbers_in(attributes.get(name))[:1]
         if value != neutral
     }
-
-    def as_values(numbers: object) -> list[Any]:
-        found = (_as_value(number, meant, is_retyped) for number in numbers_in(numbers))
-        return [value for value in found if value is not None]
-
     missing = {name: as_values(attributes.get(name)) for name in ("_FillValue", "missing_value")}
-    bounds = {name: _bounds_in(attributes.get(name)) for name in ("valid_range", "valid_min", "valid_max")}
-    if len(bounds["valid_range"]) == 2:
-        limits, bounds = bounds["valid_range"], {"valid_range": bounds["valid_range"]}
-    else:
-        limits = [next(iter(bounds[name]), None) for name in ("valid_min", "valid_max")]
-        del bounds["valid_range"]
-    # Some centres give a packed variable's bounds in its unpacked units, as floats.
-    are_unpacked = bool(packing) and any(isinstance(at, (float, np.floating)) and not as_values(at) for at in limits)
-    if not are_unpacked and _are_ambiguous(limits, meant, packing):  # xarray applies no bounds at all
-        limits = [None, None]
-    low, high = (at if are_unpacked else next(iter(as_values(at)), at) for at in limits)
-    widest = np.iinfo(meant) if meant.kind in "iu" and not are_unpacked else None
-    low = None if low is None or low <= (widest.min if widest else -math.inf) else low
-    high = None if high is None or high >= (widest.max if widest else math.inf) else high
-    bounds = {} if low is None and high is None else bounds  # they exclude nothing
+    bounds = _bounds_of(attributes, meant, is_retyped, packing)
 
-    names = (
-        (["_Unsigned"] if is_retyped else [])
-        + [*packing]
-        + [name for name, said in {**missing, **bounds}.items() if said]
-    )
+    names = ["_Unsigned"] if is_retyped else []
+    names += [*packing, *(name for name, values in missing.items() if values), *bounds.names]
     if "_FillValue" not in attributes:
         if with_default_fill or (names and reserves_default_fill(details, dtype)):
             name, value = DEFAULT_FILL, default_fill(dtype)
@@ -129,12 +115,42 @@ def meaning_of(details: Details, dtype: np.dtype, with_default_fill: bool = Fals
         meant.name if is_retyped else None,
         tuple(missing["_FillValue"]),
         tuple(dict.fromkeys(value for values in missing.values() for value in values)),
-        low,
-        high,
-        are_unpacked,
+        bounds.low,
+        bounds.high,
+        bounds.are_unpacked,
         packing.get("scale_factor", 1),
         packing.get("add_offset", 0),
     )
+
+
+class _Bounds(NamedTuple):
+    """The range of the valid values."""
+
+    names: list[str]  # of the attributes that give it; empty if it excludes nothing
+    low: Number | None
+    high: Number | None
+    are_unpacked: bool
+
+
+def _bounds_of(
+    attributes: Mapping[str, Any], dtype: np.dtype, is_retyped: bool, packing: Mapping[str, Number]
+) -> _Bounds:
+    as_values = functools.partial(_as_values, dtype=dtype, is_retyped=is_retyped)
+    limits: Sequence[Number | None] = _bounds_in(attributes.get("valid_range"))
+    names = ["valid_range"]
+    if len(limits) != 2:
+        ends = {name: _bounds_in(attributes.get(name)) for name in ("valid_min", "valid_max")}
+        limits = [numbers[0] if numbers else None for numbers in ends.values()]
+        names = [name for name, numbers in ends.items() if numbers]
+    # Some centres give a packed variable's bounds in its unpacked units, as floats.
+    are_unpacked = bool(packing) and any(isinstance(at, (float, np.floating)) and not as_values(at) for at in limits)
+    if not are_unpacked and _are_ambiguous(limits, dtype, packing):  # xarray applies no bounds at all
+        limits = [None, None]
+    low, high = (at if are_unpacked else next(iter(as_values(at)), at) for at in limits)
+    widest = np.iinfo(dtype) if dtype.kind in "iu" and not are_unpacked else None
+    low = None if low is None or low <= (widest.min if widest else -math.inf) else low
+    high = None if high is None or high >= (widest.max if widest else math.inf) else high
+    return _Bounds([] if low is None and high is None else names, low, high, are_unpacked)
 
 
 def _is_retyped(details: Details, dtype: np.dtype) -> bool:
@@ -163,7 +179,7 @@ def without_meaning(details: Details) -> Details:
     return details._replace(attributes=_OtherAttributes(details.attributes), fill_value=None, is_netcdf=False)
 
 
-def _are_ambiguous(limits: list[Any], dtype: np.dtype, packing: Mapping[str, Any]) -> bool:
+def _are_ambiguous(limits: Sequence[Number | None], dtype: np.dtype, packing: Mapping[str, Number]) -> bool:
     """Whether they are whole floats that could bound the stored integers, or the values that those stand for."""
     given = [at for at in limits if at is not None]
     if dtype.kind not in "iu" or not (packing and given and all(isinstance(at, (float, np.floating)) for at in given)):
@@ -177,9 +193,9 @@ def _text(value: object) -> str:
     return plain_text(value).strip()
 
 
-def numbers_in(attribute: Any) -> list[Any]:
+def numbers_in(attribute: Any) -> list[Number]:
     """The numbers that an attribute holds, in any writer's encoding. NaN is left out, since it speaks for itself."""
-    found = []
+    found: list[Number] = []
     for value in attribute if isinstance(attribute, (list, tuple)) else np.ravel(attribute):
         if isinstance(value, (bytes, str)):
             value = _parsed(_text(value))
@@ -190,8 +206,8 @@ def numbers_in(attribute: Any) -> list[Any]:
     return found
 
 
-def _bounds_in(attribute: Any) -> list[Any]:
-    """Text has no type that could tell whether it bounds stored or unpacked values. netCDF4 leaves it out too."""
+def _bounds_in(attribute: Any) -> list[Number]:
+    """An attribute's numbers. As in netCDF4, text has none: no type tells if it bounds stored or unpacked values."""
     entries = attribute if isinstance(attribute, (list, tuple)) else np.ravel(attribute)
     return [] if any(isinstance(entry, (bytes, str)) for entry in entries) else numbers_in(attribute)
 
@@ -203,8 +219,13 @@ def _parsed(text: str) -> float | None:
     return None
 
 
-def _as_value(number: Any, dtype: np.dtype, is_retyped: bool) -> Any:
-    """None for a number that no value of this dtype equals."""
+def _as_values(attribute: object, dtype: np.dtype, is_retyped: bool) -> list[Number]:
+    """The values of this dtype that equal the attribute's numbers."""
+    found = (_as_value(number, dtype, is_retyped) for number in numbers_in(attribute))
+    return [value for value in found if value is not None]
+
+
+def _as_value(number: Number, dtype: np.dtype, is_retyped: bool) -> Number | None:
     if dtype.kind in "fc":
         with np.errstate(over="ignore"):
             value = np.finfo(dtype).dtype.type(number)
@@ -218,7 +239,7 @@ def _as_value(number: Any, dtype: np.dtype, is_retyped: bool) -> Any:
 
 
 class _OtherAttributes(Mapping[str, Any]):
-    """Reads each when it is asked for, since h5py can't read some."""
+    """The attributes that aren't in `ATTRIBUTES`. Each is read when it is asked for, since h5py can't read some."""
 
     def __init__(self, attributes: Mapping[str, Any]) -> None:
         self._attributes, self._names = attributes, [name for name in attributes if name not in ATTRIBUTES]

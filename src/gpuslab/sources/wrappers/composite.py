@@ -15,14 +15,17 @@ from gpuslab.sources.protocol import Details, Source, details_of, with_classes
 
 
 class ShardRead(NamedTuple):
+    """The rows of a request that lie in one shard."""
+
     source: Callable[[], Source]  # may open a file, so it is for a worker thread to call
     rows: Rows
     positions: Rows  # among the rows asked for
 
 
 class Composite:
+    """A source whose rows lie in others. Its bands are taken to be those of `inner`; where not, it costs time only."""
+
     def __init__(self, inner: Source, name: str, n_rows: int) -> None:
-        """Bands are taken to be like those of `inner`. Where they aren't, it costs time only."""
         self.inner, self.name, self.shape = inner, name, (n_rows, *inner.shape[1:])
         self.dtype, self.chunks, self.borrowed = inner.dtype, inner.chunks, inner.borrowed
 
@@ -32,6 +35,8 @@ class Composite:
 
 @stable_name
 class Picked(Composite):
+    """Some rows of a source, such as those of a split."""
+
     def __init__(self, inner: Source, rows: Rows) -> None:
         super().__init__(inner, inner.name, len(rows))
         self._rows = rows
@@ -46,7 +51,10 @@ def most_open_files() -> int:
 
 
 class Shards(Composite):
-    """Files as one array. A few are open at a time."""
+    """Files as one array. A few are open at a time.
+
+    They may differ in dtype from the first one on for which `may_widen` holds. The array's then holds all values.
+    """
 
     classes: Sequence[str] = ()  # that their codes stand for
     nnz: int | None = None  # the number of stored values, if all are sparse matrices
@@ -55,8 +63,6 @@ class Shards(Composite):
     def __init__(
         self, paths: Sequence[str], open_one: Callable[[str], Source], may_widen: Callable[[Source], bool] | None = None
     ) -> None:
-        """From a shard on that `may_widen`, they may differ in dtype. Together they have one that holds all values."""
-
         @functools.lru_cache(most_open_files())
         def shard(number: int) -> Source:
             return open_one(paths[number])

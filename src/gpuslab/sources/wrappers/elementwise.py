@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import cast
 
 import numpy as np
 
+from gpuslab.sources.protocol import Source, Wrapped
 from gpuslab.sources.regions import Region, StorageLayout
 
 
@@ -14,8 +15,8 @@ class Elementwise:
 
     dtype: np.dtype
 
-    def __init__(self, inner: Any) -> None:
-        self.inner, self.name, self.shape = inner, inner.name, inner.shape
+    def __init__(self, inner: Source) -> None:
+        self.inner, self.name, self.shape = cast(Wrapped, inner), inner.name, inner.shape
         self.chunks, self.borrowed, self.is_remote = inner.chunks, inner.borrowed, getattr(inner, "is_remote", False)
 
     def convert(self, stored: np.ndarray, out: np.ndarray) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import cast
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from gpuslab.common.cached import cached_property
 from gpuslab.errors import ArrayKeyError
 from gpuslab.pickles import stable_name
 from gpuslab.sources import regions
-from gpuslab.sources.protocol import RowSource
+from gpuslab.sources.protocol import RowSource, Source, Wrapped
 from gpuslab.sources.regions import Region, StorageLayout
 
 
@@ -19,11 +19,11 @@ from gpuslab.sources.regions import Region, StorageLayout
 class FieldSource:
     """A row source or a chunk source, as `records` is. A field that is itself an array adds its axes."""
 
-    def __init__(self, records: Any, field: str) -> None:
+    def __init__(self, records: Source, field: str) -> None:
         names = records.dtype.names or ()
         if field not in names:
             raise ArrayKeyError(f"{records.name} has no field {field!r}. Its fields: {', '.join(names) or 'none'}.")
-        self.inner = records
+        self.inner = cast(Wrapped, records)
         self._field = field
         self.name = f"field {field!r} of {records.name}"
         self.shape = records.shape + records.dtype[field].shape
@@ -56,7 +56,7 @@ class FieldSource:
         return sum(self._read_tile([rows[at : at + step]], out[at : at + step]) for at in range(0, len(rows), step))
 
     def _bytes_read_for_a_row(self) -> int:
-        """At most. A record can be far larger than its field."""
+        """The most bytes that reading one row takes. A record can be far larger than its field."""
         whole = math.prod(self.inner.shape[1:]) * self.inner.dtype.itemsize
         if self._alone is not None and (layout := self.layout()):
             return min(whole, math.prod(self.shape[1:]) * (layout.item_bytes + layout.costs.gap_bytes))

@@ -16,7 +16,7 @@ from gpuslab.sources.wrappers.elementwise import Elementwise
 
 
 class MissingCheck(Elementwise):
-    """The stored bytes as they are. Whoever chooses rows from what it reads calls `checked`.
+    """A source that reads its values unchecked. Whoever chooses rows from them then calls `checked`.
 
     So the neighbours of a missing value in a chunk can be read.
     """

@@ -18,7 +18,7 @@ class Classes:
         self._first: tuple[str, bool] | None = None  # a shard's name, and whether it names its classes
 
     def relabelled(self, source: Source) -> Source:
-        """The source with the union's codes. It is itself where those are its own."""
+        """The source with the union's codes, which is `source` itself where those are its own."""
         names = class_names(details_of(source), source.name) if source.dtype.kind in "iuf" else None
         self._first = first, has_names = self._first or (source.name, names is not None)
         if has_names != (names is not None):

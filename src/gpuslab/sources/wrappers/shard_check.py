@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuslab.errors import UnreadableError
 from gpuslab.sources.names import plain_text
-from gpuslab.sources.protocol import Source, details_of
+from gpuslab.sources.protocol import Source, details_of, dtype_metadata
 from gpuslab.sources.wrappers.annotations import Labels, axis_labels, axis_names
 from gpuslab.sources.wrappers.cf_encoding import meaning_of
 
@@ -46,8 +46,7 @@ class ShardCheck:
         self._labels = [Labels(name, _listed(details.attributes.get(name))) for name in _FLAGS]
         for name, usual in (("units", ""), ("calendar", "standard")):
             self._labels.append(Labels(name, plain_text(details.attributes.get(name, usual)).strip()))
-        metadata: Any = source.dtype.metadata or {}
-        if members := metadata.get("enum"):
+        if members := dtype_metadata(source.dtype).get("enum"):
             self._labels.append(Labels("its enum", [f"{name}={members[name]}" for name in sorted(members)]))
         along_axes = axis_labels(details, sample_axis, source.name)
         if taken is None:
@@ -78,7 +77,8 @@ class ShardCheck:
                 )
 
 
-def _listed(attribute: Any) -> list[Any]:
+def _listed(attribute: Any) -> list[object]:
+    """An attribute's numbers, or its words."""
     entries = [] if attribute is None else np.ravel(attribute).tolist()
     return [part for entry in entries for part in (plain_text(entry).split() if _is_text(entry) else [entry])]
 
@@ -112,8 +112,8 @@ def _comparable(values: np.ndarray) -> np.ndarray:
     return values if values.dtype.kind in "biuf" else np.array(list(map(plain_text, values.tolist())), object)
 
 
-def _alike(a: Any, b: Any) -> bool:
-    """0.1 is the same number in float32, in float64, and widened from one to the other."""
+def _alike(a: float | None, b: float | None) -> bool:
+    """Whether they are one number, as 0.1 is in float32, in float64, and widened from one to the other."""
     if a is None or b is None or a == b:
         return a == b
     with np.errstate(over="ignore"):
@@ -122,10 +122,10 @@ def _alike(a: Any, b: Any) -> bool:
     return is_float and {float(a), float(b)} <= {float(narrow), float(str(narrow))}
 
 
-def _usual_spelling(text: str) -> list[Any]:
-    """Knows the commonest only. An unknown one counts as another unit."""
+def _usual_spelling(text: str) -> list[object]:
+    """A unit's factors and its date of origin, in which the commonest spellings agree. Others count as other units."""
     unit, _, origin = _USUAL.get(text.lower(), text).partition(" since ")
-    factors: list[Any] = []
+    factors: list[tuple[str, int]] = []
     for divides, word, power in re.findall(r"(/?)\s*([^\s/*^.\d-]+|\d[\d.]*)(?:\^|\*\*)?(-?\d+)?", unit):
         factors.append((_USUAL.get(word.lower(), word), int(power or 1) * (-1 if divides else 1)))
     # A date's trailing zeros are its time of day, and its zone.

@@ -8,7 +8,7 @@ from gpuslab.common.cached import cached_property
 from gpuslab.errors import ArgumentError, UnreadableError
 from gpuslab.pickles import stable_name
 from gpuslab.sources.options import AS_MEANT, WHERE_PACKED
-from gpuslab.sources.protocol import Details, Source, details_of
+from gpuslab.sources.protocol import NO_ATTRIBUTES, Details, Source, details_of
 from gpuslab.sources.wrappers.annotations import mask_of
 from gpuslab.sources.wrappers.cf_encoding import (
     DEFAULT_FILL,
@@ -27,11 +27,11 @@ _BLOCK = 2**16  # values, whose temporaries stay in the processor's cache
 
 
 def unpacked(source: Source, unpack: bool | str) -> Source:
-    """The source itself where there is nothing to do, which keeps its faster ways to read."""
+    """The source of the values that `unpack` asks for. Where that is `source` itself, it keeps its faster reads."""
     if not unpack or source.dtype.kind not in "biufc":
         return source
     details, kind = details_of(source), source.dtype.kind
-    if details.attributes is Details().attributes:  # its format has none
+    if details.attributes is NO_ATTRIBUTES:
         if unpack is not True:
             return source
         raise ArgumentError(
@@ -65,6 +65,8 @@ def is_unpacked(source: Source) -> bool:
 
 @stable_name
 class Unpacked(Elementwise):
+    """A source's values after its scale and offset, with NaN for the missing ones."""
+
     def __init__(self, inner: Source) -> None:
         super().__init__(inner)
         details = details_of(inner)

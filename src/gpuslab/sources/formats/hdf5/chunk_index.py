@@ -26,7 +26,7 @@ def _ask(function: str, about: h5py.h5d.DatasetID | h5py.h5p.PropDCID) -> int:
 
 
 def filters_edge_chunks(dataset: h5py.Dataset) -> bool:
-    """If not, a chunk that reaches past the dataset's end is stored plain, though its filter mask doesn't say so."""
+    """Whether a chunk that reaches past the dataset's end is filtered too. Its filter mask doesn't tell."""
     return not _ask("H5Pget_chunk_opts", dataset.id.get_create_plist()) & _DONT_FILTER_PARTIAL_CHUNKS
 
 
@@ -35,7 +35,10 @@ def count_chunks(shape: Sequence[int], chunks: Sequence[int]) -> int:
 
 
 def count_absent_chunks(dataset: h5py.Dataset, most_visited: float) -> int | None:
-    """None where HDF5 would visit more places than that. In an index that is an array it visits the empty ones too."""
+    """The number of chunks that were never written, or None where HDF5 would visit more places than that.
+
+    In an index that is an array, it visits the empty places too.
+    """
     kind, declared = _ask("H5Dget_chunk_index_type", dataset.id), count_chunks(dataset.shape, dataset.chunks)
     if kind == _IMPLICIT:  # all are allocated at once
         return 0

@@ -47,6 +47,7 @@ def require_data(member: h5py.HLObject, name: str) -> None:
 
 
 def meant_dtype(dataset: h5py.Dataset) -> np.dtype:
+    """The dataset's dtype, with MATLAB's and PyTables' bools and complex numbers as such."""
     dtype = dataset.dtype
     is_bitfield = dataset.id.get_type().get_class() == h5py.h5t.BITFIELD and dtype.itemsize == 1
     if _attribute(dataset, "MATLAB_class") == "logical" or (is_bitfield and "ARRAY" in _attribute(dataset, "CLASS")):
@@ -57,6 +58,7 @@ def meant_dtype(dataset: h5py.Dataset) -> np.dtype:
 
 
 def as_meant(dataset: h5py.Dataset, source: Source) -> Source:
+    """The source in the shape that MATLAB means, if that wrote it."""
     if "MATLAB_class" not in dataset.attrs:
         return source
     if dataset.attrs.get("MATLAB_empty"):  # the dataset holds the lengths

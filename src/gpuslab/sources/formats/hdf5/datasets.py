@@ -21,7 +21,7 @@ _LARGEST_PLAIN_CHUNK = 4 * MiB  # above this, HDF5 reads the wanted rows of an u
 
 
 def source_for(dataset: h5py.Dataset, name: str, file: File | None, strict: bool) -> Source:
-    """`file` is the dataset's own, if nothing in this process can write to it."""
+    """The source of a dataset. `file` is the dataset's own, if nothing in this process can write to it."""
     if not dataset.shape:
         raise WrongTypeError(f"{name} is a single value, or none, and not an array of rows.")
     try:
@@ -39,11 +39,11 @@ def source_for(dataset: h5py.Dataset, name: str, file: File | None, strict: bool
     is_huge = chunks and not filters and math.prod(chunks) * dtype.itemsize > _LARGEST_PLAIN_CHUNK
     # The size of a chunk of pointers isn't known, and a writable file's plain chunks have nothing to gain.
     is_raw = chunks and not is_huge and not dtype.hasobject and (filters or file)
-    library = (
-        RawChunkSource(dataset, name, file)
-        if is_raw
-        else LibrarySource(dataset, name, None if is_huge else chunks, file)
-    )
+    library: LibrarySource
+    if is_raw:
+        library = RawChunkSource(dataset, name, file)
+    else:
+        library = LibrarySource(dataset, name, None if is_huge else chunks, file)
     if dataset.external:
         file = ExternalFiles(dataset, name, file)
         library.other_files, library.watched = file.paths, [file]

@@ -35,7 +35,7 @@ class Filter(NamedTuple):
 
 
 def filters_of(dataset: h5py.Dataset) -> list[Filter]:
-    """In the order in which they were applied."""
+    """A dataset's filters, in the order in which they were applied."""
     layout = dataset.id.get_create_plist()
     names = {FILTER_DEFLATE: "gzip"}
     return [
@@ -57,7 +57,7 @@ def require_filters(filters: list[Filter], name: str) -> None:
 
 
 def most_stored(nbytes: int) -> int:
-    """More than any filter makes of a chunk of this size."""
+    """A bound on the bytes that any filter makes of a chunk of this size."""
     return 2 * nbytes + 2**16
 
 
@@ -65,7 +65,7 @@ def _wrong_size(nbytes: int, found: str = "more") -> OSError:
     return OSError(f"a chunk is damaged: it holds {found} bytes where {nbytes:,} belong")
 
 
-def unfiltered(stored: Any, filters: list[Filter], nbytes: int) -> np.ndarray | None:
+def unfiltered(stored: bytes, filters: list[Filter], nbytes: int) -> np.ndarray | None:
     """A chunk's `nbytes`, or None where HDF5 must decode it. Raises where the chunk shows another size."""
     data, is_sound = np.frombuffer(stored, np.uint8), True
     if len(data) > most_stored(nbytes):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Any, Callable, Iterator
+from typing import Callable, Iterator
 
 import h5py
 
@@ -54,7 +54,9 @@ def adopt_dataset(dataset: h5py.Dataset | h5py.Group, options: Options) -> tuple
     return opened._replace(key=dataset.name), _path_of(file) if dataset.name else None
 
 
-def _opened(dataset: Any, name: str, plain_file: Callable[[h5py.Dataset], File | None], options: Options) -> Opened:
+def _opened(
+    dataset: h5py.Dataset | h5py.Group, name: str, plain_file: Callable[[h5py.Dataset], File | None], options: Options
+) -> Opened:
     """The source of a dataset, or of a sparse matrix's group."""
 
     def part(key: str) -> Source | None:
@@ -95,7 +97,7 @@ def _find(file: h5py.File, stored: File, key: str | None) -> tuple[h5py.Dataset 
 
 
 def _dataset_keys(group: h5py.Group, above: tuple[object, ...] = ()) -> Iterator[str]:
-    """A sparse matrix's group counts as one. So does a broken link, so that asking for it says what it is."""
+    """The keys of the datasets and sparse matrices, and of broken links, so that asking for one says what it is."""
     for name in group:
         member = group.get(name)  # None for a broken link
         if member is not None and conventions.is_bookkeeping(name, member):

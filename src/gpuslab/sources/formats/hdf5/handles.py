@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
-from typing import Any
+from types import ModuleType
 
 import h5py
 
@@ -16,7 +16,7 @@ from gpuslab.sources.storage.magic import hdf5_superblock
 from gpuslab.sources.storage.versions import Versions
 
 _WRITER_FLAGS = 0b101  # open for writing, and for SWMR writing
-_first_seen: dict[tuple[int, int], tuple[Any, Versions]] = {}  # by device and inode, with HDF5's number for it
+_first_seen: dict[tuple[int, int], tuple[object, Versions]] = {}  # by device and inode, with HDF5's number for it
 
 
 def open_file(file: File) -> h5py.File:
@@ -74,7 +74,7 @@ def stale_error(path: str) -> UnreadableError:
     )
 
 
-def filter_plug_ins() -> Any:
+def filter_plug_ins() -> ModuleType:
     """hdf5plugin, whose import registers its filters. netCDF4 advertises its own, built for another copy of HDF5."""
     for number in reversed(range(h5py.h5pl.size())):
         if b"netCDF4" in h5py.h5pl.get(number):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 import h5py
 import numpy as np
@@ -21,24 +20,26 @@ _MOST_VISITED = 10**7  # places in a chunk index: about a second
 
 
 def is_stored_as_numpy(dataset: h5py.Dataset) -> bool:
-    """If not, HDF5 converts what it reads."""
+    """Whether the stored bytes are those of the dataset's dtype. If not, HDF5 converts what it reads."""
     dtype = dataset.dtype
     return not dtype.hasobject and dataset.id.get_type() == h5py.h5t.py_create(dtype, logical=True)
 
 
 def _known_by_name(file: h5py.File) -> list[File]:
-    """These drivers don't tell which file they have open, so the one of that name is watched, but never read."""
+    """The file to watch for a driver that doesn't tell which it has open: the one of that name. It is never read."""
     is_watched = file.mode == "r" and file.driver in ("stdio", "direct") and os.path.isfile(file.filename)
     return [OpenFile(os.path.abspath(file.filename))] if is_watched else []
 
 
-def _groups_of(file: h5py.File) -> dict[str, Any]:
+def _groups_of(file: h5py.File) -> dict[str, h5py.AttributeManager]:
     names: list[str] = []
     file.visit(names.append)
     return {name: file[name].attrs for name in names if file.get(name, getclass=True) is h5py.Group}
 
 
 class LibrarySource(SliceableSource):
+    """A dataset that is read through h5py's slicing."""
+
     def __init__(self, dataset: h5py.Dataset, name: str, chunks: tuple[int, ...] | None, file: File | None) -> None:
         super().__init__(dataset, name, chunks, borrowed=dataset.file.mode != "r")
         self.file = file
@@ -90,7 +91,7 @@ class LibrarySource(SliceableSource):
         is_elsewhere = dataset.is_virtual or dataset.external
         return int(dataset.size > 0 and not is_elsewhere and not dataset.id.get_storage_size())
 
-    def _values(self, region: tuple[slice, ...]) -> Any:
+    def _values(self, region: tuple[slice, ...]) -> np.ndarray:
         try:
             return self._unchecked_values(region)
         finally:

@@ -14,10 +14,12 @@ from gpuslab.errors import UnreadableError
 from gpuslab.sources.formats.hdf5.handles import is_stale, open_file, stale_error
 from gpuslab.sources.formats.hdf5.library import LibrarySource
 from gpuslab.sources.formats.hdf5.streams import LIBRARY_LOCK
-from gpuslab.sources.protocol import details_of
+from gpuslab.sources.protocol import Source, details_of
 from gpuslab.sources.storage.files import File, OpenFile
 from gpuslab.sources.storage.magic import is_hdf5
 from gpuslab.sources.storage.versions import Versions
+
+SourceFor = Callable[[h5py.Dataset, str, None, bool], Source]  # `datasets.source_for`, which checks what it opens
 
 _SPARE_DESCRIPTORS = 8  # for the rest of the program
 _MOST_KEPT_OPEN = 64
@@ -67,7 +69,7 @@ class VirtualSource(LibrarySource):
     """
 
     def __init__(
-        self, dataset: h5py.Dataset, name: str, file: File | None, strict: bool, check: Callable[..., Any]
+        self, dataset: h5py.Dataset, name: str, file: File | None, strict: bool, source_for: SourceFor
     ) -> None:
         super().__init__(dataset, name, None, file)
         self._versions = Versions() if file is None or file.versions is None else file.versions
@@ -80,14 +82,14 @@ class VirtualSource(LibrarySource):
             if not is_unlimited and mapping.vspace.get_select_npoints() == 0:
                 continue
             bounds.append((0, len(dataset), 1, 1) if is_unlimited else _rows_of(mapping.vspace))
-            n_mapped += self._check_source(mapping, is_unlimited, strict, check)
+            n_mapped += self._check_source(mapping, is_unlimited, strict, source_for)
         if strict and n_mapped < dataset.size:
             raise UnreadableError(f"Parts of {name} have no source, and strict=True forbids their fill value.")
         self._bounds = np.array(bounds, np.int64).reshape(-1, 4).T
         self.other_files = list(dict.fromkeys(path for paths in self._needs for path in paths))
 
-    def _check_source(self, mapping: Any, is_unlimited: bool, strict: bool, check: Callable[..., Any]) -> int:
-        """Gives the number of values that it supplies."""
+    def _check_source(self, mapping: Any, is_unlimited: bool, strict: bool, source_for: SourceFor) -> int:
+        """Raises unless a mapping's source is there, and gives the number of values that it supplies."""
         linked, dataset = mapping.file_name, self.array
         if "%b" in linked + mapping.dset_name:
             raise UnreadableError(f"{self.name} names its sources by a pattern, so none can be missed. Open those.")
@@ -101,7 +103,7 @@ class VirtualSource(LibrarySource):
         for each in (file, source.file):
             if is_stale(each):
                 raise stale_error(each.filename)
-        nested = details_of(check(source, f"{linked}:{mapping.dset_name}", None, strict)).other_files
+        nested = details_of(source_for(source, f"{linked}:{mapping.dset_name}", None, strict)).other_files
         self._needs.append([*filter(None, [path]), *holders, *nested])
         for each in self._needs[-1]:
             self._require_source_unchanged(each)
@@ -119,7 +121,7 @@ class VirtualSource(LibrarySource):
             )
         return n_values
 
-    def _values(self, region: tuple[slice, ...]) -> Any:
+    def _values(self, region: tuple[slice, ...]) -> np.ndarray:
         rows = region[0]
         first, last, stride, block = self._bounds
         within = (rows.start - first) % stride
@@ -143,7 +145,7 @@ class VirtualSource(LibrarySource):
         OpenFile(path, self._versions)  # notes the version, or compares it
 
     def _make_room(self, needed: set[str]) -> bool:
-        """HDF5 keeps a source open until the virtual dataset is closed."""
+        """Whether these files can be open at once. HDF5 closes the others only when the virtual dataset is closed."""
         if needed <= self._in_use:
             return True
         if len(needed | self._in_use) > _MOST_KEPT_OPEN or len(needed - self._in_use) > _free_descriptors():
@@ -182,7 +184,7 @@ def _is_unlimited(space: h5py.h5s.SpaceID) -> bool:
 
 
 def _virtual_candidates(linked: str, folder: str) -> list[str]:
-    """In the order in which HDF5 looks."""
+    """The paths that a virtual dataset's source may have, in the order in which HDF5 tries them."""
     relative = os.path.basename(linked) if os.path.isabs(linked) else linked
     prefixes = filter(None, os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", folder).split(":"))
     places = [os.path.join(each, relative) for each in (*prefixes, folder, "")]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from typing import Any, Iterator
+from typing import Hashable, Iterator, cast
 
 import h5py
 import numpy as np
@@ -12,13 +12,13 @@ from gpuslab.errors import UnreadableError
 from gpuslab.sources.formats.hdf5.chunk_index import count_chunks
 from gpuslab.sources.formats.hdf5.conventions import is_bookkeeping
 from gpuslab.sources.names import plain_text
-from gpuslab.sources.protocol import Details, Source, chunk_region, details_of
+from gpuslab.sources.protocol import ChunkSource, Details, Source, Wrapped, chunk_region, details_of
 from gpuslab.sources.regions import Region, StorageLayout, by_runs, on_all_axes
 from gpuslab.sources.wrappers.cf_encoding import default_fill
 
 
 def is_variable(dataset: h5py.Dataset) -> bool:
-    """Plain HDF5 has dimension scales too, and they don't lengthen its datasets."""
+    """Whether it is a variable of netCDF's. Plain HDF5 has dimension scales too, which lengthen no dataset."""
     if "_Netcdf4Dimid" in dataset.attrs or "_Netcdf4Coordinates" in dataset.attrs:
         return True
     scales = [scale for axis in range(dataset.ndim) if (scale := _scale(dataset, axis)) is not None]
@@ -56,7 +56,7 @@ def at_full_length(dataset: h5py.Dataset, source: Source, strict: bool) -> Sourc
             f"{source.name} was written up to {source.shape} of its dimensions' {tuple(shape)}, and strict=True "
             "forbids the fill value in the rest."
         )
-    return PaddedSource(source, tuple(shape), _fill_value(dataset))
+    return PaddedSource(dataset, source, tuple(shape))
 
 
 def _unlimited_axes(dataset: h5py.h5d.DatasetID) -> list[int]:
@@ -65,7 +65,7 @@ def _unlimited_axes(dataset: h5py.h5d.DatasetID) -> list[int]:
 
 
 def _datasets_under(group: h5py.h5g.GroupID, seen: set[object]) -> Iterator[h5py.h5d.DatasetID]:
-    """h5py's `visit` would read each dataset's whole chunk index."""
+    """All datasets under a group. h5py's `visit` would read each one's whole chunk index."""
     seen.add(group)
     for name in group:
         if group.links.get_info(name).type == h5py.h5l.TYPE_HARD:
@@ -85,7 +85,7 @@ def _scale(dataset: h5py.Dataset, axis: int) -> h5py.Dataset | None:
         return None
 
 
-def _dimension(dataset: h5py.Dataset, axis: int) -> Any:
+def _dimension(dataset: h5py.Dataset, axis: int) -> Hashable:
     """What tells this axis's dimension from the file's others. Older files have no numbers for them."""
     if (scale := _scale(dataset, axis)) is not None:
         return int(np.ravel(scale.attrs["_Netcdf4Dimid"])[0]) if "_Netcdf4Dimid" in scale.attrs else scale.id
@@ -93,7 +93,7 @@ def _dimension(dataset: h5py.Dataset, axis: int) -> Any:
     return int(numbers[axis]) if dataset.is_scale and axis < len(numbers) else None
 
 
-def _fill_value(dataset: h5py.Dataset) -> Any:
+def _fill_value(dataset: h5py.Dataset) -> np.generic:
     if dataset.id.get_create_plist().fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED:
         return dataset.fillvalue
     return np.ravel(dataset.attrs.get("_FillValue", default_fill(dataset.dtype) or 0))[0]
@@ -102,12 +102,13 @@ def _fill_value(dataset: h5py.Dataset) -> Any:
 class PaddedSource:
     """A source that goes on in fill values, along any axes. A row source or a chunk source, as `inner` is."""
 
-    def __init__(self, inner: Any, shape: tuple[int, ...], fill_value: Any) -> None:
-        self.inner, self.shape, self.fill_value = inner, shape, fill_value
+    def __init__(self, dataset: h5py.Dataset, inner: Source, shape: tuple[int, ...]) -> None:
+        self.inner, self.shape, self.fill_value = cast(Wrapped, inner), shape, _fill_value(dataset)
+        self._stored_chunks = dataset.chunks or shape  # which `inner` may not read by
         self.name, self.dtype, self.chunks, self.borrowed = inner.name, inner.dtype, inner.chunks, inner.borrowed
 
     def details(self) -> Details:
-        own, chunks = details_of(self.inner), self.inner.array.chunks or self.shape
+        own, chunks = details_of(self.inner), self._stored_chunks
         added = count_chunks(self.shape, chunks) - count_chunks(self.inner.shape, chunks)
         return own._replace(
             fill_value=self.fill_value,
@@ -128,7 +129,7 @@ class PaddedSource:
         return nbytes
 
     def read_chunk(self, index: tuple[int, ...], out: np.ndarray | None) -> np.ndarray:
-        region = chunk_region(self, index)
+        region = chunk_region(cast(ChunkSource, self), index)
         if all(part.stop <= length for part, length in zip(region, self.inner.shape)):
             return self.inner.read_chunk(index, out)
         chunk = np.full([part.stop - part.start for part in region], self.fill_value, self.dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from typing import Any, Callable, ContextManager, NamedTuple
+from typing import Callable, ContextManager, NamedTuple, TypeVar
 
 import h5py
 import numpy as np
@@ -16,6 +16,8 @@ from gpuslab.sources.formats.hdf5.library import LibrarySource, is_stored_as_num
 from gpuslab.sources.formats.hdf5.streams import LIBRARY_LOCK, already_fetched, locate_chunk, uncollected
 from gpuslab.sources.storage.files import File
 
+Result = TypeVar("Result")
+
 
 class _StoredChunk(NamedTuple):
     skipped_filters: int  # a bit for each
@@ -24,7 +26,9 @@ class _StoredChunk(NamedTuple):
 
 
 class RawChunkSource(LibrarySource):
-    """Decodes the usual filters outside h5py's global lock. HDF5 decodes the others, once their size is checked."""
+    """A chunk source that undoes the usual filters outside h5py's lock, and checks sizes before HDF5 undoes others."""
+
+    chunks: tuple[int, ...]
 
     def __init__(self, dataset: h5py.Dataset, name: str, file: File | None) -> None:
         super().__init__(dataset, name, dataset.chunks, file)
@@ -53,7 +57,7 @@ class RawChunkSource(LibrarySource):
         return [each for position, each in enumerate(self._filters) if not chunk.skipped_filters >> position & 1]
 
     def _stored(self, corner: tuple[int, ...]) -> _StoredChunk | None:
-        """None where it was never written, or the index is damaged: HDF5 knows which, and what to give."""
+        """A chunk's stored bytes. None if it is absent, or the index damaged: HDF5 knows which, and what to give."""
         file = self.file
         if file and file.is_remote:
             place = _unless_absent(lambda: locate_chunk(file, self.array, corner, most_stored(self._chunk_bytes)))
@@ -68,8 +72,8 @@ class RawChunkSource(LibrarySource):
         return _StoredChunk(*found) if found and found[1] else None
 
 
-def _unless_absent(read: Callable[[], Any]) -> Any:
-    """h5py raises errors of many kinds for an absent chunk, even MemoryError."""
+def _unless_absent(read: Callable[[], Result]) -> Result | None:
+    """The read's result, or None for an absent chunk, for which h5py raises errors of many kinds, even MemoryError."""
     try:
         return read()
     except UnreadableError:

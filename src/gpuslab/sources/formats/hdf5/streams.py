@@ -6,7 +6,7 @@ import contextlib
 import gc
 import os
 import threading
-from typing import Any, Callable, ClassVar, Iterator
+from typing import Callable, ClassVar, Iterator
 
 import h5py
 import numpy as np
@@ -32,7 +32,7 @@ class Stream:
         self._buffered = file.stream()
         self.seek, self.tell, self.read = self._buffered.seek, self._buffered.tell, self._buffered.read
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: memoryview) -> int:
         if Stream.intercept and Stream.intercept(self.tell(), np.frombuffer(buffer, np.uint8)):
             return len(buffer)
         return self._buffered.readinto(buffer)  # type: ignore[attr-defined]
@@ -69,7 +69,7 @@ def locate_chunk(file: File, dataset: h5py.Dataset, corner: tuple[int, ...], mos
 
 
 def already_fetched(file: File, start: int, stored: bytes) -> contextlib.AbstractContextManager[None]:
-    """Meanwhile, HDF5 gets these bytes of a remote file without a request."""
+    """A block in which HDF5 gets these bytes of a remote file without a request."""
 
     def serve(offset: int, buffer: np.ndarray) -> bool:
         if is_within := start <= offset <= start + len(stored) - len(buffer):
@@ -94,7 +94,10 @@ class _Pauses:
 
 @contextlib.contextmanager
 def uncollected(file: File | None) -> Iterator[None]:
-    """h5py holds its lock while it waits for fsspec's thread, which would wait for that lock to collect garbage."""
+    """A block without garbage collection, if the file is remote.
+
+    h5py holds its lock while it waits for fsspec's thread, which would wait for that lock to collect garbage.
+    """
     if file is None or not file.is_remote:
         yield
         return

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuslab.common.sizes import MiB
 from gpuslab.sources.formats.zarr.codecs import Codec
-from gpuslab.sources.formats.zarr.compressors import Size, as_bytes
+from gpuslab.sources.formats.zarr.compressors import Data, Size, as_bytes
 
 ABSENT = 2**64 - 1  # a shard index's mark for a chunk never written
 
@@ -31,7 +31,7 @@ class Filter(NamedTuple):
 
     def undo(self, values: np.ndarray) -> np.ndarray:
         decoded = self.codec.undo(_retyped(np.ascontiguousarray(values).reshape(-1), self.codec.stored_dtype))
-        return _retyped(decoded, self.dtype).reshape(self.shape)
+        return _retyped(np.asarray(decoded), self.dtype).reshape(self.shape)
 
 
 def _retyped(values: np.ndarray, dtype: Any) -> np.ndarray:
@@ -49,7 +49,7 @@ class Plain(NamedTuple):
     def stored_size(self) -> Size:
         return Size(math.prod(self.shape) * self.dtype.itemsize)
 
-    def values(self, data: object, required: Sequence[int] | None) -> np.ndarray:
+    def values(self, data: Data, required: Sequence[int] | None) -> np.ndarray:
         stored = as_bytes(data)
         try:
             return stored.view(self.dtype).reshape(self.shape)
@@ -64,7 +64,7 @@ class Texts(NamedTuple):
     dtype: np.dtype = np.dtype(object)
     stored_size: Size = Size(128 * MiB, is_exact=False)  # which the metadata doesn't tell, so this is only a bound
 
-    def values(self, data: object, required: Sequence[int] | None) -> np.ndarray:
+    def values(self, data: Data, required: Sequence[int] | None) -> np.ndarray:
         stored = as_bytes(data)
         if (count := int.from_bytes(stored.data[:4], "little")) != math.prod(self.shape):
             raise ValueError(f"a chunk holds {count:,} entries where {math.prod(self.shape):,} belong")
@@ -114,7 +114,7 @@ class Shard(NamedTuple):
     def stored_size(self) -> Size:
         return Size(math.prod(self.table.counts) * self.inner.stored_size.nbytes + self.table.nbytes, False)
 
-    def values(self, data: object, required: Sequence[int] | None) -> np.ndarray:
+    def values(self, data: Data, required: Sequence[int] | None) -> np.ndarray:
         stored, table, chunk = as_bytes(data), self.table, self.inner.shape
         entries = table.decoder.decode(stored[table.start_in(len(stored)) :][: table.nbytes])
         values = np.empty([count * length for count, length in zip(table.counts, chunk)], self.dtype)
@@ -146,7 +146,7 @@ class ChunkDecoder:
         self._most_stored = self.stored_size.most
         self._can_fill = isinstance(packing, Plain) and not on_arrays
 
-    def decode(self, data: Any, out: np.ndarray | None = None, required: Sequence[int] | None = None) -> np.ndarray:
+    def decode(self, data: Data, out: np.ndarray | None = None, required: Sequence[int] | None = None) -> np.ndarray:
         """The values, perhaps in `out`. No part of a shard may be absent within the lengths `required`."""
         if len(data) > self._most_stored:
             raise self.stored_size.excess()

@@ -17,7 +17,17 @@ import numpy as np
 from isal import isal_zlib
 
 from gpuslab.errors import NotInstalledError
-from gpuslab.sources.formats.zarr.compressors import Size, unblosc, unlz4, unpcodec, unstream, unzfp, unzlib, unzstd
+from gpuslab.sources.formats.zarr.compressors import (
+    Data,
+    Size,
+    unblosc,
+    unlz4,
+    unpcodec,
+    unstream,
+    unzfp,
+    unzlib,
+    unzstd,
+)
 
 # These build Python objects, and the first runs whatever code the file names.
 OBJECT_CODECS = {"pickle", "json", "json2", "msgpack", "msgpack2", "vlen-array", "vlen-bytes", "vlen-utf8"}
@@ -27,7 +37,7 @@ SERIALISERS = ("pcodec", "zfpy")  # from numbers to bytes; each needs the packag
 _CHECKSUMS = ("adler32", "crc32", "fletcher32", "jenkins_lookup3")
 _FRAMING_BYTES = 64  # that a compressor adds to a tiny chunk
 
-Decode = Callable[[Any, Size, Optional[np.ndarray]], Any]
+Decode = Callable[[Data, Size, Optional[np.ndarray]], Data]
 
 _COMPRESSORS: dict[str, Decode] = {
     "blosc": unblosc,
@@ -48,7 +58,7 @@ class Codec(NamedTuple):
     dtype: np.dtype | None = None  # a filter's; both are None for bytes
     stored_dtype: np.dtype | None = None
 
-    def undo(self, data: object, out: np.ndarray | None = None) -> Any:
+    def undo(self, data: Data, out: np.ndarray | None = None) -> Data:
         """The decoded bytes or values. `out` has their exact size, and is returned if it was filled."""
         decoded = self.decode(data, self.size, out)
         if decoded is not out:
@@ -75,7 +85,7 @@ def codec_for(name: str, configuration: dict[str, Any], size: Size, dtype: np.dt
         return Codec(lambda data, size, out: data, size, size, dtype, dtype)
     codec = numcodecs.get_codec({**configuration, "id": name})
 
-    def decode(data: object, size: Size, out: np.ndarray | None) -> Any:
+    def decode(data: Data, size: Size, out: np.ndarray | None) -> Data:
         decoded = codec.decode(data)
         return decoded if isinstance(decoded, bytes) else numcodecs.compat.ensure_ndarray(decoded)
 
@@ -108,7 +118,7 @@ def _serialiser(name: str, size: Size, dtype: np.dtype | None) -> Codec:
     return Codec(partial(unpcodec, list(map(np.dtype, names))), size, Size(size.nbytes + _FRAMING_BYTES, False))
 
 
-def _check_crc32c(is_at_start: bool, data: Any, size: Size, out: np.ndarray | None) -> bytes:
+def _check_crc32c(is_at_start: bool, data: Data, size: Size, out: np.ndarray | None) -> bytes:
     stored = bytes(data)
     checksum, checked = (stored[:4], stored[4:]) if is_at_start else (stored[-4:], stored[:-4])
     if google_crc32c.value(checked).to_bytes(4, "little") != checksum:

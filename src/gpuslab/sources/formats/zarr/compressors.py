@@ -9,7 +9,7 @@ import ctypes
 import functools
 import math
 import re
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence, Union
 
 import numcodecs
 import numpy as np
@@ -18,6 +18,8 @@ from numcodecs.compat import ensure_contiguous_ndarray
 
 from gpuslab.common.sizes import KiB, MiB
 from gpuslab.sources.storage.magic import zstd_frame_bytes
+
+Data = Union[bytes, np.ndarray]  # between two codecs
 
 _PADDING = re.compile(b"\0*")
 
@@ -40,11 +42,11 @@ class Size(NamedTuple):
         return ValueError(f"a chunk holds more than the {self.most:,} bytes that belong in it, so it is damaged")
 
 
-def as_bytes(data: object) -> np.ndarray:
+def as_bytes(data: Data) -> np.ndarray:
     return np.frombuffer(data, np.uint8) if isinstance(data, bytes) else ensure_contiguous_ndarray(data).view(np.uint8)
 
 
-def unblosc(data: object, size: Size, out: np.ndarray | None) -> Any:
+def unblosc(data: Data, size: Size, out: np.ndarray | None) -> Data:
     stored = as_bytes(data)
     # Blosc trusts its header, and would read past a truncated chunk.
     if len(stored) < 16 or int.from_bytes(stored.data[12:16], "little") > len(stored):
@@ -53,13 +55,13 @@ def unblosc(data: object, size: Size, out: np.ndarray | None) -> Any:
     return numcodecs.blosc.decompress(stored, out if claimed == size.nbytes else None)
 
 
-def unlz4(data: object, size: Size, out: np.ndarray | None) -> Any:
+def unlz4(data: Data, size: Size, out: np.ndarray | None) -> Data:
     size.require_room(claimed := int.from_bytes(as_bytes(data).data[:4], "little"))
     return numcodecs.lz4.decompress(data, out if claimed == size.nbytes else None)
 
 
-def unzstd(data: object, size: Size, out: np.ndarray | None) -> Any:
-    """Any number of frames, which may be skippable or leave their size out."""
+def unzstd(data: Data, size: Size, out: np.ndarray | None) -> Data:
+    """Decodes any number of zstd frames, which may be skippable or leave their size out."""
     stored, target = as_bytes(data), np.empty(size.most, np.uint8) if out is None else out
     if zstd_frame_bytes(bytes(stored.data[:18])) == target.nbytes:
         numcodecs.zstd.decompress(stored, target)
@@ -82,8 +84,8 @@ def _zstd_library() -> ctypes.CDLL:
     return library
 
 
-def unzlib(data: object, size: Size, out: np.ndarray | None) -> bytes:
-    """One stream. What follows it is left, as zlib leaves it."""
+def unzlib(data: Data, size: Size, out: np.ndarray | None) -> bytes:
+    """Decodes one zlib stream. What follows it is left, as zlib leaves it."""
     stream = isal_zlib.decompressobj()
     decoded = stream.decompress(data, size.most + 1)
     size.require_room(len(decoded))
@@ -92,8 +94,8 @@ def unzlib(data: object, size: Size, out: np.ndarray | None) -> bytes:
     return decoded
 
 
-def unstream(new_stream: Callable[[], Any], data: object, size: Size, out: np.ndarray | None) -> bytes:
-    """gzip, bzip2 or LZMA: streams one after another, perhaps with zeros between them."""
+def unstream(new_stream: Callable[[], Any], data: Data, size: Size, out: np.ndarray | None) -> bytes:
+    """Decodes streams of gzip, bzip2 or LZMA that follow each other, perhaps with zeros between them."""
     stored, parts, nbytes = as_bytes(data).data, [], 0
     step = len(stored)
     while stored:
@@ -109,8 +111,8 @@ def unstream(new_stream: Callable[[], Any], data: object, size: Size, out: np.nd
     return b"".join(parts)
 
 
-def unpcodec(dtypes: Sequence[np.dtype], data: Any, size: Size, out: np.ndarray | None) -> np.ndarray:
-    """pcodec keeps to a bound only in an array of the stored type, which is one of `dtypes`."""
+def unpcodec(dtypes: Sequence[np.dtype], data: Data, size: Size, out: np.ndarray | None) -> np.ndarray:
+    """Decodes pcodec, which keeps to a bound only in an array of the stored type. That is one of `dtypes`."""
     from pcodec import standalone  # type: ignore[import-not-found,unused-ignore]
 
     failures = []
@@ -127,8 +129,8 @@ def unpcodec(dtypes: Sequence[np.dtype], data: Any, size: Size, out: np.ndarray 
     raise ValueError(f"a pcodec chunk is damaged, or of a later version of pcodec ({failures[0]})")
 
 
-def unzfp(data: Any, size: Size, out: np.ndarray | None) -> np.ndarray:
-    """zfp never looks where its input ends. So it is given padding, and the values must not depend on that."""
+def unzfp(data: Data, size: Size, out: np.ndarray | None) -> np.ndarray:
+    """Decodes zfp, which never looks where its input ends. So it gets padding, on which no value may depend."""
     import zfpy  # type: ignore[import-not-found,unused-ignore]
 
     header = zfpy.header(bytes(data).ljust(32, b"\0"))

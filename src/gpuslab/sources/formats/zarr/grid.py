@@ -21,7 +21,7 @@ _BOOKKEEPING_BYTES = 512  # of a kept index
 
 
 def read_object(store: Store, key: str, most: int) -> bytes | None:
-    """All of it. Of a local one, which may be sparse or deflated, one byte more than `most` at most."""
+    """A key's bytes. A local file, which may be sparse or deflated, is cut off one byte after `most`."""
     return store.read(key, 0, most + 1) if isinstance(store, (Folder, Zipped)) else store.read(key)
 
 
@@ -109,7 +109,7 @@ class ChunkGrid:
         return entries
 
     def count_absent(self) -> int:
-        """Takes as long as listing what is stored, however many chunks are declared. For a local store only."""
+        """The number of absent chunks in a local store. It takes as long as listing those that are stored."""
         store, layout = self._store, self._layout
         assert isinstance(store, (Folder, Zipped))
         parts = [*layout.key_prefix, *["(0|[1-9][0-9]*)"] * len(layout.shape)]

@@ -18,7 +18,7 @@ SHARDING = "sharding_indexed"
 _MOST_WIDENING = 16  # from a byte to a complex128
 
 
-def lengths(values: Sequence[Any], least: int, rank: int | None = None) -> tuple[int, ...]:
+def lengths(values: Sequence[int], least: int, rank: int | None = None) -> tuple[int, ...]:
     if rank not in (None, len(values)) or not all(type(value) is int and value >= least for value in values):
         raise ValueError(f"{values} is not a valid shape")
     return tuple(values)
