@@ -12,6 +12,10 @@ import pytest
 import zarr
 
 import gpuslab
+from gpuslab.sources.formats.ndarray import aliases_under
+from gpuslab.sources.holds import Hold
+from gpuslab.sources.opening.views import view_of
+from gpuslab.sources.options import Options
 from tests.support import (
     DTYPES,
     FORMATS,
@@ -73,6 +77,14 @@ def test_pickle_of_a_sliced_memmap(tmp_path):
     assert_same(pickle.loads(pickle.dumps(gpuslab.open(mapped[300:20:-2, 3:]))), expected[300:20:-2, 3:])
 
 
+def test_a_view_that_is_read_along_a_later_axis_can_be_held():
+    data = np.arange(24).reshape(4, 6)  # nothing else refers to its base
+    hold = Hold(aliases_under(view_of(data, Options(axis=1)).source))
+    assert not data.flags.writeable
+    del hold
+    assert data.flags.writeable
+
+
 def test_pickle_refuses_a_file_that_changed_shape(tmp_path):
     stored = pickle.dumps(gpuslab.open(write_npy(tmp_path, sample((9, 2)))))
     write_npy(tmp_path, sample((5, 2)))
@@ -120,6 +132,12 @@ class TestHdf5:
         folder = tmp_path / "a: é"
         folder.mkdir()
         assert_same(gpuslab.open(spelling.format(write_hdf5(folder, sample(9)))), sample(9))
+
+    def test_a_group_needs_a_key(self, tmp_path):
+        with h5py.File(write_hdf5(tmp_path, sample(9)), "r") as file:
+            assert_same(gpuslab.open(file, "group/x"), sample(9))
+            with pytest.raises(KeyError, match="Choose one with key=: 'group'"):
+                gpuslab.open(file)
 
     def test_dataset_outlives_the_users_file(self, tmp_path):
         with h5py.File(write_hdf5(tmp_path, sample(9), compression="lzf"), "r") as file:

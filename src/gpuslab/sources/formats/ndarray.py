@@ -25,6 +25,8 @@ from gpuslab.sources.view import Derived
 
 @stable_name
 class MemorySource(InMemory):
+    """An ndarray or a memmap, as a row source."""
+
     chunks = None
 
     def __init__(self, array: np.ndarray, borrowed: bool = True) -> None:
@@ -97,6 +99,7 @@ class MemorySource(InMemory):
     def permuted(self, order: Sequence[int]) -> MemorySource:
         permuted = MemorySource(self.array.transpose(order), self.borrowed)
         permuted._version = self._version
+        permuted.aliases = [permuted.array, *self.aliases]  # NumPy's chain of bases skips the user's own view
         return permuted
 
     def details(self) -> Details:

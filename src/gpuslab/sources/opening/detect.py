@@ -11,9 +11,9 @@ from typing import Any, Iterable
 import numpy as np
 
 from gpuslab.common.arguments import kind_of
-from gpuslab.errors import ArgumentError, MissingFileError, NoKeysError, UnreadableError, WrongTypeError
+from gpuslab.errors import ArgumentError, ArrayKeyError, MissingFileError, NoKeysError, UnreadableError, WrongTypeError
 from gpuslab.sources.formats.foreign import ForeignSource, is_array_like
-from gpuslab.sources.formats.keys import no_such_key
+from gpuslab.sources.formats.keys import listing, no_such_key
 from gpuslab.sources.formats.ndarray import MemorySource
 from gpuslab.sources.formats.npy import SavedArrays
 from gpuslab.sources.formats.npy_header import FileNotes, refuse_small_floats
@@ -34,10 +34,9 @@ from gpuslab.sources.wrappers.relabelling import Classes
 from gpuslab.sources.wrappers.shard_check import ShardCheck
 from gpuslab.sources.wrappers.unpacking import is_unpacked, unpacked
 
-_FOR_FILES = "key split stored_dtype shape offset"
-
 
 def open_source(data: Any, options: Options) -> tuple[Opened, Location | None]:
+    """The source of paths or of an array, and where it can be opened again if it is a stored one."""
     if is_path(data) or (isinstance(data, (list, tuple)) and data and all(map(is_path, data))):
         return _open_named([data] if is_path(data) else data, options)
     if type(data).__module__.startswith("anndata") and hasattr(data, "group"):  # a backed sparse matrix
@@ -48,8 +47,10 @@ def open_source(data: Any, options: Options) -> tuple[Opened, Location | None]:
         require_data(data, f"{without_secrets_in(data.file.filename)}:{data.name}")
     is_group = _is_instance(data, "h5py", "Group") or _is_instance(data, "zarr", "Group")
     if is_group and not (options.key is None and marked_format(data.attrs)):
-        if options.key is None or options.key not in data:
-            raise no_such_key(str(data), str(options.key), list(data))
+        if options.key is None:
+            raise ArrayKeyError(f"{data} is a group, and no array. Choose one with key=: {listing(list(data))}.")
+        if options.key not in data:
+            raise no_such_key(str(data), options.key, list(data))
         return open_source(data[options.key], dataclasses.replace(options, key=None))
     opened, path = _adopt(data, options)
     return _arranged(opened, options), Location(path, dataclasses.replace(options, key=opened.key)) if path else None
@@ -65,6 +66,8 @@ def files_and_keys(names: Any, key: str | None) -> tuple[list[str], set[str | No
 
 
 def _open_named(names: Iterable[object], options: Options) -> tuple[Opened, Location]:
+    if not isinstance(options.key, (str, type(None))):
+        raise ArgumentError(f"key={options.key!r} is no str. Give an array's name, such as 'x', or '0' in an npy file.")
     paths, keys = files_and_keys(names, options.key)
     if keys != {None}:
         if len(keys) > 1 or options.key is not None:
@@ -82,13 +85,16 @@ def _open_named(names: Iterable[object], options: Options) -> tuple[Opened, Loca
 
 
 def _open_paths(paths: list[str], options: Options) -> tuple[Opened, Location]:
-    versions, notes = Versions(), {path: FileNotes() for path in paths}
-    if len(paths) == 1:
-        opened = _arranged(open_stored(paths[0], options, versions, notes[paths[0]]), options)
-        return opened, Location(paths[0], dataclasses.replace(options, key=opened.key or None))
+    if len(paths) > 1:
+        return _open_shards(paths, options)
+    opened = _arranged(open_stored(paths[0], options, Versions(), FileNotes()), options)
+    return opened, Location(paths[0], dataclasses.replace(options, key=opened.key or None))
 
+
+def _open_shards(paths: list[str], options: Options) -> tuple[Opened, Location]:
+    versions, notes = Versions(), {path: FileNotes() for path in paths}
     first = open_stored(paths[0], options, versions, notes[paths[0]])
-    key, name, check = first.key, first.source.name, ShardCheck(first.source, _axis_of(first.source, options))
+    key, name, check = first.key, first.source.name, _check_of(first.source, options)
     classes, checked = Classes(), {paths[0]}
     del first
 
@@ -99,7 +105,7 @@ def _open_paths(paths: list[str], options: Options) -> tuple[Opened, Location]:
                 f"{opened.source.name} is no shard of the same array as {name}: it has another name. Open them apart."
             )
         if options.is_checked and path not in checked:
-            other = ShardCheck(opened.source, _axis_of(opened.source, options))
+            other = _check_of(opened.source, options)
             check.require_same_labels(other)
             if not options.unpack:
                 check.require_same_packing(other)
@@ -119,12 +125,21 @@ def _open_paths(paths: list[str], options: Options) -> tuple[Opened, Location]:
 
 
 def _axis_of(source: Source, options: Options) -> int:
-    """The samples' axis among the stored ones."""
-    shape = getattr(source, "shape", (0,))
-    rank = len(shape)
+    """The samples' axis, counted from the first."""
+    rank = len(source.shape)
     if not isinstance(options.axis, (int, np.integer)) or (rank and not -rank <= options.axis < rank):
-        raise ArgumentError(f"axis={options.axis!r} is not an axis of {source.name}, which has shape {shape}.")
+        raise ArgumentError(f"axis={options.axis!r} is not an axis of {source.name}, which has shape {source.shape}.")
     return int(options.axis % (rank or 1))
+
+
+def _check_of(source: Source, options: Options) -> ShardCheck:
+    """The check of a shard that has not yet been given its field and axis."""
+    source = source.sources[0] if isinstance(source, SavedArrays) else source
+    return ShardCheck(source, _axis_of(_chosen_field(source, options), options))
+
+
+def _chosen_field(source: Source, options: Options) -> Source:
+    return source if options.field is None else FieldSource(source, options.field)
 
 
 def _files_of(path: str, key: str | None) -> list[str]:
@@ -133,13 +148,13 @@ def _files_of(path: str, key: str | None) -> list[str]:
 
 
 def _arranged(opened: Opened, options: Options) -> Opened:
+    """The stored array after `field`, `axis` and `unpack`."""
     source = opened.source
     if isinstance(source, SavedArrays):
         return opened._replace(source=source.joined(lambda each: _arranged(Opened(each), options).source))
     if not source.shape:
         raise WrongTypeError(f"{source.name} is a single value, not an array of rows. Use theano.shared for it.")
-    if options.field is not None:
-        source = FieldSource(source, options.field)
+    source = _chosen_field(source, options)
     refuse_small_floats(source)
     rank = len(source.shape)
     axis = _axis_of(source, options)
@@ -156,13 +171,13 @@ def _arranged(opened: Opened, options: Options) -> Opened:
 
 
 def _adopt(data: object, options: Options) -> tuple[Opened, str | None]:
-    """With the path, if the array is a stored one."""
-    is_hdf5 = _is_instance(data, "h5py", "Dataset") or _is_instance(data, "h5py", "Group")
-    options.refuse(_FOR_FILES.replace("split", "" if is_hdf5 else "split"), f"This {kind_of(data)} is an array")
-    if is_hdf5:
+    """The source of an array that the user holds, and its path if it is a stored one."""
+    options.refuse("key stored_dtype shape offset", f"This {kind_of(data)} is an array")
+    if _is_instance(data, "h5py", "Dataset") or _is_instance(data, "h5py", "Group"):
         from gpuslab.sources.formats.hdf5.finding import adopt_dataset
 
         return adopt_dataset(data, options)
+    options.refuse("split", f"This {kind_of(data)} is an array")
     if _is_instance(data, "zarr", "Array"):
         return _adopt_zarr(data, options)
     if _is_instance(data, "zarr", "Group"):
@@ -183,7 +198,7 @@ def _adopt(data: object, options: Options) -> tuple[Opened, str | None]:
 
 
 def refuse_masks(data: object, is_item: bool = False) -> None:
-    """netCDF4 gives masked arrays also where nothing is masked, and a list of those loses nothing."""
+    """Raises for a masked array. One in a list passes if nothing is masked, since netCDF4 gives such arrays."""
     if isinstance(data, np.ma.MaskedArray) and (not is_item or np.ma.is_masked(data)):
         raise WrongTypeError("A masked array would lose its mask. Pass array.filled(value).")
     for item in data if isinstance(data, (list, tuple)) else ():
