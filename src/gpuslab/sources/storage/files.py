@@ -138,4 +138,12 @@ class OpenFile(File):
                 os.posix_fadvise(self.descriptor, offset, length, os.POSIX_FADV_WILLNEED)
 
     def read(self, offset: int, count: int) -> bytes:
-        return os.pread(self.descriptor, max(0, min(count, self.size - offset)), offset)
+        return read_at(self.descriptor, offset, max(0, min(count, self.size - offset)))
+
+
+def read_at(descriptor: int, offset: int, count: int) -> bytes:
+    """`count` bytes of a file, or fewer where it ends. One call of the system gives 2 GiB at most."""
+    data = os.pread(descriptor, count, offset)
+    while len(data) < count and (more := os.pread(descriptor, count - len(data), offset + len(data))):
+        data += more
+    return data

@@ -8,6 +8,7 @@ import stat
 import weakref
 from typing import Callable, Iterator, Protocol
 
+from gpuslab.sources.storage.files import read_at
 from gpuslab.sources.storage.folder_watch import FolderWatch
 from gpuslab.sources.storage.magic import ZARR_METADATA
 from gpuslab.sources.storage.versions import FileVersion, Versions
@@ -127,11 +128,7 @@ def _part(descriptor: int, start: int, count: int | None) -> bytes:
     size = os.fstat(descriptor).st_size
     start = min(max(0, size + start) if start < 0 else start, size)
     count = size - start if count is None else min(count, size - start)
-    data = os.pread(descriptor, count, start)
-    # One call gives 2 GiB at most.
-    while len(data) < count and (more := os.pread(descriptor, count - len(data), start + len(data))):
-        data += more
-    return data
+    return read_at(descriptor, start, count)
 
 
 class Zipped:

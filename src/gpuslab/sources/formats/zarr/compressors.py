@@ -22,6 +22,7 @@ from gpuslab.sources.storage.magic import zstd_frame_bytes
 Data = Union[bytes, np.ndarray]  # between two codecs
 
 _PADDING = re.compile(b"\0*")
+_ZSTD_TARGET_TOO_SMALL = 70  # ZSTD_error_dstSize_tooSmall
 
 
 class Size(NamedTuple):
@@ -69,8 +70,9 @@ def unzstd(data: Data, size: Size, out: np.ndarray | None) -> Data:
     library = _zstd_library()
     count = library.ZSTD_decompress(target.ctypes.data, target.nbytes, stored.ctypes.data, len(stored))
     if library.ZSTD_isError(count):
-        reason = library.ZSTD_getErrorName(count).decode()
-        raise size.excess() if "too small" in reason else ValueError(f"a zstd chunk is damaged ({reason})")
+        if library.ZSTD_getErrorCode(count) == _ZSTD_TARGET_TOO_SMALL:
+            raise size.excess()
+        raise ValueError(f"a zstd chunk is damaged ({library.ZSTD_getErrorName(count).decode()})")
     return target if count == target.nbytes else as_bytes(target)[:count]
 
 
@@ -79,7 +81,8 @@ def _zstd_library() -> ctypes.CDLL:
     """The libzstd in numcodecs, whose own wrapper refuses such frames (to 0.15) or decodes them without a bound."""
     library = ctypes.CDLL(numcodecs.zstd.__file__)
     library.ZSTD_decompress.argtypes = [ctypes.c_void_p, ctypes.c_size_t] * 2
-    library.ZSTD_isError.argtypes = library.ZSTD_getErrorName.argtypes = [ctypes.c_size_t]
+    for function in (library.ZSTD_isError, library.ZSTD_getErrorCode, library.ZSTD_getErrorName):
+        function.argtypes = [ctypes.c_size_t]
     library.ZSTD_decompress.restype, library.ZSTD_getErrorName.restype = ctypes.c_size_t, ctypes.c_char_p
     return library
 
