@@ -23,7 +23,8 @@ from tests.support import command_line, sample
 pytestmark = pytest.mark.examples
 
 CHECKOUT = Path(__file__).parents[2]
-PAGES = [CHECKOUT / "README.md", CHECKOUT / "CONTRIBUTING.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+PAGES = [CHECKOUT / f"{name}.md" for name in ("README", "CONTRIBUTING", "CHANGELOG")]
+PAGES += sorted(CHECKOUT.glob("docs/*.md"))
 
 
 def blocks(page, language):
