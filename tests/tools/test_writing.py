@@ -467,7 +467,8 @@ def test_several_arrays_are_written_together(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "shapes", "dtype"),
     [
-        ("x.npy", {"x": 3}, "f4"),
+        ("x.npy", {"x": 3, "y": 3}, "f4"),
+        ("x.zarr", {"/": 3}, "f4"),
         ("x.h5", {"x": 3}, {"y": "f4"}),
         ("x.h5", {}, "f4"),
         ("x.h5", {"x": 3, "x/y": 3}, "f4"),

@@ -1,1 +1,1 @@
-"""The programs around the loader: plan, create, convert, doctor and bench."""
+"""The programs around the loader: plan, create, save, convert, doctor and bench."""

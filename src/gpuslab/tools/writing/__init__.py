@@ -1,1 +1,1 @@
-"""Writing arrays a few rows at a time: `create` and `convert`."""
+"""Writing arrays a few rows at a time: `create`, `save` and `convert`."""

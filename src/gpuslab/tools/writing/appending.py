@@ -86,11 +86,15 @@ class Appender:
             self._writes[0].wait()
             self._writes.popleft()
 
-    def finish(self) -> None:
+    def flush(self) -> None:
+        """Write all rows, after the last has been appended. Their memory is then free."""
         self._hand_over(0)
+
+    def finish(self) -> None:
+        self.flush()
         self._sink.finish(self.n_rows)
 
     def abandon(self) -> None:
-        """Returns once no thread writes any more."""
+        """Cancel the writes that wait, and return once no thread writes any more."""
         for write in self._writes:
             write.cancel()

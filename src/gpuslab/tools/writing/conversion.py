@@ -34,9 +34,9 @@ from gpuslab.sources.wrappers.missing import MissingCheck
 from gpuslab.tools.writing.by_rows import dense_pieces, sparse_pieces
 from gpuslab.tools.writing.images import convert_images, is_image_folder
 from gpuslab.tools.writing.numpy_sinks import NpzFile
-from gpuslab.tools.writing.output import Conversion, Output, Written
+from gpuslab.tools.writing.output import Conversion, Output, Written, lies_in
 from gpuslab.tools.writing.shuffling import shuffled_pieces, shuffled_texts
-from gpuslab.tools.writing.texts import text_dtype
+from gpuslab.tools.writing.sink import text_dtype
 
 # These describe how the source is stored, and would make other programs misread the copy.
 _OF_THE_LAYOUT = re.compile(r"MATLAB_.*|_Netcdf4.*|_NCProperties|_nc3_strict|(DIMENSION|REFERENCE)_LIST")
@@ -81,21 +81,18 @@ def convert(
     if dtype is not None and views:  # the data, and not its labels
         stored = max(views.values(), key=lambda view: view.nbytes).dtype
         views = {key: _cast(view, dtype) if view.dtype == stored else view for key, view in views.items()}
-    elif output.format in ("hdf5", "zarr"):
+    elif not output.is_bare:
         views = {key: _with_gaps_as_declared(view, key, views) for key, view in views.items()}
     if shuffle is not None and len(lengths := {view.shape[0]: key for key, view in views.items()}) > 1:
         listed = " and ".join(f"{key} has {n_rows:,}" for n_rows, key in lengths.items())
         raise ArgumentError(f"Arrays that are shuffled together need the same number of rows, but {listed}.")
-    for text in texts.values():
-        output.require_apart_from(text)
+    output.require_apart_from([*texts.values(), *views.values()])
     for view in views.values():
-        output.require_apart_from(view)
         if len(views) > 1 and is_sparse(view.source):
             _require_modest_growth(view)
 
-    output.begin()
     total = sum(view.nbytes * (1 if shuffle is None or is_sparse(view.source) else 2) for view in views.values())
-    with output.discarded_on_failure(), tqdm(total=total, unit="B", unit_scale=True, disable=None) as bar:
+    with output.writing(), tqdm(total=total, unit="B", unit_scale=True, disable=None) as bar:
         for key, view in views.items():
             if output.format == "npz" and is_sparse(view.source):
                 _write_sparse(view, output, shuffle, bar.update)
@@ -104,7 +101,7 @@ def convert(
                 for piece in _pieces(view, shuffle, output.scratch, bar.update):
                     appender.append(piece)
                     bar.update(piece.nbytes)
-                appender.finish()
+                appender.flush()
             _carry_attributes(view, key, output, shuffle is not None, lost)
         lengths_of_rows = {view.shape[0] for view in views.values()} or {max(map(len, texts.values()))}
         for key, text in list(texts.items()):
@@ -119,7 +116,6 @@ def convert(
         for key, (name, scalar) in scalars.items():
             output.container.add_scalar(key, scalar.value)
             _copy_attributes(scalar.attributes, output, key, name, (), lost)
-    output.publish()
     written = [Written(key, view.source.name, view.shape, view.dtype.name) for key, view in views.items()]
     written += [Written(key, text.name, text.shape, "text") for key, text in texts.items()]
     written += [Written(key, name, (), scalar.value.dtype.name) for key, (name, scalar) in scalars.items()]
@@ -168,7 +164,7 @@ def _write_text(text: TextArray, key: str, output: Output, seed: int | None, los
     appender = output.add(key, (), text_dtype(text.pieces(), output.format, text.name), len(text))
     for piece in text.pieces() if seed is None or not len(text) else shuffled_texts(text, seed, output.scratch):
         appender.append(piece)
-    appender.finish()
+    appender.flush()
     _copy_attributes(text.attrs, output, key, text.name, (), lost)
 
 
@@ -242,7 +238,7 @@ def _only_array(source: object, options: dict[str, Any], lost: list[str]) -> dic
 
 
 def _collides(key: str, others: Iterable[str]) -> bool:
-    return any(f"{a}/".startswith(f"{b}/") for other in others for a, b in ((key, other), (other, key)))
+    return any(lies_in(key, other) or lies_in(other, key) for other in others)
 
 
 def _scalars_among(found: Mapping[Any, Any], paths: Sequence[str], options: dict[str, Any]) -> dict[Any, Scalar]:

@@ -16,8 +16,7 @@ from gpuslab.common.atomic import begin_sync
 from gpuslab.errors import NotInstalledError
 from gpuslab.sources.formats.hdf5.handles import filter_plug_ins
 from gpuslab.sources.formats.hdf5.streams import LIBRARY_LOCK
-from gpuslab.tools.writing.sink import OutputLayout, Sink
-from gpuslab.tools.writing.texts import encoded
+from gpuslab.tools.writing.sink import Container, OutputLayout, Sink, encoded
 
 
 class _ErrorDeferringFile(io.FileIO):
@@ -65,7 +64,7 @@ def _filters(compression: str) -> dict[str, Any]:
         raise NotInstalledError(f"HDF5 with {compression} needs hdf5plugin. Install it, or use gzip.") from error
 
 
-class Hdf5File:
+class Hdf5File(Container):
     def __init__(self, path: Path) -> None:
         self._stream = _ErrorDeferringFile(path)
         self._file = h5py.File(self._stream, "w", rdcc_nbytes=0)
@@ -101,7 +100,7 @@ class Hdf5File:
     def add_scalar(self, key: str, value: np.ndarray) -> None:
         self._file[key] = value
 
-    def set_attribute(self, key: str, name: str, value: Any) -> None:
+    def set_attribute(self, key: str, name: str, value: object) -> None:
         if re.search(r"<HDF5 (object|region) reference", repr(value)):
             raise TypeError("a reference would point into the other file")
         try:
@@ -116,6 +115,7 @@ class Hdf5File:
 
 
 def _deflated(block: np.ndarray) -> bytes:
+    """A chunk as HDF5's shuffle and gzip filters would store it."""
     shuffled = np.empty((block.itemsize, block.size), np.uint8)
     for byte, plane in enumerate(shuffled):
         plane[...] = block.reshape(-1).view(np.uint8)[byte :: block.itemsize]

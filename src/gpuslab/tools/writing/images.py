@@ -22,7 +22,7 @@ from gpuslab.tools.writing.image_depth import Depth, Picture
 from gpuslab.tools.writing.image_files import ImageFiles, has_images, image_files
 from gpuslab.tools.writing.output import Conversion, ImageClass, Output, Written
 from gpuslab.tools.writing.shuffling import shuffled_places
-from gpuslab.tools.writing.texts import TEXT
+from gpuslab.tools.writing.sink import TEXT
 
 _MOST_NAMED = 5  # stray files
 
@@ -85,51 +85,48 @@ def _convert(
     dtype: np.dtype | None,
     deepest: tuple[str, Depth] | None,
 ) -> Conversion:
+    """One attempt, at the depth of the image `deepest`, or else of the first. A deeper one raises `_DeeperImage`."""
     from gpuslab.tools.writing.image_decoding import decoded_in_order  # and Pillow
 
-    keys = [f"{output.key or ''}/{name}".strip("/") for name in ("images", "labels", "names")]
+    images_key, labels_key, names_key = [""] * 3 if output.is_bare else output.keys_of(["images", "labels", "names"])
     n_rows = None if skips_unreadable else len(files.paths)
     skipped: list[str] | None = [] if skips_unreadable else None
-    labels, counts, depths = np.array(files.labels, np.int32), [0] * len(files.classes), set()
+    numbers, counts, depths = np.array(files.labels, np.int32), [0] * len(files.classes), set()
     with contextlib.closing(decoded_in_order(files.paths, size, as_bytes=dtype == "uint8")) as outcomes:
         pictures = _usable(outcomes, files.paths, skipped)
         first = next(pictures)  # so that the processes inherit no file that is being written
         shape, deepest = first[1].pixels.shape, deepest or (files.paths[first[0]], first[1].depth)
         dtype = np.dtype(deepest[1].dtype) if dtype is None else dtype
-        output.begin()
-        with output.discarded_on_failure(), tqdm(total=len(files.paths), unit=" images", disable=None) as bar:
-            appenders = [output.add(keys[0], shape, dtype, n_rows)]
-            if files.classes:
-                appenders.append(output.add(keys[1], (), labels.dtype, n_rows))
-                output.name_classes(keys[1], files.classes)
-            if not output.is_bare:
-                appenders.append(output.add(keys[2], (), TEXT, n_rows))
+        with output.writing(), tqdm(total=len(files.paths), unit=" images", disable=None) as bar:
+            images = output.add(images_key, shape, dtype, n_rows)
+            labels = output.add(labels_key, (), numbers.dtype, n_rows) if files.classes else None
+            names = None if output.is_bare else output.add(names_key, (), TEXT, n_rows)
+            if labels:
+                output.name_classes(labels_key, files.classes)
             fits = np.can_cast(deepest[1].dtype, dtype)
             for place, picture in itertools.chain([first], pictures):
                 row = _at_the_depth_of(*deepest, files.paths[place], picture)[None]
-                appenders[0].append(row if fits else checked_cast(row, dtype, folder, range(place, place + 1)))
+                images.append(row if fits else checked_cast(row, dtype, folder, range(place, place + 1)))
                 depths.add(picture.depth)
-                if files.classes:
-                    appenders[1].append(labels[place, None])
+                if labels:
+                    labels.append(numbers[place, None])
                     counts[files.labels[place]] += 1
-                if not output.is_bare:
+                if names:
                     name = as_text(os.fsencode(files.paths[place][len(folder) :].lstrip("/")))
-                    appenders[-1].append(np.array([name], TEXT))
+                    names.append(np.array([name], TEXT))
                 bar.update(place + 1 - bar.n)
-            for appender in appenders:
-                appender.finish()
-    output.publish()
-    count = appenders[0].n_rows
-    written = [Written("" if output.is_bare else keys[0], folder, (count, *shape), dtype.name)]
-    if files.classes:
-        written.append(Written(keys[1], f"{len(files.classes):,} folders", (count,), "int32"))
-    if not output.is_bare:
-        written.append(Written(keys[2], f"the paths within {folder}", (count,), "text"))
-    nameless = ["names: an npy file holds one array. Write to .h5 or .zarr to keep each row's path."] * output.is_bare
+    count, left_out = images.n_rows, [*(skipped or ()), *_strays(files)]
+    written = [Written(images_key, folder, (count, *shape), dtype.name)]
+    if labels:
+        written.append(Written(labels_key, f"{len(files.classes):,} folders", (count,), "int32"))
+    if names:
+        written.append(Written(names_key, f"the paths within {folder}", (count,), "text"))
+    else:
+        left_out.append("names: an npy file holds one array. Write to .h5 or .zarr to keep each row's path.")
     classes = list(map(ImageClass, files.classes, counts))
     widened = f"{deepest[0]} has {deepest[1].name}, so white is {deepest[1].white:,} in all. --dtype uint8 gives 255."
     notes = files.notes + ([widened] if len(depths) > 1 else [])
-    return Conversion(str(output.path), written, [*(skipped or ()), *_strays(files), *nameless], classes, notes)
+    return Conversion(str(output.path), written, left_out, classes, notes)
 
 
 def _at_the_depth_of(deepest_path: str, deepest: Depth, path: str, picture: Picture) -> np.ndarray:

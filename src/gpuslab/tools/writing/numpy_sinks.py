@@ -7,17 +7,18 @@ import shutil
 import tempfile
 import zipfile
 from pathlib import Path
-from typing import IO, Any, Iterable
+from typing import IO, Iterable
 
 import numpy as np
 
 from gpuslab.columns.sparse.entries import Entries
 from gpuslab.common.atomic import begin_sync
 from gpuslab.common.sizes import MiB
+from gpuslab.errors import ArgumentError
 from gpuslab.sources.formats.flat import bytes_of
 from gpuslab.sources.storage.magic import NPY_MAGIC
 from gpuslab.sources.view import View
-from gpuslab.tools.writing.sink import OutputLayout, Sink
+from gpuslab.tools.writing.sink import Container, OutputLayout, Sink
 
 
 def _header(n_rows: int, layout: OutputLayout) -> bytes:
@@ -27,7 +28,7 @@ def _header(n_rows: int, layout: OutputLayout) -> bytes:
     return NPY_MAGIC + b"\x01\x00" + length.to_bytes(2, "little") + f"{text:<{length - 1}}\n".encode()
 
 
-class NpyFile:
+class NpyFile(Container):
     """An npy file whose length is known only at the end."""
 
     def __init__(self, path: Path) -> None:
@@ -46,18 +47,18 @@ class NpyFile:
             data, offset = data[count:], offset + count
             begin_sync(self._file.fileno(), offset - count, count)
 
-    def set_attribute(self, key: str, name: str, value: Any) -> None:
-        raise TypeError("an npy file has no attributes")
-
     def close(self) -> None:
         self._file.close()
 
 
-class NpzFile:
+class NpzFile(Container):
     """A CSR matrix as `scipy.sparse.save_npz` writes it, uncompressed, so that any row can be read alone."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
+
+    def add(self, key: str, layout: OutputLayout) -> Sink:
+        raise ArgumentError("Only a converted sparse matrix is written to .npz. Write rows to .npy, .h5 or .zarr.")
 
     def add_matrix(self, view: View, pieces: Iterable[Entries], most_entries: int) -> None:
         """Write the matrix. A member's header needs its length, so each array goes through a file of its own."""
@@ -76,12 +77,6 @@ class NpzFile:
                         np.save(member, value)
                 for key, file in files.items():
                     _move_in(archive, key, file, dtypes[key])
-
-    def set_attribute(self, key: str, name: str, value: Any) -> None:
-        raise TypeError("an npz file has no attributes")
-
-    def close(self) -> None:
-        pass
 
 
 def _move_in(archive: zipfile.ZipFile, key: str, file: IO[bytes], dtype: np.dtype) -> None:

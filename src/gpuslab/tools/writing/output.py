@@ -6,11 +6,12 @@ import contextlib
 import itertools
 import math
 import os
+import posixpath
 import re
 import shutil
 import uuid
 from pathlib import Path
-from typing import Any, Iterable, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Collection, Iterable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 from filelock import Timeout
@@ -73,7 +74,17 @@ class Conversion(NamedTuple):
 
 
 class Output:
-    def __init__(self, name: Any, chunk_rows: int | None, compression: str | None, force: bool) -> None:
+    """The destination of `create`, `save` or `convert`: `begin`, `add` arrays, then `publish` or `discard`.
+
+    Attributes:
+        key: The array or the group that the name gives after its colon, or "".
+        is_bare: Whether the format holds one array, and neither its name nor attributes.
+        scratch: A folder beside the result, for temporary files. It is there from `begin` on.
+    """
+
+    def __init__(
+        self, name: str | os.PathLike[str], chunk_rows: int | None, compression: str | None, force: bool
+    ) -> None:
         """Checks the arguments. Nothing is written before `begin`."""
         text = os.path.expanduser(os.fsdecode(name)) if is_path(name) else ""
         match = re.fullmatch(r"(?is)(.*(\.np[yz]|\.h5|\.hdf5?|\.zarr))/*(?::/*(.*))?", text)
@@ -81,10 +92,11 @@ class Output:
             raise ArgumentError(
                 "The name to write to must be a local path that ends in .npy, .h5 or .zarr, or if sparse in .npz."
             )
-        self.path, self.format, self.key = Path(os.path.realpath(match[1])), _FORMATS[match[2].lower()], match[3]
+        self.path, self.format = Path(os.path.realpath(match[1])), _FORMATS[match[2].lower()]
+        self.key = (match[3] or "").strip("/")
         self._chunk_rows = None if chunk_rows is None else whole_number(chunk_rows, "chunk_rows", 1)
         self._compression, self._force = compression or _COMPRESSIONS[self.format][0], force
-        self.is_bare = self.format in ("npy", "npz")  # it holds one array, and nothing about it
+        self.is_bare = self.format in ("npy", "npz")
         if self._compression not in _COMPRESSIONS[self.format]:
             advice = "Write to .h5 or .zarr" if self.is_bare else f"Choose from {', '.join(_COMPRESSIONS[self.format])}"
             raise ArgumentError(f"{self.format} has no compression {compression!r}. {advice}.")
@@ -109,6 +121,25 @@ class Output:
     def is_open(self) -> bool:
         return not self.is_inherited and self._lock is not None
 
+    @property
+    def only_key(self) -> str:
+        """The key of a single array that was given no name. Only HDF5 needs one."""
+        return self.key or ("data" if self.format == "hdf5" else "")
+
+    def keys_of(self, names: Collection[str]) -> list[str]:
+        """The keys of the arrays with these names, in the group `key`."""
+        if not names or not all(isinstance(name, str) and name.strip("/") for name in names):
+            raise ArgumentError("The dict needs a name for each array, such as 'images', and at least one array.")
+        if self.is_bare:
+            if len(names) > 1:
+                raise ArgumentError(f"{self.path} can hold one array, without a name. Write to .h5 or .zarr.")
+            return [""]
+        keys = [posixpath.join(self.key, name.strip("/")) for name in names]
+        for outer, inner in itertools.permutations(keys, 2):
+            if lies_in(inner, outer):
+                raise ArgumentError(f"{inner!r} can't lie in the array {outer!r}. Rename one.")
+        return keys
+
     def _require_free(self) -> None:
         if self.path.is_dir() and not is_zarr(self.path):
             raise ExistsError(f"{self.path} is a folder, and no Zarr store. Choose another name.")
@@ -124,9 +155,10 @@ class Output:
         if not is_url(name) and (is_same or source in self.path.parents or self.path in source.parents):
             raise ExistsError(f"{self.path} is the source, or lies in or around it. Choose another name.")
 
-    def require_apart_from(self, array: View | TextArray) -> None:
-        for name in array.files if isinstance(array, TextArray) else _files_under(array):
-            self.require_apart(name)
+    def require_apart_from(self, arrays: Iterable[View | TextArray]) -> None:
+        for array in arrays:
+            for name in array.files if isinstance(array, TextArray) else _files_under(array):
+                self.require_apart(name)
 
     @contextlib.contextmanager
     def discarded_on_failure(self) -> Iterator[None]:
@@ -138,17 +170,29 @@ class Output:
                 raise WriteError(f"{self.path} can't be written: {error}. Nothing of it was kept.") from error
             raise
 
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """A block in which the arrays are added and filled. The result is published if the block ends well."""
+        self.begin()
+        with self.discarded_on_failure():
+            yield
+        self.publish()
+
     def begin(self) -> None:
         with self.discarded_on_failure():
             self.scratch.mkdir(exist_ok=True)
+            lock = file_lock(self.scratch / "lock", timeout=0, thread_local=False)
             try:
-                (lock := file_lock(self.scratch / "lock", timeout=0, thread_local=False)).acquire()
+                lock.acquire()
             except Timeout:
                 raise ExistsError(f"Something else is writing {self.path}. Wait for it.") from None
             self._lock = lock
             _held.add(lock)
             for left in [*self.scratch.glob("new*"), self.scratch / "old"]:  # by a killed run
-                shutil.rmtree(left, ignore_errors=True) if left.is_dir() else left.unlink(missing_ok=True)
+                if left.is_dir():
+                    shutil.rmtree(left, ignore_errors=True)
+                else:
+                    left.unlink(missing_ok=True)
             self.container = _container(self.format)(self._new)
 
     def add(
@@ -159,8 +203,7 @@ class Output:
         n_rows: int | None = None,
         fill_value: object = None,
     ) -> Appender:
-        if self.format == "npz":
-            raise ArgumentError("Only a converted sparse matrix is written to .npz. Write rows to .npy, .h5 or .zarr.")
+        """A new array, which takes its rows through the appender. `n_rows` is their number, if that is known."""
         if key and {"", ".", ".."} & set(key.split("/")):
             raise ArgumentError(f"{key!r} can't be a key. Give a name such as 'train/images'.")
         row_bytes = MiB // BLOCK_ROWS if dtype.hasobject else math.prod(row_shape) * dtype.itemsize
@@ -185,8 +228,10 @@ class Output:
             ) from None
 
     def publish(self) -> None:
-        """Give the result its name. Call each appender's `finish` first."""
+        """Write what is left of each array, and give the result its name."""
         with self.discarded_on_failure():
+            for appender in self._appenders:
+                appender.finish()
             self.container.close()
             self._require_free()
             atomic.publish(self._new, self.path, aside=self.scratch / "old" if self.path.exists() else None)
@@ -199,26 +244,27 @@ class Output:
         self.path, self._force = next(path for path in paths if not os.path.lexists(path)), False
 
     def discard(self) -> None:
-        if self.is_open:
-            for appender in self._appenders:
-                appender.abandon()
-            self._appenders.clear()
-            with contextlib.suppress(Exception):
-                self.container.close()
-            shutil.rmtree(self.scratch, ignore_errors=True)
-            lock, self._lock = self._lock, None
-            _held.discard(lock)
-            lock.release()
+        """Remove all that isn't published, and let others write to this name."""
+        if self.is_inherited or (lock := self._lock) is None:
+            return
+        for appender in self._appenders:
+            appender.abandon()
+        self._appenders.clear()
+        with contextlib.suppress(Exception):
+            self.container.close()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        self._lock = None
+        _held.discard(lock)
+        lock.release()
 
 
-def require_separate_keys(keys: Iterable[str]) -> None:
-    for a, b in itertools.permutations(keys, 2):
-        if f"{b}/".startswith(f"{a}/"):
-            raise ArgumentError(f"{b!r} can't lie in the array {a!r}. Rename one.")
+def lies_in(inner: str, outer: str) -> bool:
+    """Whether the key `inner` is `outer`, or names something within it."""
+    return f"{inner}/".startswith(f"{outer}/")
 
 
 def _files_under(view: View) -> Iterator[str]:
-    """The files and stores that it reads, also through other views or a memmap."""
+    """The files and stores that a view reads, also through other views or a memmap."""
     yield from [*(view.location.paths if view.location else ()), *details_of(view.source).other_files]
     source: Any = view.source
     while source is not None:
@@ -229,7 +275,7 @@ def _files_under(view: View) -> Iterator[str]:
         source = getattr(source, "inner", None)
 
 
-def _container(format: str) -> Any:
+def _container(format: str) -> Callable[[Path], Container]:
     if format == "hdf5":
         from gpuslab.tools.writing.hdf5_sink import Hdf5File
 

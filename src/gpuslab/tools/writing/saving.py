@@ -21,8 +21,8 @@ from gpuslab.sources.protocol import details_of
 from gpuslab.sources.view import View
 from gpuslab.sources.wrappers.annotations import class_names
 from gpuslab.tools.writing.appending import Appender
-from gpuslab.tools.writing.output import Output, require_separate_keys
-from gpuslab.tools.writing.texts import text_dtype
+from gpuslab.tools.writing.output import Output
+from gpuslab.tools.writing.sink import text_dtype
 
 _Stored = Union[View, TextArray, np.ndarray]  # an ndarray is one of text
 
@@ -65,33 +65,22 @@ def save(
         views, lengths = [*views, *function.views], {**lengths, **function.lengths}
     _require_equal(lengths)
     require_same_shard_order(views)
-    for view in views:
-        output.require_apart_from(view)
-    for text in (each for each in stored.values() if isinstance(each, TextArray)):
-        output.require_apart_from(text)
+    output.require_apart_from([*views, *(each for each in stored.values() if isinstance(each, TextArray))])
 
-    output.begin()
-    with output.discarded_on_failure(), tqdm(unit=" rows", unit_scale=True, disable=None) as bar:
-        columns = _Columns(output, keys, lengths, bar)
+    with output.writing(), tqdm(unit=" rows", unit_scale=True, disable=None) as bar:
+        arrays = _ArraysInStep(output, keys, lengths, bar)
         for name, each in stored.items():
-            columns.add_stored(name, each)
+            arrays.add_stored(name, each)
         if function:
-            function.run(columns.receive)
-        columns.finish()
-    output.publish()
+            function.run(arrays.receive)
+        arrays.copy_the_rest()
 
 
 def _named(outputs: object, output: Output) -> tuple[dict[str, str], dict[str, Any]]:
     """The keys in the file and the values, both by the names that errors give them."""
-    group = (output.key or "").strip("/")
     if not isinstance(outputs, Mapping):
-        return {"the output": group or ("data" if output.format == "hdf5" else "")}, {"the output": outputs}
-    if not outputs or not all(isinstance(name, str) and name.strip("/") for name in outputs):
-        raise ArgumentError("outputs needs a name for each array, such as {'p': probabilities, 'names': names}.")
-    if output.is_bare and len(outputs) > 1:
-        raise ArgumentError(f"{output.path} can hold one array, without a name. Write to .h5 or .zarr.")
-    keys = {f"the output {name!r}": f"{group}/{name}".strip("/") for name in outputs}
-    require_separate_keys(keys.values())
+        return {"the output": output.only_key}, {"the output": outputs}
+    keys = {f"the output {name!r}": key for name, key in zip(outputs, output.keys_of(outputs))}
     return keys, dict(zip(keys, outputs.values()))
 
 
@@ -135,7 +124,7 @@ def _pieces(array: _Stored) -> Iterator[np.ndarray]:
     return (np.array([as_text(os.fspath(text)) for text in block], object) for block in blocks)
 
 
-class _Columns:
+class _ArraysInStep:
     """The arrays that are being written. Stored ones keep pace with computed ones, and so are read meanwhile."""
 
     def __init__(self, output: Output, keys: dict[str, str], lengths: dict[str, int], bar: tqdm) -> None:
@@ -170,10 +159,8 @@ class _Columns:
         self._bar.total = max(self._lengths.values())
         self._bar.update(sum(each.n_rows for each in self._appenders.values()) // len(self._keys) - self._bar.n)
 
-    def finish(self) -> None:
+    def copy_the_rest(self) -> None:
         self._copy_up_to(max(self._lengths.values()))
         for pieces in self._unread.values():
             next(pieces, None)  # a scan ends, and gives its buffers back
         _require_equal({name: self._appenders[name].n_rows for name in self._keys})
-        for appender in self._appenders.values():
-            appender.finish()

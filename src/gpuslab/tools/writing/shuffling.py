@@ -17,7 +17,7 @@ from gpuslab.common.sizes import MiB
 from gpuslab.io.scan import scan
 from gpuslab.sampling.permutations import key_of, permuted
 from gpuslab.sources.view import View
-from gpuslab.tools.writing.texts import TEXT, encoded
+from gpuslab.tools.writing.sink import TEXT, encoded
 
 _BYTES_OF_BOOKKEEPING = 64  # for each row that is being placed
 

@@ -19,7 +19,7 @@ from gpuslab.io.scan import scan
 from gpuslab.io.workers import is_own_thread
 from gpuslab.sources.view import numeric_dtype
 from gpuslab.tools.writing.appending import Appender
-from gpuslab.tools.writing.output import Output, require_separate_keys
+from gpuslab.tools.writing.output import Output
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -53,19 +53,16 @@ def create(
     ...     writer.append(x=np.ones((2, 3)), y=[7, 8])
     """
     output = Output(path, chunk_rows, compression, force)
-    if key is not None and (output.key or output.format == "npy"):
+    if key is not None and (output.key or output.is_bare):
         raise ArgumentError(f"{path} takes no other key. Leave key= out.")
-    key = (key or output.key or "").strip("/")
+    output.key = output.key or (key or "").strip("/")
     if not isinstance(row_shape, Mapping):
-        return Writer(output, {"": _array(key or ("data" if output.format == "hdf5" else ""), row_shape, dtype)})
+        return Writer(output, {"": _array(output.only_key, row_shape, dtype)})
     dtypes: Any = dtype if isinstance(dtype, Mapping) else dict.fromkeys(row_shape, dtype)
-    if not row_shape or set(dtypes) != set(row_shape) or not all(name and isinstance(name, str) for name in dtypes):
+    if set(dtypes) != set(row_shape):
         raise ArgumentError("row_shape= and dtype= must have the same names, such as {'x': 784, 'y': ()}.")
-    if output.is_bare:
-        raise ArgumentError(f"{path} can hold one array, without a name. Write to .h5 or .zarr.")
-    arrays = {name: _array(f"{key}/{name}".strip("/"), shape, dtypes[name]) for name, shape in row_shape.items()}
-    require_separate_keys(array.key for array in arrays.values())
-    return Writer(output, arrays)
+    keys = dict(zip(row_shape, output.keys_of(row_shape)))
+    return Writer(output, {name: _array(keys[name], shape, dtypes[name]) for name, shape in row_shape.items()})
 
 
 class _Array(NamedTuple):
@@ -74,7 +71,7 @@ class _Array(NamedTuple):
     dtype: np.dtype
 
 
-def _array(key: str, row_shape: Any, dtype: Any) -> _Array:
+def _array(key: str, row_shape: int | Sequence[int], dtype: object) -> _Array:
     shape = tuple(whole_number(length, "each length of row_shape", 1) for length in np.atleast_1d(row_shape).tolist())
     return _Array(key, shape, numeric_dtype(dtype))
 
@@ -95,13 +92,13 @@ class Writer:
         output.begin()
         with output.discarded_on_failure():
             self._appenders = [output.add(*array) for array in arrays.values()]
-        self._unless_closed = weakref.finalize(self, _forgotten, output, self._appenders, self._lock)
+        self._unless_closed = weakref.finalize(self, _forgotten, output, self._appenders[0], self._lock)
 
     def __len__(self) -> int:
         return self._appenders[0].n_rows
 
-    def append(self, rows: object = None, *more: Any, **named: Any) -> None:
-        """One row, or an array of rows. A value that the dtype can't hold is an error.
+    def append(self, rows: object = None, *more: object, **named: object) -> None:
+        """Append one row, or an array of rows. A value that the dtype can't hold is an error.
 
         Several arrays take as many rows each: in order, by name, or as a dict.
         """
@@ -180,15 +177,13 @@ class Writer:
         self._takes_rows = True
 
     def close(self) -> None:
-        """Returns once the result is there. In a forked child it does nothing."""
+        """Give the file its name, once all rows are on the disk. In a forked child it does nothing."""
         if self._output.is_inherited:
             return
         with self._lock:
             if not self._is_published and threading.current_thread() not in self._ended_by:
                 self._ended_by.add(threading.current_thread())
                 with self._changing():
-                    for appender in self._appenders:
-                        appender.finish()
                     self._output.publish()
                     self._is_published = True
                 self._unless_closed.detach()
@@ -206,23 +201,21 @@ class Writer:
                 self._output.discard()
 
 
-def _are_rows(values: Any, array: _Array) -> bool:
+def _are_rows(values: np.ndarray | LazyArray, array: _Array) -> bool:
     return bool(values.ndim) and values.shape[1:] == array.row_shape
 
 
-def _forgotten(output: Output, appenders: list[Appender], lock: threading.RLock) -> None:
+def _forgotten(output: Output, first: Appender, lock: threading.RLock) -> None:
     """End a writer that was never closed. Its rows are kept, but not under the name that stands for all."""
     if not output.is_open:
         return
     if is_own_thread():  # the garbage collector may have cut into one of its writes
-        return threading.Thread(target=_forgotten, args=(output, appenders, lock), daemon=False).start()
+        return threading.Thread(target=_forgotten, args=(output, first, lock), daemon=False).start()
     meant = output.path
     with lock, output.discarded_on_failure():  # at exit, a daemon thread may still append
-        if not output.is_open or not appenders[0].n_rows:
+        if not output.is_open or not first.n_rows:
             return output.discard()
-        for appender in appenders:
-            appender.finish()
         output.rename_as_unfinished()
         output.publish()
-    message = f"{meant} was never closed. Its {appenders[0].n_rows:,} rows are kept in {output.path}."
+    message = f"{meant} was never closed. Its {first.n_rows:,} rows are kept in {output.path}."
     warnings.warn(message, GpuslabWarning, stacklevel=1)

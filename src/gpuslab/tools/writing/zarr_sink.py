@@ -6,20 +6,19 @@ import collections
 import json
 import re
 from pathlib import Path
-from typing import Any
 
 import numcodecs
 import numpy as np
 from isal import isal_zlib
 
 from gpuslab.common.atomic import begin_sync
-from gpuslab.tools.writing.sink import OutputLayout, Sink
-from gpuslab.tools.writing.texts import encoded
+from gpuslab.tools.writing.sink import Container, OutputLayout, Sink, encoded
 
 _ODD_BYTE = re.compile("[\udc80-\udcff]")
 
 
-def _plain(value: object) -> Any:
+def _plain(value: object) -> object:
+    """An attribute in the types of JSON."""
     if isinstance(value, bytes):
         return value.decode()
     if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.names and value.dtype.char not in "gG":
@@ -27,10 +26,25 @@ def _plain(value: object) -> Any:
     raise TypeError(f"JSON has no {type(value).__name__}")
 
 
-def _fill(value: object) -> Any:
+def _fill(value: object) -> object:
+    """A fill value as Zarr's metadata spells it."""
     if isinstance(value, complex):
         return [_fill(value.real), _fill(value.imag)]
     return json.dumps(value) if isinstance(value, float) and not np.isfinite(value) else value
+
+
+def _codec(compression: str) -> numcodecs.abc.Codec | None:
+    if compression == "none":
+        return None
+    if compression == "gzip":
+        return numcodecs.Zlib(1)
+    return numcodecs.Blosc(compression, 5 if compression == "lz4" else 3)
+
+
+def _compressed(block: np.ndarray, codec: numcodecs.abc.Codec | None) -> bytes | memoryview:
+    if isinstance(codec, numcodecs.Zlib):
+        return isal_zlib.compress(block.data, 2)  # the same format, faster
+    return codec.encode(block) if codec else block.data
 
 
 def _write_metadata(
@@ -38,9 +52,9 @@ def _write_metadata(
     shape: list[int],
     chunks: list[int],
     dtype: np.dtype,
-    codec: Any = None,
-    fill_value: Any = None,
-    filters: Any = None,
+    codec: numcodecs.abc.Codec | None = None,
+    fill_value: object = None,
+    filters: list[dict[str, str]] | None = None,
 ) -> None:
     metadata = {
         "zarr_format": 2,
@@ -55,21 +69,13 @@ def _write_metadata(
     (folder / ".zarray").write_text(json.dumps(metadata, indent=2))
 
 
-class ZarrFolder:
+class ZarrFolder(Container):
     def __init__(self, path: Path) -> None:
         self._root = path
-        self._attributes: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+        self._attributes: dict[str, dict[str, object]] = collections.defaultdict(dict)
 
     def add(self, key: str, layout: OutputLayout) -> Sink:
-        folder, compression = self._new_folder(key), layout.compression
-        codec = (
-            numcodecs.Zlib(1)
-            if compression == "gzip"
-            else None
-            if compression == "none"
-            else numcodecs.Blosc(compression, 5 if compression == "lz4" else 3)
-        )
-
+        folder, codec = self._new_folder(key), _codec(layout.compression)
         filters = [{"id": "vlen-utf8"}] if layout.dtype.hasobject else []
 
         def write(row: int, block: np.ndarray) -> None:
@@ -80,15 +86,8 @@ class ZarrFolder:
                 block = np.frombuffer(numcodecs.VLenBytes().encode(texts), np.uint8)
             else:
                 block = layout.padded(block)
-            stored = (
-                isal_zlib.compress(block.data, 2)
-                if compression == "gzip"
-                else codec.encode(block)
-                if codec
-                else block.data
-            )
             with open(folder / f"{row // layout.chunk_rows}{'.0' * len(layout.row_shape)}", "wb") as file:
-                begin_sync(file.fileno(), 0, file.write(stored))
+                begin_sync(file.fileno(), 0, file.write(_compressed(block, codec)))
 
         def finish(n_rows: int) -> None:
             chunks = [layout.chunk_rows, *(max(1, length) for length in layout.row_shape)]
@@ -109,7 +108,7 @@ class ZarrFolder:
             (self._root / group / ".zgroup").write_text(json.dumps({"zarr_format": 2}))
         return self._root / key
 
-    def set_attribute(self, key: str, name: str, value: Any) -> None:
+    def set_attribute(self, key: str, name: str, value: object) -> None:
         self._attributes[key][name] = json.loads(json.dumps(value, default=_plain))
 
     def close(self) -> None:
