@@ -24,9 +24,8 @@ from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageErro
 from gpuslab.common import settings
 from gpuslab.common.sizes import MiB
 from gpuslab.errors import UnreadableError
-from gpuslab.tools.writing.image_depth import BYTES, Picture
 from gpuslab.tools.writing.image_files import IMAGE_ENDINGS
-from gpuslab.tools.writing.image_samples import deep_samples, is_tiff, tiff_samples
+from gpuslab.tools.writing.image_samples import BYTES, Picture, deep_samples, is_tiff, tiff_samples
 
 Outcome = Union[Picture, str]  # an image, or why there is none
 
@@ -106,6 +105,7 @@ def _in_rgb(image: Image.Image) -> Image.Image:
 
 
 def _begin() -> None:
+    """Prepare a decoding process."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the run
     warnings.simplefilter("ignore")  # Pillow's are about odd metadata, and name no file
     logging.disable()  # and so are tifffile's

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from typing import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Iterable, Iterator, Sequence
 
 import numpy as np
 from tqdm import tqdm
@@ -18,11 +18,13 @@ from gpuslab.common.sizes import format_size
 from gpuslab.errors import ArgumentError, GpuslabError, TooLargeError, UnreadableError, warn_once
 from gpuslab.sources.storage.magic import is_zarr
 from gpuslab.sources.view import numeric_dtype
-from gpuslab.tools.writing.image_depth import Depth, Picture
 from gpuslab.tools.writing.image_files import ImageFiles, has_images, image_files
 from gpuslab.tools.writing.output import Conversion, ImageClass, Output, Written
 from gpuslab.tools.writing.shuffling import shuffled_places
 from gpuslab.tools.writing.sink import TEXT
+
+if TYPE_CHECKING:
+    from gpuslab.tools.writing.image_samples import Depth, Picture
 
 _MOST_NAMED = 5  # stray files
 
