@@ -139,8 +139,8 @@ def _first_batches(feed: Epochs[Any]) -> Iterator[np.ndarray]:
     if isinstance(sampler, BucketSampler):
         yield from (as_vector(request.rows) for request in itertools.islice(sampler.requests(start, 0, int), count))
         return
-    windows = sampler.split(start).buffers(sampler.rank, 0, min(count * size, sampler.n_rows(start)))
-    rows = np.concatenate(list(windows))
+    buffers = sampler.split(start).buffers(sampler.rank, 0, min(count * size, sampler.n_rows(start)))
+    rows = np.concatenate(list(buffers))
     yield from np.split(rows, range(size, len(rows), size))
 
 

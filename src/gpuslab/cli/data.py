@@ -35,9 +35,12 @@ def _json_object(context: click.Context, parameter: click.Parameter, text: str |
 
 
 def _raw_shape(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[int, ...] | None:
-    if text is None or not text.lstrip("([ ").startswith("-1"):
-        return None if text is None else parse_shape(text)
-    return (-1, *parse_shape(text.replace("-", "", 1))[1:])
+    """A shape whose first length may be -1."""
+    if text is None:
+        return None
+    if text.lstrip("([ ").startswith("-1"):
+        return (-1, *parse_shape(text.replace("-", "", 1))[1:])
+    return parse_shape(text)
 
 
 def _for_several_arrays(context: click.Context, parameter: click.Parameter, unpack: bool | None) -> bool | str | None:

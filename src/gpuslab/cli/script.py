@@ -22,7 +22,7 @@ def run_as_python(arguments: list[str]) -> None:
         print(_USAGE)
         return
     is_module = arguments[:1] == ["-m"]
-    sys.argv = arguments[is_module:]
+    sys.argv = arguments[1:] if is_module else arguments[:]
     if not sys.argv or sys.argv[0].startswith("-"):
         _refuse(_USAGE)
     try:

@@ -52,11 +52,8 @@ class Captions:
             return [f"row {row:,}" for row in stored_rows]
         captions = []
         for row, label in zip(stored_rows, labels):
-            label = (
-                label
-                if len(label) <= width
-                else f"{label[: width // 2]}\N{HORIZONTAL ELLIPSIS}{label[1 - width // 2 :]}"
-            )
+            if len(label) > width:
+                label = f"{label[: width // 2]}\N{HORIZONTAL ELLIPSIS}{label[1 - width // 2 :]}"
             one_line = f"row {row:,}: {label}"
             captions.append(one_line if len(one_line) <= width else f"row {row:,}:\n{label}")
         return captions

@@ -188,13 +188,10 @@ def _as_signals(rows: np.ndarray, places: list[range]) -> tuple[np.ndarray, rang
 
 def _has_alpha(rows: np.ndarray) -> bool:
     """Whether a fourth channel is mostly opaque or clear. Otherwise four channels are bands or slices."""
-    if (
-        rows.ndim != 4
-        or rows.shape[-1] != 4
-        or not (rows[..., 3] == (opaque := 255 if rows.dtype == "u1" else 1)).any()
-    ):
+    if rows.ndim != 4 or rows.shape[-1] != 4:
         return False
-    return bool(np.isin(rows[..., 3], (0, opaque)).mean() > 0.9)
+    fourth, opaque = rows[..., 3], 255 if rows.dtype == "u1" else 1
+    return bool((fourth == opaque).any() and np.isin(fourth, (0, opaque)).mean() > 0.9)
 
 
 def _as_images(rows: np.ndarray, places: list[range]) -> tuple[np.ndarray, range, str]:

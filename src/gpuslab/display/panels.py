@@ -27,7 +27,7 @@ def _panels(figure: Figure, count: int, across: int) -> list[Axes]:
     return [figure.add_subplot(-(-count // across), across, number + 1) for number in range(count)]
 
 
-def _headed(figure: Figure, notes: Iterable[str], scales: Iterable[Scale] = (), is_missing: bool = False) -> None:
+def _add_heading(figure: Figure, notes: Iterable[str], scales: Iterable[Scale] = (), is_missing: bool = False) -> None:
     fills = sorted({fill for scale in scales for fill in scale.fills if fill == fill})[:3]
     missing = " or ".join(["missing values are orange: NaN", *(f"{fill:.6g}" for fill in fills)])
     if text := "; ".join(filter(None, [*notes, missing if is_missing else ""])):
@@ -59,7 +59,7 @@ def images(values: np.ndarray, captions: Sequence[str], scales: Sequence[Scale],
         ends = "dark to light" if any(len(scale.classes) > _MOST_GREYS for scale in scales) else "black to white"
         span = f"{ends} is {scales[0] if is_shared else 'the range above each channel'}"
         clipped = "values beyond are clipped" if any(scale.is_clipping for scale in scales) else ""
-        _headed(figure, [span, clipped, note], scales, is_missing)
+        _add_heading(figure, [span, clipped, note], scales, is_missing)
     return figure
 
 
@@ -85,6 +85,7 @@ def _is_stretched(image: np.ndarray) -> bool:
 
 
 def _rarest(bands: Iterable[np.ndarray], starts: np.ndarray, n_classes: int) -> np.ndarray:
+    """The shade of the rarest class in each block of pixels, so that a thin structure stays in the picture."""
     shades = np.append(np.linspace(0, 1, n_classes), np.nan)
     numbers = [np.nan_to_num(band * (n_classes - 1), nan=n_classes).round().astype(np.uint8) for band in bands]
     counts = sum(np.bincount(band.ravel(), minlength=len(shades)) for band in numbers)
@@ -129,13 +130,11 @@ def signals(
                 axes.set(ylim=(n_channels - 0.3, -0.7), ylabel="channel")
                 axes.set_yticks(ticks, [str(channels[k]) for k in ticks])
             axes.set_title(caption, fontsize=9, loc="left")
-        listed = ", ".join(map(str, sorted(clipped)[:_MOST_NAMED])) + (
-            " and more" if len(clipped) > _MOST_NAMED else ""
-        )
         notes = ["each channel is centred, and has its own scale" if n_channels > 1 else "", note]
         if clipped:
-            notes.append(f"peaks are clipped in channel {listed}")
-        _headed(figure, notes, scales, is_missing)
+            listed = ", ".join(map(str, sorted(clipped)[:_MOST_NAMED]))
+            notes.append(f"peaks are clipped in channel {listed}{' and more' if len(clipped) > _MOST_NAMED else ''}")
+        _add_heading(figure, notes, scales, is_missing)
     return figure
 
 
@@ -168,13 +167,14 @@ def series(
         for axes, name in zip(panels, [*names, "label"]):
             axes.set_ylabel(name, rotation=0, ha="right", va="center", fontsize=9)
         panels[-1].set_xlabel("row")
-        _headed(figure, [note], scales, is_missing)
+        _add_heading(figure, [note], scales, is_missing)
     return figure
 
 
 def histograms(
     columns: np.ndarray, scales: Sequence[Scale], names: Sequence[str], labels: list[str] | None, note: str
 ) -> Figure:
+    """A histogram for each column, and one of the labels."""
     count = len(columns) + bool(labels)
     across = min(4, count)
     with drawing(max(4, 2.25 * across), 0.3 + 1.5 * -(-count // across)) as figure:
@@ -200,5 +200,5 @@ def histograms(
             else:
                 panels[-1].hist(codes[np.isfinite(codes)], bins=24)
             panels[-1].set_title("label", fontsize=9)
-        _headed(figure, [note])
+        _add_heading(figure, [note])
     return figure

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 _MOST_ATTRIBUTES = 8
 
 
-def _fit(view: View) -> str:
+def _device_fact(view: View) -> str:
     """A few words on whether the view fits the device's budget."""
     budget = settings.memory()
     if budget is None and any(name in sys.modules for name in framework.NAMES):
@@ -111,7 +111,7 @@ def _dataset(dataset: PreviewMixin) -> str:
         ("Type", view.dtype.name),
         ("Size", f"{format_size(view.nbytes)}, {format_size(view.row_bytes)} a row"),
         ("Chunks", ", ".join(filter(None, [text.lengths(view.source.chunks), details.compression])) or "none"),
-        ("Device", _fit(view)),
+        ("Device", _device_fact(view)),
         ("Attributes", "\n".join(attributes)),
     ]
     notes = "".join(map(html.paragraph, layout_warnings(view)))
@@ -152,19 +152,19 @@ def _description(description: Description) -> str:
 
 
 def _epochs(epochs: Epochs[Any]) -> str:
-    sampler, done, settings = epochs._sampler, epochs._position.batch, epochs._settings
-    blocking, draws, shuffle = sampler.order.blocking, sampler.order.draws, settings["shuffle"]
+    sampler, done, given = epochs._sampler, epochs._position.batch, epochs._settings
+    blocking, draws, shuffle = sampler.order.blocking, sampler.order.draws, given["shuffle"]
     if isinstance(sampler, BucketSampler):
         order = "by buckets of like lengths"
     elif blocking.block_rows > 1:
         order = f"blocks of {blocking.block_rows:,} rows, mixed in buffers of {blocking.window_rows:,}"
     else:
         order = "a true shuffle"
-    bounds = [f"{sampler.batch_size:,} rows", settings["max_tokens"] and f"{settings['max_tokens']:,} tokens"]
+    bounds = [f"{sampler.batch_size:,} rows", given["max_tokens"] and f"{given['max_tokens']:,} tokens"]
     facts = [
         ("Arrays", "\n".join(f"{text.lengths(array['shape'])} {array['dtype']}" for array in epochs._arrays)),
         ("Batches", f"{len(epochs):,} an epoch, of at most {' and '.join(filter(None, bounds))}"),
-        ("Order", f"{order}; seed {settings['seed']}" if shuffle else "as stored"),
+        ("Order", f"{order}; seed {given['seed']}" if shuffle else "as stored"),
         ("Draws", draws and f"{draws.size:,} rows an epoch, {'in turn' if draws.edges is None else 'by weight'}"),
         ("Rank", sampler.world > 1 and f"{sampler.rank} of {sampler.world}"),
     ]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 import textwrap
 from typing import TYPE_CHECKING, Any, Callable, Iterable
+
+import numpy as np
 
 from gpuslab.common.sizes import format_size, percentage
 
@@ -216,16 +217,11 @@ def contents_text(contents: Contents) -> str:
 def description_table(description: Description) -> tuple[list[list[str]], list[str], list[str]]:
     """The rows and headers of the table of statistics, and the notes below it."""
     shape, size = description.min.shape, description.min.size
-    rows = [
-        [
-            ", ".join(map(str, place)) or "all",
-            *(_figure(each[place]) for each in description[:4]),
-            f"{description.nans[place]:,}",
-        ]
-        for place in itertools.islice(
-            itertools.product(*(range(min(n, _MOST_DESCRIBED)) for n in shape)), _MOST_DESCRIBED
-        )
-    ]
+    rows = []
+    for number in range(min(size, _MOST_DESCRIBED)):
+        place = np.unravel_index(number, shape) if shape else ()
+        figures = [_figure(each[place]) for each in description[:4]]
+        rows.append([", ".join(map(str, place)) or "all", *figures, f"{description.nans[place]:,}"])
     note = f"These are the first {len(rows)} of {size:,}. The attributes, such as .mean, have all."
     return rows, ["column" if len(shape) == 1 else "index", *description._fields], [note] if size > len(rows) else []
 

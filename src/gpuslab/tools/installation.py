@@ -55,8 +55,8 @@ def check_installation() -> Checkup:
 
 def version_findings(versions: Mapping[str, str]) -> Iterator[Finding]:
     yield Finding("ok", ", ".join(f"{name} {version}" for name, version in versions.items()))
-    heirs = [name for name in PROJECTS if name in versions and name != "theano"]
-    for name in heirs:
+    forks = [name for name in PROJECTS if name in versions and name != "theano"]
+    for name in forks:
         project, supported = PROJECTS[name]
         if SpecifierSet(supported).contains(versions[name], prereleases=True):
             yield Finding("ok", f"gpuslab works with {project} {versions[name]}. Only Theano itself gets a trial run.")
@@ -64,7 +64,7 @@ def version_findings(versions: Mapping[str, str]) -> Iterator[Finding]:
             level = "warning" if "theano" in versions else "problem"
             yield Finding(level, f"gpuslab doesn't work with {project} {versions[name]}. Install '{name}{supported}'.")
     if "theano" not in versions:
-        if not heirs:
+        if not forks:
             yield Finding("warning", "Theano is not installed. gpuslab.open and gpuslab.batches work without it.")
         return
     for name, version in versions.items():

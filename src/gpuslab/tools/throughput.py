@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
 import time
@@ -70,16 +69,19 @@ def _read(array: LazyArray, batch_size: int, seconds: float, most_batches: int |
 
 def _upload(device: str | None) -> float | None:
     """The bytes a second of an upload, or None if no device is named and none is found."""
-    with contextlib.suppress(*([ArgumentError] if device is None else [])):
+    try:
         context = pygpu_context(device or theano_flag("device") or "cuda")
-        import pygpu
+    except ArgumentError:
+        if device is None:
+            return None
+        raise
+    import pygpu
 
-        piece, times = np.ones(PIECE_BYTES, np.uint8), []
-        destination = pygpu.empty(piece.shape, piece.dtype, context=context)
-        for _ in range(9):
-            started = time.perf_counter()
-            destination.write(piece)
-            destination.sync()
-            times.append(time.perf_counter() - started)
-        return PIECE_BYTES / float(np.median(times))
-    return None
+    piece, times = np.ones(PIECE_BYTES, np.uint8), []
+    destination = pygpu.empty(piece.shape, piece.dtype, context=context)
+    for _ in range(9):
+        started = time.perf_counter()
+        destination.write(piece)
+        destination.sync()
+        times.append(time.perf_counter() - started)
+    return PIECE_BYTES / float(np.median(times))

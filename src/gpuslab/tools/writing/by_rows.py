@@ -69,6 +69,7 @@ def sparse_pieces(view: View, seed: int | None, folder: Path) -> Iterator[Entrie
 
 
 def _sorted(view: View, records: np.ndarray, places: range) -> Entries:
+    """One bucket's entries in the order of their places and columns, with duplicates summed."""
     records = records.take(sorting_order(records["place"] - places.start))
     width, values, rows = max(1, view.shape[1]), records["value"], records["row"]
     keys = (records["place"] - places.start).astype(np.int64) * width + records["column"]
@@ -89,9 +90,8 @@ def dense_pieces(view: View, seed: int | None, folder: Path) -> Iterator[np.ndar
         edges = np.append(0, counts.cumsum())
         for start in range(0, len(counts), step):
             some = edges[start : start + step + 1]
-            make_dense(
-                columns, values, some[:-1], some[1:], out := np.empty((len(some) - 1, view.shape[1]), view.dtype)
-            )
+            out = np.empty((len(some) - 1, view.shape[1]), view.dtype)
+            make_dense(columns, values, some[:-1], some[1:], out)
             yield out
 
 
@@ -102,7 +102,7 @@ def _triples(source: Any, most: int, with_values: bool) -> Iterator[_Triples]:
             for each in _triples(shard_read.source(), most, with_values) if len(shard_read.rows) else ():
                 yield each._replace(rows=each.rows + shard_read.positions[0])
         return
-    read = {"coo": _of_coordinates, "dia": _of_diagonals}.get(source.format, _of_compressed)
+    read = {"coo": _coordinate_triples, "dia": _diagonal_triples}.get(source.format, _compressed_triples)
     for rows, columns, values in read(source, most, with_values):
         yield _Triples(columns, rows, values) if source.is_transposed else _Triples(rows, columns, values)
 
@@ -115,11 +115,11 @@ def _indices(matrix: SparseMatrix, key: str, view: View, part: range, length: in
     return checked_indices(matrix, key, read_rows(view, part), length).astype(np.int64)
 
 
-def _of_compressed(matrix: SparseMatrix, most: int, with_values: bool) -> Iterator[_Triples]:
+def _compressed_triples(matrix: SparseMatrix, most: int, with_values: bool) -> Iterator[_Triples]:
     """The entries of CSR, of CSC, which is its transpose, and of BSR, which stores blocks."""
     (data, indices, pointers), is_csc = matrix.views, matrix.format == "csc"
     height, width = data.shape[1:] or (1, 1)
-    n_minor = matrix.stored_shape[not is_csc] // width
+    n_minor = matrix.stored_shape[0 if is_csc else 1] // width
     for majors in _parts(0, pointers.shape[0] - 1, _POINTERS_AT_ONCE):
         starts, stops = extents(matrix, majors)
         for part in _parts(int(starts[0]), int(stops[-1]), max(1, most // (height * width))):
@@ -133,7 +133,7 @@ def _of_compressed(matrix: SparseMatrix, most: int, with_values: bool) -> Iterat
             yield _Triples(minor, major, values) if is_csc else _Triples(major, minor, values)
 
 
-def _of_coordinates(matrix: SparseMatrix, most: int, with_values: bool) -> Iterator[_Triples]:
+def _coordinate_triples(matrix: SparseMatrix, most: int, with_values: bool) -> Iterator[_Triples]:
     (data, rows, columns), (n_rows, n_columns) = matrix.views, matrix.stored_shape
     for part in _parts(0, data.shape[0], most):
         yield _Triples(
@@ -143,7 +143,7 @@ def _of_coordinates(matrix: SparseMatrix, most: int, with_values: bool) -> Itera
         )
 
 
-def _of_diagonals(matrix: SparseMatrix, most: int, with_values: bool) -> Iterator[_Triples]:
+def _diagonal_triples(matrix: SparseMatrix, most: int, with_values: bool) -> Iterator[_Triples]:
     """The entries of DIA. A diagonal's value number j lies in column j."""
     (data, offsets), (n_rows, n_columns) = matrix.views, matrix.stored_shape
     for number, offset in enumerate(map(int, read_rows(offsets, range(offsets.shape[0])))):

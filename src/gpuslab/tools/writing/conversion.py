@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import posixpath
 import re
 import shlex
 from pathlib import Path
-from typing import Any, Callable, Container, Iterable, Iterator, Mapping, Sequence, cast
+from typing import Any, Callable, Container, Iterable, Iterator, Mapping, NamedTuple, Sequence, Union, cast
 
 import numpy as np
 from tqdm import tqdm
@@ -19,7 +20,7 @@ from gpuslab.array.text import TextArray
 from gpuslab.columns.casts import checked_cast
 from gpuslab.columns.sparse.entries import Entries
 from gpuslab.common.sizes import GiB, format_size
-from gpuslab.errors import ArgumentError, ArrayKeyError, UnreadableError, WrongTypeError
+from gpuslab.errors import ArgumentError, ArrayKeyError, GpuslabError, UnreadableError, WrongTypeError
 from gpuslab.io.scan import scan
 from gpuslab.sources.formats.sparse import is_sparse, marked_format
 from gpuslab.sources.names import in_natural_order, resolve, without_secrets
@@ -39,11 +40,22 @@ from gpuslab.tools.writing.shuffling import shuffled_pieces, shuffled_texts
 from gpuslab.tools.writing.sink import text_dtype
 
 # These describe how the source is stored, and would make other programs misread the copy.
-_OF_THE_LAYOUT = re.compile(r"MATLAB_.*|_Netcdf4.*|_NCProperties|_nc3_strict|(DIMENSION|REFERENCE)_LIST")
-_OF_ITS_CLASS = {"CLASS", "NAME", "VERSION", "EXTDIM", "FLAVOR", "PYTABLES_FORMAT_VERSION"}
+_LAYOUT_ATTRIBUTES = re.compile(r"MATLAB_.*|_Netcdf4.*|_NCProperties|_nc3_strict|(DIMENSION|REFERENCE)_LIST")
+_BESIDE_A_CLASS = {"CLASS", "NAME", "VERSION", "EXTDIM", "FLAVOR", "PYTABLES_FORMAT_VERSION"}  # as PyTables has one
 _MOST_NAMED = 5  # arrays, in one message
 
 _MOST_GROWTH = 200  # of a sparse matrix among other arrays; a graph of neighbours grows far more, and counts don't
+
+_Found = Mapping[Union[str, None], Union[View, TextArray, GpuslabError]]  # a source's arrays by key, or why one failed
+
+
+class _Selection(NamedTuple):
+    """What is copied, by its keys in the output."""
+
+    views: dict[str, View]
+    texts: dict[str, TextArray]
+    scalars: dict[str, tuple[str, Scalar]]  # each with the name of its source
+    lost: list[str]  # a line for each thing that is left out
 
 
 def convert(
@@ -60,6 +72,7 @@ def convert(
     classes_from: str | None = None,
     **options: Any,
 ) -> Conversion:
+    """Copy the sources' arrays, or a folder's images. `options` are those of `gpuslab.open`."""
     output = Output(destination, chunk_rows, compression, force)
     folder = os.path.expanduser(sources[0])
     if resize or skip_unreadable or classes_from or is_image_folder(folder):
@@ -77,7 +90,7 @@ def convert(
             dtype=dtype,
             seed=shuffle,
         )
-    views, texts, scalars, lost = _chosen(sources, output, {**options, "any_sparse_format": True})
+    views, texts, scalars, lost = _selection(sources, output, {**options, "any_sparse_format": True})
     if dtype is not None and views:  # the data, and not its labels
         stored = max(views.values(), key=lambda view: view.nbytes).dtype
         views = {key: _cast(view, dtype) if view.dtype == stored else view for key, view in views.items()}
@@ -133,7 +146,7 @@ def _cast(view: View, dtype: str) -> View:
 
 
 def _with_gaps_as_declared(view: View, key: str, copied: Container[str]) -> View:
-    """Integers that may be missing are copied as they are stored, where the copy says the same of them."""
+    """The view to copy. Integers that may be missing go as they are stored, if the copy says the same of them."""
     source = view.source
     if not isinstance(source, MissingCheck) or source.meaning.retyped:
         return view
@@ -177,10 +190,7 @@ def _write_sparse(view: View, output: Output, seed: int | None, advance: Callabl
     cast(NpzFile, output.container).add_matrix(view, pieces(), cast(Any, view.source).nnz)
 
 
-def _chosen(
-    sources: Sequence[str], output: Output, options: dict[str, Any]
-) -> tuple[dict[str, View], dict[str, TextArray], dict[str, tuple[str, Scalar]], list[str]]:
-    """The arrays and texts by their keys in the output, single numbers with their names, and what is left out."""
+def _selection(sources: Sequence[str], output: Output, options: dict[str, Any]) -> _Selection:
     holds_one = output.is_bare or bool(output.key)
     is_numbered = len({(re.sub(r"\d+", "0", name), resolve(name)[1]) for name in sources}) == 1
     is_shards = len(sources) > 1 and (holds_one or is_numbered)
@@ -201,7 +211,7 @@ def _chosen(
             if isinstance(view, Exception) and key not in numbers:
                 lost.append(f"{key}: {view}")
                 continue
-            if len(paths) > 1 and key and posixpath.basename(key) == "categories" and f"{key[:-10]}codes" in found:
+            if len(paths) > 1 and key and posixpath.basename(key) == "categories" and _codes_beside(key) in found:
                 lost.append(f"{key}: their union is the attribute 'classes' of the codes")
                 continue
             stem = "data" if is_shards else Path(without_secrets(str(source))).stem.replace("*", "") or "data"
@@ -224,10 +234,15 @@ def _chosen(
             kept[key] = text
     if not (views or kept):
         raise ArgumentError(f"Nothing can be converted. {' '.join(lost)}")
-    return views, kept, scalars, lost
+    return _Selection(views, kept, scalars, lost)
 
 
-def _only_array(source: object, options: dict[str, Any], lost: list[str]) -> dict[str | None, Any]:
+def _codes_beside(categories: str) -> str:
+    """The key of the codes in a categorical column of AnnData's."""
+    return posixpath.join(posixpath.dirname(categories), "codes")
+
+
+def _only_array(source: object, options: dict[str, Any], lost: list[str]) -> _Found:
     try:
         return {None: open_array(source, passes_over_text=False, **options)}
     except ArrayKeyError as error:
@@ -241,14 +256,14 @@ def _collides(key: str, others: Iterable[str]) -> bool:
     return any(lies_in(key, other) or lies_in(other, key) for other in others)
 
 
-def _scalars_among(found: Mapping[Any, Any], paths: Sequence[str], options: dict[str, Any]) -> dict[Any, Scalar]:
+def _scalars_among(found: _Found, paths: Sequence[str], options: dict[str, Any]) -> dict[str | None, Scalar]:
     unopened = (key for key, view in found.items() if isinstance(view, Exception))
     read = {key: read_scalar(paths, Options(key, storage_options=options.get("storage_options"))) for key in unopened}
     return {key: scalar for key, scalar in read.items() if scalar}
 
 
-def _require_all_numbers(paths: Sequence[str], found: Mapping[Any, Any], options: dict[str, Any]) -> None:
-    """Only text may be left behind, since whoever converts a file may delete it next."""
+def _require_all_numbers(paths: Sequence[str], found: _Found, options: dict[str, Any]) -> None:
+    """Raise if an array of numbers can't be read. Only text may stay behind, since the source may be deleted next."""
     views = {key: view for key, view in found.items() if isinstance(view, View)}
     failed = [
         f"{key}: {error}"
@@ -269,7 +284,8 @@ def _require_all_numbers(paths: Sequence[str], found: Mapping[Any, Any], options
         )
 
 
-def _groups_without_arrays(found: Mapping[Any, Any]) -> list[str]:
+def _groups_without_arrays(found: _Found) -> list[str]:
+    """A line for each attribute that is lost because its group holds no array that is copied."""
     details = [details_of(view.source) for view in found.values() if isinstance(view, View)]
     carried = {group for each in details for group in each.groups()}
     groups = details[0].all_groups() if details else {}
@@ -281,7 +297,8 @@ def _groups_without_arrays(found: Mapping[Any, Any]) -> list[str]:
     ]
 
 
-def _fill_value(view: View, output: Output, lost: list[str]) -> Any:
+def _fill_value(view: View, output: Output, lost: list[str]) -> object:
+    """The source's fill value in the view's dtype, or None if it has none that the output can hold."""
     value = details_of(view.source).fill_value
     if value is None or np.asarray(value).dtype.names:
         return None
@@ -317,9 +334,9 @@ def _copy_attributes(
     attributes: Mapping[str, Any], output: Output, key: str, owner: str, left_out: Container[str], lost: list[str]
 ) -> None:
     for name in attributes:
-        try:
-            if _OF_THE_LAYOUT.fullmatch(name) or (name in _OF_ITS_CLASS and "CLASS" in attributes) or name in left_out:
-                raise ValueError
-            output.container.set_attribute(key, name, attributes[name])
-        except (OSError, TypeError, ValueError):
-            lost.append(f"the attribute {name!r} of {owner}")
+        is_layout = _LAYOUT_ATTRIBUTES.fullmatch(name) or (name in _BESIDE_A_CLASS and "CLASS" in attributes)
+        if not is_layout and name not in left_out:
+            with contextlib.suppress(OSError, TypeError, ValueError):  # it can't be read, or the format can't hold it
+                output.container.set_attribute(key, name, attributes[name])
+                continue
+        lost.append(f"the attribute {name!r} of {owner}")
