@@ -1,5 +1,6 @@
 """`gpuslab.save` of expressions, under a budget of a fraction of the data. NumPy is the oracle."""
 
+import h5py
 import numpy as np
 import pytest
 
@@ -32,6 +33,15 @@ def test_outputs_share_one_pass(tmp_path, x, name):
     for key, expected in {"scores": X @ W, "again": X @ W, "best": (X @ W).argmax(1), "x": X}.items():
         assert_same(saved(tmp_path / name, key), expected)
     assert list(saved(tmp_path / name, "names")) == names
+
+
+def test_loaded_labels_keep_their_classes(tmp_path):
+    with h5py.File(tmp_path / "y.h5", "w") as file:
+        file.create_dataset("y", data=[1, 0, 1]).attrs["classes"] = ["cat", "dog"]
+    y, truth = gpuslab.load(tmp_path / "y.h5"), T.lvector()
+    gpuslab.save(tmp_path / "out.zarr", {"y": y, "truth": truth, "other": 1 - y}, givens={truth: y})
+    found = [gpuslab.open(tmp_path / "out.zarr", key).attrs.get("classes") for key in ("y", "truth", "other")]
+    assert found == [["cat", "dog"], ["cat", "dog"], None]
 
 
 def test_statistics_of_the_whole_set(tmp_path, x):

@@ -55,6 +55,7 @@ def save(
     expressions = {name: value for name, value in values.items() if _is_variable(value)}
     stored = {name: _opened(name, value) for name, value in values.items() if name not in expressions}
     views = [each for each in stored.values() if isinstance(each, View)]
+    classes = {name: _classes(name, each) for name, each in stored.items()}
     lengths, function = {name: each.shape[0] for name, each in stored.items()}, None
     if expressions:
         choose("gpuslab.save of an expression")
@@ -63,12 +64,14 @@ def save(
         givens = {old: _given(old, new) for old, new in dict(givens or {}).items()}
         function = RowFunction(expressions, givens)
         views, lengths = [*views, *function.views], {**lengths, **function.lengths}
+        for name, value in expressions.items():  # a dataset itself has a view
+            classes[name] = _classes(name, getattr(givens.get(value, value), "_view", None))
     _require_equal(lengths)
     require_same_shard_order(views)
     output.require_apart_from([*views, *(each for each in stored.values() if isinstance(each, TextArray))])
 
     with output.writing(), tqdm(unit=" rows", unit_scale=True, disable=None) as bar:
-        arrays = _ArraysInStep(output, keys, lengths, bar)
+        arrays = _ArraysInStep(output, keys, lengths, classes, bar)
         for name, each in stored.items():
             arrays.add_stored(name, each)
         if function:
@@ -109,6 +112,10 @@ def _opened(name: str, value: Any) -> _Stored:
     return open_array(value)
 
 
+def _classes(name: str, array: object) -> list[str] | None:
+    return class_names(details_of(array.source), name) if isinstance(array, View) else None
+
+
 def _require_equal(lengths: Mapping[str, int]) -> None:
     if len(set(lengths.values())) > 1:
         counts = ", ".join(f"{name} has {n_rows:,}" for name, n_rows in lengths.items())
@@ -127,24 +134,33 @@ def _pieces(array: _Stored) -> Iterator[np.ndarray]:
 class _ArraysInStep:
     """The arrays that are being written. Stored ones keep pace with computed ones, and so are read meanwhile."""
 
-    def __init__(self, output: Output, keys: dict[str, str], lengths: dict[str, int], bar: tqdm) -> None:
-        self._output, self._keys, self._lengths, self._bar = output, keys, lengths, bar
+    def __init__(
+        self,
+        output: Output,
+        keys: dict[str, str],
+        lengths: dict[str, int],
+        classes: dict[str, list[str] | None],
+        bar: tqdm,
+    ) -> None:
+        self._output, self._keys, self._lengths, self._classes, self._bar = output, keys, lengths, classes, bar
         self._appenders: dict[str, Appender] = {}
         self._unread: dict[str, Iterator[np.ndarray]] = {}
 
     def add_stored(self, name: str, array: _Stored) -> None:
         dtype = array.dtype if isinstance(array, View) else text_dtype(_pieces(array), self._output.format, name)
-        self._appenders[name] = self._output.add(self._keys[name], array.shape[1:], dtype, array.shape[0])
+        self._add(name, array.shape[1:], dtype)
         self._unread[name] = _pieces(array)
-        classes = class_names(details_of(array.source), name) if isinstance(array, View) else None
-        if classes and not self._output.is_bare:
+
+    def _add(self, name: str, row_shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self._appenders[name] = self._output.add(self._keys[name], row_shape, dtype, self._lengths[name])
+        if (classes := self._classes[name]) and not self._output.is_bare:
             self._output.name_classes(self._keys[name], classes)
 
     def receive(self, name: str, rows: np.ndarray, n_rows: int) -> None:
         if name not in self._appenders:
             self._lengths[name] = n_rows
             _require_equal(self._lengths)
-            self._appenders[name] = self._output.add(self._keys[name], rows.shape[1:], rows.dtype, n_rows)
+            self._add(name, rows.shape[1:], rows.dtype)
         self._appenders[name].take(rows)
         self._copy_up_to(self._appenders[name].n_rows)
 
