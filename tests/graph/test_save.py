@@ -93,6 +93,17 @@ def test_what_has_no_value_for_each_row_is_refused(tmp_path, x, words):
     assert [each.name for each in tmp_path.iterdir()] == ["x.npy"]
 
 
+def test_a_given_that_does_not_suit_is_named(tmp_path, x):
+    rows = T.fmatrix("rows")
+    for value, words in [
+        (gpuslab.open(X.astype("float64")), "rows is float32, .* is float64.*dtype='float32'"),
+        (x[:, 0], "rows has 2 dimensions"),
+        (tmp_path / "x.npy", "a path for rows"),
+    ]:
+        with pytest.raises(gpuslab.GpuslabError, match=words):
+            gpuslab.save(tmp_path / "out.npy", rows, givens={rows: value})
+
+
 def test_an_input_is_never_replaced(tmp_path, x):
     rows = T.fmatrix()
     with pytest.raises(FileExistsError, match="is the source"):

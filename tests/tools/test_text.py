@@ -142,6 +142,12 @@ def test_save_of_stored_arrays(tmp_path, name):
     assert {each.shape[0] for each in gpuslab.info(tmp_path / f"none-{name}").arrays} == {0}
 
 
+@pytest.mark.parametrize("values", [["b", "a", "b"], [7, 3, 7]])
+def test_save_of_a_categorical_column(tmp_path, values):
+    gpuslab.save(tmp_path / "x.npy", pytest.importorskip("pandas").Series(values, dtype="category"))
+    assert np.load(tmp_path / "x.npy").tolist() == values
+
+
 def test_save_needs_no_framework(tmp_path):
     program = """import sys, numpy, gpuslab
 gpuslab.save(sys.argv[1], numpy.array(["a", "bé"]))
@@ -163,6 +169,8 @@ def test_save_refuses_before_it_writes(tmp_path):
         ("a.h5", {"a": NUMBERS, "a/b": NUMBERS}, False, "can't lie in"),
         ("a.h5", {}, False, "needs a name"),
         ("a.h5", ["a", None], False, "neither"),
+        ("a.h5", {"a": NUMBERS, "accuracy": 0.9}, False, "'accuracy' is a single value"),
+        ("a.h5", np.ma.array(["a", "b"], mask=[0, 1]), False, "lose its mask"),
         ("a.h5", ["a\0b"], False, "NUL"),
     ]:
         with pytest.raises(gpuslab.GpuslabError, match=words):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 from typing import Any, Iterable, Iterator, Mapping, Union
 
@@ -16,6 +17,7 @@ from gpuslab.errors import ArgumentError, WrongTypeError
 from gpuslab.framework import choose
 from gpuslab.io.scan import scan
 from gpuslab.sources.names import is_path
+from gpuslab.sources.opening.detect import refuse_masks
 from gpuslab.sources.opening.shard_order import require_same_shard_order
 from gpuslab.sources.protocol import details_of
 from gpuslab.sources.view import View
@@ -91,25 +93,42 @@ def _is_variable(value: object) -> bool:
     return hasattr(value, "owner") and hasattr(value, "type")
 
 
-def _given(variable: Any, value: object) -> Any:
-    """A lazy array becomes a dataset, in the variable's dtype if that holds its values."""
-    if not isinstance(value, LazyArray):
+def _given(variable: Any, value: Any) -> object:
+    """A value of `givens` for Theano. A lazy array becomes a dataset, in the variable's dtype if that is wider."""
+    if is_path(value) or isinstance(value, TextArray):
+        raise WrongTypeError(f"givens has text or a path for {variable}. Give numbers, such as gpuslab.load(path).")
+    if not all(hasattr(each, "dtype") and hasattr(each, "ndim") for each in (variable, value)):
         return value
-    return load(value, dtype=variable.dtype if np.can_cast(value.dtype, variable.dtype) else None)
+    if isinstance(value, LazyArray):
+        value = load(value, dtype=variable.dtype if np.can_cast(value.dtype, variable.dtype) else None)
+    if value.ndim != variable.ndim:
+        raise WrongTypeError(f"{variable} has {variable.ndim} dimensions, and its value in givens has {value.ndim}.")
+    if value.dtype != variable.dtype:
+        raise WrongTypeError(
+            f"{variable} is {variable.dtype}, and its value in givens is {value.dtype}. Cast that, as in "
+            f"gpuslab.load(data, dtype={variable.dtype!r})."
+        )
+    return value
 
 
-def _opened(name: str, value: Any) -> _Stored:
-    if isinstance(value, (list, tuple)) and any(_is_variable(each) or isinstance(each, LazyArray) for each in value):
-        raise WrongTypeError(f"{name} is a list of arrays. Give a dict, with a name for each.")
-    is_list = isinstance(value, (list, tuple)) and any(map(is_path, value))
-    if is_list or (
-        not isinstance(value, TextArray) and getattr(getattr(value, "dtype", None), "kind", "") in [*"OSUT"]
-    ):
-        texts = np.asarray(value, object if is_list else None)
-        if texts.ndim != 1 or (texts.dtype.kind == "O" and not all(map(is_path, texts))):
-            raise WrongTypeError(f"{name} is neither numbers nor a vector of text.")
-        return texts
-    return open_array(value)
+def _opened(name: str, value: object) -> _Stored:
+    if isinstance(value, (numbers.Number, np.generic)):
+        raise WrongTypeError(f"{name} is a single value, and save writes one for each row. Store it with numpy.save.")
+    if isinstance(value, (list, tuple)):
+        if any(_is_variable(each) or isinstance(each, LazyArray) for each in value):
+            raise WrongTypeError(f"{name} is a list of arrays. Give a dict, with a name for each.")
+        if any(map(is_path, value)):
+            value = np.asarray(value, object)
+    kind = getattr(getattr(value, "dtype", None), "kind", None)
+    if isinstance(value, TextArray) or kind not in ("O", "S", "U", "T"):
+        return open_array(value)
+    refuse_masks(value)
+    values = np.asarray(value)
+    if values.dtype.kind in "biufc":  # pandas' categories may be numbers
+        return open_array(values)
+    if values.ndim != 1 or (values.dtype.kind not in "SUT" and not all(map(is_path, values))):
+        raise WrongTypeError(f"{name} is neither numbers nor a vector of text.")
+    return values
 
 
 def _classes(name: str, array: object) -> list[str] | None:
