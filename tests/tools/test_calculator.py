@@ -22,7 +22,7 @@ needs_pygpu = pytest.mark.skipif(not importlib.util.find_spec("pygpu"), reason="
     shape=st.lists(st.integers(1, 10**5), min_size=1, max_size=3),
     memory=st.integers(2, 2**36),
     batch_size=st.integers(1, 1000),
-    reserve=st.sampled_from([None, 0, "50%"]),
+    reserve=st.sampled_from([None, 0, "0GB", "50%"]),
 )
 def test_a_plan_never_exceeds_its_budget(shape, memory, batch_size, reserve):
     plan = gpuslab.plan(shape=shape, memory=memory, batch_size=batch_size, reserve=reserve)
@@ -134,6 +134,19 @@ def test_a_files_arrays_with_equal_rows_are_planned_together(tmp_path, group):
         assert run_python(f"{plan.code}\nprint(x.ndim, y.ndim, len(feed))") == "2 1 4\n"
     else:
         assert "Left out  mean, names, scale" in command_line("plan", path, "--memory", "1GB").stdout
+
+
+def test_text_beside_a_single_array_is_listed_once(tmp_path):
+    paths = [tmp_path / "train.h5", tmp_path / "test.zarr"]
+    for path in paths:
+        gpuslab.save(path, {"images": sample((3, 5)), "names": ["a", "b", "c"]})
+    assert gpuslab.plan(*paths, memory="1GB").left_out == ("names",)
+
+
+def test_an_unreadable_array_is_not_passed_over(tmp_path):
+    np.savez(tmp_path / "x.npz", x=sample((3, 5)), settings={"rate": 1})
+    with pytest.raises(gpuslab.GpuslabError, match=r"settings .* name each as PATH:/KEY"):
+        gpuslab.plan(tmp_path / "x.npz", memory="1GB")
 
 
 def test_the_users_units_and_the_models_share():

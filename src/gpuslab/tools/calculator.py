@@ -14,7 +14,7 @@ from gpuslab.common import settings
 from gpuslab.common.arguments import require_known, whole_number
 from gpuslab.common.shown import TextReprMixin
 from gpuslab.common.sizes import MiB, Size, format_size, parse_shape, parse_size, percentage
-from gpuslab.errors import ArgumentError, ArrayKeyError
+from gpuslab.errors import ArgumentError, ArrayKeyError, UnreadableError
 from gpuslab.pickles import stable_name
 from gpuslab.planning.plan import Array, Card, Sizes, n_allocations, plan_sizes
 from gpuslab.sources.names import is_path, without_secrets
@@ -58,7 +58,7 @@ class Plan(Sizes, TextReprMixin):
 
 
 def plan(
-    *sources: Any,
+    *sources: object,
     size: Size | None = None,
     row: Shape | None = None,
     shape: Shape | None = None,
@@ -105,11 +105,7 @@ def plan(
         arrays, n_values, calls, left_out = [_imagined(size, row, shape, dtype)], [], [None], []
     batch_size = None if batch_size is None else whole_number(batch_size, "batch_size", 1)
     card = _card(memory, device)
-    reserved = (
-        None if reserve is None else 0 if reserve in (0, "0", "0%") else parse_size(reserve, "reserve", card.free_bytes)
-    )
-    if reserved is not None and reserved >= card.free_bytes:
-        raise ArgumentError(f"reserve={reserve!r} leaves nothing of the {card.free_bytes:,} free bytes. Lower it.")
+    reserved = None if reserve is None else _reserved_bytes(reserve, card)
     sizes = plan_sizes(arrays, card, batch_size, reserved, n_values)
     narrower = plan_sizes([array.narrower for array in arrays], card, batch_size, reserved, n_values)
     pool = card.free_bytes - max(_LEAST_OUTSIDE_THE_POOL, card.total_bytes // 20)
@@ -123,12 +119,20 @@ def plan(
         narrower_n_slabs=narrower.n_slabs,
         theano_flags=f"gpuarray.preallocate={pool}",
         code=_code(arrays, calls, sizes, bool(options.get("storage_options"))),
-        left_out=tuple(left_out),
+        left_out=tuple(dict.fromkeys(left_out)),
         _n_allocations=n_allocations(arrays, n_values, card),
         _reserve=reserve,
         _is_data_in_binary=_is_binary(size, memory, reserve),
         _is_card_in_binary=_is_binary(memory, reserve, size),
     )
+
+
+def _reserved_bytes(reserve: Size, card: Card) -> int:
+    if re.fullmatch(r"0(\.0)? ?[A-Za-z%]*", str(reserve)):  # no other size may be nothing
+        return 0
+    if (nbytes := parse_size(reserve, "reserve", card.free_bytes)) >= card.free_bytes:
+        raise ArgumentError(f"reserve={reserve!r} leaves nothing of the {card.free_bytes:,} free bytes. Lower it.")
+    return nbytes
 
 
 def _is_binary(*sizes: Size | None) -> bool:
@@ -158,7 +162,7 @@ def _imagined(size: Size | None, row: Shape | None, shape: Shape | None, dtype: 
 
 
 def _opened(
-    sources: tuple[Any, ...], dtype: DTypeLike | None, options: dict[str, Any]
+    sources: tuple[object, ...], dtype: DTypeLike | None, options: dict[str, Any]
 ) -> tuple[list[Array], list[int], list[str | None], list[str]]:
     """The arrays, the number of values under each that is windows, the arguments that load each, and keys left out."""
     from gpuslab.device.windows import shapes_to_keep
@@ -184,40 +188,43 @@ def _opened(
     return arrays, [sum(map(math.prod, shapes_to_keep(view))) for view in views], calls, left_out
 
 
-def _arrays_of(source: Any, options: dict[str, Any]) -> tuple[Any, dict[str | None, View], list[str]]:
-    """The source less any group's name, its arrays to plan by key with the largest first, and its other keys."""
+def _arrays_of(source: object, options: dict[str, Any]) -> tuple[object, dict[str | None, View], list[str]]:
+    """The source to load by key, its arrays to plan by key with the largest first, and its other keys."""
     from gpuslab.array.contents import arrays_in
     from gpuslab.array.opening import open_view
     from gpuslab.sources.opening.detect import files_and_keys
     from gpuslab.sources.opening.members import is_text, read_scalar
 
     try:
-        return source, {options.get("key"): open_view(source, **options)}, []
+        return source, {options.get("key"): open_view(source, passes_over_text=False, **options)}, []
     except ArrayKeyError as error:
         if not (error.choices and _paths(source)):
             raise
-    found, (files, group) = arrays_in(source, options), files_and_keys(_paths(source), options.get("key"))
+    found, (files, groups) = arrays_in(source, options), files_and_keys(_paths(source), options.get("key"))
     by_rows: dict[int, dict[str | None, View]] = {}
     for key, view in found.items():
         member = Options(key, storage_options=options.get("storage_options"))
-        if isinstance(view, View) and view.dtype.kind in "biufc":
+        if isinstance(view, View):
             by_rows.setdefault(view.shape[0], {})[key] = view
         elif isinstance(view, Exception) and not (is_text(files, member) or read_scalar(files, member)):
-            raise view  # it may be the largest
+            # It may be the largest.
+            raise UnreadableError(f"{view} To plan for other arrays of this file, name each as PATH:/KEY.") from view
     if not by_rows:
         raise ArgumentError(f"{without_secrets(files[0])} has no array of numbers to plan for.")
     chosen = max(by_rows.values(), key=lambda views: sum(view.nbytes for view in views.values()))
     chosen = dict(sorted(chosen.items(), key=lambda item: -item[1].nbytes))
-    return source if group == {None} else files, chosen, [str(key) for key in found if key not in chosen]
+    if groups != {None}:  # a name with a group takes no key
+        source = files[0] if len(files) == 1 else files
+    return source, chosen, [str(key) for key in found if key not in chosen]
 
 
-def _paths(source: Any) -> list[Any]:
+def _paths(source: object) -> list[Any]:
     """The source's paths, or none if it isn't in files."""
     paths = list(source) if isinstance(source, (list, tuple)) else [source]
     return paths if all(map(is_path, paths)) else []
 
 
-def _arguments(source: Any, options: dict[str, Any]) -> str | None:
+def _arguments(source: object, options: dict[str, Any]) -> str | None:
     """The text of `load`'s arguments for a source, or None if it isn't in files."""
     if not (paths := _paths(source)):
         return None
