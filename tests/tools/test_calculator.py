@@ -1,6 +1,8 @@
+import errno
 import importlib.util
 import json
 import math
+import os
 import re
 
 import h5py
@@ -11,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpuslab
+from gpuslab.tools.throughput import evict
 from tests.support import FORMATS, Spent, command_line, examples, run_python, sample
 
 MiB = 2**20
@@ -225,6 +228,14 @@ def test_planning_imports_little():
     assert run_python(program) == "False\n[]\n"
     assert gpuslab.__version__ in command_line("--version").stdout
     assert "Examples" in (help := command_line().stdout) and "..." not in help.partition("Commands:")[2]
+
+
+def test_bench_on_a_file_system_that_cannot_sync(tmp_path, monkeypatch):
+    def refuse(file):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fdatasync", refuse)
+    evict(FORMATS["npy"](tmp_path, sample((3, 3))))
 
 
 @needs_pygpu

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import time
@@ -51,7 +52,8 @@ def evict(path: str | Path) -> None:
     """Drop a file, or a folder's files, from the page cache."""
     for file in [Path(path)] if os.path.isfile(path) else filter(Path.is_file, Path(path).rglob("*")):
         with open(file, "rb") as stream:
-            os.fdatasync(stream)
+            with contextlib.suppress(OSError):  # a read-only file system, such as SquashFS, has nothing to sync
+                os.fdatasync(stream)
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
