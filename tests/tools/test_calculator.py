@@ -1,6 +1,8 @@
+import errno
 import importlib.util
 import json
 import math
+import os
 import re
 
 import h5py
@@ -11,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpuslab
+from gpuslab.tools.throughput import evict
 from tests.support import FORMATS, Spent, command_line, examples, run_python, sample
 
 MiB = 2**20
@@ -22,7 +25,7 @@ needs_pygpu = pytest.mark.skipif(not importlib.util.find_spec("pygpu"), reason="
     shape=st.lists(st.integers(1, 10**5), min_size=1, max_size=3),
     memory=st.integers(2, 2**36),
     batch_size=st.integers(1, 1000),
-    reserve=st.sampled_from([None, 0, "50%"]),
+    reserve=st.sampled_from([None, 0, "0GB", "50%"]),
 )
 def test_a_plan_never_exceeds_its_budget(shape, memory, batch_size, reserve):
     plan = gpuslab.plan(shape=shape, memory=memory, batch_size=batch_size, reserve=reserve)
@@ -136,6 +139,19 @@ def test_a_files_arrays_with_equal_rows_are_planned_together(tmp_path, group):
         assert "Left out  mean, names, scale" in command_line("plan", path, "--memory", "1GB").stdout
 
 
+def test_text_beside_a_single_array_is_listed_once(tmp_path):
+    paths = [tmp_path / "train.h5", tmp_path / "test.zarr"]
+    for path in paths:
+        gpuslab.save(path, {"images": sample((3, 5)), "names": ["a", "b", "c"]})
+    assert gpuslab.plan(*paths, memory="1GB").left_out == ("names",)
+
+
+def test_an_unreadable_array_is_not_passed_over(tmp_path):
+    np.savez(tmp_path / "x.npz", x=sample((3, 5)), settings={"rate": 1})
+    with pytest.raises(gpuslab.GpuslabError, match=r"settings .* name each as PATH:/KEY"):
+        gpuslab.plan(tmp_path / "x.npz", memory="1GB")
+
+
 def test_the_users_units_and_the_models_share():
     def shown(size="28GB", memory="4GB", **options):
         return repr(gpuslab.plan(size=size, row=1000, memory=memory, **options))
@@ -212,6 +228,14 @@ def test_planning_imports_little():
     assert run_python(program) == "False\n[]\n"
     assert gpuslab.__version__ in command_line("--version").stdout
     assert "Examples" in (help := command_line().stdout) and "..." not in help.partition("Commands:")[2]
+
+
+def test_bench_on_a_file_system_that_cannot_sync(tmp_path, monkeypatch):
+    def refuse(file):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fdatasync", refuse)
+    evict(FORMATS["npy"](tmp_path, sample((3, 3))))
 
 
 @needs_pygpu

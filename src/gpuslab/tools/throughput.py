@@ -52,7 +52,8 @@ def evict(path: str | Path) -> None:
     """Drop a file, or a folder's files, from the page cache."""
     for file in [Path(path)] if os.path.isfile(path) else filter(Path.is_file, Path(path).rglob("*")):
         with open(file, "rb") as stream:
-            os.fdatasync(stream)
+            with contextlib.suppress(OSError):  # a read-only file system, such as SquashFS, has nothing to sync
+                os.fdatasync(stream)
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
@@ -70,16 +71,19 @@ def _read(array: LazyArray, batch_size: int, seconds: float, most_batches: int |
 
 def _upload(device: str | None) -> float | None:
     """The bytes a second of an upload, or None if no device is named and none is found."""
-    with contextlib.suppress(*([ArgumentError] if device is None else [])):
+    try:
         context = pygpu_context(device or theano_flag("device") or "cuda")
-        import pygpu
+    except ArgumentError:
+        if device is None:
+            return None
+        raise
+    import pygpu
 
-        piece, times = np.ones(PIECE_BYTES, np.uint8), []
-        destination = pygpu.empty(piece.shape, piece.dtype, context=context)
-        for _ in range(9):
-            started = time.perf_counter()
-            destination.write(piece)
-            destination.sync()
-            times.append(time.perf_counter() - started)
-        return PIECE_BYTES / float(np.median(times))
-    return None
+    piece, times = np.ones(PIECE_BYTES, np.uint8), []
+    destination = pygpu.empty(piece.shape, piece.dtype, context=context)
+    for _ in range(9):
+        started = time.perf_counter()
+        destination.write(piece)
+        destination.sync()
+        times.append(time.perf_counter() - started)
+    return PIECE_BYTES / float(np.median(times))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 from typing import Any, Iterable, Iterator, Mapping, Union
 
@@ -16,13 +17,14 @@ from gpuslab.errors import ArgumentError, WrongTypeError
 from gpuslab.framework import choose
 from gpuslab.io.scan import scan
 from gpuslab.sources.names import is_path
+from gpuslab.sources.opening.detect import refuse_masks
 from gpuslab.sources.opening.shard_order import require_same_shard_order
 from gpuslab.sources.protocol import details_of
 from gpuslab.sources.view import View
 from gpuslab.sources.wrappers.annotations import class_names
 from gpuslab.tools.writing.appending import Appender
-from gpuslab.tools.writing.output import Output, require_separate_keys
-from gpuslab.tools.writing.texts import text_dtype
+from gpuslab.tools.writing.output import Output
+from gpuslab.tools.writing.sink import text_dtype
 
 _Stored = Union[View, TextArray, np.ndarray]  # an ndarray is one of text
 
@@ -55,6 +57,7 @@ def save(
     expressions = {name: value for name, value in values.items() if _is_variable(value)}
     stored = {name: _opened(name, value) for name, value in values.items() if name not in expressions}
     views = [each for each in stored.values() if isinstance(each, View)]
+    classes = {name: _classes(name, each) for name, each in stored.items()}
     lengths, function = {name: each.shape[0] for name, each in stored.items()}, None
     if expressions:
         choose("gpuslab.save of an expression")
@@ -63,35 +66,26 @@ def save(
         givens = {old: _given(old, new) for old, new in dict(givens or {}).items()}
         function = RowFunction(expressions, givens)
         views, lengths = [*views, *function.views], {**lengths, **function.lengths}
+        for name, value in expressions.items():  # a dataset itself has a view
+            classes[name] = _classes(name, getattr(givens.get(value, value), "_view", None))
     _require_equal(lengths)
     require_same_shard_order(views)
-    for view in views:
-        output.require_apart_from(view)
-    for text in (each for each in stored.values() if isinstance(each, TextArray)):
-        output.require_apart_from(text)
+    output.require_apart_from([*views, *(each for each in stored.values() if isinstance(each, TextArray))])
 
-    output.begin()
-    with output.discarded_on_failure(), tqdm(unit=" rows", unit_scale=True, disable=None) as bar:
-        columns = _Columns(output, keys, lengths, bar)
+    with output.writing(), tqdm(unit=" rows", unit_scale=True, disable=None) as bar:
+        arrays = _ArraysInStep(output, keys, lengths, classes, bar)
         for name, each in stored.items():
-            columns.add_stored(name, each)
+            arrays.add_stored(name, each)
         if function:
-            function.run(columns.receive)
-        columns.finish()
-    output.publish()
+            function.run(arrays.receive)
+        arrays.copy_the_rest()
 
 
 def _named(outputs: object, output: Output) -> tuple[dict[str, str], dict[str, Any]]:
     """The keys in the file and the values, both by the names that errors give them."""
-    group = (output.key or "").strip("/")
     if not isinstance(outputs, Mapping):
-        return {"the output": group or ("data" if output.format == "hdf5" else "")}, {"the output": outputs}
-    if not outputs or not all(isinstance(name, str) and name.strip("/") for name in outputs):
-        raise ArgumentError("outputs needs a name for each array, such as {'p': probabilities, 'names': names}.")
-    if output.is_bare and len(outputs) > 1:
-        raise ArgumentError(f"{output.path} can hold one array, without a name. Write to .h5 or .zarr.")
-    keys = {f"the output {name!r}": f"{group}/{name}".strip("/") for name in outputs}
-    require_separate_keys(keys.values())
+        return {"the output": output.only_key}, {"the output": outputs}
+    keys = {f"the output {name!r}": key for name, key in zip(outputs, output.keys_of(outputs))}
     return keys, dict(zip(keys, outputs.values()))
 
 
@@ -99,25 +93,46 @@ def _is_variable(value: object) -> bool:
     return hasattr(value, "owner") and hasattr(value, "type")
 
 
-def _given(variable: Any, value: object) -> Any:
-    """A lazy array becomes a dataset, in the variable's dtype if that holds its values."""
-    if not isinstance(value, LazyArray):
+def _given(variable: Any, value: Any) -> object:
+    """A value of `givens` for Theano. A lazy array becomes a dataset, in the variable's dtype if that is wider."""
+    if is_path(value) or isinstance(value, TextArray):
+        raise WrongTypeError(f"givens has text or a path for {variable}. Give numbers, such as gpuslab.load(path).")
+    if not all(hasattr(each, "dtype") and hasattr(each, "ndim") for each in (variable, value)):
         return value
-    return load(value, dtype=variable.dtype if np.can_cast(value.dtype, variable.dtype) else None)
+    if isinstance(value, LazyArray):
+        value = load(value, dtype=variable.dtype if np.can_cast(value.dtype, variable.dtype) else None)
+    if value.ndim != variable.ndim:
+        raise WrongTypeError(f"{variable} has {variable.ndim} dimensions, and its value in givens has {value.ndim}.")
+    if value.dtype != variable.dtype:
+        raise WrongTypeError(
+            f"{variable} is {variable.dtype}, and its value in givens is {value.dtype}. Cast that, as in "
+            f"gpuslab.load(data, dtype={variable.dtype!r})."
+        )
+    return value
 
 
-def _opened(name: str, value: Any) -> _Stored:
-    if isinstance(value, (list, tuple)) and any(_is_variable(each) or isinstance(each, LazyArray) for each in value):
-        raise WrongTypeError(f"{name} is a list of arrays. Give a dict, with a name for each.")
-    is_list = isinstance(value, (list, tuple)) and any(map(is_path, value))
-    if is_list or (
-        not isinstance(value, TextArray) and getattr(getattr(value, "dtype", None), "kind", "") in [*"OSUT"]
-    ):
-        texts = np.asarray(value, object if is_list else None)
-        if texts.ndim != 1 or (texts.dtype.kind == "O" and not all(map(is_path, texts))):
-            raise WrongTypeError(f"{name} is neither numbers nor a vector of text.")
-        return texts
-    return open_array(value)
+def _opened(name: str, value: object) -> _Stored:
+    if isinstance(value, (numbers.Number, np.generic)):
+        raise WrongTypeError(f"{name} is a single value, and save writes one for each row. Store it with numpy.save.")
+    if isinstance(value, (list, tuple)):
+        if any(_is_variable(each) or isinstance(each, LazyArray) for each in value):
+            raise WrongTypeError(f"{name} is a list of arrays. Give a dict, with a name for each.")
+        if any(map(is_path, value)):
+            value = np.asarray(value, object)
+    kind = getattr(getattr(value, "dtype", None), "kind", None)
+    if isinstance(value, TextArray) or kind not in ("O", "S", "U", "T"):
+        return open_array(value)
+    refuse_masks(value)
+    values = np.asarray(value)
+    if values.dtype.kind in "biufc":  # pandas' categories may be numbers
+        return open_array(values)
+    if values.ndim != 1 or (values.dtype.kind not in "SUT" and not all(map(is_path, values))):
+        raise WrongTypeError(f"{name} is neither numbers nor a vector of text.")
+    return values
+
+
+def _classes(name: str, array: object) -> list[str] | None:
+    return class_names(details_of(array.source), name) if isinstance(array, View) else None
 
 
 def _require_equal(lengths: Mapping[str, int]) -> None:
@@ -135,27 +150,36 @@ def _pieces(array: _Stored) -> Iterator[np.ndarray]:
     return (np.array([as_text(os.fspath(text)) for text in block], object) for block in blocks)
 
 
-class _Columns:
+class _ArraysInStep:
     """The arrays that are being written. Stored ones keep pace with computed ones, and so are read meanwhile."""
 
-    def __init__(self, output: Output, keys: dict[str, str], lengths: dict[str, int], bar: tqdm) -> None:
-        self._output, self._keys, self._lengths, self._bar = output, keys, lengths, bar
+    def __init__(
+        self,
+        output: Output,
+        keys: dict[str, str],
+        lengths: dict[str, int],
+        classes: dict[str, list[str] | None],
+        bar: tqdm,
+    ) -> None:
+        self._output, self._keys, self._lengths, self._classes, self._bar = output, keys, lengths, classes, bar
         self._appenders: dict[str, Appender] = {}
         self._unread: dict[str, Iterator[np.ndarray]] = {}
 
     def add_stored(self, name: str, array: _Stored) -> None:
         dtype = array.dtype if isinstance(array, View) else text_dtype(_pieces(array), self._output.format, name)
-        self._appenders[name] = self._output.add(self._keys[name], array.shape[1:], dtype, array.shape[0])
+        self._add(name, array.shape[1:], dtype)
         self._unread[name] = _pieces(array)
-        classes = class_names(details_of(array.source), name) if isinstance(array, View) else None
-        if classes and not self._output.is_bare:
+
+    def _add(self, name: str, row_shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self._appenders[name] = self._output.add(self._keys[name], row_shape, dtype, self._lengths[name])
+        if (classes := self._classes[name]) and not self._output.is_bare:
             self._output.name_classes(self._keys[name], classes)
 
     def receive(self, name: str, rows: np.ndarray, n_rows: int) -> None:
         if name not in self._appenders:
             self._lengths[name] = n_rows
             _require_equal(self._lengths)
-            self._appenders[name] = self._output.add(self._keys[name], rows.shape[1:], rows.dtype, n_rows)
+            self._add(name, rows.shape[1:], rows.dtype)
         self._appenders[name].take(rows)
         self._copy_up_to(self._appenders[name].n_rows)
 
@@ -170,10 +194,8 @@ class _Columns:
         self._bar.total = max(self._lengths.values())
         self._bar.update(sum(each.n_rows for each in self._appenders.values()) // len(self._keys) - self._bar.n)
 
-    def finish(self) -> None:
+    def copy_the_rest(self) -> None:
         self._copy_up_to(max(self._lengths.values()))
         for pieces in self._unread.values():
             next(pieces, None)  # a scan ends, and gives its buffers back
         _require_equal({name: self._appenders[name].n_rows for name in self._keys})
-        for appender in self._appenders.values():
-            appender.finish()
