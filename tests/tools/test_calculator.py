@@ -146,6 +146,13 @@ def test_text_beside_a_single_array_is_listed_once(tmp_path):
     assert gpuslab.plan(*paths, memory="1GB").left_out == ("names",)
 
 
+def test_a_group_of_shards_is_planned_without_the_other_groups(tmp_path):
+    for number in (1, 2):
+        gpuslab.save(tmp_path / f"part{number}.h5", dict.fromkeys(["train/x", "train/y", "test/x"], np.arange(4)))
+    plan = gpuslab.plan(tmp_path / "part*.h5:/train", memory="1GB")
+    assert (len(plan.arrays), plan.left_out) == (2, ())
+
+
 def test_an_unreadable_array_is_not_passed_over(tmp_path):
     np.savez(tmp_path / "x.npz", x=sample((3, 5)), settings={"rate": 1})
     with pytest.raises(gpuslab.GpuslabError, match=r"settings .* name each as PATH:/KEY"):

@@ -68,9 +68,9 @@ def arrays_in(source: object, options: dict[str, Any]) -> dict[str | None, View 
         if not error.choices:
             raise
         keys = set(error.choices)
-    paths, _ = files_and_keys([source] if is_path(source) else source, options.get("key"))
+    paths, (group, *_) = files_and_keys([source] if is_path(source) else source, options.get("key"))
     for path in paths if len(paths) > 1 else ():  # a key that only some shards have is reported, not hidden
-        keys.update(filter(None, arrays_in(path, options)))
+        keys.update(filter(None, arrays_in(path, {**options, "key": group or options.get("key")})))
     found: dict[str | None, View | TextArray | GpuslabError] = {}
     for key in sorted(keys):
         try:
