@@ -108,7 +108,13 @@ def test_an_input_is_never_replaced(tmp_path, x):
     rows = T.fmatrix()
     with pytest.raises(FileExistsError, match="is the source"):
         gpuslab.save(tmp_path / "x.npy", rows, givens={rows: x[1:]}, force=True)
+    with pytest.raises(FileExistsError, match="is the source"):
+        mean, mapped = T.fvector(), np.load(tmp_path / "x.npy", mmap_mode="r")
+        gpuslab.save(tmp_path / "x.npy", gpuslab.load(X) - mean, givens={mean: mapped[0]}, force=True)
     assert_same(np.load(tmp_path / "x.npy"), X)
+    gpuslab.save(tmp_path / "set.h5", {"names": ["a", "b"], "y": np.arange(2)})
+    with h5py.File(tmp_path / "set.h5") as file, pytest.raises(FileExistsError, match="is the source"):
+        gpuslab.save(tmp_path / "set.h5", file["names"], force=True)
 
 
 def test_a_failure_in_a_late_piece_keeps_the_old_file(tmp_path):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import os
+import sys
 from typing import Any, Iterable, Iterator, Mapping, Union
 
 import numpy as np
@@ -59,11 +60,12 @@ def save(
     views = [each for each in stored.values() if isinstance(each, View)]
     classes = {name: _classes(name, each) for name, each in stored.items()}
     lengths, function = {name: each.shape[0] for name, each in stored.items()}, None
+    givens = dict(givens or {})
     if expressions:
         choose("gpuslab.save of an expression")
         from gpuslab.graph.reduce.handover import RowFunction
 
-        givens = {old: _given(old, new) for old, new in dict(givens or {}).items()}
+        givens = {old: _given(old, new) for old, new in givens.items()}
         function = RowFunction(expressions, givens)
         views, lengths = [*views, *function.views], {**lengths, **function.lengths}
         for name, value in expressions.items():  # a dataset itself has a view
@@ -71,6 +73,8 @@ def save(
     _require_equal(lengths)
     require_same_shard_order(views)
     output.require_apart_from([*views, *(each for each in stored.values() if isinstance(each, TextArray))])
+    for name in filter(None, map(_file_of, [*values.values(), *givens.values()])):
+        output.require_apart(os.fspath(name))
 
     with output.writing(), tqdm(unit=" rows", unit_scale=True, disable=None) as bar:
         arrays = _ArraysInStep(output, keys, lengths, classes, bar)
@@ -129,6 +133,14 @@ def _opened(name: str, value: object) -> _Stored:
     if values.ndim != 1 or (values.dtype.kind not in "SUT" and not all(map(is_path, values))):
         raise WrongTypeError(f"{name} is neither numbers nor a vector of text.")
     return values
+
+
+def _file_of(array: object) -> str | None:
+    """The file of a memmap or an h5py dataset. One of text, or in `givens`, is read without a view."""
+    if isinstance(array, np.memmap):
+        return array.filename
+    h5py = sys.modules.get("h5py")
+    return array.file.filename if h5py and isinstance(array, h5py.Dataset) else None
 
 
 def _classes(name: str, array: object) -> list[str] | None:

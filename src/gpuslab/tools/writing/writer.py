@@ -100,7 +100,8 @@ class Writer:
     def append(self, rows: object = None, *more: object, **named: object) -> None:
         """Append one row, or an array of rows. A value that the dtype can't hold is an error.
 
-        Several arrays take as many rows each: in order, by name, or as a dict.
+        Several arrays take as many rows each: in order, by name, or as a dict. A lazy array is appended piece by
+        piece, so an error leaves the pieces before it, and `len(writer)` counts them.
         """
         if self._output.is_inherited:
             raise ArgumentError(
