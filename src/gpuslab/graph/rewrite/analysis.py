@@ -12,7 +12,6 @@ from gpuslab.graph.rewrite.rowwise import Split, splits
 from gpuslab.graph.rewrite.scan.splits import ScanSplit, scan_splits
 from gpuslab.graph.rewrite.selections import Selection, selection_of
 from gpuslab.graph.rewrite.static_shapes import StaticShapes, datasets_under, limit_of
-from gpuslab.graph.row_steps import row_numbers
 from gpuslab.graph.totals import ARGMAX
 from gpuslab.graph.traversal import Variables, in_order, is_argument
 
@@ -58,17 +57,10 @@ class LazyVariables(dict):
         selection = selection_of(node.op, inputs or node.inputs, lazy.axis)
         return None if selection and selection.steps and lazy.outer_repeats > 1 else selection
 
-    def count_chosen(self, n_rows: int, selection: Selection) -> int | None:
-        shape = self.known.shape(row_numbers(fw.T.constant(n_rows, dtype="int64"), selection.steps))
-        return None if shape is None else shape[0]
-
     def exceeds_the_budget(self, variable: fw.Variable, selection: Selection) -> bool:
         """Whether the chosen rows of this variable are known to be too many to fetch at once."""
-        shape, nbytes = self.known.shape(variable), self.known.nbytes(variable)
-        if shape is None or not nbytes:
-            return False
-        n_rows = shape[self[variable].axis]
-        return nbytes // n_rows * (self.count_chosen(n_rows, selection) or 0) > limit_of(datasets_under([variable]))
+        nbytes = self.known.nbytes_chosen(variable, self[variable].axis, selection.steps)
+        return nbytes is not None and nbytes > limit_of(datasets_under([variable]))
 
     def row_inputs(self, node: fw.Apply) -> list[int]:
         """The places of the lazy inputs that this node needs only some rows of, to give some of its own."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from gpuslab.errors import GpuslabError
 from gpuslab.framework import fw
 from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.ops.lazy_ops import Data
-from gpuslab.graph.row_steps import chosen_rows
+from gpuslab.graph.row_steps import Step, chosen_rows, row_numbers
 from gpuslab.graph.shapes import Lengths, Rule, Shapes, Unknown
 
 
@@ -50,6 +50,19 @@ class StaticShapes(Shapes):
     def nbytes(self, variable: fw.Variable) -> int | None:
         shape = self.shape(variable)
         return None if shape is None else math.prod(shape) * np.dtype(variable.dtype).itemsize
+
+    def count_chosen(self, n_rows: int, steps: Sequence[Step]) -> int | None:
+        """How many of `n_rows` rows the steps choose."""
+        shape = self.shape(row_numbers(fw.T.constant(n_rows, dtype="int64"), steps))
+        return None if shape is None else shape[0]
+
+    def nbytes_chosen(self, variable: fw.Variable, axis: int, steps: Sequence[Step]) -> int | None:
+        """The bytes that the steps choose along this axis."""
+        shape, nbytes = self.shape(variable), self.nbytes(variable)
+        if shape is None or not nbytes:
+            return nbytes
+        count = self.count_chosen(shape[axis], steps)
+        return None if count is None else nbytes // shape[axis] * count
 
     def of(self, variable: fw.Variable) -> Lengths:
         if variable.owner is None and variable not in self._shapes and getattr(variable, "ndim", 0) > 0:

@@ -52,7 +52,7 @@ def _takes_few_rows(array: fw.Variable, selection: Selection, lazy: LazyVariable
     if not selection.steps or sized not in lazy or not (shape := lazy.known.shape(sized)):
         return False
     n_rows = shape[lazy[sized].axis]
-    if (chosen := lazy.count_chosen(n_rows, selection)) is not None:
+    if (chosen := lazy.known.count_chosen(n_rows, selection.steps)) is not None:
         return 2 * chosen <= n_rows and not lazy.exceeds_the_budget(sized, selection)
     return (is_known or _is_step(selection)) and not _has_long_rows(sized, lazy)
 

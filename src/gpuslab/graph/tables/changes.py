@@ -15,7 +15,7 @@ from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.ops.lazy_ops import Data
 from gpuslab.graph.rewrite.rowwise import reduced_axes
 from gpuslab.graph.rewrite.static_shapes import StaticShapes, limit_of
-from gpuslab.graph.row_steps import Step, row_numbers
+from gpuslab.graph.row_steps import Step
 from gpuslab.graph.traversal import Variables, is_stock, scalar_op_of
 
 Elsewhere = Union[Dataset, float, None]
@@ -68,11 +68,10 @@ class Changes(dict):
 
     def _is_short(self, step: Step, variable: fw.Variable) -> bool:
         """Whether a slice's rows can be fetched at once, as far as is known."""
-        shape, nbytes = self._known.shape(variable), self._known.nbytes(variable)
-        if not (shape and nbytes and step.inputs):
-            return bool(step.inputs)
-        chosen = self._known.shape(row_numbers(fw.T.constant(shape[0], dtype="int64"), [step]))
-        return chosen is None or nbytes // shape[0] * chosen[0] <= limit_of(list(self._tables)) // 2
+        if not step.inputs:  # a bare colon
+            return False
+        nbytes = self._known.nbytes_chosen(variable, 0, [step])
+        return nbytes is None or nbytes <= limit_of(list(self._tables)) // 2
 
 
 def written_entries(op: fw.Op, inputs: Variables) -> list[Any] | None:
