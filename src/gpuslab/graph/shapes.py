@@ -170,9 +170,7 @@ def symbolic_shapes(node: fw.Apply, input_shapes: Sequence[Variables | None]) ->
     def told(length: object) -> fw.Variable | None:
         length = fw.T.as_tensor_variable(length)
         ends = {*given, *node.inputs, *node.outputs}
-        used = {
-            x for each in in_order([length], lambda n: n.inputs, lambda n: n.outputs[0] in ends) for x in each.inputs
-        }
+        used = {x for each in in_order([length], is_done=lambda each: each.outputs[0] in ends) for x in each.inputs}
         return None if used & arrays else length
 
     return [list(map(told, shape)) if shape else missing for shape, missing in zip(shapes, unknown)]

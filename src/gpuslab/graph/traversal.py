@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import os
-from typing import Any, Callable, Iterator, List, Mapping, Sequence
+from typing import AbstractSet, Any, Callable, Hashable, Iterator, List, Mapping, Sequence
 
 import gpuslab
 from gpuslab.framework import fw
@@ -42,7 +42,9 @@ def with_inputs(node: fw.Apply, inputs: Variables) -> Variables:
 
 
 def in_order(
-    outputs: Variables, needs: Callable[[fw.Apply], Variables], is_done: Callable[..., bool]
+    outputs: Variables,
+    needs: Callable[[fw.Apply], Variables] = lambda node: node.inputs,
+    is_done: Callable[[fw.Apply], bool] = lambda node: False,
 ) -> Iterator[fw.Apply]:
     """The nodes that aren't done, each after those that it needs. Graphs are deeper than Python's stack."""
     seen, stack = set(), [(output.owner, False) for output in reversed(outputs)]
@@ -53,6 +55,17 @@ def in_order(
         elif node is not None and node not in seen and not is_done(node):
             seen.add(node)
             stack += [(node, True), *((variable.owner, False) for variable in reversed(needs(node)))]
+
+
+def groups_that_share(uses: Mapping[fw.Variable, AbstractSet[Hashable]]) -> list[list[fw.Variable]]:
+    """The variables in groups. Two are in one group if they use the same thing, or are linked by others that do."""
+    groups: list[tuple[set[Hashable], list[fw.Variable]]] = []
+    for variable, used in uses.items():
+        linked = [group for group in groups if group[0] & used]
+        groups = [group for group in groups if not group[0] & used]
+        all_used = set(used).union(*(things for things, _ in linked))
+        groups.append((all_used, [*(each for _, members in linked for each in members), variable]))
+    return [members for _, members in groups]
 
 
 def is_stock(op: fw.Op) -> bool:

@@ -179,5 +179,5 @@ def _is_of_totals(result: fw.Variable, lazy: LazyVariables) -> bool:
     def needs(node: fw.Apply) -> Variables:
         return [] if is_total(node) or isinstance(node.op, (fw.Shape, fw.Shape_i)) else node.inputs
 
-    nodes = list(in_order([result], needs, lambda node: False))
+    nodes = list(in_order([result], needs))
     return any(map(is_total, nodes)) and not any(isinstance(node.op, Data) for node in nodes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from typing import Any, Collection
+from typing import Collection
 
 from gpuslab.framework import fw
 from gpuslab.graph.datasets.dataset import Dataset
@@ -20,7 +20,7 @@ from gpuslab.graph.rewrite.selections import varies
 from gpuslab.graph.rewrite.static_shapes import StaticShapes
 from gpuslab.graph.row_steps import Piece
 from gpuslab.graph.totals import ADD
-from gpuslab.graph.traversal import Variables, in_order, is_stock, with_inputs
+from gpuslab.graph.traversal import Variables, groups_that_share, in_order, is_stock, with_inputs
 
 
 def served_from_slabs(
@@ -47,7 +47,7 @@ def served_from_slabs(
         for output in filter(plan.by_pass.__contains__, node.outputs):
             targets[plan.depth[output]].append(output)
     for depth in sorted({*nodes, *targets}):
-        for group in _sharing_rows(targets[depth], pushdown):
+        for group in groups_that_share({target: _rows_under(target, pushdown) for target in targets[depth]}):
             kept.append(_add_pass(group, plan, pushdown))
         for node in nodes[depth]:
             if isinstance(op := node.op, Data):
@@ -69,16 +69,10 @@ def _source_of(target: fw.Variable, lazy: LazyVariables) -> fw.Variable:
     return target.owner.inputs[0] if is_end_of_a_sum(target.owner, lazy) else target
 
 
-def _sharing_rows(targets: Variables, pushdown: Pushdown) -> list[list[fw.Variable]]:
-    """Groups that follow row by row from the same datasets. Each has one pass."""
-    groups: list[tuple[set[Any], list[fw.Variable]]] = []
-    for target in targets:
-        nodes = in_order([_source_of(target, pushdown.lazy)], pushdown.same_rows, lambda node: False)
-        used = {node.op.dataset if isinstance(node.op, Data) else node for node in nodes}
-        joined = [group for group in groups if group[0] & used]
-        groups = [group for group in groups if not group[0] & used]
-        groups.append((used.union(*(g[0] for g in joined)), [*(each for g in joined for each in g[1]), target]))
-    return [members for _, members in groups]
+def _rows_under(target: fw.Variable, pushdown: Pushdown) -> set[Dataset | fw.Apply]:
+    """The datasets and nodes that it follows from row by row. Targets that share any of them share a pass."""
+    nodes = in_order([_source_of(target, pushdown.lazy)], pushdown.same_rows)
+    return {node.op.dataset if isinstance(node.op, Data) else node for node in nodes}
 
 
 def _add_pass(targets: Variables, plan: EvaluationPlan, pushdown: Pushdown) -> Pass:
@@ -136,7 +130,7 @@ def ops_under(variables: Variables) -> list[fw.Op]:
 def _cut_out(outputs: Variables, bounds: Variables) -> tuple[list[fw.Variable], list[fw.Variable], list[fw.Variable]]:
     """The graph of one piece: the values that it takes from outside, its inputs (`bounds` first) and its outputs."""
     inside, fixed = set(bounds), set()
-    for node in in_order(outputs, lambda node: node.inputs, lambda node: False):
+    for node in in_order(outputs):
         if any(variable in inside for variable in node.inputs):
             inside.update(node.outputs)
         elif is_stock(node.op) and all(x in fixed or isinstance(x, fw.Constant) for x in node.inputs):
@@ -160,6 +154,6 @@ def _cut_out(outputs: Variables, bounds: Variables) -> tuple[list[fw.Variable], 
             new[variable] = inner[-1] if inner[-1].type == variable.type else fw.T.as_tensor_variable(inner[-1])
         return new[variable]
 
-    for node in in_order(outputs, lambda node: node.inputs, is_outside):
+    for node in in_order(outputs, is_done=is_outside):
         new.update(zip(node.outputs, node.clone_with_new_inputs(list(map(within, node.inputs))).outputs))
     return outer, inner, list(map(within, outputs))

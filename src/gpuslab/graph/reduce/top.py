@@ -107,7 +107,7 @@ class _Scores:
         """None if that axis has no whole set's rows, or if the other axes have those of a larger set."""
         lazy = self._lazy
         lazy.extend([scores])
-        for node in in_order([scores], lambda node: node.inputs, self._seen.__contains__):
+        for node in in_order([scores], is_done=self._seen.__contains__):
             self._seen.add(node)
             self._add_forms(node)
         if lazy.is_whole(scores) and lazy[scores].axis != axis:

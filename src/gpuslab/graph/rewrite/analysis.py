@@ -36,7 +36,7 @@ class LazyVariables(dict):
         self.extend(outputs)
 
     def extend(self, outputs: Variables) -> None:
-        for node in in_order(outputs, lambda node: node.inputs, self.nodes.__contains__):
+        for node in in_order(outputs, is_done=self.nodes.__contains__):
             self.nodes[node] = None
             if isinstance(node.op, Data) or any(variable in self for variable in node.inputs):
                 found = zip(node.outputs, self._of_outputs(node))

@@ -15,7 +15,7 @@ from gpuslab.graph.rewrite.rowwise import reduced_axes
 from gpuslab.graph.rewrite.selections import selection_of
 from gpuslab.graph.row_steps import Step, row_numbers
 from gpuslab.graph.tables.changes import Changes, is_sum, written_entries
-from gpuslab.graph.traversal import Variables, like, rebuilt
+from gpuslab.graph.traversal import Variables, groups_that_share, like, rebuilt
 
 
 class TouchedRows:
@@ -108,7 +108,7 @@ def on_touched_rows(
     """The outputs, which fetch a touched row once, and for each update its new rows with their numbers."""
     new_inputs: dict[fw.Apply, Variables] = {}
     touched: dict[fw.Variable, TouchedRows] = {}
-    for group in _sharing_tables(updates, changes):
+    for group in groups_that_share({update: set(changes[update].tables) for update in updates}):
         touched.update(dict.fromkeys(group, TouchedRows(group, changes, new_inputs)))
     groups = list(dict.fromkeys(touched.values()))
     before_the_ids = set(fw.nodes_of([group.rows for group in groups]))
@@ -122,13 +122,3 @@ def on_touched_rows(
 
     restated = rebuilt([*outputs, *updates], restate)[: len(outputs)]
     return restated, [(touched[each].values(each), touched[each].rows) for each in updates]
-
-
-def _sharing_tables(updates: Variables, changes: Changes) -> list[list[fw.Variable]]:
-    groups: list[list[fw.Variable]] = []
-    for update in updates:
-        tables = set(changes[update].tables)
-        joined = [group for group in groups if any(tables.intersection(changes[each].tables) for each in group)]
-        groups = [group for group in groups if not any(group is other for other in joined)]
-        groups.append([*(each for group in joined for each in group), update])
-    return groups
