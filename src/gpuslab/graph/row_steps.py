@@ -66,6 +66,11 @@ class PieceByNumbers(Piece):
         return Step.of((self.numbers.dimshuffle(0, "x") * unit + fw.T.arange(unit)).flatten())
 
 
+def is_all(entry: object) -> bool:
+    """Whether this entry of an index is a bare colon."""
+    return isinstance(entry, slice) and entry.start is None and entry.stop is None and entry.step is None
+
+
 def at_least_one(count: fw.Variable) -> fw.Variable:
     """The count as a divisor, with 1 for 0. Theano's `maximum` of integers doesn't compile on OpenCL."""
     return count + fw.T.eq(count, 0)

@@ -10,9 +10,9 @@ from gpuslab.framework import fw
 from gpuslab.graph.ops.lazy_ops import Data
 from gpuslab.graph.ops.reshapes import PointNumbers
 from gpuslab.graph.rewrite.analysis import LazyVariables
-from gpuslab.graph.rewrite.selections import entries_of, is_all, is_numbers, varies
+from gpuslab.graph.rewrite.selections import entries_of, is_numbers, varies
 from gpuslab.graph.rewrite.transposed import MergedDataset
-from gpuslab.graph.row_steps import Step
+from gpuslab.graph.row_steps import Step, is_all
 from gpuslab.graph.traversal import Variables, in_order, like, rebuilt, with_inputs
 
 _SAME_SHAPE = "Arrays that are combined point by point have different shapes"

@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterable, Iterator, List, NamedTuple, Sequence
 
 from gpuslab.framework import fw
 from gpuslab.graph.ops.top_rows import TopRows
-from gpuslab.graph.row_steps import Matches, Step, row_numbers
+from gpuslab.graph.row_steps import Matches, Step, is_all, row_numbers
 from gpuslab.graph.totals import ADD, ARGMAX, DEVIATIONS, TOP
 from gpuslab.graph.traversal import Variables, is_stock, scalar_name
 
@@ -223,8 +223,9 @@ def _arange(node: fw.Apply) -> list[Split]:
     )
 
 
-def _is_all(entry: object) -> bool:
-    return isinstance(entry, slice) and entry.start is None and entry.stop is None and entry.step is None
+def write_like(node: fw.Apply, region: fw.Variable, values: fw.Variable) -> fw.Variable:
+    """`set_subtensor` or `inc_subtensor`, whichever the node is."""
+    return (fw.T.set_subtensor if node.op.set_instead_of_inc else fw.T.inc_subtensor)(region, values)
 
 
 def _inc_subtensor(node: fw.Apply) -> Iterator[Split]:
@@ -232,7 +233,7 @@ def _inc_subtensor(node: fw.Apply) -> Iterator[Split]:
     entries += [slice(None)] * (node.inputs[0].ndim - len(entries))
     kept = [axis for axis, entry in enumerate(entries) if isinstance(entry, slice)]
     for place, axis in enumerate(kept):
-        if _is_all(entries[axis]):
+        if is_all(entries[axis]):
             yield Split([axis, _from_the_end(node.inputs[1], place, len(kept))], [axis])
 
 
@@ -241,7 +242,7 @@ def _scattering(node: fw.Apply) -> Iterator[Split]:
     yield from _inc_subtensor(node)
     entries = list(fw.get_idx_list(node.inputs[1:], node.op.idx_list))
     for axis, entry in enumerate(entries):
-        if not _is_all(entry):
+        if not is_all(entry):
             yield Split([axis], [axis], partial(_scattered_by_slice, node, axis), scatters=True)
 
 
@@ -275,16 +276,14 @@ def _scattered_by_points(node: fw.Apply, axis: int, inputs: list[fw.Variable], p
     indices = [(index.astype("int64") + zeros).flatten() for index in indices]
     places, sources = Matches()(part.numbers, row_numbers(part.length, [Step.of(indices[axis])]))
     points = array[tuple(places if k == axis else index[sources] for k, index in enumerate(indices))]
-    write = fw.T.set_subtensor if node.op.set_instead_of_inc else fw.T.inc_subtensor
-    return [write(points, fw.T.fill(zeros, values).flatten()[sources] if values.ndim else values)]
+    return [write_like(node, points, fw.T.fill(zeros, values).flatten()[sources] if values.ndim else values)]
 
 
 def _scattered(node: fw.Apply, rows: fw.Variable, values: fw.Variable, step: Step, part: Part) -> fw.Variable:
     """A part's rows, after those of `values` that `step` sends to them are written. Both have their rows first."""
     places, sources = Matches()(part.numbers, row_numbers(part.length, [step]))
-    write = fw.T.set_subtensor if node.op.set_instead_of_inc else fw.T.inc_subtensor
     values = values if values.broadcastable[0] else values[sources]
-    return write(rows[places], (fw.T.zeros_like(rows[places]) + values).astype(rows.dtype))
+    return write_like(node, rows[places], (fw.T.zeros_like(rows[places]) + values).astype(rows.dtype))
 
 
 def _advanced_index(node: fw.Apply) -> Iterator[Split]:
@@ -313,7 +312,7 @@ def _advanced_index(node: fw.Apply) -> Iterator[Split]:
         return Split([axis, *values, *indices], [(ADD if axis is None else axis) if writes else chosen], **rest)
 
     for place, axis in enumerate(sliced):
-        if _is_all(entries[axis]):
+        if is_all(entries[axis]):
             yield split(axis, place + depth * (place >= first), None)
     for axis in indexed:
         if (along := _counts_along(entries[axis])) is not None and sum(e is entries[axis] for e in entries) == 1:
@@ -326,7 +325,7 @@ def _advanced_index(node: fw.Apply) -> Iterator[Split]:
             yield split(None, first + index_axis, index_axis)
         elif not node.op.set_instead_of_inc and not getattr(node.op, "ignore_duplicates", False):
             yield split(None, first + index_axis, index_axis, build=partial(_adding_to_the_first, node))
-    by_row_numbers = indexed == [0] and depth > 0 and all(map(_is_all, entries[1:]))
+    by_row_numbers = indexed == [0] and depth > 0 and all(map(is_all, entries[1:]))
     if writes and not getattr(node.op, "ignore_duplicates", False):
         if by_row_numbers:
             yield Split([0], [0], partial(_scattered_by_numbers, node), scatters=True)

@@ -6,7 +6,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 
 from gpuslab.framework import fw
 from gpuslab.graph.rewrite.static_shapes import datasets_under
-from gpuslab.graph.row_steps import Step
+from gpuslab.graph.row_steps import Step, is_all
 
 _ALL = slice(None)
 
@@ -49,7 +49,7 @@ def varies(variables: Sequence[fw.Variable]) -> bool:
 def selection_of(op: fw.Op, inputs: Sequence[fw.Variable], axis: int) -> Selection | None:
     """How `op` chooses along `axis` of its first input, or None if it is no indexing Op that gpuslab can split."""
     if type(op) is fw.Subtensor:
-        return _basic(list(fw.get_idx_list(inputs, op.idx_list)), axis)
+        return _basic(entries_of(op, inputs), axis)
     if (taken := fw.take_axis(op, inputs)) is not None:
         return Selection((Step.of(inputs[1]),), lambda rows: rows, axis) if taken == axis else None
     entries = fw.advanced_entries(op, inputs)
@@ -63,11 +63,6 @@ def entries_of(op: fw.Op, inputs: Sequence[fw.Variable]) -> list[Any]:
     if (taken := fw.take_axis(op, inputs)) is not None:
         return [*[_ALL] * taken, inputs[1]]
     return fw.advanced_entries(op, inputs) or []
-
-
-def is_all(entry: object) -> bool:
-    """Whether this entry of an index is a bare colon."""
-    return isinstance(entry, slice) and not Step.of(entry).inputs
 
 
 def is_numbers(entry: object) -> bool:

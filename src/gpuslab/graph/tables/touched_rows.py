@@ -11,9 +11,9 @@ from gpuslab.framework import fw
 from gpuslab.graph.ops.lazy_ops import Data
 from gpuslab.graph.ops.slab_ops import Fetch
 from gpuslab.graph.ops.table_ops import DistinctRows, FetchTouched
-from gpuslab.graph.rewrite.rowwise import reduced_axes
+from gpuslab.graph.rewrite.rowwise import reduced_axes, write_like
 from gpuslab.graph.rewrite.selections import selection_of
-from gpuslab.graph.row_steps import Step, row_numbers
+from gpuslab.graph.row_steps import Step, is_all, row_numbers
 from gpuslab.graph.tables.changes import Changes, is_sum, written_entries
 from gpuslab.graph.traversal import Variables, groups_that_share, like, rebuilt
 
@@ -76,15 +76,14 @@ class TouchedRows:
     def _written(self, node: fw.Apply, inputs: Variables) -> fw.Variable:
         (array, values), (first, *rest) = inputs[:2], written_entries(node.op, inputs) or []
         places = self._places[self._changes.steps[node]]
-        write = fw.T.set_subtensor if node.op.set_instead_of_inc else fw.T.inc_subtensor
         if isinstance(first, slice) or first.dtype == "bool":  # no row comes twice
-            if all(isinstance(entry, slice) and not Step.of(entry).inputs for entry in rest):
-                return write(array[places], values)
+            if all(map(is_all, rest)):
+                return write_like(node, array[places], values)
             within_rows = (slice(None), *rest)
-            return fw.T.set_subtensor(array[places], write(array[places][within_rows], values))
+            return fw.T.set_subtensor(array[places], write_like(node, array[places][within_rows], values))
         if not getattr(first, "ndim", 0):
             in_one_row = (places[0], *rest)
-            return write(array[in_one_row], values)
+            return write_like(node, array[in_one_row], values)
         places = places if first.ndim == 1 else places.reshape(first.shape, ndim=first.ndim)
         return node.op(array, values, fw.with_pattern(places, first.broadcastable), *inputs[3:])
 
