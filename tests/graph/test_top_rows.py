@@ -10,6 +10,7 @@ import gpuslab
 from gpuslab.graph.totals import Top, top_places
 from tests.support import Spent, assert_same, slow
 from tests.support.framework import DEVICE, T, not_on_pytensor, scan, softmax, theano, theano_only
+from tests.support.loading import loader_of_files
 from tests.support.programs import run
 
 N = 403
@@ -33,13 +34,7 @@ def assert_all_same(ours, expected):
 @pytest.fixture
 def load(tmp_path):
     gpuslab.configure(memory=BUDGET)
-
-    def load(array):
-        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.npy"
-        np.save(path, array)
-        return gpuslab.load(path)
-
-    return load
+    return loader_of_files(tmp_path)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8", "uint64", "bool"])

@@ -26,6 +26,7 @@ from tests.support.framework import (
     theano,
     theano_only,
 )
+from tests.support.loading import loader_of_files
 
 pytestmark = pytest.mark.graph
 
@@ -43,13 +44,7 @@ def weights(*shape):
 @pytest.fixture
 def load(tmp_path):
     gpuslab.configure(memory=BUDGET)
-
-    def load(array):
-        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.npy"
-        np.save(path, array)
-        return gpuslab.load(path)
-
-    return load
+    return loader_of_files(tmp_path)
 
 
 def compare(load, build, *arrays):
