@@ -17,6 +17,8 @@ SliceMask = Tuple[bool, ...]
 
 
 class Step(NamedTuple):
+    """One slice, integer index or mask along the rows."""
+
     form: SliceMask
     inputs: tuple[fw.Variable, ...]
 
@@ -56,7 +58,7 @@ class Piece:
 
 
 class PieceByNumbers(Piece):
-    """Any of `n_units` rows, as a scan's step sees them."""
+    """A piece of any `numbers` among `n_units` rows, as a scan's step sees it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -130,7 +132,7 @@ def inputs_of(steps: Sequence[Step]) -> list[fw.Variable]:
 
 
 def chosen_rows(n_rows: int, forms: Sequence[SliceMask], values: Sequence[np.ndarray]) -> Rows:
-    """Carry the steps out, at run time."""
+    """The rows that the steps choose, given their inputs' values at run time."""
     rows: Rows = range(n_rows)
     remaining = iter(values)
     for form in forms:

@@ -31,7 +31,7 @@ class Unknown(Exception):
 
 
 def for_op(table: Mapping[str, Listed], op: fw.Op) -> Listed | None:
-    """Ops are looked up by name, since the gpuarray ones can't be imported everywhere."""
+    """The table's entry for this Op. The keys are names, since the gpuarray Ops can't be imported everywhere."""
     return next((table[kind.__name__] for kind in type(op).__mro__ if kind.__name__ in table), None)
 
 
@@ -101,7 +101,7 @@ class Shapes:
         return vars(node.tag)
 
     def _guess(self, node: fw.Apply) -> list[Lengths]:
-        """As large as the largest input."""
+        """Shapes for outputs that no rule covers: as large as the largest input."""
         self.guessed.append(str(node.op))
         largest = max(map(self.of, node.inputs), key=math.prod, default=())
         ranks = [getattr(output, "ndim", 0) for output in node.outputs]

@@ -28,7 +28,7 @@ class Total:
         self.parts: Sequence[Any] = ()
 
     def add(self, parts: Sequence[Any]) -> None:
-        """The parts of a single piece stay where they are, which may be the device."""
+        """Add a piece's parts. Those of a single piece stay where they are, which may be the device."""
         if not self.parts:
             self.parts = parts
             return
@@ -44,7 +44,7 @@ class Total:
 
 
 def _larger(position: Any, value: Any, other_position: Any, other: Any) -> list[Any]:
-    """As in NumPy, NaN is the largest, and of equal values the first counts."""
+    """The position and value of the larger. As in NumPy, NaN is the largest, and the first of equals counts."""
     is_nan, other_is_nan = value != value, other != other
     is_tie = (other == value) | (is_nan & other_is_nan)
     wins = np.where(is_tie, other_position < position, (other > value) | other_is_nan)

@@ -56,6 +56,7 @@ class SourceRows(fw.Op):
 
 
 def resolved(old_shape: list[int], new_shape: list[int]) -> list[int]:
+    """The new shape with its -1 worked out. Raises if the sizes differ."""
     size, known = math.prod(old_shape), math.prod(length for length in new_shape if length >= 0)
     unknown = sum(length < 0 for length in new_shape)
     shape = [size // known if length < 0 and known else length for length in new_shape]
@@ -119,7 +120,7 @@ class PointNumbers(fw.Op):
         outputs[0][0] = numbers
 
     def infer_shape(self, node: fw.Apply, shapes: Sequence[Variables]) -> list[list[fw.Variable]]:
-        """As in NumPy, a length of 1 gives way to any other."""
+        """The shape of the broadcast indices. As in NumPy, a length of 1 gives way to any other."""
         of, shape = dict(zip(node.inputs, shapes)), []
         for k, along in _by_axis(node.inputs[1:]):
             length = of[along[0]][k]

@@ -61,7 +61,7 @@ def awaits_uploads(node: fw.Apply) -> bool:
 
 
 def _await_in_outputs(graph: Any) -> list[fw.Variable] | None:
-    """Each output waits that follows from a run of rows, since a call may ask for some outputs only."""
+    """The outputs with a wait in each that follows from a run of rows, since a call may ask for only some."""
     fetches = [node for node in graph.apply_nodes if hasattr(node.op, "reads_writable_array")]
     if not any(node.op.reads_writable_array() for node in fetches):
         return None

@@ -10,9 +10,10 @@ from gpuslab.graph.traversal import Variables, rebuilt, scalar_op_of, with_input
 
 
 def with_true_minima(outputs: Variables) -> Variables:
-    """The frameworks build a minimum as `-max(-x)`, which misses an integer dtype's lowest value.
+    """The graph with one Op for each minimum of integers over a whole set.
 
-    A late rewrite of theirs mends that, but not once the maximum is in a pass.
+    The frameworks build a minimum as `-max(-x)`, which misses an integer dtype's lowest value. A late rewrite of theirs
+    mends that, but not once the maximum is in a pass.
     """
     lazy = LazyVariables(outputs)
 
@@ -31,9 +32,10 @@ def with_true_minima(outputs: Variables) -> Variables:
 
 
 def with_maxima_by_position(outputs: Variables) -> Variables:
-    """The gradient of a maximum finds its row by `eq(maximum, values)`, in a later pass than the maximum's.
+    """The graph in which `eq(maximum, values)` also holds in the row where the maximum was found.
 
-    That computes the values anew, perhaps with other roundings. So the row where the first pass found it counts too.
+    The gradient of a maximum finds its row that way, in a later pass than the maximum's. That pass computes the values
+    anew, perhaps with other roundings.
     """
     lazy = LazyVariables(outputs)
 

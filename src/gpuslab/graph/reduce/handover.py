@@ -45,7 +45,10 @@ class RowFunction:
         self._function = fw.core.function([], self._op(*values), givens=givens, on_unused_input="ignore")
 
     def run(self, receive: Callable[[str, np.ndarray, int], None]) -> None:
-        """`receive` gets a name, that result's next rows, which it may keep, and the number of all its rows."""
+        """Run the function.
+
+        `receive` gets a name, that result's next rows, which it may keep, and the number of all its rows.
+        """
         errors: list[BaseException] = []
 
         def noting_errors(name: str, rows: np.ndarray, n_rows: int) -> None:
@@ -83,7 +86,7 @@ def _not_for_each_row(name: str) -> ArgumentError:
 
 
 def _variables_under(values: Variables, givens: Mapping[fw.Variable, Any]) -> Iterator[fw.Variable]:
-    """All that they are computed from, once `givens` have taken their places."""
+    """All variables that the values are computed from, once `givens` have taken their places."""
     seen, stack = set(), list(values)
     while stack:
         if isinstance(variable := stack.pop(), fw.Variable) and variable not in seen:
@@ -136,7 +139,8 @@ class HandedOver:
         self._op = node.op if node and isinstance(node.op, HandOver) else None
         # A copy is needed by nothing else, so that its pass can come last.
         results = [each.copy() for each in node.inputs] if node and self._op else []
-        self.count, self.wanted = len(results), [*outputs[bool(results) :], *results]
+        self.count = len(results)
+        self.wanted = [*outputs[1:], *results] if results else list(outputs)
 
     def require_rows(self, restated: Variables) -> None:
         """Raise unless each result has its rows first. `restated` stands for `wanted`."""
@@ -146,10 +150,10 @@ class HandedOver:
         for name, result in zip(self._op.names, restated[-self.count :]):
             shape = lazy.known.shape(result)
             if result in lazy and (lazy[result].axis, lazy[result].outer_repeats) != (0, 1):
+                within = ", within another axis" if lazy[result].outer_repeats > 1 else ""
                 raise ArgumentError(
-                    f"The rows of {name} aren't first: they lie along axis {lazy[result].axis}"
-                    f"{', within another axis' * (lazy[result].outer_repeats > 1)}. Put them first with dimshuffle, "
-                    "before any reshape."
+                    f"The rows of {name} aren't first: they lie along axis {lazy[result].axis}{within}. "
+                    "Put them first with dimshuffle, before any reshape."
                 )
             n_rows = {dataset.view.shape[0] for dataset in datasets_under([result])}
             if result not in lazy and n_rows and (_is_of_totals(result, lazy) or (shape and shape[0] not in n_rows)):

@@ -24,7 +24,7 @@ from gpuslab.graph.traversal import Variables, groups_that_share, in_order, is_s
 
 
 def served_from_slabs(
-    outputs: Variables, kept: list[fw.Variable], movable: Collection[Dataset], n_last: int = 0
+    outputs: Variables, kept: list[object], movable: Collection[Dataset], n_last: int = 0
 ) -> list[fw.Variable]:
     """The same values, from a graph of stock Ops and `Data` to one without `Data`. `kept` is given the passes.
 
@@ -111,7 +111,7 @@ def _add_pass(targets: Variables, plan: EvaluationPlan, pushdown: Pushdown) -> P
 
 
 def _not_narrowed(part: fw.Variable) -> fw.Variable:
-    """A piece's product, or its sum in float16, may overflow where the whole doesn't. So it stays in float64."""
+    """The part in float64 if it is a product, or a sum in float16, which may overflow where the whole doesn't."""
     op = part.owner.op if part.owner else None
     is_at_risk = (type(op).__name__, part.dtype) in (("Prod", "float32"), ("Prod", "float16"), ("Sum", "float16"))
     if op is None or not (is_at_risk and is_stock(op)):

@@ -40,7 +40,7 @@ class PieceSize:
         return {**vars(self), "_latest": None}
 
     def units(self, n_units: int, fixed: Sequence[Any]) -> int:
-        """`fixed` are the other inputs, or their shapes."""
+        """The number of units in a piece. `fixed` are the function's other inputs, or their shapes."""
         lengths = [int(x) if getattr(x, "shape", None) == () and x.dtype.kind in "iu" else _shape_of(x) for x in fixed]
         views = [(each.view.shape, each.view.dtype) for each in self._datasets]
         key = (n_units, lengths, views, settings.revision())

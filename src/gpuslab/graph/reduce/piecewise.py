@@ -112,7 +112,7 @@ class Pass:
         self._remembered: ResultCache | None = None
 
     def remember(self, sources: list[Dataset], in_a_step: bool) -> None:
-        """Keeps the results between calls. They must depend on these datasets alone."""
+        """Keep the results between calls. They must depend on these datasets alone."""
         self._remembered = ResultCache(list(dict.fromkeys(sources)), in_a_step)
 
     def first_piece(self, inputs: Sequence[Any]) -> list[Any]:

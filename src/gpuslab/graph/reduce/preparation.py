@@ -16,7 +16,10 @@ from gpuslab.graph.traversal import Variables, like, rebuilt, scalar_op_of, with
 
 
 def with_fewer_passes(outputs: Variables) -> Variables:
-    """What needs only a reduction's shape, as the start of a gradient does, or only a mean, doesn't wait for it."""
+    """The graph in which nothing waits for a reduction only to have its shape, or a mean to take deviations from.
+
+    The start of a gradient needs only such a shape.
+    """
     lazy = LazyVariables(outputs)
     later: set[fw.Variable] = set()  # known only after a pass
     for node in lazy.nodes:

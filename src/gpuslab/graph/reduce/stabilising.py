@@ -5,7 +5,7 @@ All others join elementwise Ops, softmax and cross-entropy, and a piece or a bat
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Callable
 
 from gpuslab.framework import fw
 from gpuslab.graph.rewrite.analysis import LazyVariables
@@ -17,6 +17,7 @@ _SATURATING = ("Exp", "Log", "Tanh", "ScalarSigmoid", "ScalarSoftplus")
 
 
 def with_stable_reductions(outputs: Variables) -> Variables:
+    """The graph with stable forms of a logarithm, a softmax and an argmax that reach across a whole set's rows."""
     lazy = LazyVariables([])
     used = {*outputs, *(variable for node in fw.nodes_of(outputs) for variable in node.inputs)}
     logarithms: dict[fw.Variable, fw.Variable] = {}  # of each softmax over rows
@@ -41,7 +42,7 @@ def with_stable_reductions(outputs: Variables) -> Variables:
 
 
 def _before_saturation(values: fw.Variable) -> fw.Variable:
-    """Theano looks for the largest sigmoid, say, among its arguments, where confident ones don't tie."""
+    """The argument of a sigmoid, say. Theano takes the argmax of that, where confident ones don't tie."""
     while scalar_op_of(values.owner) in _SATURATING and values.owner.inputs[0].type == values.type:
         values = values.owner.inputs[0]
     return values
@@ -55,7 +56,7 @@ def _logarithm(lazy: LazyVariables, values: fw.Variable) -> fw.Variable | None:
         inner = _logarithm(lazy, node.inputs[0])
         return None if inner is None else inner.dimshuffle(node.op.new_order)
     if scalar_op_of(node) == "TrueDiv":  # a mean
-        numerator = _logarithm(lazy, node.inputs[0]) if _is_of_exponentials(node.inputs[0]) else None
+        numerator = _logarithm(lazy, node.inputs[0]) if _is_a_sum(node.inputs[0]) else None
         return None if numerator is None else numerator - fw.T.log(node.inputs[1].astype("float64"))
     is_absolute = scalar_op_of(node) == "Abs"
     product = node.inputs[0] if is_absolute else values
@@ -66,8 +67,8 @@ def _logarithm(lazy: LazyVariables, values: fw.Variable) -> fw.Variable | None:
     return magnitude if is_absolute else magnitude + fw.T.log(1 - 2 * ((factors < 0).sum(axes) % 2))
 
 
-def _is_of_exponentials(values: fw.Variable) -> bool:
-    """Whether it is a sum of exponentials, perhaps divided by something."""
+def _is_a_sum(values: fw.Variable) -> bool:
+    """Whether it is a sum, perhaps with new axes or divided by something."""
     while values.owner and (isinstance(values.owner.op, fw.DimShuffle) or scalar_op_of(values.owner) == "TrueDiv"):
         values = values.owner.inputs[0]
     return type(getattr(values.owner, "op", None)).__name__ == "Sum"
@@ -91,4 +92,4 @@ def _log_sum_exp(lazy: LazyVariables, total: fw.Variable) -> fw.Variable | None:
     return OnePassReduction(LOG_SUM_EXP, reduced_axes(node))(power.inputs[0]) if scalar_op_of(power) == "Exp" else None
 
 
-_RULES: dict[str, Callable[..., Any]] = {"Log": _logarithm, "TrueDiv": _softmax}
+_RULES: dict[str, Callable[..., fw.Variable | None]] = {"Log": _logarithm, "TrueDiv": _softmax}

@@ -83,7 +83,7 @@ class ResultCache:
         return [value.copy() for value in self._values]  # the graph may write to them
 
     def _may_rely_on(self, view: View) -> bool:
-        """A function on whole sets makes its pass again, rather than hold the user's array."""
+        """Whether a result of this view may be kept. A function on whole sets passes again rather than hold it."""
         if not can_change(view) or is_small(view):
             return True
         if self._in_a_step and not can_be_held(view):

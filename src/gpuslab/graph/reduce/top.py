@@ -46,12 +46,12 @@ class _Sorted(NamedTuple):
     def from_top_rows(self) -> fw.Variable:
         length = self.scores.shape[-1]
         k, places = FromNearerEnd()(row_numbers(length, self.steps), length)
-        top = TopRows(is_topk=False)(self.scores, k)[self.gives_positions]
+        top = TopRows(is_topk=False)(self.scores, k)[1 if self.gives_positions else 0]
         return self.finish(_moved(top, top.ndim - 1, 0)[places])
 
 
 def with_top_rows(outputs: Variables) -> Variables:
-    """Which end of a sort a slice needs is told in each call, since its bounds may be symbolic."""
+    """The graph with `TopRows` for each end of a sort. Which end is told in each call, as bounds may be symbolic."""
     scores_of = _Scores()
     from_sorts: dict[fw.Variable, _Sorted] = {}  # by the variables of the old graph
     axes_of_tops: dict[fw.Variable, int | None] = {}
@@ -83,7 +83,9 @@ def with_top_rows(outputs: Variables) -> Variables:
 
 def _topk(node: fw.Apply, scores: fw.Variable, k: fw.Variable, axis: int) -> Variables:
     values, keys = TopRows(is_topk=True)(scores, k.astype("int64"))
-    given = [values] * node.op.return_values + [abs(keys)] * node.op.return_indices
+    given = [values] if node.op.return_values else []
+    if node.op.return_indices:
+        given.append(abs(keys))
     return [like(old, _moved(new, new.ndim - 1, axis)) for old, new in zip(node.outputs, given)]
 
 
@@ -104,7 +106,10 @@ class _Scores:
         self.forms: dict[tuple[fw.Variable, int | None], fw.Variable] = {}
 
     def with_rows_last(self, scores: fw.Variable, axis: int) -> fw.Variable | None:
-        """None if that axis has no whole set's rows, or if the other axes have those of a larger set."""
+        """The scores with this axis last, for a pass.
+
+        None if that axis has no whole set's rows, or if the other axes have those of a larger set.
+        """
         lazy = self._lazy
         lazy.extend([scores])
         for node in in_order([scores], is_done=self._seen.__contains__):
@@ -132,7 +137,10 @@ class _Scores:
                     self._offer(old, axis, new)
 
     def _add_softmax(self, node: fw.Apply) -> None:
-        """A first pass gives its denominator. The frameworks' own stable logarithm wouldn't be found after that."""
+        """Offer a softmax over rows, or its logarithm, with a denominator that a first pass gives.
+
+        The frameworks' own stable logarithm wouldn't be found after that.
+        """
         output, is_logarithm = node.outputs[0], type(node.op).__name__ == "LogSoftmax" and is_stock(node.op)
         if scalar_op_of(node) == "Log" and node.inputs[0].owner and is_softmax(node.inputs[0].owner):
             node, is_logarithm = node.inputs[0].owner, True
@@ -146,7 +154,7 @@ class _Scores:
                 self._offer(output, axis, like(output, logarithm if is_logarithm else fw.T.exp(logarithm)))
 
     def _in_full(self, variable: fw.Variable) -> fw.Variable:
-        """A copy is never split, so the analysis doesn't follow rows through it."""
+        """The variable, or a copy if it is lazy. A copy is never split, so the analysis follows no rows through it."""
         return fw.core.compile.ops.deep_copy_op(variable) if variable in self._lazy else variable
 
     def _offer(self, variable: fw.Variable, axis: int | str, form: fw.Variable) -> None:

@@ -141,7 +141,10 @@ class LazyVariables(dict):
         )
 
     def _reshaped(self, node: fw.Apply, first: Lazy) -> Lazy | None:
-        """Rows that aren't outermost must stay as many, and today's lengths tell which axis they go to."""
+        """The `Lazy` of a reshape's output.
+
+        Rows that aren't outermost must stay as many, and today's lengths tell which axis they go to.
+        """
         if first.axis == 0 and first.outer_repeats == 1:
             if not first.is_whole and (self.known.nbytes(node.outputs[0]) or 0) > limit_of(
                 datasets_under(node.inputs[:1])

@@ -84,7 +84,10 @@ class EvaluationPlan:
 
 
 def is_end_of_a_sum(node: fw.Apply, lazy: LazyVariables) -> bool:
-    """A scan's gradient is the last of its running sums. Where a piece gives only that, Theano keeps no others."""
+    """Whether the node takes the last of a scan's running sums, as a scan's gradient does.
+
+    Where a piece gives only that, Theano keeps no others.
+    """
     if type(node.op) is not fw.Subtensor or lazy.total_of(node.inputs[0]) != ADD:
         return False
     return isinstance(node.inputs[0].owner.op, fw.Scan) and all(isinstance(x, fw.Constant) for x in node.inputs[1:])

@@ -110,7 +110,7 @@ class _Merger:
         return operands
 
     def _reshaped(self, node: fw.Apply, n_axes: int) -> fw.Variable:
-        """A reshape gives the same from any merger of its input, so today's lengths may choose one."""
+        """A reshape's output, merged. Any merger of its input gives the same, so today's lengths may choose one."""
         array, output = node.inputs[0], node.outputs[0]
         old, new = self._lazy.known.shape(array), self._lazy.known.shape(output)
         n_old = max(1, array.ndim - output.ndim + n_axes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Sequence, Tuple, Union
+from typing import Sequence, Tuple, Union
 
 from gpuslab.framework import fw
 from gpuslab.graph.ops.lazy_ops import Data
@@ -44,7 +44,7 @@ class Pushdown:
         self.built: dict[fw.Variable, fw.Variable] = {}
         self._by_rows: set[fw.Variable] = set()
         self._cut: dict[fw.Variable, fw.Variable] = {}
-        self._chosen: dict[tuple[fw.Apply, Any, Choice], Variables] = {}
+        self._chosen: dict[tuple[fw.Apply, int | None, Choice], Variables] = {}
         self._shapes: dict[fw.Variable, Variables] = {}
         self._outer_repeats: dict[fw.Variable, fw.Variable] = {}
         self._parts: dict[tuple[Choice, fw.Variable], Part] = {}
@@ -89,7 +89,7 @@ class Pushdown:
         return with_inputs(node, inputs)
 
     def _checked_rows(self, variable: fw.Variable, steps: tuple[Step, ...]) -> fw.Variable:
-        """A batch's checks come last. Between its Ops they would part what Theano's stabilising rewrites join."""
+        """A batch, and then its checks. Between its Ops they would part what Theano's stabilising rewrites join."""
         outer, self._checks = self._checks, []
         rows, checks = self.rows(variable, self.lazy[variable].axis, steps), self._checks
         self._checks = outer
@@ -98,7 +98,10 @@ class Pushdown:
         return rows
 
     def of_a_piece(self, variable: fw.Variable, piece: Piece) -> fw.Variable:
-        """Its rows or its part of a total. The pass also makes the checks of any batches that lie on the way."""
+        """A piece's rows of the variable, or its part of a total.
+
+        The pass also makes the checks of any batches that lie on the way.
+        """
         outer, self._checks = self._checks, piece.checks
         part = self.outputs(variable.owner, piece)[variable.index]
         self._checks = outer
@@ -106,9 +109,8 @@ class Pushdown:
 
     def rows(self, variable: fw.Variable, axis: int, choice: Choice) -> fw.Variable:
         """`variable` with `choice` applied along `axis`, and its broadcast pattern unchanged."""
-        if (
-            variable in self._cut
-        ):  # a step has one choice, but for that of the first row, whose shape is all that counts
+        # A step has one choice, but for that of the first row, whose shape is all that counts.
+        if variable in self._cut:
             return self._cut[variable]
         if self.is_pending(variable) and self.lazy[variable].axis == axis:
             return fw.with_pattern(self.outputs(variable.owner, choice)[variable.index], variable.broadcastable)
@@ -166,8 +168,11 @@ class Pushdown:
             self._parts[choice, length] = Part(row_numbers(length, self._steps(choice, length)), length)
         return self._parts[choice, length]
 
-    def _checked(self, rows: fw.Variable, choice: Choice, message: str, pairs: Sequence[Any]) -> fw.Variable:
-        """A pass makes its checks once, and so keeps them out of the way of Theano's rewrites."""
+    def _checked(self, rows: fw.Variable, choice: Choice, message: str, pairs: Sequence[Variables]) -> fw.Variable:
+        """The rows, with a check that each pair is equal.
+
+        A pass makes its checks once, and so keeps them out of the way of Theano's rewrites.
+        """
         conditions = [fw.T.eq(one, other) for one, other in pairs if one is not other]
         checks = choice.checks if isinstance(choice, Piece) else self._checks
         if checks is not None:
@@ -186,18 +191,15 @@ class Pushdown:
             for k in self.lazy.row_inputs(node)
             if self.lazy[node.inputs[k]].outer_repeats > 1
         }
-        in_all_repeats = (
-            self._in_all_repeats(choice, length, next(iter(outer_repeats.values()))) if outer_repeats else choice
-        )
+        repeats = list(outer_repeats.values())
+        in_all_repeats = self._in_all_repeats(choice, length, repeats[0]) if repeats else choice
         for place, axis in cut:
             inputs[place] = self.rows(node.inputs[place], axis, choice if place in outer_repeats else in_all_repeats)
         part = self._part(in_all_repeats, length)
         for place in split.stated:
             inputs[place] = part.count
         if cut:  # their rows could agree in number, and be misaligned in silence
-            pairs = [(length, other) for other in lengths] + [
-                (next(iter(outer_repeats.values())), n) for n in outer_repeats.values()
-            ]
+            pairs = [(length, other) for other in lengths] + [(repeats[0], other) for other in repeats]
             inputs[cut[0][0]] = self._checked(inputs[cut[0][0]], choice, _SAME_LENGTH, pairs)
         if isinstance(split, ScanSplit):
             return _scan_on_rows(node, split, inputs, part, Pushdown(split.inner))
@@ -221,15 +223,14 @@ class Pushdown:
         piece = self._checked(self.rows(first, old.axis, choice), choice, f"Cannot reshape {first}", pairs)
         if not is_outermost:
             n_rows = self.length(first) // self.outer_repeats(first)
-            outer = [math.prod(each[:axis]) for each, axis in ((old_shape, old.axis + 1), (shape, new.axis + 1))]
-            pairs = [(n_rows * self.outer_repeats(output), shape[new.axis]), outer]  # type: ignore[list-item]
+            outer = math.prod(old_shape[: old.axis + 1]), math.prod(shape[: new.axis + 1])
+            pairs = [(n_rows * self.outer_repeats(output), shape[new.axis]), outer]
             piece = self._checked(piece, choice, _SAME_LAYOUT, pairs)
             shape[new.axis] = self._part(choice, n_rows).count * self.outer_repeats(output)
         else:
             assert isinstance(choice, Piece)
-            piece = self._checked(
-                piece, choice, _SAME_LAYOUT, [(shape[0] % choice.n_units, 0)] if choice.checks is None else []
-            )
+            if choice.checks is None:  # in a scan's step; a pass chooses units that divide every length
+                piece = self._checked(piece, choice, _SAME_LAYOUT, [(shape[0] % choice.n_units, 0)])
             shape[0] = self._part(choice, shape[0]).count
         return piece.reshape(shape, ndim=len(shape))
 

@@ -45,7 +45,10 @@ def _compiled_anew(
     delete_updates: bool = False,
     keeps_state: bool = False,
 ) -> fw.Function:
-    """`swap` has the variables to use in place of some containers. `keeps_state` shares the inputs that it updates."""
+    """A new function from this one's source graph.
+
+    `swap` has the variables to use in place of some containers. `keeps_state` shares the inputs that it updates.
+    """
     if (source := fw.source_graph(function.maker)) is None:
         raise ArgumentError(
             f"The graph that {function.name or 'a function'} was compiled from is unknown, as in a pickled copy, "

@@ -26,7 +26,10 @@ def named(node: fw.Apply | None) -> str:
 
 
 def require_known_to_fit(needed: Dataset | int | None, datasets: Sequence[Dataset], needed_by: str) -> None:
-    """`needed` is one of the datasets, or the bytes of a result. A budget that nobody has set may still change."""
+    """Raise if `needed`, one of the datasets or the bytes of a result, exceeds a limit that the user has set.
+
+    A budget that nobody has set may still change.
+    """
     limit = min(
         filter(None, (each.configured_limit for each in datasets if not each.shared_options.is_automatic)), default=None
     )

@@ -90,7 +90,7 @@ def _own_array(view: View, on_host: bool) -> np.ndarray | None:
 
 
 def _without_datasets_as_defaults(ordinary_init: Callable[..., None]) -> Callable[..., None]:
-    """`In(v, value=x)` would give the function the stand-in, where no rewrite sees it."""
+    """`In.__init__`, refusing a dataset as a default: the function would get the stand-in, where no rewrite sees it."""
 
     @functools.wraps(ordinary_init)
     def init(spec: Any, *arguments: Any, **options: Any) -> None:

@@ -71,7 +71,7 @@ class OnePassReduction(fw.Op):
 
 
 def splits(node: fw.Apply, with_layers: bool) -> Iterator[Split]:
-    """`with_layers` adds the Ops of models to those that prepare data."""
+    """The ways to split this node. `with_layers` adds the Ops of models to those that prepare data."""
     for split in _ways(node, with_layers):
         if all(isinstance(at, str) or not out.broadcastable[at] for out, at in zip(node.outputs, split.outputs)):
             axes = [None if at is None or each.broadcastable[at] else at for each, at in zip(node.inputs, split.inputs)]
@@ -108,7 +108,7 @@ def reduced_axes(node: fw.Apply) -> list[int]:
 def _along(
     node: fw.Apply, axes: Iterable[int], places: Sequence[int] = (0,), build: Build | None = None
 ) -> list[Split]:
-    """These axes are the same in all outputs and in the inputs at these places."""
+    """A split along each of these axes, which are the same in all outputs and in the inputs at these places."""
     inputs = range(len(node.inputs))
     return [Split([a if k in places else None for k in inputs], [a] * len(node.outputs), build) for a in axes]
 
@@ -173,7 +173,7 @@ def _log_sum_exp(reduced: list[int], inputs: list[fw.Variable], part: Part) -> l
 
 
 def _argmax(node: fw.Apply, reduced: list[int], axis: int, inputs: list[fw.Variable], part: Part) -> list[fw.Variable]:
-    """A position counts through all the reduced axes, in the whole array."""
+    """A piece's largest value and its position, which counts through all the reduced axes of the whole array."""
     largest, position = fw.T.max_and_argmax(inputs[0], reduced)
     row_size = math.prod(inputs[0].shape[later] for later in reduced if later > axis)
     skipped = position // (part.count * row_size) * (part.length - part.count) + part.numbers[0]
@@ -238,7 +238,7 @@ def _inc_subtensor(node: fw.Apply) -> Iterator[Split]:
 
 
 def _scattering(node: fw.Apply) -> Iterator[Split]:
-    """Writing to a slice or to one position of an axis, as the gradient of a batch of a whole set's values does."""
+    """The splits of a write to a slice or a position, as in the gradient of a batch of a whole set's values."""
     yield from _inc_subtensor(node)
     entries = list(fw.get_idx_list(node.inputs[1:], node.op.idx_list))
     for axis, entry in enumerate(entries):
@@ -270,7 +270,7 @@ def _scattered_by_numbers(node: fw.Apply, inputs: list[fw.Variable], part: Part)
 
 
 def _scattered_by_points(node: fw.Apply, axis: int, inputs: list[fw.Variable], part: Part) -> Variables:
-    """Every axis has an index, as where the scores of seen items are masked."""
+    """A part's rows after a write with an index for every axis, as where the scores of seen items are masked."""
     array, values, *indices = inputs
     zeros = sum(fw.T.zeros_like(index, "int64") for index in indices)
     indices = [(index.astype("int64") + zeros).flatten() for index in indices]
@@ -287,7 +287,7 @@ def _scattered(node: fw.Apply, rows: fw.Variable, values: fw.Variable, step: Ste
 
 
 def _advanced_index(node: fw.Apply) -> Iterator[Split]:
-    """Reading or writing by arrays of integers."""
+    """The splits of a read or a write by arrays of integers."""
     writes = "Inc" in type(node.op).__name__
     entries = fw.index_entries(node)
     if entries is None or any(entry is None or getattr(entry, "dtype", "") == "bool" for entry in entries):
@@ -300,10 +300,10 @@ def _advanced_index(node: fw.Apply) -> Iterator[Split]:
     depth = max(entries[axis].ndim for axis in indexed)
     # NumPy puts the indices' axes where they stood if they are neighbours, and else first.
     first = indexed[0] if indexed[-1] - indexed[0] == len(indexed) - 1 else 0
-    places = range(1 + writes, len(node.inputs))
+    places = range(2 if writes else 1, len(node.inputs))
 
     def split(axis: int | None, chosen: int, index_axis: int | None, **rest: Any) -> Split:
-        """`axis` is the array's, and `chosen` is the same among the chosen values."""
+        """One split. `axis` is the array's, and `chosen` is the same axis among the chosen values."""
         values = [_from_the_end(node.inputs[1], chosen, len(sliced) + depth)] if writes else []
         indices = [
             _from_the_end(each, index_axis, depth) if index_axis is not None and hasattr(each, "ndim") else None
@@ -313,7 +313,7 @@ def _advanced_index(node: fw.Apply) -> Iterator[Split]:
 
     for place, axis in enumerate(sliced):
         if is_all(entries[axis]):
-            yield split(axis, place + depth * (place >= first), None)
+            yield split(axis, place + depth if place >= first else place, None)
     for axis in indexed:
         if (along := _counts_along(entries[axis])) is not None and sum(e is entries[axis] for e in entries) == 1:
             index_axis = along + depth - entries[axis].ndim
@@ -344,7 +344,10 @@ def _counts_along(index: fw.Variable) -> int | None:
 
 
 def _counting_anew(node: fw.Apply, split: Split, inputs: list[fw.Variable], part: Part) -> Variables:
-    """Theano's stable cross-entropy is found only where the count is the labels' own length."""
+    """A piece's node, with an `arange` of its own.
+
+    Theano's stable cross-entropy is found only where the count is the labels' own length.
+    """
     assert split.counter is not None
     old = node.inputs[split.counter]
     cut = [k for k, axis in enumerate(split.inputs) if axis is not None and not node.inputs[k].broadcastable[axis]]

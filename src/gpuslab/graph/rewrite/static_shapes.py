@@ -36,7 +36,7 @@ _RULES: dict[str, Rule] = {
 
 
 class StaticShapes(Shapes):
-    """Gives None where a size depends on the function's inputs or on the data."""
+    """Today's shapes in a graph, or None where a size depends on the function's inputs or on the data."""
 
     def __init__(self, given: Mapping[fw.Variable, Any] | None = None) -> None:
         super().__init__(given or {}, _RULES, None)

@@ -11,7 +11,10 @@ from gpuslab.graph.traversal import Variables, like, rebuilt, with_inputs
 
 
 def with_stock_ops(outputs: Variables) -> Variables:
-    """A constant slice becomes `Data`. A transfer to the card and back goes, and so does an `OpFromGraph` on `Data`."""
+    """The graph with stock Ops only around `Data`.
+
+    A constant slice becomes `Data`. A transfer to the card and back goes, and so does an `OpFromGraph` on `Data`.
+    """
     return rebuilt(outputs, _as_stock)
 
 
@@ -35,7 +38,7 @@ def _as_stock(node: fw.Apply, inputs: Variables) -> Variables | None:
 
 
 def with_composites_expanded(outputs: Variables) -> Variables:
-    """Batch normalisation, say, becomes its reductions and its work on each row."""
+    """The graph with Ops on whole sets expanded: batch normalisation, say, into reductions and work on rows."""
     lazy = LazyVariables([])
 
     def expand(node: fw.Apply, inputs: Variables) -> Variables:
@@ -52,7 +55,10 @@ def with_composites_expanded(outputs: Variables) -> Variables:
 
 
 def _reshaped_in_two_steps(node: fw.Apply, inputs: Variables, lazy: LazyVariables) -> Variables | None:
-    """Rows that aren't outermost are merged with later axes while they are put first, where a reshape can be split."""
+    """A reshape of rows that aren't outermost, in a form that can be split, or None.
+
+    They are merged with later axes while they are put first.
+    """
     array, axis = inputs[0], lazy[inputs[0]].axis
     for stop in range(axis + 2, array.ndim + 1):
         rows_first = array.dimshuffle([*range(axis, array.ndim), *range(axis)])

@@ -39,7 +39,7 @@ class TransposedDataset(Dataset):
 
     @classmethod
     def of(cls, parent: Dataset, batch_axis: BatchAxis) -> TransposedDataset:
-        """All functions share one, unless its shape follows their inputs."""
+        """The parent's dataset along this axis. All functions share one, unless its shape follows their inputs."""
         same = [
             each
             for each in parent._slices
@@ -72,7 +72,7 @@ class MergedDataset(Dataset):
 
     @classmethod
     def of(cls, parent: Dataset, n_axes: int) -> MergedDataset:
-        """All functions share one, and so its slab."""
+        """The parent's dataset of points. All functions share one, and so its slab."""
         same = [each for each in parent._slices if isinstance(each, cls) and each.index == n_axes]
         return same[0] if same else cls(None, parent.memory_limit, parent.shared_options, parent, n_axes)  # type: ignore[arg-type]
 

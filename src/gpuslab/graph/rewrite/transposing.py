@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any
 
 from gpuslab.errors import GpuslabError
 from gpuslab.framework import fw
@@ -22,21 +21,21 @@ from gpuslab.graph.traversal import Variables, rebuilt, with_inputs
 def with_batches_on_any_axis(outputs: Variables) -> Variables:
     """The graph with `x[:, a:b]` and `x.reshape((B, n))[:, a:b]` as rows of a transposed dataset."""
     lazy, new = LazyVariables(outputs), LazyVariables([])
-    wholly = set(outputs)  # of these, more is wanted than a few rows
+    wanted_whole = set(outputs)  # more is wanted of these than a few rows
     for node in reversed(lazy.nodes):
         selection = lazy.selection(node)
         is_plain = selection and (isinstance(node.op, fw.Subtensor) or selection.row_axis is not None)
         prepares = node in lazy.splits and not fw.is_dot(node) and any(splits(node, with_layers=False))
         if is_plain and selection and _takes_few_rows(node.inputs[0], selection, lazy):
-            wholly.difference_update(node.outputs)
-        spares = (is_plain or prepares or isinstance(node.op, fw.Reshape)) and not wholly.intersection(node.outputs)
+            wanted_whole.difference_update(node.outputs)
+        spares = (is_plain or prepares or isinstance(node.op, fw.Reshape)) and wanted_whole.isdisjoint(node.outputs)
         spared = lazy.row_inputs(node) if spares or isinstance(node.op, (fw.Shape, fw.Shape_i)) else []
-        wholly.update(variable for place, variable in enumerate(node.inputs) if place not in spared)
+        wanted_whole.update(variable for place, variable in enumerate(node.inputs) if place not in spared)
     transposer = _Transposer(new)
 
     def transpose(node: fw.Apply, inputs: Variables) -> Variables | None:
         new.extend(inputs)
-        if not inputs or not new.is_whole(inputs[0]) or node.outputs[0] not in wholly:
+        if not inputs or not new.is_whole(inputs[0]) or node.outputs[0] not in wanted_whole:
             return None
         axis = _batch_axis(node.op, inputs, new)
         transposed = None if axis is None else transposer.transposed(inputs[0], axis)
@@ -58,7 +57,7 @@ def _takes_few_rows(array: fw.Variable, selection: Selection, lazy: LazyVariable
 
 
 def _has_long_rows(array: fw.Variable, lazy: LazyVariables) -> bool:
-    """Whether even one is over the budget."""
+    """Whether even one row is over the budget."""
     shape, nbytes = lazy.known.shape(array), lazy.known.nbytes(array) or 0
     return shape is not None and nbytes > limit_of(datasets_under([array])) * shape[lazy[array].axis]
 
@@ -84,9 +83,9 @@ def _batch_axis(op: fw.Op, inputs: Variables, lazy: LazyVariables) -> int | None
 
 
 def _has_small_rows(array: fw.Variable, axis: int, lazy: LazyVariables) -> bool:
-    """A column of a tall table is too large to be a row. Such a table is passed over as it lies."""
+    """Whether the rows along this axis are small enough. A tall table's columns aren't, so it is read as it lies."""
     shape, nbytes = lazy.known.shape(array), lazy.known.nbytes(array)
-    return bool(shape) and 4 * (nbytes or 0) <= limit_of(datasets_under([array])) * shape[axis]  # type: ignore[index]
+    return shape is not None and 4 * (nbytes or 0) <= limit_of(datasets_under([array])) * shape[axis]
 
 
 def _is_narrow(op: fw.Op, inputs: Variables, axis: int, lazy: LazyVariables) -> bool:
@@ -97,7 +96,7 @@ def _is_narrow(op: fw.Op, inputs: Variables, axis: int, lazy: LazyVariables) -> 
 
 
 def with_long_rows_transposed(outputs: Variables) -> Variables:
-    """A set of which one row is over the budget can be passed over along its second axis only."""
+    """The graph in which a set is passed over along its second axis, if one row of it is over the budget."""
     lazy = LazyVariables(outputs)
     if any(selection and _is_step(selection) for selection in map(lazy.selection, lazy.nodes)):
         return outputs
@@ -106,7 +105,7 @@ def with_long_rows_transposed(outputs: Variables) -> Variables:
 
 
 def with_time_major_sets(outputs: Variables) -> Variables:
-    """A scan over the first axis of whole sets is split along their second, if its step allows that."""
+    """The graph in which a scan over the first axis of whole sets is split along their second, where it can be."""
     lazy = LazyVariables(outputs)
     if not (scans := _streamed_scans(lazy)):
         return outputs
@@ -120,7 +119,7 @@ def with_time_major_sets(outputs: Variables) -> Variables:
 
 
 def _with_second_axes(outputs: Variables, sets: Variables, lazy: LazyVariables) -> Variables:
-    """Turns these sets, and those that are as long on that axis, such as their masks and labels."""
+    """The graph with these sets transposed, and those that are as long on that axis, such as masks and labels."""
     if not (sets := [each for each in sets if each.ndim > 1 and each in lazy and _has_small_rows(each, 1, lazy)]):
         return outputs
     shapes = {node.outputs[0]: lazy.known.shape(node.outputs[0]) for node in lazy.nodes if isinstance(node.op, Data)}
@@ -169,18 +168,18 @@ class _Transposer:
         ]
         return None if any(each is None for each in inputs) else with_inputs(node, inputs)[variable.index]
 
-    def _folded(self, variable: fw.Variable, steps: tuple[Step, ...], reshape: fw.Apply, axis: int) -> Any:
+    def _folded(self, variable: fw.Variable, steps: tuple[Step, ...], reshape: fw.Apply, axis: int) -> fw.Variable | None:
         """`variable`, sliced by `steps` and then reshaped."""
-        node, like = variable.owner, reshape.outputs[0]
+        node, output = variable.owner, reshape.outputs[0]
         if variable not in self._lazy:
             is_scalar = all(variable.broadcastable)
-            return variable.dimshuffle(*["x"] * like.ndim) if is_scalar else None
+            return variable.dimshuffle(*["x"] * output.ndim) if is_scalar else None
         if isinstance(node.op, Data):
             dataset = TransposedDataset.of(node.op.dataset, BatchAxis(axis, is_folded=True))
             token = SetReshape(dataset, forms_of(steps))(node.inputs[0], reshape.inputs[1], *inputs_of(steps))
             with contextlib.suppress(Unknown, GpuslabError):  # so that its sizes are known before the first call
                 fw.perform(token.owner, list(map(self._lazy.known.value, token.owner.inputs)))
-            return _in_original_order(dataset, token, like, axis)
+            return _in_original_order(dataset, token, output, axis)
         if isinstance(node.op, fw.Reshape) and not steps:
             return self._folded(node.inputs[0], steps, reshape, axis)
         if type(node.op) is fw.Subtensor and len(node.op.idx_list) == 1 and isinstance(node.op.idx_list[0], slice):
@@ -192,8 +191,9 @@ class _Transposer:
         return None
 
 
-def _in_original_order(dataset: TransposedDataset, token: fw.Variable, like: fw.Variable, axis: int) -> fw.Variable:
-    order = [axis, *(other for other in range(like.ndim) if other != axis)]
+def _in_original_order(dataset: TransposedDataset, token: fw.Variable, old: fw.Variable, axis: int) -> fw.Variable:
+    """The dataset's values, with their axes where `old` has them."""
+    order = [axis, *(other for other in range(old.ndim) if other != axis)]
     dtype = dataset.parent.view.dtype.name
-    rows = Data(dataset, fw.TensorType(dtype, [like.broadcastable[other] for other in order]))(token)
-    return rows.dimshuffle([order.index(other) for other in range(like.ndim)])
+    rows = Data(dataset, fw.TensorType(dtype, [old.broadcastable[other] for other in order]))(token)
+    return rows.dimshuffle([order.index(other) for other in range(old.ndim)])

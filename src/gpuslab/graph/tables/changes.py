@@ -30,7 +30,7 @@ class Change(NamedTuple):
 
 
 class Changes(dict):
-    """Maps each such variable under `outputs` to its `Change`.
+    """Maps each variable under `outputs` that follows row by row from `tables` to its `Change`.
 
     Attributes:
         steps: The rows that each of their `inc_subtensor` and `set_subtensor` nodes chooses.
@@ -94,6 +94,7 @@ def is_sum(node: fw.Apply) -> bool:
 
 
 def _elementwise(node: fw.Apply, inputs: list[Elsewhere]) -> Elsewhere:
+    """What an elementwise node leaves in the rows that no step chooses, from what its inputs have there."""
     name, dtype = scalar_op_of(node), node.outputs[0].dtype
     if all(isinstance(each, (int, float)) for each in inputs):
         try:
@@ -106,7 +107,8 @@ def _elementwise(node: fw.Apply, inputs: list[Elsewhere]) -> Elsewhere:
     if (name == "Mul" and 0 in inputs) or (name == "TrueDiv" and inputs[0] == 0):
         return 0
     if name in ("Add", "Mul"):
-        inputs = [each for each in inputs if each != (name == "Mul")]
+        neutral = 0 if name == "Add" else 1
+        inputs = [each for each in inputs if each != neutral]
     elif (name, inputs[1:]) in (("Sub", [0]), ("TrueDiv", [1])):
         inputs = inputs[:1]
     elif name == "Second" or (name == "Switch" and inputs[1] == inputs[2]):

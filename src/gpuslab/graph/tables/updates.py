@@ -67,7 +67,7 @@ class TableUpdates:
         if not self._tables:
             return list(computed)
         self._prepare()
-        remaining = iter(rebuilt(computed, self._without_loans))
+        remaining = iter(rebuilt(computed, self._copy_in_place_of_view))
         outputs = [self._variables[k] if k in self._tables else next(remaining) for k in range(len(self._outputs))]
         writes = {place: [_placed(next(remaining), self._tables[place]), next(remaining)] for place in self._by_rows}
         whole = dict(zip(self.of_every_row, remaining))
@@ -101,8 +101,8 @@ class TableUpdates:
                 about=f"updates of {what}",
             )
 
-    def _without_loans(self, node: fw.Apply, inputs: Variables) -> Variables | None:
-        """A table's rows are copied, since the framework may read a view that it returns after the write."""
+    def _copy_in_place_of_view(self, node: fw.Apply, inputs: Variables) -> Variables | None:
+        """A copy in place of a view of a table's rows, since the framework may read that view after the write."""
         op = node.op
         if not isinstance(op, (FetchRun, FetchWhole)) or op.handle.dataset.root not in self._tables.values():
             return None
@@ -146,7 +146,7 @@ def _placed(values: fw.Variable, table: Dataset) -> fw.Variable:
 
 
 def _arrays_among(variables: Sequence[fw.Variable]) -> list[fw.Variable]:
-    """Those that are computed. In place of another kind, such as a random stream, stands what it is made from."""
+    """The computed arrays among them. A random stream, say, is replaced by the arrays that it is made from."""
     found = []
     for variable in variables:
         if variable.owner:

@@ -23,7 +23,7 @@ def datasets_in(nodes: list[fw.Apply]) -> set[Dataset]:
 
 
 def without_unused_scan_outputs(outputs: Variables) -> Variables:
-    """A gradient's scan has an output, as large as the dataset, for a gradient that nobody asked for."""
+    """The graph without scans' unused outputs. A gradient's scan has one, as large as the dataset, for the data."""
     lazy = LazyVariables(outputs)
     used = {*outputs, *(variable for node in lazy.nodes for variable in node.inputs)}
 
@@ -84,11 +84,8 @@ def _by_number(
         if _is_streamed(sequence, lazy):
             whole, number = sequence.type(), fw.T.lscalar()
             rows[inner_inputs[place]] = inner_inputs[place].type.filter_variable(whole[number])
-            fixed[whole], inner_inputs[place], inputs[1 + place] = (
-                sequence,
-                number,
-                fw.T.arange(inputs[0], dtype="int64"),
-            )
+            fixed[whole] = sequence
+            inner_inputs[place], inputs[1 + place] = number, fw.T.arange(inputs[0], dtype="int64")
     return rows
 
 

@@ -107,8 +107,10 @@ def _changes_rows(output: fw.Variable, inner: LazyVariables, sizes: StaticShapes
     return None in lengths or len(lengths) > 1
 
 
-def _sums_in(inner: LazyVariables, inputs: list[fw.Variable], outputs: list[fw.Variable]) -> set[fw.Variable] | None:
-    """None if the step needs anything of all the rows, other than to add it up.
+def _sums_in(
+    inner: LazyVariables, inputs: list[tuple[fw.Variable, int]], outputs: list[tuple[fw.Variable, int]]
+) -> set[fw.Variable] | None:
+    """A step's variables that are sums over the rows, or None if it needs anything else of all the rows.
 
     In a gradient's scan each piece gives its part of a weight's gradient. Any other addend counts in the first piece.
     """
@@ -136,7 +138,7 @@ def _note_sums(node: fw.Apply, inner: LazyVariables, sums: set[fw.Variable]) -> 
     if places == [0] and is_fill(node):
         return True
     sums.update(node.outputs if places else ())
-    return not places or set(places) <= set(addends(node) or factors(node, places))
+    return not places or set(places) <= set(addends(node) or _factors(node, places))
 
 
 def is_fill(node: fw.Apply) -> bool:
@@ -154,7 +156,7 @@ def addends(node: fw.Apply) -> list[int]:
     return [0, 1] if "IncSubtensor" in name and is_stock(node.op) else []
 
 
-def factors(node: fw.Apply, places: list[int]) -> list[int]:
-    """A product is linear in any one of its inputs, and a quotient in its first."""
+def _factors(node: fw.Apply, places: list[int]) -> list[int]:
+    """The inputs that a node is linear in: any one of a product's, and a quotient's first."""
     name = scalar_op_of(node)
     return places[:1] if fw.is_dot(node) or name == "Mul" else ([0] if name == "TrueDiv" else [])
