@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Sequence, Tuple
+from typing import Iterator, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
@@ -95,7 +95,7 @@ class RowNumbers(fw.Op):
     def make_node(self, *inputs: fw.Variable) -> fw.Apply:
         return fw.Apply(self, list(map(fw.T.as_tensor_variable, inputs)), [fw.T.lvector()])
 
-    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
+    def perform(self, node: fw.Apply, inputs: list[np.ndarray], outputs: list[Cell]) -> None:
         outputs[0][0] = np.array(as_vector(chosen_rows(int(inputs[0]), self.forms, inputs[1:])), np.int64)
 
 
@@ -109,7 +109,7 @@ class Matches(fw.Op):
     def make_node(self, *vectors: fw.Variable) -> fw.Apply:
         return fw.Apply(self, list(vectors), [fw.T.lvector(), fw.T.lvector()])
 
-    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
+    def perform(self, node: fw.Apply, inputs: list[np.ndarray], outputs: list[Cell]) -> None:
         first, second = inputs
         order = np.argsort(first, kind="stable")
         starts, stops = (np.searchsorted(first[order], second, side) for side in ("left", "right"))
@@ -148,7 +148,7 @@ def _positions(index: np.ndarray, n_rows: int) -> np.ndarray:
     return np.flatnonzero(index)
 
 
-def _slice(form: SliceMask, bounds: Any) -> slice:
+def _slice(form: SliceMask, bounds: Iterator[fw.Variable | np.ndarray]) -> slice:
     return slice(*[next(bounds) if given else None for given in form])
 
 

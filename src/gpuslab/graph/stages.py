@@ -27,7 +27,7 @@ from gpuslab.graph.traversal import Variables, rebuilt
 from gpuslab.sources.opening.shard_order import require_same_shard_order
 
 
-def rewrite(outputs: Variables, kept: list[Any], movable: Collection[Dataset], n_last: int = 0) -> Variables:
+def rewrite(outputs: Variables, kept: list[object], movable: Collection[Dataset], n_last: int = 0) -> Variables:
     """The outputs after all stages.
 
     `kept` is given what the new Ops refer to weakly. The `movable` datasets may raise `NeededWhole`. The
@@ -67,7 +67,7 @@ def _serve_datasets(graph: Any) -> Variables:
         if in_full and may_all_become_resident(in_full):
             make_resident(in_full[0])
             continue
-        kept: list[Any] = [paged[variable] for variable in updated.values()]
+        kept: list[object] = [paged[variable] for variable in updated.values()]
         try:
             outputs = updates.with_writes(rewrite(updates.wanted(), kept, movable, len(in_full)))
         except NeededWhole as needed:

@@ -43,7 +43,7 @@ class Total:
                 self.parts = [getattr(np, self._kind)(old[0], new[0], dtype=wide)]
 
 
-def _larger(position: Any, value: Any, other_position: Any, other: Any) -> list[Any]:
+def _larger(position: np.ndarray, value: np.ndarray, other_position: np.ndarray, other: np.ndarray) -> list[np.ndarray]:
     """The position and value of the larger. As in NumPy, NaN is the largest, and the first of equals counts."""
     is_nan, other_is_nan = value != value, other != other
     is_tie = (other == value) | (is_nan & other_is_nan)
@@ -70,7 +70,7 @@ class Top:
             self._merge()
 
     @property
-    def parts(self) -> Sequence[Any]:
+    def parts(self) -> Sequence[np.ndarray]:
         self._merge()
         return self._pieces[0]
 

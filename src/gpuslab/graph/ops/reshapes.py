@@ -37,7 +37,7 @@ class SourceRows(fw.Op):
     def make_node(self, *inputs: fw.Variable) -> fw.Apply:
         return fw.Apply(self, list(map(fw.T.as_tensor_variable, inputs)), [fw.T.lvector() for _ in range(3)])
 
-    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
+    def perform(self, node: fw.Apply, inputs: list[np.ndarray], outputs: list[Cell]) -> None:
         old_shape = inputs[0].tolist()
         new_shape = resolved(old_shape, inputs[1].tolist())
         old_width, new_width = math.prod(old_shape[1:]), math.prod(new_shape[1:])
@@ -107,7 +107,7 @@ class PointNumbers(fw.Op):
         pattern = [all(index.broadcastable[k] for index in along) for k, along in _by_axis(indices)]
         return fw.Apply(self, [lengths, *indices], [fw.TensorType("int64", pattern)()])
 
-    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
+    def perform(self, node: fw.Apply, inputs: list[np.ndarray], outputs: list[Cell]) -> None:
         try:
             indices = np.broadcast_arrays(*inputs[1:])
         except ValueError:

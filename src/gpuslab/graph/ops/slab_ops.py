@@ -93,7 +93,7 @@ class Fetch(_FromSlab):
             batch = dataset.fetch(backend, rows, partial(self._longer_vector, node, inputs[-1]))
         outputs[0][0] = batch
 
-    def _longer_vector(self, node: fw.Apply, index: Any) -> np.ndarray | None:
+    def _longer_vector(self, node: fw.Apply, index: np.ndarray) -> np.ndarray | None:
         """The vector that the index is cut from: a shared variable, a constant, or an ndarray of the caller's."""
         if self.forms != ((),):
             return None

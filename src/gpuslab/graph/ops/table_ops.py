@@ -33,7 +33,7 @@ class DistinctRows(fw.Op):
     def make_node(self, *vectors: fw.Variable) -> fw.Apply:
         return fw.Apply(self, list(vectors), [fw.T.lvector() for _ in range(len(vectors) + 1)])
 
-    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
+    def perform(self, node: fw.Apply, inputs: list[np.ndarray], outputs: list[Cell]) -> None:
         n_rows, *others = {handle.dataset.view.shape[0] for handle in self.handles}
         if others:
             tables = " and ".join(str(handle.dataset.view) for handle in self.handles)

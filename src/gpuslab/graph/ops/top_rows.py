@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class TopRows(fw.Op):
         outputs = [fw.TensorType(dtype, (*scores.broadcastable[:-1], False))() for dtype in (scores.dtype, "int64")]
         return fw.Apply(self, [scores, k, *of_a_piece], outputs)
 
-    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
+    def perform(self, node: fw.Apply, inputs: list[np.ndarray], outputs: list[Cell]) -> None:
         scores, k = inputs[0], int(inputs[1])
         numbers, n_rows = inputs[2:] or (np.arange(scores.shape[-1]), scores.shape[-1])
         if self.is_topk and not 0 < abs(k) <= n_rows:
@@ -58,7 +58,7 @@ class FromNearerEnd(fw.Op):
     def make_node(self, ranks: fw.Variable, length: fw.Variable) -> fw.Apply:
         return fw.Apply(self, [ranks, length], [fw.T.lscalar(), fw.T.lvector()])
 
-    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
+    def perform(self, node: fw.Apply, inputs: list[np.ndarray], outputs: list[Cell]) -> None:
         ranks, from_the_end = inputs[0], int(inputs[1]) - 1 - inputs[0]
         n_first, n_last = ranks.max(initial=-1) + 1, from_the_end.max(initial=-1) + 1
         k, places = (-n_first, ranks.copy()) if n_first <= n_last else (n_last, from_the_end)

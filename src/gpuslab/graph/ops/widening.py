@@ -31,7 +31,7 @@ class Widen(OnDevice):
         self.widening, self.row_shape, self._widen = widening, widening.row_shape, widener(widening)
         self.keys = tuple(tuple(step.key for step in steps) for steps in widening.branches)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Widen, (self.type, self.widening, self.on_gpu)
 
     def make_node(self, rows: fw.Variable) -> fw.Apply:

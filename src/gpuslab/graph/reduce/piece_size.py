@@ -34,9 +34,9 @@ class PieceSize:
         self, function: fw.Function, inputs: list[fw.Variable], outputs: list[fw.Variable], datasets: list[Dataset]
     ) -> None:
         self._function, self._inputs, self._outputs, self._datasets = function, inputs, outputs, datasets
-        self._latest: tuple[Any, int] | None = None
+        self._latest: tuple[object, int] | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_latest": None}
 
     def units(self, n_units: int, fixed: Sequence[Any]) -> int:
@@ -92,5 +92,5 @@ def _room_for_a_piece() -> int:
     return min(headroom // 2, _MOST_IN_ALL, backend_for().largest_array())
 
 
-def _shape_of(value: object) -> Any:
+def _shape_of(value: object) -> tuple[int, ...] | None:
     return value if isinstance(value, tuple) else getattr(value, "shape", None)

@@ -155,7 +155,9 @@ class Pass:
                 yield stop - start, place, own
                 own.clear()  # before the next piece takes its memory
 
-    def _compute(self, inputs: Sequence[Any], types: Sequence[fw.TensorType], rooms: Sequence[Any]) -> list[Any]:
+    def _compute(
+        self, inputs: Sequence[Any], types: Sequence[fw.TensorType], rooms: Sequence[np.ndarray | None]
+    ) -> list[Any]:
         _, size, n_units, *fixed = self.first_piece(inputs)
         share, limit = size / n_units if n_units else 1, limit_of(self.datasets)
         if all(dataset.shared_options.is_automatic for dataset in self.datasets):  # plain Theano knows no budget
@@ -199,7 +201,7 @@ class Piecewise(fw.Op):
         assert work is not None
         return work
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Piecewise, (self.work,)
 
     def make_node(self, *inputs: fw.Variable) -> fw.Apply:

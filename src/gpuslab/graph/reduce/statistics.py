@@ -61,7 +61,7 @@ class ResultCache:
         self.datasets, self._in_a_step = datasets, in_a_step
         self.forget()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return ResultCache, (self.datasets, self._in_a_step)
 
     def forget(self) -> None:

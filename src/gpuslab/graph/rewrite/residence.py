@@ -93,7 +93,7 @@ def _without_datasets_as_defaults(ordinary_init: Callable[..., None]) -> Callabl
     """`In.__init__`, refusing a dataset as a default: the function would get the stand-in, where no rewrite sees it."""
 
     @functools.wraps(ordinary_init)
-    def init(spec: Any, *arguments: Any, **options: Any) -> None:
+    def init(spec: Any, *arguments: object, **options: object) -> None:
         ordinary_init(spec, *arguments, **options)
         container = getattr(spec.value, "container", spec.value)
         if isinstance(container, DatasetContainer) and getattr(spec.variable, "container", None) is not container:

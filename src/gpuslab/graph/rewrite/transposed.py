@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -113,7 +113,7 @@ class SetReshape(fw.Op):
     def make_node(self, *inputs: fw.Variable) -> fw.Apply:
         return fw.Apply(self, list(map(fw.T.as_tensor_variable, inputs)), [fw.T.lscalar()])
 
-    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
+    def perform(self, node: fw.Apply, inputs: list[np.ndarray], outputs: list[Cell]) -> None:
         dataset = cast(TransposedDataset, self.handle.dataset)
         rows = chosen_rows(dataset.parent.view.shape[0], self.forms, inputs[2:])
         dataset.fold(cast(range, rows), inputs[1].tolist())

@@ -168,7 +168,9 @@ class _Transposer:
         ]
         return None if any(each is None for each in inputs) else with_inputs(node, inputs)[variable.index]
 
-    def _folded(self, variable: fw.Variable, steps: tuple[Step, ...], reshape: fw.Apply, axis: int) -> fw.Variable | None:
+    def _folded(
+        self, variable: fw.Variable, steps: tuple[Step, ...], reshape: fw.Apply, axis: int
+    ) -> fw.Variable | None:
         """`variable`, sliced by `steps` and then reshaped."""
         node, output = variable.owner, reshape.outputs[0]
         if variable not in self._lazy:

@@ -6,7 +6,7 @@ chosen rows only.
 
 from __future__ import annotations
 
-from typing import Any, Collection, NamedTuple, Sequence, Union
+from typing import Any, Collection, NamedTuple, Sequence, TypeVar, Union
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from gpuslab.graph.row_steps import Step
 from gpuslab.graph.traversal import Variables, is_stock, scalar_op_of
 
 Elsewhere = Union[Dataset, float, None]
+Item = TypeVar("Item")
 
 
 class Change(NamedTuple):
@@ -122,5 +123,5 @@ def _elementwise(node: fw.Apply, inputs: list[Elsewhere]) -> Elsewhere:
     return value if is_exact else None
 
 
-def _joined(*sequences: Sequence[Any]) -> tuple[Any, ...]:
+def _joined(*sequences: Sequence[Item]) -> tuple[Item, ...]:
     return tuple(dict.fromkeys(each for sequence in sequences for each in sequence))

@@ -6,8 +6,6 @@ would be a pass of its own, with other roundings, and a maximum's gradient would
 
 from __future__ import annotations
 
-from typing import Any
-
 from gpuslab.framework import fw
 from gpuslab.graph.ops.lazy_ops import Indexes
 from gpuslab.graph.rewrite.analysis import LazyVariables
@@ -52,7 +50,7 @@ def _outside(inner_outputs: Variables, fixed: dict[fw.Variable, fw.Variable]) ->
 
 def _merged(outputs: Variables) -> Variables:
     """The same graph, with one node for each Op on the same inputs."""
-    seen: dict[Any, Variables] = {}
+    seen: dict[tuple[object, ...], Variables] = {}
 
     def first_of_its_kind(node: fw.Apply, inputs: Variables) -> Variables:
         key = node.op, *(each.signature() if isinstance(each, fw.Constant) else each for each in inputs)
