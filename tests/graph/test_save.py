@@ -43,6 +43,7 @@ KINDS = {
     "no rows": (lambda x: x[:0] * 2, X[:0] * 2),
     "more rows": (lambda x: x.reshape((-1, 4)), X.reshape(-1, 4)),
     "running sum": (lambda x: T.cumsum(x[:, 0].astype("int64")), X[:, 0].astype("int64").cumsum()),
+    "two parts": (lambda x: T.concatenate([x[:9], x[-5:]]), np.concatenate([X[:9], X[-5:]])),
     "ordinary variable": (lambda x: theano.shared(X) + 1, X + 1),
 }
 
@@ -54,8 +55,13 @@ def test_other_kinds_of_rows(tmp_path, x, kind):
     assert_same(np.load(tmp_path / "out.npy"), expected)
 
 
-@pytest.mark.parametrize("reason", [slow("a result is needed whole too")])
-def test_an_output_that_another_needs_whole(tmp_path, x, reason):
+def test_the_top_rows_of_each_query(tmp_path, x):
+    gpuslab.save(tmp_path / "best.npy", T.argsort(-gpuslab.load(X[:20]).dot(x.T), 1)[:, :3])
+    assert_same(np.load(tmp_path / "best.npy"), np.argsort(-X[:20] @ X.T, 1, kind="stable")[:, :3])
+
+
+@pytest.mark.slow
+def test_an_output_that_another_needs_whole(tmp_path, x):
     rows = T.fmatrix()
     first = rows[:, 0] * 2
     outputs = {"first": first, "gap": first - T.sort(first)[N // 2], "sum": T.cumsum(first)}
@@ -69,6 +75,7 @@ REFUSED = {
     "is a total": lambda x: x.sum(),
     "'m' is a total": lambda x: {"x": x, "m": x.mean(0) * 2},
     "no value for each row": lambda x: x[:16][3],
+    "another single result": lambda x: x.T.dot(x),
     "input free has no value": lambda x: x * T.fscalar("free"),
     "aren't first": lambda x: x.T * 2,
     "'b' has 1,002": lambda x: {"a": X, "b": x[1:]},
@@ -100,13 +107,13 @@ def test_a_failure_in_a_late_piece_keeps_the_old_file(tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
 
 
-@pytest.mark.parametrize("copies", [slow(100)])
-def test_memory_does_not_grow_with_the_rows(tmp_path, copies):
+@pytest.mark.slow
+def test_memory_does_not_grow_with_the_rows(tmp_path):
     np.save(tmp_path / "x.npy", sample((1000, 1000)))
     program = f"""{PEAK_RSS}
 import sys, gpuslab
 gpuslab.configure(memory="16MiB", host_memory="64MiB")
-for copies in (10, {copies}):
+for copies in (10, 100):
     before = peak_rss()
     gpuslab.save(sys.argv[2], gpuslab.load([sys.argv[1]] * copies) + 1, force=True)
 print(peak_rss() - before)"""

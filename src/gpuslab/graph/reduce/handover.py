@@ -14,7 +14,7 @@ from gpuslab.graph.ops.lazy_ops import Data
 from gpuslab.graph.reduce.piecewise import Piecewise
 from gpuslab.graph.rewrite.analysis import LazyVariables
 from gpuslab.graph.rewrite.scan.closures import datasets_in
-from gpuslab.graph.rewrite.static_shapes import datasets_under
+from gpuslab.graph.totals import TOP
 from gpuslab.graph.traversal import Cell, Variables, in_order
 
 
@@ -148,17 +148,15 @@ class HandedOver:
             return
         lazy = LazyVariables(restated)
         for name, result in zip(self._op.names, restated[-self.count :]):
-            shape = lazy.known.shape(result)
             if result in lazy and (lazy[result].axis, lazy[result].outer_repeats) != (0, 1):
                 within = ", within another axis" if lazy[result].outer_repeats > 1 else ""
                 raise ArgumentError(
                     f"The rows of {name} aren't first: they lie along axis {lazy[result].axis}{within}. "
                     "Put them first with dimshuffle, before any reshape."
                 )
-            n_rows = {dataset.view.shape[0] for dataset in datasets_under([result])}
-            if result not in lazy and n_rows and (_is_of_totals(result, lazy) or (shape and shape[0] not in n_rows)):
+            if result not in lazy and _is_of_totals(result, lazy):
                 raise _not_for_each_row(name)
-            if shape:
+            if shape := lazy.known.shape(result):
                 self._op.lengths[name] = shape[0]
 
     def with_receivers(self, computed: Variables) -> Variables:
@@ -174,11 +172,13 @@ class HandedOver:
 
 
 def _is_of_totals(result: fw.Variable, lazy: LazyVariables) -> bool:
-    """Whether the data reaches it through totals and single rows alone."""
+    """Whether the data reaches it through totals and single rows alone. The top rows of queries are no total."""
 
     def is_total(node: fw.Apply) -> bool:
         selection = lazy.selection(node)
-        return any(map(lazy.total_of, node.outputs)) or bool(selection and selection.row_axis is None)
+        if selection and selection.row_axis is None:
+            return True
+        return any(lazy.total_of(output) not in (None, TOP) for output in node.outputs)
 
     def needs(node: fw.Apply) -> Variables:
         return [] if is_total(node) or isinstance(node.op, (fw.Shape, fw.Shape_i)) else node.inputs
