@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Sequence, Tuple
+from typing import Iterator, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
@@ -17,6 +17,8 @@ SliceMask = Tuple[bool, ...]
 
 
 class Step(NamedTuple):
+    """One slice, integer index or mask along the rows."""
+
     form: SliceMask
     inputs: tuple[fw.Variable, ...]
 
@@ -56,7 +58,7 @@ class Piece:
 
 
 class PieceByNumbers(Piece):
-    """Any of `n_units` rows, as a scan's step sees them."""
+    """A piece of any `numbers` among `n_units` rows, as a scan's step sees it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -64,6 +66,11 @@ class PieceByNumbers(Piece):
 
     def _step(self, unit: fw.Variable) -> Step:
         return Step.of((self.numbers.dimshuffle(0, "x") * unit + fw.T.arange(unit)).flatten())
+
+
+def is_all(entry: object) -> bool:
+    """Whether this entry of an index is a bare colon."""
+    return isinstance(entry, slice) and entry.start is None and entry.stop is None and entry.step is None
 
 
 def at_least_one(count: fw.Variable) -> fw.Variable:
@@ -88,7 +95,7 @@ class RowNumbers(fw.Op):
     def make_node(self, *inputs: fw.Variable) -> fw.Apply:
         return fw.Apply(self, list(map(fw.T.as_tensor_variable, inputs)), [fw.T.lvector()])
 
-    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
+    def perform(self, node: fw.Apply, inputs: list[np.ndarray], outputs: list[Cell]) -> None:
         outputs[0][0] = np.array(as_vector(chosen_rows(int(inputs[0]), self.forms, inputs[1:])), np.int64)
 
 
@@ -102,7 +109,7 @@ class Matches(fw.Op):
     def make_node(self, *vectors: fw.Variable) -> fw.Apply:
         return fw.Apply(self, list(vectors), [fw.T.lvector(), fw.T.lvector()])
 
-    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
+    def perform(self, node: fw.Apply, inputs: list[np.ndarray], outputs: list[Cell]) -> None:
         first, second = inputs
         order = np.argsort(first, kind="stable")
         starts, stops = (np.searchsorted(first[order], second, side) for side in ("left", "right"))
@@ -125,7 +132,7 @@ def inputs_of(steps: Sequence[Step]) -> list[fw.Variable]:
 
 
 def chosen_rows(n_rows: int, forms: Sequence[SliceMask], values: Sequence[np.ndarray]) -> Rows:
-    """Carry the steps out, at run time."""
+    """The rows that the steps choose, given their inputs' values at run time."""
     rows: Rows = range(n_rows)
     remaining = iter(values)
     for form in forms:
@@ -141,7 +148,7 @@ def _positions(index: np.ndarray, n_rows: int) -> np.ndarray:
     return np.flatnonzero(index)
 
 
-def _slice(form: SliceMask, bounds: Any) -> slice:
+def _slice(form: SliceMask, bounds: Iterator[fw.Variable | np.ndarray]) -> slice:
     return slice(*[next(bounds) if given else None for given in form])
 
 

@@ -14,7 +14,7 @@ from gpuslab.graph.ops.lazy_ops import Data
 from gpuslab.graph.reduce.piecewise import Piecewise
 from gpuslab.graph.rewrite.analysis import LazyVariables
 from gpuslab.graph.rewrite.scan.closures import datasets_in
-from gpuslab.graph.rewrite.static_shapes import datasets_under
+from gpuslab.graph.totals import TOP
 from gpuslab.graph.traversal import Cell, Variables, in_order
 
 
@@ -45,7 +45,10 @@ class RowFunction:
         self._function = fw.core.function([], self._op(*values), givens=givens, on_unused_input="ignore")
 
     def run(self, receive: Callable[[str, np.ndarray, int], None]) -> None:
-        """`receive` gets a name, that result's next rows, which it may keep, and the number of all its rows."""
+        """Run the function.
+
+        `receive` gets a name, that result's next rows, which it may keep, and the number of all its rows.
+        """
         errors: list[BaseException] = []
 
         def noting_errors(name: str, rows: np.ndarray, n_rows: int) -> None:
@@ -83,7 +86,7 @@ def _not_for_each_row(name: str) -> ArgumentError:
 
 
 def _variables_under(values: Variables, givens: Mapping[fw.Variable, Any]) -> Iterator[fw.Variable]:
-    """All that they are computed from, once `givens` have taken their places."""
+    """All variables that the values are computed from, once `givens` have taken their places."""
     seen, stack = set(), list(values)
     while stack:
         if isinstance(variable := stack.pop(), fw.Variable) and variable not in seen:
@@ -136,7 +139,8 @@ class HandedOver:
         self._op = node.op if node and isinstance(node.op, HandOver) else None
         # A copy is needed by nothing else, so that its pass can come last.
         results = [each.copy() for each in node.inputs] if node and self._op else []
-        self.count, self.wanted = len(results), [*outputs[bool(results) :], *results]
+        self.count = len(results)
+        self.wanted = [*outputs[1:], *results] if results else list(outputs)
 
     def require_rows(self, restated: Variables) -> None:
         """Raise unless each result has its rows first. `restated` stands for `wanted`."""
@@ -144,17 +148,15 @@ class HandedOver:
             return
         lazy = LazyVariables(restated)
         for name, result in zip(self._op.names, restated[-self.count :]):
-            shape = lazy.known.shape(result)
             if result in lazy and (lazy[result].axis, lazy[result].outer_repeats) != (0, 1):
+                within = ", within another axis" if lazy[result].outer_repeats > 1 else ""
                 raise ArgumentError(
-                    f"The rows of {name} aren't first: they lie along axis {lazy[result].axis}"
-                    f"{', within another axis' * (lazy[result].outer_repeats > 1)}. Put them first with dimshuffle, "
-                    "before any reshape."
+                    f"The rows of {name} aren't first: they lie along axis {lazy[result].axis}{within}. "
+                    "Put them first with dimshuffle, before any reshape."
                 )
-            n_rows = {dataset.view.shape[0] for dataset in datasets_under([result])}
-            if result not in lazy and n_rows and (_is_of_totals(result, lazy) or (shape and shape[0] not in n_rows)):
+            if result not in lazy and _is_of_totals(result, lazy):
                 raise _not_for_each_row(name)
-            if shape:
+            if shape := lazy.known.shape(result):
                 self._op.lengths[name] = shape[0]
 
     def with_receivers(self, computed: Variables) -> Variables:
@@ -170,14 +172,16 @@ class HandedOver:
 
 
 def _is_of_totals(result: fw.Variable, lazy: LazyVariables) -> bool:
-    """Whether the data reaches it through totals and single rows alone."""
+    """Whether the data reaches it through totals and single rows alone. The top rows of queries are no total."""
 
     def is_total(node: fw.Apply) -> bool:
         selection = lazy.selection(node)
-        return any(map(lazy.total_of, node.outputs)) or bool(selection and selection.row_axis is None)
+        if selection and selection.row_axis is None:
+            return True
+        return any(lazy.total_of(output) not in (None, TOP) for output in node.outputs)
 
     def needs(node: fw.Apply) -> Variables:
         return [] if is_total(node) or isinstance(node.op, (fw.Shape, fw.Shape_i)) else node.inputs
 
-    nodes = list(in_order([result], needs, lambda node: False))
+    nodes = list(in_order([result], needs))
     return any(map(is_total, nodes)) and not any(isinstance(node.op, Data) for node in nodes)

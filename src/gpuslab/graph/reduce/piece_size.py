@@ -34,13 +34,13 @@ class PieceSize:
         self, function: fw.Function, inputs: list[fw.Variable], outputs: list[fw.Variable], datasets: list[Dataset]
     ) -> None:
         self._function, self._inputs, self._outputs, self._datasets = function, inputs, outputs, datasets
-        self._latest: tuple[Any, int] | None = None
+        self._latest: tuple[object, int] | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_latest": None}
 
     def units(self, n_units: int, fixed: Sequence[Any]) -> int:
-        """`fixed` are the other inputs, or their shapes."""
+        """The number of units in a piece. `fixed` are the function's other inputs, or their shapes."""
         lengths = [int(x) if getattr(x, "shape", None) == () and x.dtype.kind in "iu" else _shape_of(x) for x in fixed]
         views = [(each.view.shape, each.view.dtype) for each in self._datasets]
         key = (n_units, lengths, views, settings.revision())
@@ -92,5 +92,5 @@ def _room_for_a_piece() -> int:
     return min(headroom // 2, _MOST_IN_ALL, backend_for().largest_array())
 
 
-def _shape_of(value: object) -> Any:
+def _shape_of(value: object) -> tuple[int, ...] | None:
     return value if isinstance(value, tuple) else getattr(value, "shape", None)

@@ -112,7 +112,7 @@ class Pass:
         self._remembered: ResultCache | None = None
 
     def remember(self, sources: list[Dataset], in_a_step: bool) -> None:
-        """Keeps the results between calls. They must depend on these datasets alone."""
+        """Keep the results between calls. They must depend on these datasets alone."""
         self._remembered = ResultCache(list(dict.fromkeys(sources)), in_a_step)
 
     def first_piece(self, inputs: Sequence[Any]) -> list[Any]:
@@ -155,7 +155,9 @@ class Pass:
                 yield stop - start, place, own
                 own.clear()  # before the next piece takes its memory
 
-    def _compute(self, inputs: Sequence[Any], types: Sequence[fw.TensorType], rooms: Sequence[Any]) -> list[Any]:
+    def _compute(
+        self, inputs: Sequence[Any], types: Sequence[fw.TensorType], rooms: Sequence[np.ndarray | None]
+    ) -> list[Any]:
         _, size, n_units, *fixed = self.first_piece(inputs)
         share, limit = size / n_units if n_units else 1, limit_of(self.datasets)
         if all(dataset.shared_options.is_automatic for dataset in self.datasets):  # plain Theano knows no budget
@@ -199,7 +201,7 @@ class Piecewise(fw.Op):
         assert work is not None
         return work
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Piecewise, (self.work,)
 
     def make_node(self, *inputs: fw.Variable) -> fw.Apply:

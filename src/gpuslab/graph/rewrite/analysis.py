@@ -12,7 +12,6 @@ from gpuslab.graph.rewrite.rowwise import Split, splits
 from gpuslab.graph.rewrite.scan.splits import ScanSplit, scan_splits
 from gpuslab.graph.rewrite.selections import Selection, selection_of
 from gpuslab.graph.rewrite.static_shapes import StaticShapes, datasets_under, limit_of
-from gpuslab.graph.row_steps import row_numbers
 from gpuslab.graph.totals import ARGMAX
 from gpuslab.graph.traversal import Variables, in_order, is_argument
 
@@ -37,7 +36,7 @@ class LazyVariables(dict):
         self.extend(outputs)
 
     def extend(self, outputs: Variables) -> None:
-        for node in in_order(outputs, lambda node: node.inputs, self.nodes.__contains__):
+        for node in in_order(outputs, is_done=self.nodes.__contains__):
             self.nodes[node] = None
             if isinstance(node.op, Data) or any(variable in self for variable in node.inputs):
                 found = zip(node.outputs, self._of_outputs(node))
@@ -58,17 +57,10 @@ class LazyVariables(dict):
         selection = selection_of(node.op, inputs or node.inputs, lazy.axis)
         return None if selection and selection.steps and lazy.outer_repeats > 1 else selection
 
-    def count_chosen(self, n_rows: int, selection: Selection) -> int | None:
-        shape = self.known.shape(row_numbers(fw.T.constant(n_rows, dtype="int64"), selection.steps))
-        return None if shape is None else shape[0]
-
     def exceeds_the_budget(self, variable: fw.Variable, selection: Selection) -> bool:
         """Whether the chosen rows of this variable are known to be too many to fetch at once."""
-        shape, nbytes = self.known.shape(variable), self.known.nbytes(variable)
-        if shape is None or not nbytes:
-            return False
-        n_rows = shape[self[variable].axis]
-        return nbytes // n_rows * (self.count_chosen(n_rows, selection) or 0) > limit_of(datasets_under([variable]))
+        nbytes = self.known.nbytes_chosen(variable, self[variable].axis, selection.steps)
+        return nbytes is not None and nbytes > limit_of(datasets_under([variable]))
 
     def row_inputs(self, node: fw.Apply) -> list[int]:
         """The places of the lazy inputs that this node needs only some rows of, to give some of its own."""
@@ -149,7 +141,10 @@ class LazyVariables(dict):
         )
 
     def _reshaped(self, node: fw.Apply, first: Lazy) -> Lazy | None:
-        """Rows that aren't outermost must stay as many, and today's lengths tell which axis they go to."""
+        """The `Lazy` of a reshape's output.
+
+        Rows that aren't outermost must stay as many, and today's lengths tell which axis they go to.
+        """
         if first.axis == 0 and first.outer_repeats == 1:
             if not first.is_whole and (self.known.nbytes(node.outputs[0]) or 0) > limit_of(
                 datasets_under(node.inputs[:1])

@@ -10,9 +10,9 @@ from gpuslab.framework import fw
 from gpuslab.graph.ops.lazy_ops import Data
 from gpuslab.graph.ops.reshapes import PointNumbers
 from gpuslab.graph.rewrite.analysis import LazyVariables
-from gpuslab.graph.rewrite.selections import entries_of, is_all, is_numbers, varies
+from gpuslab.graph.rewrite.selections import entries_of, is_numbers, varies
 from gpuslab.graph.rewrite.transposed import MergedDataset
-from gpuslab.graph.row_steps import Step
+from gpuslab.graph.row_steps import Step, is_all
 from gpuslab.graph.traversal import Variables, in_order, like, rebuilt, with_inputs
 
 _SAME_SHAPE = "Arrays that are combined point by point have different shapes"
@@ -110,7 +110,7 @@ class _Merger:
         return operands
 
     def _reshaped(self, node: fw.Apply, n_axes: int) -> fw.Variable:
-        """A reshape gives the same from any merger of its input, so today's lengths may choose one."""
+        """A reshape's output, merged. Any merger of its input gives the same, so today's lengths may choose one."""
         array, output = node.inputs[0], node.outputs[0]
         old, new = self._lazy.known.shape(array), self._lazy.known.shape(output)
         n_old = max(1, array.ndim - output.ndim + n_axes)

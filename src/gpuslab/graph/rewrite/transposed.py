@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -39,7 +39,7 @@ class TransposedDataset(Dataset):
 
     @classmethod
     def of(cls, parent: Dataset, batch_axis: BatchAxis) -> TransposedDataset:
-        """All functions share one, unless its shape follows their inputs."""
+        """The parent's dataset along this axis. All functions share one, unless its shape follows their inputs."""
         same = [
             each
             for each in parent._slices
@@ -72,7 +72,7 @@ class MergedDataset(Dataset):
 
     @classmethod
     def of(cls, parent: Dataset, n_axes: int) -> MergedDataset:
-        """All functions share one, and so its slab."""
+        """The parent's dataset of points. All functions share one, and so its slab."""
         same = [each for each in parent._slices if isinstance(each, cls) and each.index == n_axes]
         return same[0] if same else cls(None, parent.memory_limit, parent.shared_options, parent, n_axes)  # type: ignore[arg-type]
 
@@ -113,7 +113,7 @@ class SetReshape(fw.Op):
     def make_node(self, *inputs: fw.Variable) -> fw.Apply:
         return fw.Apply(self, list(map(fw.T.as_tensor_variable, inputs)), [fw.T.lscalar()])
 
-    def perform(self, node: fw.Apply, inputs: list[Any], outputs: list[Cell]) -> None:
+    def perform(self, node: fw.Apply, inputs: list[np.ndarray], outputs: list[Cell]) -> None:
         dataset = cast(TransposedDataset, self.handle.dataset)
         rows = chosen_rows(dataset.parent.view.shape[0], self.forms, inputs[2:])
         dataset.fold(cast(range, rows), inputs[1].tolist())

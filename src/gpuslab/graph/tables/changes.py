@@ -6,7 +6,7 @@ chosen rows only.
 
 from __future__ import annotations
 
-from typing import Any, Collection, NamedTuple, Sequence, Union
+from typing import Any, Collection, NamedTuple, Sequence, TypeVar, Union
 
 import numpy as np
 
@@ -15,10 +15,11 @@ from gpuslab.graph.datasets.dataset import Dataset
 from gpuslab.graph.ops.lazy_ops import Data
 from gpuslab.graph.rewrite.rowwise import reduced_axes
 from gpuslab.graph.rewrite.static_shapes import StaticShapes, limit_of
-from gpuslab.graph.row_steps import Step, row_numbers
+from gpuslab.graph.row_steps import Step
 from gpuslab.graph.traversal import Variables, is_stock, scalar_op_of
 
 Elsewhere = Union[Dataset, float, None]
+Item = TypeVar("Item")
 
 
 class Change(NamedTuple):
@@ -30,7 +31,7 @@ class Change(NamedTuple):
 
 
 class Changes(dict):
-    """Maps each such variable under `outputs` to its `Change`.
+    """Maps each variable under `outputs` that follows row by row from `tables` to its `Change`.
 
     Attributes:
         steps: The rows that each of their `inc_subtensor` and `set_subtensor` nodes chooses.
@@ -68,11 +69,10 @@ class Changes(dict):
 
     def _is_short(self, step: Step, variable: fw.Variable) -> bool:
         """Whether a slice's rows can be fetched at once, as far as is known."""
-        shape, nbytes = self._known.shape(variable), self._known.nbytes(variable)
-        if not (shape and nbytes and step.inputs):
-            return bool(step.inputs)
-        chosen = self._known.shape(row_numbers(fw.T.constant(shape[0], dtype="int64"), [step]))
-        return chosen is None or nbytes // shape[0] * chosen[0] <= limit_of(list(self._tables)) // 2
+        if not step.inputs:  # a bare colon
+            return False
+        nbytes = self._known.nbytes_chosen(variable, 0, [step])
+        return nbytes is None or nbytes <= limit_of(list(self._tables)) // 2
 
 
 def written_entries(op: fw.Op, inputs: Variables) -> list[Any] | None:
@@ -95,6 +95,7 @@ def is_sum(node: fw.Apply) -> bool:
 
 
 def _elementwise(node: fw.Apply, inputs: list[Elsewhere]) -> Elsewhere:
+    """What an elementwise node leaves in the rows that no step chooses, from what its inputs have there."""
     name, dtype = scalar_op_of(node), node.outputs[0].dtype
     if all(isinstance(each, (int, float)) for each in inputs):
         try:
@@ -107,7 +108,8 @@ def _elementwise(node: fw.Apply, inputs: list[Elsewhere]) -> Elsewhere:
     if (name == "Mul" and 0 in inputs) or (name == "TrueDiv" and inputs[0] == 0):
         return 0
     if name in ("Add", "Mul"):
-        inputs = [each for each in inputs if each != (name == "Mul")]
+        neutral = 0 if name == "Add" else 1
+        inputs = [each for each in inputs if each != neutral]
     elif (name, inputs[1:]) in (("Sub", [0]), ("TrueDiv", [1])):
         inputs = inputs[:1]
     elif name == "Second" or (name == "Switch" and inputs[1] == inputs[2]):
@@ -121,5 +123,5 @@ def _elementwise(node: fw.Apply, inputs: list[Elsewhere]) -> Elsewhere:
     return value if is_exact else None
 
 
-def _joined(*sequences: Sequence[Any]) -> tuple[Any, ...]:
+def _joined(*sequences: Sequence[Item]) -> tuple[Item, ...]:
     return tuple(dict.fromkeys(each for sequence in sequences for each in sequence))

@@ -11,11 +11,11 @@ from gpuslab.framework import fw
 from gpuslab.graph.ops.lazy_ops import Data
 from gpuslab.graph.ops.slab_ops import Fetch
 from gpuslab.graph.ops.table_ops import DistinctRows, FetchTouched
-from gpuslab.graph.rewrite.rowwise import reduced_axes
+from gpuslab.graph.rewrite.rowwise import reduced_axes, write_like
 from gpuslab.graph.rewrite.selections import selection_of
-from gpuslab.graph.row_steps import Step, row_numbers
+from gpuslab.graph.row_steps import Step, is_all, row_numbers
 from gpuslab.graph.tables.changes import Changes, is_sum, written_entries
-from gpuslab.graph.traversal import Variables, like, rebuilt
+from gpuslab.graph.traversal import Variables, groups_that_share, like, rebuilt
 
 
 class TouchedRows:
@@ -76,15 +76,14 @@ class TouchedRows:
     def _written(self, node: fw.Apply, inputs: Variables) -> fw.Variable:
         (array, values), (first, *rest) = inputs[:2], written_entries(node.op, inputs) or []
         places = self._places[self._changes.steps[node]]
-        write = fw.T.set_subtensor if node.op.set_instead_of_inc else fw.T.inc_subtensor
         if isinstance(first, slice) or first.dtype == "bool":  # no row comes twice
-            if all(isinstance(entry, slice) and not Step.of(entry).inputs for entry in rest):
-                return write(array[places], values)
+            if all(map(is_all, rest)):
+                return write_like(node, array[places], values)
             within_rows = (slice(None), *rest)
-            return fw.T.set_subtensor(array[places], write(array[places][within_rows], values))
+            return fw.T.set_subtensor(array[places], write_like(node, array[places][within_rows], values))
         if not getattr(first, "ndim", 0):
             in_one_row = (places[0], *rest)
-            return write(array[in_one_row], values)
+            return write_like(node, array[in_one_row], values)
         places = places if first.ndim == 1 else places.reshape(first.shape, ndim=first.ndim)
         return node.op(array, values, fw.with_pattern(places, first.broadcastable), *inputs[3:])
 
@@ -108,7 +107,7 @@ def on_touched_rows(
     """The outputs, which fetch a touched row once, and for each update its new rows with their numbers."""
     new_inputs: dict[fw.Apply, Variables] = {}
     touched: dict[fw.Variable, TouchedRows] = {}
-    for group in _sharing_tables(updates, changes):
+    for group in groups_that_share({update: set(changes[update].tables) for update in updates}):
         touched.update(dict.fromkeys(group, TouchedRows(group, changes, new_inputs)))
     groups = list(dict.fromkeys(touched.values()))
     before_the_ids = set(fw.nodes_of([group.rows for group in groups]))
@@ -122,13 +121,3 @@ def on_touched_rows(
 
     restated = rebuilt([*outputs, *updates], restate)[: len(outputs)]
     return restated, [(touched[each].values(each), touched[each].rows) for each in updates]
-
-
-def _sharing_tables(updates: Variables, changes: Changes) -> list[list[fw.Variable]]:
-    groups: list[list[fw.Variable]] = []
-    for update in updates:
-        tables = set(changes[update].tables)
-        joined = [group for group in groups if any(tables.intersection(changes[each].tables) for each in group)]
-        groups = [group for group in groups if not any(group is other for other in joined)]
-        groups.append([*(each for group in joined for each in group), update])
-    return groups
