@@ -36,7 +36,7 @@ class Part(Protocol):
 
 
 class Borrower:
-    """Whoever borrowed a part of the copy while it was lazy. It lives as long as the view that it was given."""
+    """The mark that a part of the copy was borrowed while lazy. It lives as long as the view that was lent."""
 
     def __init__(self, part: Part, axes: tuple[range, ...]) -> None:
         self.part, self.axes = part, axes
@@ -44,6 +44,8 @@ class Borrower:
 
 
 class _Loan(NamedTuple):
+    """Rows that were handed out as an ndarray before the first write."""
+
     rows: range
     memory: weakref.ref[np.ndarray]  # lives as long as any view of the rows
     given: weakref.ref[LentRows]
@@ -99,7 +101,7 @@ class CopiedRows:
             return given
 
     def rows_in_reach(self) -> list[range]:
-        """Ascending runs of rows, the longest first, without those that lie within it."""
+        """The rows of the living parts as ascending ranges: the longest, and those that reach outside it."""
         ascending = {rows if rows.step > 0 else rows[::-1] for rows in (part._rows for part in self.parts.values())}
         longest = max(ascending, key=len, default=range(0))
         is_run = longest.step == 1
@@ -131,6 +133,7 @@ class CopiedRows:
         return len(self.parts) == 1 and not self.borrowers and all(loan.memory() is None for loan in self._loans)
 
     def may_change(self) -> bool:
+        """Whether every borrower would see a write."""
         return all(borrower.follow for borrower in self.borrowers)
 
     def _require_no_borrower(self) -> None:

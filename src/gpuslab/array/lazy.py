@@ -110,7 +110,7 @@ class LazyArray(PreviewMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method == "__call__":
-            if not options and (result := _operated(operations.OPERATOR_OF.get(ufunc), ufunc, inputs)) is not None:
+            if not options and (result := _lazy_result(operations.OPERATOR_OF.get(ufunc), ufunc, inputs)) is not None:
                 return result
             _require_room(f"numpy.{ufunc.__name__}", ufunc, inputs, "out" not in options and not ufunc.signature)
         if out := options.get("out"):
@@ -125,7 +125,7 @@ class LazyArray(PreviewMixin):
 
     def __array_function__(self, function: Any, types: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if function in _SAVING_FUNCTIONS:  # they empty their file first, and the rows may lie in it
-            read = functools.partial(_safe_from, arguments[0] if arguments else options.get("file"))
+            read = functools.partial(_values_to_save, arguments[0] if arguments else options.get("file"))
             arguments, options = tuple(map(read, arguments)), {name: read(value) for name, value in options.items()}
         if function in _JOINING_FUNCTIONS and arguments and isinstance(parts := arguments[0], (list, tuple)):
             if (joined := _concatenated(function, parts, *arguments[1:], **options)) is not None:
@@ -158,7 +158,7 @@ class LazyArray(PreviewMixin):
 
     @property
     def _is_read(self) -> bool:
-        """Whether it is an ndarray by now."""
+        """Whether its values are in an ndarray of its own, as after a write."""
         return False
 
     @property
@@ -167,11 +167,11 @@ class LazyArray(PreviewMixin):
         return not (self._is_read or isinstance(self._view.source, TableSource))
 
     def _changed(self, change: operations.Change) -> LazyArray:
-        """A lazy array of its own, with a change of the present values."""
+        """A new lazy array: the present values after this change."""
         return pickles.LazyResult(change(unchanging(self._view)))
 
     def _rearranged(self, change: operations.Change, move: Callable[[np.ndarray], np.ndarray]) -> Any:
-        """The same for a change that moves values within rows, as `move` does for any rows of an ndarray."""
+        """The array after a change that moves values within rows. `move` does that to any rows of an ndarray."""
         return self._changed(change)
 
     def subset(self, rows: Any) -> LazyArray:
@@ -223,7 +223,7 @@ class LazyArray(PreviewMixin):
         return False
 
     def _borrowed_view(self) -> View:
-        """The view for whoever is to follow this array."""
+        """The view for a feed or a variable that borrows this array."""
         return self._view
 
     def _writable(self) -> np.ndarray:
@@ -306,7 +306,7 @@ class BorrowedValue(LazyArray):
         return values if copy or values.dtype != self.dtype else _read_only(values)
 
 
-def _safe_from(target: Any, value: object) -> Any:
+def _values_to_save(target: Any, value: object) -> Any:
     """A lazy array as an ndarray that writing this file leaves alone. It is a copy unless the values are at hand."""
     if not isinstance(value, LazyArray):
         return value
@@ -333,6 +333,7 @@ def _for_writing(array: object) -> Any:
 
 
 def _unread(values: Sequence[object]) -> list[View]:
+    """The views of those among the values that NumPy would have to read."""
     return [each._view for each in values if isinstance(each, LazyArray) and not each._is_read]
 
 
@@ -343,7 +344,7 @@ def _is_plain(value: object) -> bool:
     return is_own or isinstance(value, (int, float, complex, np.generic, list, tuple))
 
 
-def arithmetic(name: str | None, function: Any, inputs: Sequence[Any], place: int) -> operations.Change | None:
+def operator_change(name: str | None, function: Any, inputs: Sequence[Any], place: int) -> operations.Change | None:
     """The change that an operator's function makes of the lazy array `inputs[place]`, if that can stay lazy."""
     array, others = inputs[place], [*inputs[:place], *inputs[place + 1 :]]
     if name not in operations.OPERATOR_OF.values() or len(others) > 1 or not all(map(_is_plain, others)):
@@ -358,13 +359,13 @@ def arithmetic(name: str | None, function: Any, inputs: Sequence[Any], place: in
     return operations.arithmetic(array.shape, array.dtype, name, others, place > 0, trial)  # type: ignore[arg-type]
 
 
-def _operated(name: str | None, function: Any, inputs: Sequence[Any]) -> LazyArray | None:
+def _lazy_result(name: str | None, function: Any, inputs: Sequence[Any]) -> LazyArray | None:
     """The lazy result of an operator's function, or None. Of two lazy arrays, the smaller is the operand."""
     if not (places := [k for k, each in enumerate(inputs) if isinstance(each, LazyArray)]):
         return None
     place = max(places, key=lambda k: (inputs[k].ndim, len(inputs[k])))
-    change = arithmetic(name, function, inputs, place)
-    return change and inputs[place]._changed(change)
+    change = operator_change(name, function, inputs, place)
+    return None if change is None else inputs[place]._changed(change)
 
 
 def _require_room(what: str, function: Any, inputs: Sequence[Any], has_result: bool = True) -> None:
@@ -407,7 +408,7 @@ def _operator(name: str, is_reflected: bool = False) -> Any:
 
     def operate(self: LazyArray, *other: object) -> Any:
         inputs = (*other, self) if is_reflected else (self, *other)
-        if (result := _operated(name, function, inputs)) is not None:
+        if (result := _lazy_result(name, function, inputs)) is not None:
             return result
         _require_room(f"The operator {name}", function, inputs, has_result=name != "matmul")
         values = np.asarray(self)

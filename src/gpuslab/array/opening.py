@@ -21,7 +21,7 @@ from gpuslab.sources.wrappers.unpacking import has_meaning, is_unpacked
 
 
 def open_array(data: Any, key: str | None = None, **options: Any) -> View | TextArray:
-    """As `open_view`, but a stored vector of text is no error, unless an option for numbers is given."""
+    """The view that `open_view` gives, or a stored vector of text if no option for numbers is given."""
     is_plain = not any(options.get(name) for name in ("field", "axis", "split")) and options.get("dtype") is None
     if isinstance(data, TextArray) and is_plain and key is None:
         return data
@@ -47,7 +47,10 @@ def open_view(
     passes_over_text: bool = True,
     **options: Any,
 ) -> View:
-    """`passes_over_text`: a file's only array of numbers needs no key, whatever text lies beside it."""
+    """The view of anything that `open` takes.
+
+    With `passes_over_text`, a file's only array of numbers needs no key, whatever text lies beside it.
+    """
     if isinstance(data, (list, tuple)) and any(map(_is_open, data)):
         view = joined_views([open_view(each, key, borrow=borrow, unpack=unpack, **options) for each in data])
     else:

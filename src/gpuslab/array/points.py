@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuslab.columns.chunks import chunk_bytes
 from gpuslab.columns.kinds import column_of
-from gpuslab.columns.points import BLOCK_BYTES, WIDEST_BOX, Boxes
+from gpuslab.columns.points import BLOCK_BYTES, WIDEST_BOX, PointReader
 from gpuslab.common.ram import require_ram
 from gpuslab.common.rows import checked
 from gpuslab.io.reads import run_jobs
@@ -58,5 +58,5 @@ def read_points(view: View, entries: Sequence[Any]) -> np.ndarray:
     before = picked[0] if places[-1] - places[0] == len(places) - 1 else 0
     lengths = [length for axis, length in enumerate(view.shape) if axis not in picked]
     out = np.moveaxis(result.reshape(*lengths[:before], points.shape[1], *lengths[before:]), before, 0)
-    run_jobs(Boxes(view, picked, points, out, column_of).jobs(), view.is_remote)
+    run_jobs(PointReader(view, picked, points, out, column_of).jobs(), view.is_remote)
     return result

@@ -14,7 +14,7 @@ import numpy as np
 from gpuslab.array import indexing, operations
 from gpuslab.array.copied_rows import WRITING_FUNCTIONS, Borrower, CopiedRows
 from gpuslab.array.indexing import is_integer
-from gpuslab.array.lazy import OF_NDARRAY, LazyArray, arithmetic
+from gpuslab.array.lazy import OF_NDARRAY, LazyArray, operator_change
 from gpuslab.array.snapshot import copied, unchanging, viewing
 from gpuslab.common.sizes import MiB
 from gpuslab.framework import share_as_ndarray
@@ -36,7 +36,15 @@ class _Row(NamedTuple):
     array: weakref.ref[np.ndarray]
 
 
-class _Part(NamedTuple):
+class _HalfSwap(NamedTuple):
+    """What `a[i], a[j] = a[j], a[i]` has yet to do, once its first write has overwritten row i."""
+
+    target: int  # j
+    overwritten: _Row
+    old_values: np.ndarray
+
+
+class _Selection(NamedTuple):
     """How a view of the copy, such as a slice, is taken: while the copy is lazy, and of its ndarray."""
 
     of_view: Callable[[View], Any]
@@ -51,22 +59,28 @@ class PrivateCopy(LazyArray):
     """
 
     def __init__(self, view: View) -> None:
-        self._join(CopiedRows(view), (), range(view.shape[0]), view.shape, view.dtype)
+        self._attach(CopiedRows(view), (), range(view.shape[0]), view.shape, view.dtype)
 
-    def _join(
-        self, copied: CopiedRows, slices: tuple[_Part, ...], rows: range, shape: tuple[int, ...], dtype: np.dtype
+    def _attach(
+        self,
+        copied: CopiedRows,
+        selections: tuple[_Selection, ...],
+        rows: range,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
     ) -> None:
+        """Make this array a part of `copied`, which lies in `rows` of it."""
         self._copied, self._rows, self._shape, self._dtype = copied, rows, shape, dtype
-        self._slices = slices  # that lead from the whole copy to this part of it
-        self._latest_rows: tuple[_Row, ...] = ()
-        self._displaced: tuple[int, _Row, np.ndarray] | None = None
+        self._selections = selections  # that lead from the whole copy to this part of it
+        self._latest_rows: tuple[_Row, ...] = ()  # the last two, which may be about to be swapped
+        self._displaced: _HalfSwap | None = None
         copied.parts[id(self)] = self
 
     @property
     def _view(self) -> View:  # type: ignore[override]
         if (snapshot := self._copied.snapshot) is None:
             return viewing(self._writable(), True, (self.dtype,))
-        return functools.reduce(lambda view, part: part.of_view(view), self._slices, snapshot.checked())
+        return functools.reduce(lambda view, each: each.of_view(view), self._selections, snapshot.checked())
 
     def _borrowed_view(self) -> View:
         view = self._view
@@ -80,7 +94,7 @@ class PrivateCopy(LazyArray):
         return self._taken_from(self._copied.array())
 
     def _taken_from(self, whole: np.ndarray) -> np.ndarray:
-        return functools.reduce(lambda array, part: part.of_array(array), self._slices, whole)
+        return functools.reduce(lambda array, each: each.of_array(array), self._selections, whole)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -91,7 +105,7 @@ class PrivateCopy(LazyArray):
         return self._dtype
 
     def __repr__(self) -> str:
-        part = f"shape {self.shape} of " if self._slices else ""
+        part = f"shape {self.shape} of " if self._selections else ""
         return f"<gpuslab lazy array: {part}a private copy of {self._copied.name}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -117,17 +131,17 @@ class PrivateCopy(LazyArray):
         if isinstance(first, int):
             first = int(indexing.checked(np.asarray(first), len(self)))
         rows = self._rows[slice(first, first + 1) if isinstance(first, int) else first]
-        blank = np.broadcast_to(np.zeros((), self.dtype), self.shape)
+        blank = operations.blank(self.shape, self.dtype)
         if (sliced := indexing.as_view(viewing(blank, False, (self.dtype,)), entries)) is not None:
             of_view = functools.partial(indexing.as_view, entries=entries)
-            return self._part(_Part(of_view, operator.itemgetter(tuple(entries))), rows, sliced.shape)
+            return self._part(_Selection(of_view, operator.itemgetter(tuple(entries))), rows, sliced.shape)
         if not isinstance(chosen := blank[tuple(entries)], np.ndarray):
             return indexing.read_indexed(self._view, entries)
         return self._as_ndarray(rows, tuple(entries), chosen.nbytes)
 
-    def _part(self, taken: _Part, rows: range, shape: tuple[int, ...]) -> PrivateCopy:
+    def _part(self, taken: _Selection, rows: range, shape: tuple[int, ...]) -> PrivateCopy:
         part = object.__new__(type(self))
-        part._join(self._copied, (*self._slices, taken), rows, shape, self.dtype)
+        part._attach(self._copied, (*self._selections, taken), rows, shape, self.dtype)
         return part
 
     @property
@@ -141,14 +155,18 @@ class PrivateCopy(LazyArray):
         row = self._taken_from(self._copied.array())[:1]
         if not np.may_share_memory(row, moved := move(row)):
             return self._changed(change)
-        return self._part(_Part(change, move), self._rows, (view.shape[0], *moved.shape[1:]))
+        return self._part(_Selection(change, move), self._rows, (view.shape[0], *moved.shape[1:]))
 
     def subset(self, rows: Any) -> LazyArray:
         return LazyResult(unchanging(prepared.subset(self._view, operations.row_numbers(rows, len(self)))))
 
     def _as_ndarray(self, rows: range, index: object, nbytes: int) -> np.ndarray:
-        """A view that lies in these rows of the whole copy. Where it would take far more of them, read-only values."""
-        shared, run = self._copied, range(min(rows[0], rows[-1]), max(rows[0], rows[-1]) + 1) if rows else range(0)
+        """`self[index]` as an ndarray, where that lies in `rows` of the whole copy and has `nbytes`.
+
+        It is a view of the copy. Where a view would need far more memory than that, it is read-only values.
+        """
+        shared = self._copied
+        run = range(min(rows[0], rows[-1]), max(rows[0], rows[-1]) + 1) if rows else range(0)
         is_compact = len(run) < 2 or len(run) * shared.row_bytes <= 2 * nbytes + _BLOCK_BYTES
         is_all = is_compact and len(rows) == len(self) and sum(map(len, shared.rows_in_reach())) <= len(rows)
         if is_all and shared.may_change():
@@ -164,11 +182,11 @@ class PrivateCopy(LazyArray):
         array, rows, displaced = self._writable(), self._latest_rows, self._displaced
         self._latest_rows, self._displaced = (), None
         if is_integer(index):
-            if displaced and displaced[0] == index and displaced[1].array() is value:
+            if displaced and displaced.target == index and displaced.overwritten.array() is value:
                 is_untouched = np.asarray(value).tobytes() == array[index].tobytes()
-                value = displaced[2] if is_untouched else value
+                value = displaced.old_values if is_untouched else value
             elif len(rows) == 2 and rows[0].array() is value and rows[1].number == index:
-                self._displaced = rows[0].number, rows[1], array[index].copy()
+                self._displaced = _HalfSwap(rows[0].number, rows[1], array[index].copy())
         array[index] = value
 
     def __iter__(self) -> Iterator[Any]:
@@ -238,17 +256,17 @@ class LazyResult(PrivateCopy):
         return self if is_itself else super().astype(dtype, order, casting, subok, copy)
 
     def _change_in_place(self, name: str, other: object) -> bool:
-        """It takes the new values as a lazy copy of its own, if no view or feed would have to see them."""
+        """Become a new lazy copy with the operator's values, unless a view or a feed would have to see them."""
         if self._is_read or not self._copied.has_one_user():
             return False
-        if (change := arithmetic(name, getattr(operator, name, None), (self, other), 0)) is None:
+        if (change := operator_change(name, getattr(operator, name, None), (self, other), 0)) is None:
             return False
         changed = change(self._view)
         if not np.can_cast(changed.dtype, self.dtype, "same_kind"):
             getattr(np.ones((), self.dtype), f"__i{name}__")(np.ones((), changed.dtype))  # NumPy's error, unread
             return False
         view = prepared.cast(changed, self.dtype)
-        self._join(CopiedRows(view), (), range(len(self)), self.shape, self.dtype)
+        self._attach(CopiedRows(view), (), range(len(self)), self.shape, self.dtype)
         return True
 
     def __getattr__(self, name: str) -> Any:

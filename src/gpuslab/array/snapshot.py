@@ -35,7 +35,7 @@ def is_affordable(view: View) -> bool:
 
 
 def copied(view: View, borrowed: bool = False) -> View:
-    """The same values, from a new ndarray."""
+    """A view of a new ndarray with this view's values."""
     stored, given = view.as_stored(), view.held_array
     require_ram(stored.nbytes, f"A private copy of {view}", "Pass borrow=True to use the array where it is.")
     if given is None:
@@ -84,7 +84,7 @@ def viewing(array: np.ndarray, borrowed: bool, casts: tuple[np.dtype, ...]) -> V
 
 
 def is_small(view: View) -> bool:
-    """Whether a copy of it is made rather than owed."""
+    """Whether the view is small enough to be copied at once, rather than held read-only."""
     return view.as_stored().nbytes <= _COPIED_UP_TO
 
 
@@ -93,7 +93,7 @@ def can_be_held(view: View) -> bool:
 
 
 def held(view: View) -> View:
-    """The same view, which holds the ndarrays under it read-only for as long as it or a slice of it lives."""
+    """The view with a hold, which keeps the ndarrays under it read-only while it or a slice of it lives."""
     source: Any = view.source
     arrays = [*aliases_under(source), *([] if view.in_memory is None else [view.in_memory])]
     if isinstance(source, MemorySource):
@@ -117,6 +117,7 @@ class Snapshot:
         self.view = dataclasses.replace(view, borrower=None)
 
     def checked(self) -> View:
+        """The view of the values. It is an error if they may have changed since."""
         view = self.view
         if view.source.borrowed and not can_be_held(view):
             raise UnreadableError(

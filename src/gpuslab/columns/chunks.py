@@ -59,7 +59,8 @@ class _Decoding:
         self._cache: collections.OrderedDict[tuple[weakref.ref, tuple[int, ...]], np.ndarray]
         self._cache = collections.OrderedDict()
         self._cached_bytes = 0
-        self._turns: weakref.WeakValueDictionary[tuple[int, tuple[int, ...]], Any] = weakref.WeakValueDictionary()
+        self._locks: weakref.WeakValueDictionary[tuple[int, tuple[int, ...]], threading.RLock]
+        self._locks = weakref.WeakValueDictionary()
 
     after_fork = __init__
 
@@ -77,9 +78,9 @@ class _Decoding:
                 self._bytes_in_use -= needed
                 self._changed.notify_all()
 
-    def turn(self, source: object, index: tuple[int, ...]) -> threading.RLock:
+    def lock_for(self, source: object, index: tuple[int, ...]) -> threading.RLock:
         with self._lock:
-            return self._turns.setdefault((id(source), index), threading.RLock())
+            return self._locks.setdefault((id(source), index), threading.RLock())
 
     def recall(self, source: ChunkSource, index: tuple[int, ...]) -> np.ndarray | None:
         key = (weakref.ref(source), index)
@@ -109,7 +110,7 @@ def is_foreign(source: object) -> bool:
 
 def one_at_a_time(source: object, index: tuple[int, ...]) -> contextlib.AbstractContextManager[object]:
     """A lock for work on a part of a source whose result other threads can use, so that they don't repeat it."""
-    return owned(_Decoding).turn(source, index)
+    return owned(_Decoding).lock_for(source, index)
 
 
 def decode(source: ChunkSource, index: tuple[int, ...], out: np.ndarray | None, keep: bool) -> np.ndarray:

@@ -52,7 +52,7 @@ class DenseColumn:
         return self._jobs(simplified(pick(axes[0], rows)), out.reshape(len(rows), *map(len, axes[1:])), keep_chunks)
 
     def _jobs(self, stored_rows: Rows, out: np.ndarray, keep_chunks: bool) -> Iterable[Job]:
-        """The same for rows as the source numbers them, and an `out` that has the view's dropped axes too."""
+        """The jobs for rows as the source numbers them, and for an `out` that has the view's dropped axes too."""
         return read_jobs(self.view, stored_rows, out, keep_chunks)
 
     def read_now(self, rows: Rows, out: np.ndarray | None = None, keep_chunks: bool = True) -> np.ndarray:

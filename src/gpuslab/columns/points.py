@@ -42,7 +42,7 @@ class MergedColumn(NestedColumn):
             positions = [pick(view.axes[k], along[k]) if k in along else view.axes[k][0] for k in range(n_stored)]
             rows = np.ravel_multi_index(positions, view.source.shape[:n_stored])
             return self.column_of(stored).read_jobs(rows, out, keep_chunks)
-        return Boxes(view, list(range(n_axes)), points, out, self.column_of).jobs()
+        return PointReader(view, list(range(n_axes)), points, out, self.column_of).jobs()
 
 
 def _copy(view: View, points: np.ndarray, out: np.ndarray) -> None:
@@ -51,8 +51,11 @@ def _copy(view: View, points: np.ndarray, out: np.ndarray) -> None:
     out[...] = converted(view, values, pick(view.axes[0], points[0]))
 
 
-class Boxes:
-    """Reads boxes around points that lie close together. `out` has the points first, and then the sliced axes."""
+class PointReader:
+    """The jobs that fill `out` with points of a view. Those that lie close together are read as one box.
+
+    `points` has a line of positions for each of the axes `picked`. `out` has the points first, then the other axes.
+    """
 
     def __init__(
         self,

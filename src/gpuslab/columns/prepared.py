@@ -24,8 +24,8 @@ class PreparedColumn(NestedColumn):
     """Rows of which each is made of one row of the column `inner`. They lie together as those do."""
 
     @cached_property
-    def _parts(self) -> tuple[View, Callable[[np.ndarray, Rows], np.ndarray]]:
-        """The view of `inner`, and what makes the source's values, sliced as this view is, of it and its rows."""
+    def _recipe(self) -> tuple[View, Callable[[np.ndarray, Rows], np.ndarray]]:
+        """The view of `inner`, and a function from its values and their stored rows to this view's, uncast."""
         view, source = self.view, cast(OfOneView, self.view.source)
         within_rows = (slice(None), *map(as_slice, view.axes[1:]))
         if isinstance(source, Computed):
@@ -40,7 +40,7 @@ class PreparedColumn(NestedColumn):
 
     @cached_property
     def inner(self) -> DenseColumn:
-        return self.column_of(self._parts[0])
+        return self.column_of(self._recipe[0])
 
     @cached_property
     def layout(self) -> RowLocality:
@@ -67,7 +67,7 @@ class PreparedColumn(NestedColumn):
     def finish(self, values: np.ndarray, rows: Rows, out: np.ndarray) -> None:
         """Fill `out` with these rows, of which `values` are those of `inner`."""
         stored_rows = pick(self.view.axes[0], rows)
-        out[...] = converted(self.view, self._parts[1](values, stored_rows), stored_rows).reshape(out.shape)
+        out[...] = converted(self.view, self._recipe[1](values, stored_rows), stored_rows).reshape(out.shape)
 
     def shuffle_buffer(self, rows: np.ndarray, memory: np.ndarray, keep_chunks: bool) -> ShuffleBuffer:
         if self.layout.compact:

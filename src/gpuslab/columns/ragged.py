@@ -93,6 +93,8 @@ Elements = Union[InOneArray, OneByOne]
 
 @stable_name
 class RaggedColumn:
+    """Sequences, each with a place among the elements and a length."""
+
     def __init__(self, elements: Elements, places: np.ndarray, lengths: np.ndarray) -> None:
         self._elements, self._places, self.lengths = elements, places, lengths
         self.view, self.dtype = elements.view, elements.dtype

@@ -87,6 +87,7 @@ class Fingerprint:
 
 
 def _reopener(view: View) -> Callable[[], View] | None:
+    """A function that opens the view's files again and holds none of them open. None where it has no files."""
     source = view.source
     if not isinstance(source, Windows):
         return _Reopener(view) if view.location else None

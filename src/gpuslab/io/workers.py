@@ -324,7 +324,7 @@ def is_busy() -> bool:
 
 
 def may_hold_up_workers() -> bool:
-    """Whether the jobs that this thread waits for must run without them.
+    """Whether this thread must itself run the jobs that it waits for, since the workers may be waiting for it.
 
     A job that reads, as a transform may, waits for workers that may all be waiting likewise. So may a thread that the
     job has started. The main thread leaves transforms to the workers, unless it is inside a library that they wait for.
@@ -356,7 +356,7 @@ def _close_at_exit(has_clients: bool, has_h5py: bool) -> None:
     """Register the workers' end anew when jobs begin to use a library with an exit handler. The latest runs first.
 
     h5py's handler calls HDF5 without h5py's lock, and can deadlock with a worker that is inside HDF5. That of the
-    servers' clients closes the connections that a job waits for.
+    servers' clients closes the connections that a job waits for. The arguments serve only as the key of the cache.
     """
     atexit.register(lambda: owned(_Workers).close())
 

@@ -50,6 +50,8 @@ def _one_pass(order: Order, key: int) -> Stream:
 
 
 class _Stored:
+    """All rows in stored order."""
+
     def __init__(self, length: int) -> None:
         self.length = length
 
@@ -58,6 +60,8 @@ class _Stored:
 
 
 class _Listed:
+    """The rows of a vector, in its order."""
+
     def __init__(self, rows: np.ndarray) -> None:
         self.length = len(rows)
         self._rows = rows
@@ -67,6 +71,8 @@ class _Listed:
 
 
 class _Permuted:
+    """A true permutation of all rows, or of a subset."""
+
     def __init__(self, order: Order, key: int) -> None:
         self.length = order.n_rows
         self._subset = order.subset

@@ -32,6 +32,8 @@ _HELD_JOB_BYTES = 4 * ROW_JOB_BYTES  # neighbours share chunks, which two thread
 
 
 class WindowColumn(NestedColumn):
+    """Rows that are windows of other views."""
+
     @cached_property
     def geometry(self) -> WindowGeometry:
         return WindowGeometry(self.view)

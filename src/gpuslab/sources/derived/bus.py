@@ -73,7 +73,10 @@ def _host_steps(base: View, steps: Steps) -> int:
 
 
 def _with_branches(view: View) -> tuple[View, Widening] | None:
-    """The same for a join whose parts have different steps, such as a mirrored copy after a mean for each pixel."""
+    """The tagged rows and the widening of a join whose parts have different steps. None for any other view.
+
+    A mirrored copy after a mean for each pixel is such a part.
+    """
     if len(view.shape) < 2 or (found := _variants(view)) is None:
         return None
     splits = list(map(split, found[0]))
@@ -109,7 +112,7 @@ def _variants(view: View) -> tuple[list[View], np.ndarray] | None:
 
 
 def _over(view: View, source: Computed | Rearranged | Subset) -> View:
-    """What the source does, to another view."""
+    """This view after the operation that the source stands for."""
     if isinstance(source, Rearranged):
         return prepared.reshaped(prepared.transposed(view, source.order), source.shape[1:])
     return prepared.subset(view, source.rows) if isinstance(source, Subset) else prepared.computed(view, source.steps)

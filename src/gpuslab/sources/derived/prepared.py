@@ -39,6 +39,11 @@ class OfOneView(Derived):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.views[0], *self.arguments)
 
+    def over(self, view: View) -> OfOneView:
+        """The same source, made of another view of that shape."""
+        kind, (_, *arguments) = self.__reduce__()
+        return kind(view, *arguments)
+
     def details(self) -> Details:
         return Details(attributes=details_of(self.views[0].source).attributes)
 
@@ -79,7 +84,10 @@ class Computed(OfOneView):
 
 @stable_name
 class Concatenated(Joined):
-    """The join of `numpy.concatenate`. It tells its parts' bands; that would change a `Joined`'s order for a seed."""
+    """The join of `numpy.concatenate`.
+
+    Unlike `Joined` it has its parts' bands as chunks. Giving those to `Joined` would change its order for a seed.
+    """
 
     def __init__(self, views: Sequence[View]) -> None:
         super().__init__(views)
@@ -120,6 +128,7 @@ def sliced_steps(view: View) -> tuple[View, Steps]:
 
 
 def computed(view: View, steps: Steps) -> View:
+    """Any view's values after these steps, which join those that it has."""
     base, earlier = split(view)
     return after(base, earlier + steps)
 

@@ -10,7 +10,7 @@ import numpy as np
 from gpuslab.pickles import stable_name
 
 CAST = "astype"
-# What a card works out as NumPy does, as C. `a` is a value and `b` the operand.
+# The operators that a card works out as NumPy does, as C.
 C_EXPRESSIONS = {"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "truediv": "{} / {}", "neg": "-{}"}
 
 
@@ -25,7 +25,7 @@ class Step(NamedTuple):
 
     @property
     def key(self) -> tuple[object, ...]:
-        """What equal steps have in common."""
+        """A hashable value, which is equal for equal steps."""
         operand = None if self.operand is None else (self.operand.shape, self.operand.tobytes())
         return self.name, self.dtype.name, operand, self.is_reflected
 
