@@ -6,7 +6,7 @@ import gc
 import mmap
 import threading
 import weakref
-from typing import Any, Callable, NamedTuple, Protocol
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Protocol
 
 import numpy as np
 
@@ -182,7 +182,7 @@ class LentRows(np.ndarray):
         rows.flags.writeable, rows._copy = False, weakref.ref(copy)
         return rows
 
-    def __array_finalize__(self, parent: Any) -> None:
+    def __array_finalize__(self, parent: object) -> None:
         self._copy = None if self.flags.writeable else getattr(parent, "_copy", None)
 
     def _unlocked(self) -> np.ndarray:
@@ -192,10 +192,10 @@ class LentRows(np.ndarray):
             self.flags.writeable, self._copy = True, None
         return np.asarray(self)
 
-    def __setitem__(self, index: object, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         self._unlocked()[index] = value
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: Any) -> object:
         if out := options.get("out"):
             options["out"] = tuple(map(_for_writing, out))
         if method == "at":
@@ -205,7 +205,9 @@ class LentRows(np.ndarray):
         result = getattr(ufunc, method)(*map(_plain, inputs), **options)
         return out[0] if out and len(out) == 1 else result
 
-    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+    def __array_function__(
+        self, function: Callable[..., object], types: Iterable[type], arguments: Any, options: Mapping[str, object]
+    ) -> object:
         _for_writing(arguments[0] if function in WRITING_FUNCTIONS and arguments else options.get("out"))
         return super().__array_function__(function, types, arguments, options)
 
@@ -216,15 +218,15 @@ class LentRows(np.ndarray):
         return np.array(self).__reduce_ex__(protocol)
 
 
-def _for_writing(array: object) -> Any:
+def _for_writing(array: object) -> object:
     return array._unlocked() if isinstance(array, LentRows) else array
 
 
-def _plain(array: object) -> Any:
+def _plain(array: object) -> object:
     return np.asarray(array) if isinstance(array, LentRows) else array
 
 
-def _writing(name: str) -> Any:
+def _writing(name: str) -> Callable[..., object]:
     return lambda self, *arguments, **options: getattr(self._unlocked(), name)(*arguments, **options)
 
 

@@ -7,14 +7,16 @@ import math
 import operator
 import os
 import types
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Collection, Iterator, Mapping, Sequence, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from gpuslab import pickles
 from gpuslab.array import indexing, operations
+from gpuslab.array.operations import Casting, Change, MemoryOrder
 from gpuslab.array.preview import PreviewMixin
-from gpuslab.array.reductions import Description, describe, reduce
+from gpuslab.array.reductions import Axes, Description, describe, reduce
 from gpuslab.array.snapshot import unchanging
 from gpuslab.common.arguments import unnamed_in_errors
 from gpuslab.errors import ArgumentError, ReadOnlyError
@@ -25,6 +27,8 @@ from gpuslab.sources.formats.ndarray import MemorySource
 from gpuslab.sources.formats.table import TableSource, is_file_of
 from gpuslab.sources.protocol import details_of
 from gpuslab.sources.view import View, numeric_dtype
+
+Values = TypeVar("Values")
 
 # ndarray's members that change nothing. These read the whole array first.
 _READ_WHOLE = {
@@ -98,7 +102,7 @@ class LazyArray(PreviewMixin):
             for row in piece:
                 yield row.copy()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ArgumentError("A lazy array has no memory to share. Leave copy=False out.")
         if dtype is not None and dtype != self.dtype:
@@ -108,9 +112,12 @@ class LazyArray(PreviewMixin):
         values = indexing.read_to_ram(self._view, range(len(self)))
         return values if dtype is None else values.astype(dtype, copy=False)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: Any) -> Any:
         if method == "__call__":
-            if not options and (result := _lazy_result(operations.OPERATOR_OF.get(ufunc), ufunc, inputs)) is not None:
+            if (
+                not options
+                and (result := _lazy_result(operations.OPERATOR_OF.get(ufunc, ""), ufunc, inputs)) is not None
+            ):
                 return result
             _require_room(f"numpy.{ufunc.__name__}", ufunc, inputs, "out" not in options and not ufunc.signature)
         if out := options.get("out"):
@@ -123,7 +130,13 @@ class LazyArray(PreviewMixin):
         result = getattr(ufunc, method)(*arrays, **options)
         return out[0] if out and len(out) == 1 else result
 
-    def __array_function__(self, function: Any, types: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def __array_function__(
+        self,
+        function: Callable[..., Any],
+        types: Collection[type],
+        arguments: tuple[Any, ...],
+        options: dict[str, Any],
+    ) -> Any:
         if function in _SAVING_FUNCTIONS:  # they empty their file first, and the rows may lie in it
             read = functools.partial(_values_to_save, arguments[0] if arguments else options.get("file"))
             arguments, options = tuple(map(read, arguments)), {name: read(value) for name, value in options.items()}
@@ -150,7 +163,7 @@ class LazyArray(PreviewMixin):
             return getattr(np.asarray(self), name)
         return lambda *arguments, **options: self._on_values(name, arguments, options)
 
-    def _on_values(self, name: str, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+    def _on_values(self, name: str, arguments: Sequence[object], options: Mapping[str, Any]) -> Any:
         """One of ndarray's methods, on the whole array in RAM."""
         for view in _unread([self]):
             operations.require_room(name, [view], operations.method_bytes(view, name, arguments, options))
@@ -166,15 +179,15 @@ class LazyArray(PreviewMixin):
         """Whether its operations give lazy arrays. A table changes at each step, so a copy of it is due anyway."""
         return not (self._is_read or isinstance(self._view.source, TableSource))
 
-    def _changed(self, change: operations.Change) -> LazyArray:
+    def _changed(self, change: Change) -> LazyArray:
         """A new lazy array: the present values after this change."""
         return pickles.LazyResult(change(unchanging(self._view)))
 
-    def _rearranged(self, change: operations.Change, move: Callable[[np.ndarray], np.ndarray]) -> Any:
+    def _rearranged(self, change: Change, move: Callable[[np.ndarray], np.ndarray]) -> LazyArray | np.ndarray:
         """The array after a change that moves values within rows. `move` does that to any rows of an ndarray."""
         return self._changed(change)
 
-    def subset(self, rows: Any) -> LazyArray:
+    def subset(self, rows: object) -> LazyArray:
         """A lazy array of some rows, such as a fold. It reads nothing, whereas `array[rows]` reads them.
 
         Args:
@@ -186,15 +199,20 @@ class LazyArray(PreviewMixin):
         return type(self)(prepared.subset(self._view, operations.row_numbers(rows, len(self))))
 
     def astype(
-        self, dtype: Any, order: Any = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
-    ) -> Any:
+        self,
+        dtype: DTypeLike,
+        order: MemoryOrder = "K",
+        casting: Casting = "unsafe",
+        subok: bool = True,
+        copy: bool = True,
+    ) -> LazyArray | np.ndarray:
         """As `ndarray.astype`, and lazy. Unlike `open`'s `dtype=`, it lets a value change."""
         wanted = np.empty(0, self.dtype).astype(dtype, order, casting).dtype
         if not (self._stays_lazy and operations.is_numeric(wanted)) or order in ("F", "f"):
             return self._on_values("astype", (dtype, order, casting, subok, copy), {})
         return self._changed(lambda view: prepared.cast(view, numeric_dtype(wanted)))
 
-    def reshape(self, *shape: Any, **options: Any) -> Any:
+    def reshape(self, *shape: Any, **options: object) -> LazyArray | np.ndarray:
         """As `ndarray.reshape`. It is lazy where the number of rows stays."""
         if self._stays_lazy and options in ({}, {"order": "C"}):
             lengths = operations.blank(self.shape, self.dtype).reshape(*shape).shape
@@ -203,18 +221,18 @@ class LazyArray(PreviewMixin):
                 return self._rearranged(change, lambda rows: rows.reshape(len(rows), *lengths[1:]))
         return self._on_values("reshape", shape, options)
 
-    def squeeze(self, axis: Any = None) -> Any:
+    def squeeze(self, axis: Axes = None) -> LazyArray | np.ndarray:
         """As `ndarray.squeeze`. It is lazy where the axis of rows stays."""
         return self.reshape(operations.blank(self.shape, self.dtype).squeeze(axis).shape)
 
-    def transpose(self, *axes: Any) -> Any:
+    def transpose(self, *axes: Any) -> LazyArray | np.ndarray:
         """As `ndarray.transpose`. It is lazy where the rows stay first."""
         order = np.empty(range(self.ndim)).transpose(*axes).shape  # each axis' length is its number
         if order[0] or not self._stays_lazy:
             return self._on_values("transpose", axes, {})
         return self._rearranged(functools.partial(prepared.transposed, order=order), lambda rows: rows.transpose(order))
 
-    def swapaxes(self, axis1: int, axis2: int) -> Any:
+    def swapaxes(self, axis1: int, axis2: int) -> LazyArray | np.ndarray:
         """As `ndarray.swapaxes`. It is lazy where the rows stay first."""
         return self.transpose(np.empty(range(self.ndim)).swapaxes(axis1, axis2).shape)
 
@@ -231,14 +249,14 @@ class LazyArray(PreviewMixin):
             f"{self._view} is read-only. Change a copy (numpy.array(rows)), or swap a variable's data with set_value."
         )
 
-    def __setitem__(self, index: object, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         self._writable()[index] = value
 
-    def copy(self, order: Any = "C") -> np.ndarray:
+    def copy(self, order: MemoryOrder = "C") -> np.ndarray:
         """The whole array in RAM."""
         return np.asarray(LazyArray.__array__(self), order=order)
 
-    def take(self, indices: Any, axis: int | None = None, out: Any = None, mode: Any = "raise") -> Any:
+    def take(self, indices: object, axis: int | None = None, out: np.ndarray | None = None, mode: str = "raise") -> Any:
         """As `ndarray.take`. Reads only the rows that it names."""
         length = self.size if axis is None else self.shape[axis]
         index = np.asarray(indices, np.int64)
@@ -252,7 +270,7 @@ class LazyArray(PreviewMixin):
         out[...] = values
         return out
 
-    def describe(self, axis: int | tuple[int, ...] | None = 0) -> Description:
+    def describe(self, axis: Axes = 0) -> Description:
         """The min, max, mean, std and count of NaNs, in one pass that skips NaNs.
 
         Args:
@@ -261,28 +279,46 @@ class LazyArray(PreviewMixin):
         """
         return describe(self._view, axis)
 
-    def sum(self, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+    def sum(
+        self, axis: Axes = None, dtype: DTypeLike = None, out: np.ndarray | None = None, keepdims: bool = False
+    ) -> Any:
         return reduce(self._view, "sum", axis, out, keepdims, dtype=dtype)
 
-    def mean(self, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+    def mean(
+        self, axis: Axes = None, dtype: DTypeLike = None, out: np.ndarray | None = None, keepdims: bool = False
+    ) -> Any:
         return reduce(self._view, "mean", axis, out, keepdims, dtype=dtype)
 
-    def var(self, axis: Any = None, dtype: Any = None, out: Any = None, ddof: int = 0, keepdims: bool = False) -> Any:
+    def var(
+        self,
+        axis: Axes = None,
+        dtype: DTypeLike = None,
+        out: np.ndarray | None = None,
+        ddof: int = 0,
+        keepdims: bool = False,
+    ) -> Any:
         return reduce(self._view, "var", axis, out, keepdims, dtype=dtype, ddof=ddof)
 
-    def std(self, axis: Any = None, dtype: Any = None, out: Any = None, ddof: int = 0, keepdims: bool = False) -> Any:
+    def std(
+        self,
+        axis: Axes = None,
+        dtype: DTypeLike = None,
+        out: np.ndarray | None = None,
+        ddof: int = 0,
+        keepdims: bool = False,
+    ) -> Any:
         return reduce(self._view, "std", axis, out, keepdims, dtype=dtype, ddof=ddof)
 
-    def min(self, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+    def min(self, axis: Axes = None, out: np.ndarray | None = None, keepdims: bool = False) -> Any:
         return reduce(self._view, "min", axis, out, keepdims)
 
-    def max(self, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+    def max(self, axis: Axes = None, out: np.ndarray | None = None, keepdims: bool = False) -> Any:
         return reduce(self._view, "max", axis, out, keepdims)
 
-    def any(self, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+    def any(self, axis: Axes = None, out: np.ndarray | None = None, keepdims: bool = False) -> Any:
         return reduce(self._view, "any", axis, out, keepdims)
 
-    def all(self, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+    def all(self, axis: Axes = None, out: np.ndarray | None = None, keepdims: bool = False) -> Any:
         return reduce(self._view, "all", axis, out, keepdims)
 
 
@@ -297,16 +333,16 @@ class BorrowedValue(LazyArray):
     def flags(self) -> Any:
         return operations.blank(self.shape, self.dtype).flags
 
-    def _rearranged(self, change: operations.Change, move: Callable[[np.ndarray], np.ndarray]) -> Any:
+    def _rearranged(self, change: Change, move: Callable[[np.ndarray], np.ndarray]) -> LazyArray | np.ndarray:
         return BorrowedValue(change(self._view))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray:
         is_lent = isinstance(self._view.source, TableSource) and self._view.plain_array is not None
         values = np.asarray(self._view.held_array, dtype) if is_lent and not copy else super().__array__(dtype, copy)
         return values if copy or values.dtype != self.dtype else _read_only(values)
 
 
-def _values_to_save(target: Any, value: object) -> Any:
+def _values_to_save(target: object, value: object) -> object:
     """A lazy array as an ndarray that writing this file leaves alone. It is a copy unless the values are at hand."""
     if not isinstance(value, LazyArray):
         return value
@@ -322,13 +358,13 @@ def _values_to_save(target: Any, value: object) -> Any:
     return view.held_array
 
 
-def _read_only(values: object) -> Any:
+def _read_only(values: Values) -> Values:
     if isinstance(values, np.ndarray):
         values.flags.writeable = False
     return values
 
 
-def _for_writing(array: object) -> Any:
+def _for_writing(array: object) -> object:
     return array._writable() if isinstance(array, LazyArray) else array
 
 
@@ -344,7 +380,7 @@ def _is_plain(value: object) -> bool:
     return is_own or isinstance(value, (int, float, complex, np.generic, list, tuple))
 
 
-def operator_change(name: str | None, function: Any, inputs: Sequence[Any], place: int) -> operations.Change | None:
+def operator_change(name: str, function: Callable[..., np.ndarray], inputs: Sequence[Any], place: int) -> Change | None:
     """The change that an operator's function makes of the lazy array `inputs[place]`, if that can stay lazy."""
     array, others = inputs[place], [*inputs[:place], *inputs[place + 1 :]]
     if name not in operations.OPERATOR_OF.values() or len(others) > 1 or not all(map(_is_plain, others)):
@@ -353,13 +389,13 @@ def operator_change(name: str | None, function: Any, inputs: Sequence[Any], plac
         return None
     others = [np.asarray(each) if isinstance(each, LazyArray) else each for each in others]
 
-    def trial(values: np.ndarray) -> Any:
+    def trial(values: np.ndarray) -> np.ndarray:
         return function(*others[:place], values, *others[place:])
 
-    return operations.arithmetic(array.shape, array.dtype, name, others, place > 0, trial)  # type: ignore[arg-type]
+    return operations.arithmetic(array.shape, array.dtype, name, others, place > 0, trial)
 
 
-def _lazy_result(name: str | None, function: Any, inputs: Sequence[Any]) -> LazyArray | None:
+def _lazy_result(name: str, function: Callable[..., np.ndarray], inputs: Sequence[Any]) -> LazyArray | None:
     """The lazy result of an operator's function, or None. Of two lazy arrays, the smaller is the operand."""
     if not (places := [k for k, each in enumerate(inputs) if isinstance(each, LazyArray)]):
         return None
@@ -368,12 +404,20 @@ def _lazy_result(name: str | None, function: Any, inputs: Sequence[Any]) -> Lazy
     return None if change is None else inputs[place]._changed(change)
 
 
-def _require_room(what: str, function: Any, inputs: Sequence[Any], has_result: bool = True) -> None:
+def _require_room(
+    what: str, function: Callable[..., object], inputs: Sequence[object], has_result: bool = True
+) -> None:
     if views := _unread(inputs):
         operations.require_room(what, views, operations.broadcast_bytes(function, inputs) if has_result else 0)
 
 
-def _concatenated(function: Any, parts: Sequence[Any], axis: Any = 0, out: Any = None, **options: Any) -> Any:
+def _concatenated(
+    function: Callable[..., np.ndarray],
+    parts: Sequence[Any],
+    axis: object = 0,
+    out: np.ndarray | None = None,
+    **options: Any,
+) -> LazyArray | None:
     """The lazy result of one of NumPy's joins, or None unless it is along the rows."""
     lazy = [each for each in parts if isinstance(each, LazyArray)]
     if out is not None or not any(each._stays_lazy for each in lazy) or not all(map(_is_plain, parts)):
@@ -393,7 +437,7 @@ def _concatenated(function: Any, parts: Sequence[Any], axis: Any = 0, out: Any =
     return pickles.LazyResult(prepared.concatenated([prepared.cast(view, numeric_dtype(dtype)) for view in views]))
 
 
-def _in_place(name: str) -> Any:
+def _in_place(name: str) -> Callable[[LazyArray, object], LazyArray]:
     def operate(self: LazyArray, other: object) -> LazyArray:
         if self._change_in_place(name, other):
             return self
@@ -402,11 +446,11 @@ def _in_place(name: str) -> Any:
     return operate
 
 
-def _operator(name: str, is_reflected: bool = False) -> Any:
+def _operator(name: str, is_reflected: bool = False) -> Callable[..., object]:
     """A lazy operator, or else ndarray's own, which knows to give way to an operand such as a Theano variable."""
     function = getattr(operator, f"__{name}__")
 
-    def operate(self: LazyArray, *other: object) -> Any:
+    def operate(self: LazyArray, *other: object) -> object:
         inputs = (*other, self) if is_reflected else (self, *other)
         if (result := _lazy_result(name, function, inputs)) is not None:
             return result

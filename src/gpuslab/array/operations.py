@@ -6,7 +6,7 @@ NumPy itself checks the arguments and names the result's dtype and shape, on a s
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Literal, Mapping, Sequence
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from gpuslab.sources.derived.steps import Step
 from gpuslab.sources.view import View, numeric_dtype
 
 Change = Callable[[View], View]
+MemoryOrder = Literal["K", "A", "C", "F"]
+Casting = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
 
 OPERATOR_OF = {
     np.add: "add",
@@ -44,9 +46,14 @@ def is_numeric(dtype: np.dtype) -> bool:
 
 
 def arithmetic(
-    shape: tuple[int, ...], dtype: np.dtype, name: str, operands: Sequence[Any], is_reflected: bool, trial: Any
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    name: str,
+    operands: Sequence[object],
+    is_reflected: bool,
+    trial: Callable[[np.ndarray], np.ndarray],
 ) -> Change | None:
-    """An operator, with no operand or one that is the same for all rows. `trial` does it on an ndarray."""
+    """The change that an operator makes, or None if its operand differs by row. `trial` does it on an ndarray."""
     arrays = [np.asarray(each) for each in operands]
     for array in arrays:
         lengths = zip(array.shape[::-1], (1, *shape[1:])[::-1])
@@ -77,7 +84,7 @@ def require_room(what: str, views: Sequence[View], result_bytes: int) -> None:
     require_ram(sum(view.nbytes for view in views) + result_bytes, f"{what} of {views[0]}", LAZY_WAYS)
 
 
-def broadcast_bytes(function: Callable[..., Any], inputs: Sequence[Any]) -> int:
+def broadcast_bytes(function: Callable[..., object], inputs: Sequence[Any]) -> int:
     """The size of an elementwise function's result. 0 where NumPy will refuse the inputs, or leave them to others."""
     if not all(np.isscalar(each) or isinstance(getattr(each, "dtype", None), np.dtype) for each in inputs):
         return 0
@@ -89,7 +96,7 @@ def broadcast_bytes(function: Callable[..., Any], inputs: Sequence[Any]) -> int:
         return 0
 
 
-def method_bytes(view: View, name: str, arguments: Sequence[Any], options: dict[str, Any]) -> int:
+def method_bytes(view: View, name: str, arguments: Sequence[Any], options: Mapping[str, Any]) -> int:
     """The size of the result of one of ndarray's methods, where that is as large as the array."""
     size = math.prod(view.shape)
     if name == "repeat":

@@ -7,14 +7,16 @@ import dataclasses
 import functools
 import operator
 import weakref
-from typing import Any, Callable, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from gpuslab.array import indexing, operations
 from gpuslab.array.copied_rows import WRITING_FUNCTIONS, Borrower, CopiedRows
 from gpuslab.array.indexing import is_integer
 from gpuslab.array.lazy import OF_NDARRAY, LazyArray, operator_change
+from gpuslab.array.operations import Casting, Change, MemoryOrder
 from gpuslab.array.snapshot import copied, unchanging, viewing
 from gpuslab.common.sizes import MiB
 from gpuslab.framework import share_as_ndarray
@@ -108,7 +110,7 @@ class PrivateCopy(LazyArray):
         part = f"shape {self.shape} of " if self._selections else ""
         return f"<gpuslab lazy array: {part}a private copy of {self._copied.name}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[PrivateCopy], tuple[View]]:
         view = self._view
         is_table = isinstance(view.source, TableSource) and view.shape == view.source.shape
         return type(self), (view if self._copied.snapshot and (is_table or not view.hold) else copied(view),)
@@ -148,7 +150,7 @@ class PrivateCopy(LazyArray):
     def _is_read(self) -> bool:
         return self._copied.snapshot is None
 
-    def _rearranged(self, change: operations.Change, move: Callable[[np.ndarray], np.ndarray]) -> Any:
+    def _rearranged(self, change: Change, move: Callable[[np.ndarray], np.ndarray]) -> LazyArray | np.ndarray:
         """A view of the copy wherever NumPy gives one, so that a write to either reaches the other."""
         if (view := self._view).hold:  # which gives way to the program's writes only for this copy's own views
             return move(np.asarray(self))
@@ -157,7 +159,7 @@ class PrivateCopy(LazyArray):
             return self._changed(change)
         return self._part(_Selection(change, move), self._rows, (view.shape[0], *moved.shape[1:]))
 
-    def subset(self, rows: Any) -> LazyArray:
+    def subset(self, rows: object) -> LazyArray:
         return LazyResult(unchanging(prepared.subset(self._view, operations.row_numbers(rows, len(self)))))
 
     def _as_ndarray(self, rows: range, index: object, nbytes: int) -> np.ndarray:
@@ -196,12 +198,18 @@ class PrivateCopy(LazyArray):
             part = self[start : start + step]
             yield from part._as_ndarray(part._rows, ..., part.nbytes)
 
-    def __array__(self, dtype: object = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray:
         if copy or (dtype is not None and dtype != self.dtype):
             return super().__array__(dtype)
         return self._as_ndarray(self._rows, ..., self.nbytes)
 
-    def __array_function__(self, function: Any, types: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def __array_function__(
+        self,
+        function: Callable[..., Any],
+        types: Collection[type],
+        arguments: tuple[Any, ...],
+        options: dict[str, Any],
+    ) -> Any:
         """NumPy's function, which is given a real ndarray where it writes."""
         if arguments and isinstance(first := arguments[0], PrivateCopy):
             copies = arguments[1] if len(arguments) > 1 else options.get("copy", True)
@@ -209,8 +217,8 @@ class PrivateCopy(LazyArray):
                 arguments = (first._writable(), *arguments[1:])
             elif function in _VIEWING_FUNCTIONS:
                 arguments = (PrivateCopy.__array__(first), *arguments[1:])
-        if isinstance(options.get("out"), PrivateCopy):
-            options = {**options, "out": options["out"]._writable()}
+        if isinstance(out := options.get("out"), PrivateCopy):
+            options = {**options, "out": out._writable()}
         return super().__array_function__(function, types, arguments, options)
 
     def __getattr__(self, name: str) -> Any:
@@ -239,19 +247,24 @@ class LazyResult(PrivateCopy):
     def __repr__(self) -> str:
         return f"<gpuslab lazy array: shape {self.shape}, {self.dtype}, made of {self._view.source.name}>"
 
-    def __array__(self, dtype: object = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray:
         if self._is_read or copy is False:
             return super().__array__(dtype, copy)
         return LazyArray.__array__(self, dtype)
 
-    def _on_values(self, name: str, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+    def _on_values(self, name: str, arguments: Sequence[object], options: Mapping[str, object]) -> Any:
         if name in _VIEWING_METHODS:
             return getattr(super().__array__(), name)(*arguments, **options)
         return super()._on_values(name, arguments, options)
 
     def astype(
-        self, dtype: Any, order: Any = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
-    ) -> Any:
+        self,
+        dtype: DTypeLike,
+        order: MemoryOrder = "K",
+        casting: Casting = "unsafe",
+        subok: bool = True,
+        copy: bool = True,
+    ) -> LazyArray | np.ndarray:
         is_itself = not copy and order == "K" and np.dtype(dtype) == self.dtype
         return self if is_itself else super().astype(dtype, order, casting, subok, copy)
 
@@ -259,7 +272,7 @@ class LazyResult(PrivateCopy):
         """Become a new lazy copy with the operator's values, unless a view or a feed would have to see them."""
         if self._is_read or not self._copied.has_one_user():
             return False
-        if (change := operator_change(name, getattr(operator, name, None), (self, other), 0)) is None:
+        if (change := operator_change(name, getattr(operator, f"__{name}__"), (self, other), 0)) is None:
             return False
         changed = change(self._view)
         if not np.can_cast(changed.dtype, self.dtype, "same_kind"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Iterator, Mapping, NamedTuple, Optional, Tuple, Union
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from gpuslab.io.scan import scan
 from gpuslab.pickles import stable_name
 from gpuslab.sources.view import View
 
+Axes = Optional[Union[int, Tuple[int, ...]]]
+
 _COMBINE: dict[str, np.ufunc] = {
     "sum": np.add,
     "min": np.minimum,
@@ -25,7 +27,7 @@ _COMBINE: dict[str, np.ufunc] = {
 }
 
 
-def reduce(view: View, name: str, axis: Any, out: np.ndarray | None, keepdims: bool, **options: Any) -> Any:
+def reduce(view: View, name: str, axis: Axes, out: np.ndarray | None, keepdims: bool, **options: Any) -> Any:
     """What `ndarray.<name>` gives. Floats are summed across rows in double precision."""
     if view.nbytes == 0:
         return getattr(np.empty(view.shape, view.dtype), name)(axis=axis, out=out, keepdims=keepdims, **options)
@@ -56,7 +58,9 @@ def _blocks(view: View) -> Iterator[np.ndarray]:
             yield piece[start : start + step]
 
 
-def _within_rows(view: View, name: str, axes: tuple[int, ...], dtype: np.dtype, options: dict[str, Any]) -> np.ndarray:
+def _within_rows(
+    view: View, name: str, axes: tuple[int, ...], dtype: np.dtype, options: Mapping[str, object]
+) -> np.ndarray:
     shape = [1 if axis in axes else length for axis, length in enumerate(view.shape)]
     require_ram(math.prod(shape) * dtype.itemsize, f"This {name} of {view}", "Take it in batches: array[start:stop].")
     result, done = np.empty(shape, dtype), 0
@@ -106,7 +110,7 @@ class Description(NamedTuple):
         return as_html(self)
 
 
-def describe(view: View, axis: object) -> Description:
+def describe(view: View, axis: Axes) -> Description:
     if view.dtype.kind == "c":
         raise WrongTypeError(f"{view} is complex, and has no least or largest value. Use mean() and std().")
     axes = _reduced_axes(view, axis)
@@ -128,7 +132,7 @@ def describe(view: View, axis: object) -> Description:
     return Description(*(figure.squeeze(axes)[()] for figure in (least, most, mean, std, nans)))
 
 
-def _reduced_axes(view: View, axis: Any) -> tuple[int, ...]:
+def _reduced_axes(view: View, axis: Axes) -> tuple[int, ...]:
     rank = len(view.shape)
     given = range(rank) if axis is None else axis if isinstance(axis, (tuple, list)) else [axis]
     if any(isinstance(each, bool) or not isinstance(each, (int, np.integer)) for each in given):

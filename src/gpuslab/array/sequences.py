@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from gpuslab.array.lazy import LazyArray
 from gpuslab.array.opening import open_view
@@ -43,7 +44,7 @@ class Sequences(ReprMixin):
         return self._elements.dtype
 
     @property
-    def shape(self) -> tuple[Any, ...]:
+    def shape(self) -> tuple[int | None, ...]:
         """The shape, with None for the length."""
         return self._column.shape
 
@@ -73,7 +74,7 @@ class Sequences(ReprMixin):
 
 
 def sequences(
-    values: Any, key: str | None = None, *, lengths: Any = None, offsets: Any = None, dtype: Any = None
+    values: Any, key: str | None = None, *, lengths: object = None, offsets: object = None, dtype: DTypeLike = None
 ) -> Sequences:
     """A lazy dataset of sequences, which `Feed` and `batches` serve as a padded batch and a mask.
 
@@ -101,7 +102,7 @@ def sequences(
     return Sequences(InOneArray(view), *_extents(view.shape[0], lengths, offsets))
 
 
-def _from_list(items: list[np.ndarray], dtype: object) -> Sequences:
+def _from_list(items: list[np.ndarray], dtype: DTypeLike) -> Sequences:
     if not all(item.ndim and item.dtype.kind in "biufc" for item in items):
         raise WrongTypeError("Each item must be an array of numbers. For elements end to end, give lengths= too.")
     filled = [item for item in items if len(item)] or [np.empty(0)]
@@ -112,7 +113,7 @@ def _from_list(items: list[np.ndarray], dtype: object) -> Sequences:
     return Sequences(OneByOne(items, "a list", shapes.pop(), common), np.arange(len(items)), lengths)
 
 
-def _from_hdf5(source: Any, dtype: np.dtype, lengths: Any) -> Sequences:
+def _from_hdf5(source: Any, dtype: np.dtype, lengths: object) -> Sequences:
     if len(source.shape) != 1:
         raise WrongTypeError(f"{source.name} has shape {source.shape}. Store one sequence in each row.")
     if lengths is None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import math
-from typing import Any, cast
 
 import numpy as np
 
@@ -48,19 +47,18 @@ def copied(view: View, borrowed: bool = False) -> View:
 
 def detached(view: View) -> View:
     """The view with a copy of each array or sparse matrix in RAM that the user holds, but of no file or memmap."""
-    source: Any = view.source
+    source = view.source
     if not source.borrowed:
         return view
     if isinstance(source, ScipyMatrix):
-        return dataclasses.replace(view, source=cast(Any, source.copied()))
+        return dataclasses.replace(view, source=source.copied())
     if isinstance(source, Joined):
-        return dataclasses.replace(view, source=cast(Any, type(source)(list(map(detached, source.views)))))
+        return dataclasses.replace(view, source=type(source)(list(map(detached, source.views))))
     if isinstance(source, OfOneView):
-        kind, (inner, *arguments) = source.__reduce__()
-        return dataclasses.replace(view, source=kind(detached(inner), *arguments))
+        return dataclasses.replace(view, source=source.over(detached(source.views[0])))
     if isinstance(source, Windows):
         views = OpenInTurn(map(detached, source.views))
-        return dataclasses.replace(view, source=cast(Any, Windows(views, source.axes, source.size, source.corners)))
+        return dataclasses.replace(view, source=Windows(views, source.axes, source.size, source.corners))
     return view if view.in_memory is None else copied(view)
 
 
@@ -94,7 +92,7 @@ def can_be_held(view: View) -> bool:
 
 def held(view: View) -> View:
     """The view with a hold, which keeps the ndarrays under it read-only while it or a slice of it lives."""
-    source: Any = view.source
+    source = view.source
     arrays = [*aliases_under(source), *([] if view.in_memory is None else [view.in_memory])]
     if isinstance(source, MemorySource):
         source = source.as_of_now()

@@ -6,6 +6,7 @@ import functools
 from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from gpuslab.array.indexing import normalised
 from gpuslab.common.arguments import unnamed_in_errors
@@ -20,6 +21,7 @@ from gpuslab.sources.opening.members import is_text_dtype
 from gpuslab.sources.opening.stored import by_format, file_or_store, open_stored
 from gpuslab.sources.options import Options
 from gpuslab.sources.protocol import details_of
+from gpuslab.sources.storage.stores import Store
 from gpuslab.sources.storage.versions import Versions
 from gpuslab.sources.view import View
 from gpuslab.sources.wrappers.composite import most_open_files
@@ -34,7 +36,7 @@ class _Vector(NamedTuple):
     key: str | None
     length: int
     block_rows: int
-    read: Callable[[int, int], Sequence[Any]]  # the str or bytes from a row to another, within one block
+    read: Callable[[int, int], Sequence[str | bytes]]  # from a row to another, within one block
     attributes: Mapping[str, Any]
     other_files: Sequence[str] = ()
 
@@ -55,7 +57,7 @@ def _vector_at(path: str, options: Options, versions: Versions) -> _Vector | Non
         rows = chunk * max(1, rows // chunk)
         return _Vector(source.name, opened.key, source.shape[0], rows, read, details.attributes, details.other_files)
 
-    def in_zarr(store: Any) -> _Vector | None:
+    def in_zarr(store: Store) -> _Vector | None:
         from gpuslab.sources.formats.zarr.array import open_zarr_text
 
         if (found := open_zarr_text(store, options)) is None:
@@ -86,7 +88,7 @@ class StoredText:
         if length not in (None, self.length):
             raise UnreadableError(f"{self.first.name} had {length:,} rows when it was pickled. Open it anew.")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return StoredText, (self.paths, self._options, self.length)
 
     def read(self, rows: Rows) -> np.ndarray:
@@ -181,7 +183,7 @@ class TextArray:
     def __iter__(self) -> Iterator[str]:
         return (text for piece in self.pieces() for text in piece)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray:
         return self._stored.read(self._rows).astype(object if dtype is None else dtype, copy=False)
 
     def __eq__(self, other: object) -> Any:

@@ -102,7 +102,7 @@ def _axes(axis: object, count: int, view: View) -> list[int]:
 def _lengths(views: Sequence[View], axes: list[int]) -> tuple[np.ndarray, set[np.dtype]]:
     """Each array's lengths along the windowed axes, and the dtypes that the arrays are narrowest in."""
 
-    def kind(view: View) -> list[Any]:
+    def kind(view: View) -> list[object]:
         return [view.dtype, *(None if axis in axes else length for axis, length in enumerate(view.shape))]
 
     first, lengths, dtypes = views[0], [], set()

@@ -7,7 +7,7 @@ import contextlib
 import math
 import threading
 import weakref
-from typing import Any, Iterator
+from typing import Iterator
 
 import numpy as np
 

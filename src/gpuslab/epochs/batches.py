@@ -34,7 +34,7 @@ class batches(Epochs[Arrays]):
 
     {Epochs.__doc__}"""
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name not in ("_readers", "_changes")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -91,14 +91,14 @@ def _reopener(view: View) -> Callable[[], View] | None:
     source = view.source
     if not isinstance(source, Windows):
         return _Reopener(view) if view.location else None
-    parts: list[Any] = list(map(_reopener, source.views))
+    parts = [part for part in map(_reopener, source.views) if part]
     windowing, selection = (source.axes, source.size, source.corners), (view.axes, view.dropped, view.casts)
-    return partial(_reopen_windows, parts, windowing, selection) if all(parts) else None
+    return partial(_reopen_windows, parts, windowing, selection) if len(parts) == len(source.views) else None
 
 
 @stable_name
 def _reopen_windows(parts: list[Callable[[], View]], windowing: tuple[Any, ...], selection: tuple[Any, ...]) -> View:
-    source: Any = Windows(OpenInTurn(part() for part in parts), *windowing)
+    source = Windows(OpenInTurn(part() for part in parts), *windowing)
     return View(source, None, *selection)
 
 
@@ -108,7 +108,7 @@ class _Reopener:
 
     def __init__(self, view: View) -> None:
         assert view.location
-        self._paths = [path for path in view.location.paths if not is_url(path)]
+        self._paths = view.location.paths
         self._recipe = view.__reduce__()
         self._versions = self._versions_now()
 

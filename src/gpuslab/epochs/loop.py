@@ -92,10 +92,10 @@ class Epochs(Generic[Item], ReprMixin):
         drop_last: bool = False,
         shard: tuple[int, int] | str | None = None,
         equal_shards: bool = True,
-        rows: Any = None,
-        weights: Any = None,
+        rows: object = None,
+        weights: object = None,
         epoch_size: int | None = None,
-        transform: Callable[..., Any] | None = None,
+        transform: Callable[..., object] | None = None,
         augment: RandomCrop | None = None,
         block_rows: int | None = None,
         window_rows: int | None = None,
@@ -122,15 +122,21 @@ class Epochs(Generic[Item], ReprMixin):
         if (max_tokens is not None or time_major) and not any(isinstance(array, Sequences) for array in arrays):
             raise ArgumentError("max_tokens= and time_major= are for sequences. Pass a result of gpuslab.sequences.")
         max_tokens = None if max_tokens is None else whole_number(max_tokens, "max_tokens", 1)
-        sizes: dict[str, Any] = {
-            "epoch_size": epoch_size,
-            "batch_size": batch_size,
-            "max_tokens": max_tokens,
-            "block_rows": block_rows,
-            "window_rows": window_rows,
-        }
         self._sampler = choose_sampler(
-            self._columns, shuffle, seed, drop_last, shard, equal_shards, rows, weights, storage_options, **sizes
+            self._columns,
+            shuffle=shuffle,
+            seed=seed,
+            drop_last=drop_last,
+            shard=shard,
+            equal_shards=equal_shards,
+            rows=rows,
+            weights=weights,
+            storage_options=storage_options,
+            epoch_size=epoch_size,
+            batch_size=batch_size,
+            max_tokens=max_tokens,
+            block_rows=block_rows,
+            window_rows=window_rows,
         )
         shuffle = "full" if shuffle == "full" else bool(shuffle)
         self._position = Position()

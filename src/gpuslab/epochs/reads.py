@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, Iterator, Sequence
+from typing import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -81,7 +81,7 @@ def _largest_padded_bytes(columns: Sequence[Column], sampler: BucketSampler) -> 
     return int((rows * (element_bytes * lengths.max(axis=1) + row_bytes)).max())
 
 
-def apply_transform(transform: Callable[..., Any], sampler: Sampler, time_major: bool, batch: Batch) -> None:
+def apply_transform(transform: Callable[..., object], sampler: Sampler, time_major: bool, batch: Batch) -> None:
     """Replace a batch's arrays. The generator depends on the batch alone, and not on which thread runs it."""
     rng = np.random.default_rng(key_of(sampler.order.seed, batch.epoch, sampler.rank, batch.number, "transform"))
     result = transform(*batch.arrays, rng)

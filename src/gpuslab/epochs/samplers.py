@@ -34,6 +34,7 @@ _SMALLER_EPOCH = "Pass a smaller epoch_size, and run through many epochs with st
 
 def choose_sampler(
     columns: Sequence[Column],
+    *,
     shuffle: bool | str,
     seed: int,
     drop_last: bool,

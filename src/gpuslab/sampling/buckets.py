@@ -7,7 +7,7 @@ changes is which sequences fall in each, and the order of the batches.
 from __future__ import annotations
 
 import heapq
-from typing import Any, Iterator, Sequence
+from typing import Iterator, Sequence
 
 import numpy as np
 
@@ -91,9 +91,17 @@ class Buckets:
 class DrawnBuckets(Buckets):
     """The buckets of an epoch's draws. The longest sequence may fall in any batch, and so bounds the rows of all."""
 
-    def __init__(self, draws: Draws, *arguments: Any) -> None:
+    def __init__(
+        self,
+        draws: Draws,
+        lengths: Sequence[np.ndarray],
+        shuffle: bool | str,
+        batch_size: int,
+        max_tokens: int | None,
+        drop: bool,
+    ) -> None:
         self._draws = draws
-        super().__init__(*arguments)
+        super().__init__(lengths, shuffle, batch_size, max_tokens, drop)
 
     def with_max_tokens(self, max_tokens: int) -> Buckets:
         return DrawnBuckets(self._draws, self.lengths, self.shuffle, self.batch_size, max_tokens, False)

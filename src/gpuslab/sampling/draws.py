@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator
+from typing import Iterator
 
 import numpy as np
 
@@ -26,7 +26,7 @@ class Draws:
         self.n_candidates, self.size = n_candidates, size
         self.edges = None if weights is None else _edges(weights)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_latest": None}
 
     def of_epoch(self, seed: int, epoch: int, shuffle: bool) -> np.ndarray:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
 
 from gpuslab.sources.view import Derived, View
 
@@ -38,7 +37,7 @@ def merged(view: View, n_axes: int) -> View:
 
 def stored_points(view: View, n_stored: int) -> View | None:
     """All points of the source's first axes as rows, with the view's other slices. None unless they lie in order."""
-    source: Any = view.source
+    source = view.source
     if not hasattr(source, "merged") or (rows := source.merged(n_stored)) is None:
         return None
     dropped = frozenset(axis - n_stored + 1 for axis in view.dropped if axis >= n_stored)

@@ -7,7 +7,7 @@ operands move with them. So all that widens the values comes last, where the dev
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Sequence
+from typing import Callable, Sequence
 
 import numpy as np
 
@@ -24,7 +24,7 @@ def _bands_as_chunks(views: Sequence[View], shape: tuple[int, ...]) -> tuple[int
     return (max(bands), *(max(1, length) for length in shape[1:])) if bands else None
 
 
-def _classes_of(view: View) -> dict[str, Any]:
+def _classes_of(view: View) -> dict[str, Sequence[str]]:
     attributes = details_of(view.source).attributes
     return {"classes": attributes["classes"]} if "classes" in attributes else {}
 
@@ -36,7 +36,7 @@ class OfOneView(Derived):
         super().__init__(view.source.name, shape, dtype, [view])
         self.arguments, self.chunks = arguments, _bands_as_chunks([view], shape)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[..., OfOneView], tuple[object, ...]]:
         return type(self), (self.views[0], *self.arguments)
 
     def over(self, view: View) -> OfOneView:
@@ -118,7 +118,8 @@ def split(view: View) -> tuple[View, Steps]:
 
 def sliced_steps(view: View) -> tuple[View, Steps]:
     """The view and the steps of a `Computed` source, for this slice of it. Axes that it has dropped are still there."""
-    source: Any = view.source
+    source = view.source
+    assert isinstance(source, Computed)
     index = list(map(as_slice, view.axes))
 
     def sliced(operand: np.ndarray) -> np.ndarray:
@@ -186,7 +187,7 @@ def after(view: View, steps: Steps) -> View:
     return _row_by_row(view, Computed, steps) if steps else view
 
 
-def _row_by_row(view: View, kind: Any, *arguments: object) -> View:
+def _row_by_row(view: View, kind: Callable[..., OfOneView], *arguments: object) -> View:
     """A source of this kind over all stored rows, of which the view's are taken. So its bands begin where they do."""
     all_rows = dataclasses.replace(view, axes=(range(view.source.shape[0]), *view.axes[1:]))
     whole = View.whole(kind(all_rows, *arguments))
