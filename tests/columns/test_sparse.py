@@ -15,6 +15,7 @@ import gpuslab
 from gpuslab import GpuslabError
 from tests.support import PEAK_RSS, Spent, assert_same, command_line, run_python, wait_for_workers
 from tests.support.converting import converted
+from tests.support.epochs import checked_epoch
 from tests.support.sparse_files import FILES, SOURCES, fill_group, matrix, untidy, write_h5ad, write_npz, write_zarr
 
 M = matrix()
@@ -22,10 +23,7 @@ SMALL = {"batch_size": 32, "block_rows": 7, "window_rows": 70}
 
 
 def assert_epoch(source, dense, **options):
-    served = list(gpuslab.batches(np.arange(len(dense)), source, **{**SMALL, **options}))
-    for rows, batch in served:
-        assert_same(batch, dense[rows])
-    return np.concatenate([rows for rows, _ in served])
+    return checked_epoch(source, dense, **{**SMALL, **options})
 
 
 def assert_reads(source, dense):

@@ -25,15 +25,8 @@ from tests.support import (
     write_shards,
     write_zarr2,
 )
+from tests.support.epochs import checked_epoch
 from tests.support.windowings import VOLUME, by_numpy, slices_of, windowings
-
-
-def assert_epoch_is_right(windows, expected, **options):
-    seen = []
-    for rows, values in gpuslab.batches(np.arange(len(expected)), windows, **options):
-        assert_same(values, expected[rows])
-        seen.append(rows)
-    return np.concatenate(seen)
 
 
 @pytest.mark.filterwarnings("ignore::gpuslab.GpuslabWarning")  # of writable chunks
@@ -53,7 +46,7 @@ def test_any_windows_of_any_format(tmp_path, name):
             rows = data.draw(st.lists(st.integers(0, len(expected) - 1), max_size=9))
             assert_same(windows[rows], expected[rows])
             sizes = data.draw(st.sampled_from([{}, {"block_rows": 5, "window_rows": 40}, {"shuffle": False}]))
-            served = assert_epoch_is_right(windows, expected, batch_size=17, **sizes)
+            served = checked_epoch(windows, expected, batch_size=17, **sizes)
             assert sorted(served) == list(range(len(expected)))
 
     check()
@@ -64,7 +57,7 @@ def test_large_windows(tmp_path, name):
     volume = sample((70, 80, 90))
     source = FORMATS[name](tmp_path, volume)
     for how in [{"size": 12}, {"size": (40, 40, 44), "step": 13}, {"size": 30, "step": 4, "axis": 2}]:
-        assert_epoch_is_right(gpuslab.windows(source, **how), by_numpy(volume, **how), batch_size=5)
+        checked_epoch(gpuslab.windows(source, **how), by_numpy(volume, **how), batch_size=5)
 
 
 @pytest.mark.parametrize("name", ["ndarray", "npy", "zarr 2"])
@@ -73,12 +66,12 @@ def test_listed_corners_and_sources_of_different_sizes(tmp_path, name):
     sources = [FORMATS[name](tmp_path_for(tmp_path, k), array) for k, array in enumerate(arrays)]
     how = {"size": (5, 4), "axis": (2, 0)}
     expected = np.concatenate([by_numpy(array, step=2, **how) for array in arrays])
-    assert_epoch_is_right(gpuslab.windows(sources, step=2, **how), expected, batch_size=4, block_rows=3, window_rows=9)
+    checked_epoch(gpuslab.windows(sources, step=2, **how), expected, batch_size=4, block_rows=3, window_rows=9)
 
     corners = [[[9, 5], [0, 0], [9, 5], [3, 1]], [], np.array([[0, 8]], "u1"), [[1, 0]]]
     expected = np.stack([a[z : z + 4, :, x : x + 5] for a, listed in zip(arrays, corners) for x, z in listed])
     assert_same(gpuslab.windows(sources, at=corners, **how), expected)
-    assert_epoch_is_right(gpuslab.windows(sources, at=corners, **how)[::-1], expected[::-1], batch_size=4)
+    checked_epoch(gpuslab.windows(sources, at=corners, **how)[::-1], expected[::-1], batch_size=4)
     assert_same(gpuslab.windows(sources[0], 3, at=[6, 0]), [arrays[0][6:], arrays[0][:3]])
 
 
@@ -128,7 +121,7 @@ def test_dtypes_windows_of_windows_and_pickles(tmp_path):
     ]:
         pickled = pickle.dumps(windows)
         assert len(pickled) < 3000
-        assert_epoch_is_right(pickle.loads(pickled), expected, batch_size=3)
+        checked_epoch(pickle.loads(pickled), expected, batch_size=3)
     assert_same(gpuslab.windows(windows, (2, 3), axis=(0, 2)), by_numpy(expected, (2, 3), axis=(0, 2)))
     with pytest.raises(ValueError, match="uint8 can't hold"):
         gpuslab.open(gpuslab.windows(np.arange(300), 4), dtype="u1")[[0, 290]]
@@ -142,7 +135,7 @@ def test_windows_behind_a_url(tmp_path):
     with servers.WebServer(tmp_path) as server:
         for path in paths:
             windows = gpuslab.windows(f"{server.url}/{path.name}", (6, 4), step=3)
-            assert_epoch_is_right(windows, by_numpy(VOLUME, (6, 4), 3), batch_size=4)
+            checked_epoch(windows, by_numpy(VOLUME, (6, 4), 3), batch_size=4)
 
 
 def test_a_trillion_windows_cost_nothing(tmp_path):
@@ -233,7 +226,7 @@ def test_large_chunks_in_stored_order(tmp_path):
     gpuslab.configure(host_memory="16MiB")
     field = sample((1500, 1024))
     windows, spent = gpuslab.windows(write_zarr2(tmp_path, field, chunks=(750, 256)), 24), Spent()
-    assert_epoch_is_right(windows, by_numpy(field, 24), batch_size=8, shuffle=False)
+    checked_epoch(windows, by_numpy(field, 24), batch_size=8, shuffle=False)
     assert spent.bytes_read < 2.1 * field.nbytes
     with pytest.warns(gpuslab.GpuslabWarning, match="decodes each chunk many times"):
         assert windows[:40].max() == field[:63].max()
@@ -246,15 +239,15 @@ def test_short_windows_of_a_flat_file_through_a_cast(tmp_path, mode):
     source = gpuslab.open(np.load(path, mmap_mode=mode) if mode else path, dtype="f4")
     for index in np.s_[:, ::-1]:
         windows, expected = gpuslab.windows(source[index], 48), by_numpy(series[index], 48).astype("f4")
-        assert_epoch_is_right(windows, expected, batch_size=16)
-        assert_epoch_is_right(windows[:, ::-5, 1], expected[:, ::-5, 1], batch_size=16)
+        checked_epoch(windows, expected, batch_size=16)
+        checked_epoch(windows[:, ::-5, 1], expected[:, ::-5, 1], batch_size=16)
 
 
 def test_rows_that_the_shuffle_has_no_room_for_are_read_later(tmp_path):
     gpuslab.configure(host_memory="1MiB")
     field = sample((900, 500))
     windows = gpuslab.windows(write_zarr2(tmp_path, field, chunks=(10, 500)), 8)
-    assert_epoch_is_right(windows, by_numpy(field, 8), batch_size=8, rows=np.r_[:100, 100:893:5])
+    checked_epoch(windows, by_numpy(field, 8), batch_size=8, rows=np.r_[:100, 100:893:5])
 
 
 @pytest.mark.parametrize("name", ["ndarray", "writable h5py dataset", "zarr"])

@@ -33,16 +33,12 @@ from tests.support import (
     write_npy,
     write_zarr2,
 )
+from tests.support.epochs import ids_of
 
 N = 1000
 X = sample((N, 6))
 IDS = np.arange(N)
 SMALL = {"batch_size": 32, "block_rows": 7, "window_rows": 150}
-
-
-def ids_of(batches):
-    """The row numbers in a pass over (IDS, ...)."""
-    return [row for batch in batches for row in batch[0].tolist()]
 
 
 @pytest.mark.parametrize("name", FORMATS)

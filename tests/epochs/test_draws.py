@@ -14,6 +14,7 @@ import gpuslab
 from gpuslab.sampling.draws import Draws
 from gpuslab.sampling.epoch_sampler import Position
 from tests.support import FORMATS, Spent, assert_same, padded, ragged, sample, threads_left, write_hdf5, write_npy
+from tests.support.epochs import ids_of
 
 N = 200
 IDS = np.arange(N)
@@ -23,10 +24,6 @@ BLOCKS = {"block_rows": 7, "window_rows": 60}
 
 def ids(**options):
     return gpuslab.batches(IDS, **{"batch_size": 16, **options})
-
-
-def rows_of(batches):
-    return [row for batch in batches for row in batch[0].tolist()]
 
 
 class TestWeights:
@@ -41,25 +38,25 @@ class TestWeights:
         assert 0.7 < counts[:, : N // 2].sum(1).var() / (size / 4) < 1.3
 
     def test_any_form_and_scale(self, tmp_path):
-        path, expected = write_npy(tmp_path, WEIGHTS.astype(">f2")), rows_of(ids(weights=WEIGHTS))
+        path, expected = write_npy(tmp_path, WEIGHTS.astype(">f2")), ids_of(ids(weights=WEIGHTS))
         extremes = [WEIGHTS * 2.0**1021, WEIGHTS * 5e-324, WEIGHTS.astype("uint64") << np.uint64(61)]
         for weights in [path, gpuslab.open(path), WEIGHTS.tolist(), [int(w) << 80 for w in WEIGHTS], *extremes]:
             with np.errstate(all="raise"):
-                assert rows_of(ids(weights=weights)) == expected
-        assert set(rows_of(ids(weights=IDS == N - 1))) == {N - 1}
+                assert ids_of(ids(weights=weights)) == expected
+        assert set(ids_of(ids(weights=IDS == N - 1))) == {N - 1}
 
     def test_a_later_change_has_no_effect(self):
         weights = WEIGHTS.astype(float)
         batches = ids(weights=weights)
         assert_same(weights, WEIGHTS.astype(float))
         weights[:] = 1
-        assert rows_of(batches) == rows_of(ids(weights=WEIGHTS))
+        assert ids_of(batches) == ids_of(ids(weights=WEIGHTS))
 
     def test_with_rows_and_in_stored_order(self):
-        rows = rows_of(ids(weights=WEIGHTS, rows=[9, 5, 1, 1], epoch_size=3000, shuffle=False))
+        rows = ids_of(ids(weights=WEIGHTS, rows=[9, 5, 1, 1], epoch_size=3000, shuffle=False))
         assert rows == sorted(rows, reverse=True)
         assert np.bincount(rows)[[1, 5, 9]] == pytest.approx([1000, 0, 2000], rel=0.1)
-        assert len(rows_of(ids(weights=WEIGHTS, rows=IDS < 30))) == 30
+        assert len(ids_of(ids(weights=WEIGHTS, rows=IDS < 30))) == 30
 
     @pytest.mark.parametrize(
         ("options", "message"),
@@ -112,18 +109,18 @@ class TestEpochSize:
     def test_rows_take_turns(self, size):
         batches, counts = ids(epoch_size=size, batch_size=100, **BLOCKS), np.zeros(N, int)
         for epoch in range(1, 8):
-            counts += np.bincount(rows_of(batches), minlength=N)
+            counts += np.bincount(ids_of(batches), minlength=N)
             assert (counts.sum(), np.ptp(counts) <= 1) == (epoch * size, True)
 
     def test_each_pass_is_another(self):
         batches = ids(epoch_size=N // 2)
-        assert len({frozenset(rows_of(batches)) for _ in range(6)}) == 6
+        assert len({frozenset(ids_of(batches)) for _ in range(6)}) == 6
 
     def test_in_stored_order(self):
-        assert rows_of(ids(epoch_size=4, rows=[7, 3, 5], shuffle=False).steps(3)) == [7, 3, 5] * 4
+        assert ids_of(ids(epoch_size=4, rows=[7, 3, 5], shuffle=False).steps(3)) == [7, 3, 5] * 4
 
     def test_of_all_rows_is_a_plain_epoch(self):
-        assert rows_of(ids(epoch_size=N)) == rows_of(ids())
+        assert ids_of(ids(epoch_size=N)) == ids_of(ids())
 
     def test_a_few_of_very_many_rows_are_a_uniform_sample(self):
         zeros = np.broadcast_to(np.uint8(0), 10**12)
@@ -132,7 +129,7 @@ class TestEpochSize:
         rows = np.concatenate([request.rows for request in itertools.islice(requests, 10)])
         assert len(set(rows // 10**4)) > 9990
         assert abs(np.bincount(rows // 10**11) - 1000).max() < 120
-        assert len(rows_of(batches)) == 10**4
+        assert len(ids_of(batches)) == 10**4
 
 
 OPTIONS = st.fixed_dictionaries(
@@ -151,27 +148,27 @@ OPTIONS = st.fixed_dictionaries(
 @given(OPTIONS, st.lists(st.tuples(st.integers(1, 4), st.integers(0, 3)), min_size=1, max_size=3), st.integers(1, 4))
 def test_ranks_of_any_number_serve_the_epochs_draws(options, runs, last_world):
     whole = ids(**options)
-    rows_of(whole)
+    ids_of(whole)
     state, served = {**ids(equal_shards=False, **options).state_dict(), "epoch": 1}, []
     for world, n_batches in [*runs, (last_world, None)]:
         ranks = [ids(shard=(rank, world), equal_shards=False, **options) for rank in range(world)]
         for each in ranks:
             each.load_state_dict(state)
-            served += rows_of(itertools.islice(each, n_batches))
+            served += ids_of(itertools.islice(each, n_batches))
         if (state := json.loads(json.dumps(ranks[0].state_dict())))["epoch"] > 1:
             break
-    assert sorted(served) == sorted(rows_of(whole))
+    assert sorted(served) == sorted(ids_of(whole))
 
 
 @given(OPTIONS, st.integers(0, 40))
 def test_steps_are_the_plain_loops_batches_and_resume(options, n):
     plain, first, resumed = (ids(**options) for _ in range(3))
     expected = list(itertools.islice((batch for _ in itertools.count() for batch in plain), n + 9))
-    assert rows_of(first.steps(n)) == rows_of(expected[:n])
+    assert ids_of(first.steps(n)) == ids_of(expected[:n])
     assert first.epoch == n // len(first)
     resumed.load_state_dict(first.state_dict())
     for each in pickle.loads(pickle.dumps(first)), first, resumed:
-        assert rows_of(each.steps(9)) == rows_of(expected[n:])
+        assert ids_of(each.steps(9)) == ids_of(expected[n:])
 
 
 @pytest.mark.parametrize("name", ["npy", "hdf5, gzip", "chunked shards", "zarr 2, order F"])
@@ -198,12 +195,12 @@ def test_a_state_is_refused_under_other_draws():
 
 
 def test_the_orders_are_a_promise():
-    assert rows_of(ids(weights=WEIGHTS, epoch_size=4).steps(2)) == [178, 47, 78, 179, 16, 183, 197, 38]
-    assert rows_of(ids(epoch_size=4, seed=1).steps(2)) == [137, 158, 148, 165, 151, 194, 142, 79]
+    assert ids_of(ids(weights=WEIGHTS, epoch_size=4).steps(2)) == [178, 47, 78, 179, 16, 183, 197, 38]
+    assert ids_of(ids(epoch_size=4, seed=1).steps(2)) == [137, 158, 148, 165, 151, 194, 142, 79]
     many, found = np.arange(100_000), hashlib.sha256()
     for options in {"weights": np.where(many > 99_000, 100, many % 3 / 7)}, {"epoch_size": 70_000}:
         batches = gpuslab.batches(many, batch_size=10_000, block_rows=100, window_rows=9600, shard=(1, 2), **options)
-        found.update(str(rows_of(batches.steps(8))).encode())
+        found.update(str(ids_of(batches.steps(8))).encode())
     assert found.hexdigest()[:16] == "2f9317fb17995fa0"
 
 
@@ -215,11 +212,11 @@ def test_sequences(sizes, shuffle):
     batches, dense = gpuslab.batches(IDS, gpuslab.sequences(items), **options, **sizes), ids(**options)
     for _ in range(2):
         epoch = list(batches)
-        assert (len(epoch), sorted(rows_of(epoch))) == (len(batches), sorted(rows_of(dense)))
+        assert (len(epoch), sorted(ids_of(epoch))) == (len(batches), sorted(ids_of(dense)))
         for rows, values, mask in epoch:
             assert_same(values, padded([items[row] for row in rows])[0])
             assert mask.size <= sizes.get("max_tokens", np.inf)
-    assert rows_of(pickle.loads(pickle.dumps(batches))) == rows_of(batches)
+    assert ids_of(pickle.loads(pickle.dumps(batches))) == ids_of(batches)
 
 
 class TestSteps:
@@ -227,12 +224,12 @@ class TestSteps:
     def test_a_plain_loop_after_an_epochs_last_batch_is_the_next_epoch(self, how):
         batches, plain, resumed = ids(), ids(), ids()
         steps = batches.steps(len(batches) if how == "to its end" else None)
-        assert rows_of(steps if how == "to its end" else itertools.islice(steps, len(batches))) == rows_of(plain)
+        assert ids_of(steps if how == "to its end" else itertools.islice(steps, len(batches))) == ids_of(plain)
         if how != "held":
             del steps
             assert batches.epoch == 1
         resumed.load_state_dict(batches.state_dict())
-        assert rows_of(batches) == rows_of(resumed) == rows_of(plain)
+        assert ids_of(batches) == ids_of(resumed) == ids_of(plain)
         assert batches.epoch == 2
 
     def test_nothing_is_read_twice(self, tmp_path):
@@ -256,7 +253,7 @@ class TestSteps:
         assert threads_left() == []
         served += [next(iter(batches)) for _ in range(10)]
         assert spent.bytes_read <= 3 * IDS.nbytes  # by two readers, and for the next epoch
-        assert rows_of(served) == rows_of(ids().steps(11))
+        assert ids_of(served) == ids_of(ids().steps(11))
 
     def test_one_progress_bar(self, capsys):
         list(ids(progress=True).steps(30))
