@@ -102,6 +102,10 @@ def test_what_cant_be_cropped_is_refused_at_once(array, augment, message):
         gpuslab.batches(array, batch_size=16, augment=augment())
 
 
+def test_sizes_may_be_an_ndarray():
+    assert RandomCrop(np.array([5, 6]), pad=np.array(1)) == RandomCrop((5, 6), pad=1)
+
+
 def test_sequences_are_refused():
     with pytest.raises(ValueError, match="sequences"):
         gpuslab.batches(gpuslab.sequences([IMAGES[0], IMAGES[1, :6]]), batch_size=2, augment=CROP)

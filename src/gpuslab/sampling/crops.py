@@ -51,6 +51,7 @@ class RandomCrop:
 
 
 def _pair(given: object, name: str, least: int) -> tuple[int, int]:
+    given = given.tolist() if isinstance(given, np.ndarray) else given
     pair = given if isinstance(given, (tuple, list)) else (given, given)
     if len(pair) != 2:
         raise ArgumentError(f"{name}={given!r} must be a number, or a pair for the height and the width.")
