@@ -52,6 +52,7 @@ def test_every_way_to_give_them(tmp_path, way):
     assert_same(sequences.lengths, LENGTHS)
     for got, item in zip([*sequences, *sequences[::-3], sequences[-1]], [*items, *items[::-3], items[-1]]):
         assert_same(got, item)
+    assert_same(sequences[2, ...], items[2])
     ((batch, mask),) = gpuslab.batches(sequences, batch_size=8, shuffle=False)
     assert_same(batch, padded(items)[0])
     assert_same(mask, padded(items)[1])

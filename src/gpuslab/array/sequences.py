@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from gpuslab.array.lazy import LazyArray
 from gpuslab.array.opening import open_view
@@ -19,6 +18,9 @@ from gpuslab.sources.formats.sparse import largest_count
 from gpuslab.sources.opening.detect import open_source, refuse_masks
 from gpuslab.sources.options import Options
 from gpuslab.sources.view import numeric_dtype
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 _MEASURED_AT_ONCE = 64
 
@@ -64,7 +66,7 @@ class Sequences(ReprMixin):
             raise RowIndexError("Index sequences by an integer, a slice, a vector or a mask.")
         if places.ndim:
             return Sequences(self._elements, places, lengths)
-        return read_samples(self._column, np.array([index]))
+        return read_samples(RaggedColumn(self._elements, places.reshape(1), lengths.reshape(1)), range(1))
 
     def __str__(self) -> str:
         return str(self._column)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from gpuslab.array.indexing import normalised
+from gpuslab.array.operations import row_numbers
 from gpuslab.common.arguments import unnamed_in_errors
 from gpuslab.common.rows import Rows, checked, groups, pick, split_at_edges
 from gpuslab.common.sizes import MiB
@@ -25,6 +25,9 @@ from gpuslab.sources.storage.stores import Store
 from gpuslab.sources.storage.versions import Versions
 from gpuslab.sources.view import View
 from gpuslab.sources.wrappers.composite import most_open_files
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 BLOCK_ROWS = 4096  # that are read or written together
 
@@ -168,12 +171,7 @@ class TextArray:
 
     def subset(self, rows: object) -> TextArray:
         """These rows, by their numbers or a mask, as a lazy array."""
-        entry, *more = normalised(rows, self.shape)
-        if isinstance(entry, slice) and not more:
-            return self[entry]
-        if more or np.ndim(entry) != 1:
-            raise RowIndexError("subset takes a vector of row numbers, or a mask.")
-        return TextArray(self._stored, pick(self._rows, checked(entry, len(self))))
+        return TextArray(self._stored, pick(self._rows, row_numbers(rows, len(self))))
 
     def pieces(self) -> Iterator[np.ndarray]:
         """All rows, some thousands at a time."""
