@@ -117,10 +117,41 @@ def test_std_far_from_zero():
         lambda a: np.take(a, [3, 400]),
         lambda a: a.take([9], axis=-1, mode="wrap"),
         lambda a: a.copy(),
+        lambda a: a.compress([False, True], 0),
+        lambda a: divmod(a, 7),
+        lambda a: divmod(500, a + 1),
+        lambda a: np.frombuffer(bytes(a[:, 0, 0].astype("int32")), "int32"),
+        lambda a: np.max(a, 0, initial=110),
+        lambda a: np.sum(a, 1, where=a > 60),
+        lambda a: np.var(a, where=DATA > 60, ddof=1),
     ],
 )
 def test_passes_for_an_ndarray(array, use):
     assert_same(use(array), use(DATA))
+
+
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) >= "1.25.0", reason="NumPy has deprecated this")
+@pytest.mark.parametrize("kind", [int, float, complex])
+def test_one_value_is_a_number(array, kind):
+    assert kind(array[3:4, 1, 2]) == kind(DATA[3:4, 1, 2])
+
+
+@pytest.mark.parametrize(
+    ("use", "error"),
+    [
+        (float, TypeError),
+        (lambda a: a.take(np.array([0.5])), TypeError),
+        (lambda a: a.take([0], axis=3), ValueError),
+        (lambda a: a.take([0], mode="x"), ValueError),
+        (lambda a: a.take([0], 0, out=np.empty((3, 5, 4), "float32")), ValueError),
+        (lambda a: a.sum(0, out=np.empty((3, 5, 4))), ValueError),
+        (lambda a: a.sum(axes=0), TypeError),
+    ],
+)
+def test_refuses_what_an_ndarray_does(array, use, error):
+    for each in (array, DATA):
+        with pytest.raises(error):
+            use(each)
 
 
 @pytest.mark.parametrize(
@@ -132,6 +163,9 @@ def test_passes_for_an_ndarray(array, use):
         lambda a: np.add(a, 1, out=a),
         lambda a: a.fill(0),
         lambda a: a.sort(),
+        lambda a: np.copyto(a, 1),
+        lambda a: np.nan_to_num(a, copy=False),
+        lambda a: np.cumsum(DATA, 0, out=a),
     ],
 )
 def test_writing_is_an_error(array, write):

@@ -10,6 +10,7 @@ import gpuslab
 from gpuslab.common import ram
 from tests.support import FORMATS, Spent, assert_same, examples, read_only, sample, write_npy, write_zarr2
 from tests.support.chains import chained
+from tests.support.epochs import checked_epoch
 
 DATA = read_only(sample((40, 5, 4, 3), "uint8"))
 MEAN = read_only(sample((3, 5, 4)))
@@ -25,11 +26,7 @@ def array(tmp_path):
 
 
 def assert_epoch(lazy, expected, **options):
-    seen = []
-    for values, rows in gpuslab.batches(lazy, np.arange(len(lazy)), batch_size=9, **options):
-        assert_same(values, expected[rows])
-        seen += rows.tolist()
-    assert sorted(seen) == list(range(len(expected)))
+    assert sorted(checked_epoch(lazy, expected, batch_size=9, **options)) == list(range(len(expected)))
 
 
 @pytest.mark.parametrize("layout", ["npy", "hdf5, chunked"])
@@ -124,6 +121,8 @@ def test_a_result_can_be_written_to(array):
         lambda x: x.astype("float64", copy=False),
         lambda x: np.expand_dims(x, 1),
         lambda x: np.rot90(x, axes=(1, 2)),
+        np.fliplr,
+        np.flipud,
         np.ravel,
     ],
 )

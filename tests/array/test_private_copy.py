@@ -62,6 +62,7 @@ np.asarray(v)[3] = 0
 np.array(v)[3] = 0
 v.copy()[3] = 0
 v.astype("f4")[3] = 0
+v.astype("f4", copy=False)[3] = 0
 copy.copy(v)[3] = 0
 v[0] = 1; copy.deepcopy(v)[3] = 0
 v.T[1] = 0

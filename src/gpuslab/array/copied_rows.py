@@ -10,6 +10,7 @@ from typing import Any, Callable, Iterable, Mapping, NamedTuple, Protocol
 
 import numpy as np
 
+from gpuslab.array.operations import writes_to_first
 from gpuslab.array.snapshot import Snapshot
 from gpuslab.columns.kinds import column_of
 from gpuslab.common.cached import cached_property
@@ -23,7 +24,6 @@ from gpuslab.sources.view import View
 
 _TRIM_BYTES = 64 * MiB
 _REMEDY = "To change data that is larger than RAM, write a new file with gpuslab.create."
-WRITING_FUNCTIONS = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
 
 
 class Part(Protocol):
@@ -208,7 +208,8 @@ class LentRows(np.ndarray):
     def __array_function__(
         self, function: Callable[..., object], types: Iterable[type], arguments: Any, options: Mapping[str, object]
     ) -> object:
-        _for_writing(arguments[0] if function in WRITING_FUNCTIONS and arguments else options.get("out"))
+        writes = arguments and writes_to_first(function, arguments, options)
+        _for_writing(arguments[0] if writes else options.get("out"))
         return super().__array_function__(function, types, arguments, options)
 
     def __repr__(self) -> str:

@@ -7,10 +7,9 @@ import math
 import operator
 import os
 import types
-from typing import Any, Callable, Collection, Iterator, Mapping, Sequence, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, Collection, Iterator, Literal, Mapping, Sequence, TypeVar
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from gpuslab import pickles
 from gpuslab.array import indexing, operations
@@ -28,17 +27,21 @@ from gpuslab.sources.formats.table import TableSource, is_file_of
 from gpuslab.sources.protocol import details_of
 from gpuslab.sources.view import View, numeric_dtype
 
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike
+
 Values = TypeVar("Values")
 
 # ndarray's members that change nothing. These read the whole array first.
 _READ_WHOLE = {
     *("T", "flatten", "ravel", "repeat"),
-    *("argmax", "argmin", "argsort", "nonzero", "searchsorted"),
-    *("clip", "conj", "cumprod", "cumsum", "diagonal", "dot", "imag", "prod", "real", "round", "trace"),
+    *("argmax", "argmin", "argpartition", "argsort", "choose", "compress", "nonzero", "searchsorted"),
+    *("clip", "conj", "conjugate", "cumprod", "cumsum", "diagonal", "dot", "imag", "prod", "real", "round", "trace"),
     *("item", "tobytes", "tofile", "tolist"),
 }
 _WRITING = {"fill", "itemset", "partition", "put", "resize", "setfield", "sort"}
 OF_NDARRAY = _READ_WHOLE | _WRITING
+_UNSTREAMED_OPTIONS = {"initial", "mean", "where"}  # with which a reduction reads the whole array
 _SAVING_FUNCTIONS = (np.save, np.savez, np.savez_compressed)
 _JOINING_FUNCTIONS = (np.concatenate, np.vstack, np.hstack, np.dstack, np.stack, np.column_stack)
 
@@ -145,11 +148,37 @@ class LazyArray(PreviewMixin):
                 return joined
             if views := _unread(parts):
                 operations.require_room(f"numpy.{function.__name__}", views, sum(view.nbytes for view in views))
+        if arguments and operations.writes_to_first(function, arguments, options):
+            arguments = (_for_writing(arguments[0]), *arguments[1:])
+        if "out" in options:
+            options = {**options, "out": _for_writing(options["out"])}
         others = tuple(kind for kind in types if not issubclass(kind, LazyArray))
         return np.empty(0).__array_function__(function, others, arguments, options)
 
+    def _for_one_value(self) -> np.ndarray:
+        """The array to make a number of. A longer one has a stand-in, which gives NumPy's error with nothing read."""
+        return np.asarray(self) if self.size <= 1 else np.empty(2)
+
     def __bool__(self) -> bool:
-        return bool(np.asarray(self) if self.size <= 1 else np.empty(2))  # NumPy's own error, with nothing read
+        return bool(self._for_one_value())
+
+    def __int__(self) -> int:
+        return int(self._for_one_value())
+
+    def __float__(self) -> float:
+        return float(self._for_one_value())
+
+    def __complex__(self) -> complex:
+        return complex(self._for_one_value())
+
+    def __bytes__(self) -> bytes:
+        return self.tobytes()  # or Python would make one byte of each value
+
+    def __divmod__(self, other: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        return np.divmod(self, other)
+
+    def __rdivmod__(self, other: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        return np.divmod(other, self)
 
     def __contains__(self, value: object) -> bool:
         return value in np.asarray(self)
@@ -256,19 +285,25 @@ class LazyArray(PreviewMixin):
         """The whole array in RAM."""
         return np.asarray(LazyArray.__array__(self), order=order)
 
-    def take(self, indices: object, axis: int | None = None, out: np.ndarray | None = None, mode: str = "raise") -> Any:
+    def take(
+        self,
+        indices: object,
+        axis: int | None = None,
+        out: np.ndarray | None = None,
+        mode: Literal["raise", "wrap", "clip"] = "raise",
+    ) -> Any:
         """As `ndarray.take`. Reads only the rows that it names."""
+        np.empty((1,) * self.ndim).take(0, axis, mode=mode)  # NumPy checks the axis and the mode
         length = self.size if axis is None else self.shape[axis]
+        if isinstance(indices, np.ndarray):
+            indices = indices.astype(np.int64, casting="same_kind")  # NumPy cuts floats short only in a list
         index = np.asarray(indices, np.int64)
         index = {"raise": index, "wrap": index % max(1, length), "clip": index.clip(0, length - 1)}[mode]
         if axis is None:
             values = self[np.unravel_index(indexing.checked(index, length), self.shape)]
         else:
             values = self[(slice(None),) * (axis % self.ndim) + (index,)]
-        if out is None:
-            return values
-        out[...] = values
-        return out
+        return values if out is None else operations.filled(out, values)
 
     def describe(self, axis: Axes = 0) -> Description:
         """The min, max, mean, std and count of NaNs, in one pass that skips NaNs.
@@ -279,15 +314,30 @@ class LazyArray(PreviewMixin):
         """
         return describe(self._view, axis)
 
+    def _reduced(self, name: str, **options: Any) -> Any:
+        if options.keys() & _UNSTREAMED_OPTIONS:
+            return self._on_values(name, (), options)
+        return reduce(self._view, name, **options)
+
     def sum(
-        self, axis: Axes = None, dtype: DTypeLike = None, out: np.ndarray | None = None, keepdims: bool = False
+        self,
+        axis: Axes = None,
+        dtype: DTypeLike = None,
+        out: np.ndarray | None = None,
+        keepdims: bool = False,
+        **options: object,
     ) -> Any:
-        return reduce(self._view, "sum", axis, out, keepdims, dtype=dtype)
+        return self._reduced("sum", axis=axis, dtype=dtype, out=out, keepdims=keepdims, **options)
 
     def mean(
-        self, axis: Axes = None, dtype: DTypeLike = None, out: np.ndarray | None = None, keepdims: bool = False
+        self,
+        axis: Axes = None,
+        dtype: DTypeLike = None,
+        out: np.ndarray | None = None,
+        keepdims: bool = False,
+        **options: object,
     ) -> Any:
-        return reduce(self._view, "mean", axis, out, keepdims, dtype=dtype)
+        return self._reduced("mean", axis=axis, dtype=dtype, out=out, keepdims=keepdims, **options)
 
     def var(
         self,
@@ -296,8 +346,9 @@ class LazyArray(PreviewMixin):
         out: np.ndarray | None = None,
         ddof: int = 0,
         keepdims: bool = False,
+        **options: object,
     ) -> Any:
-        return reduce(self._view, "var", axis, out, keepdims, dtype=dtype, ddof=ddof)
+        return self._reduced("var", axis=axis, dtype=dtype, out=out, ddof=ddof, keepdims=keepdims, **options)
 
     def std(
         self,
@@ -306,20 +357,21 @@ class LazyArray(PreviewMixin):
         out: np.ndarray | None = None,
         ddof: int = 0,
         keepdims: bool = False,
+        **options: object,
     ) -> Any:
-        return reduce(self._view, "std", axis, out, keepdims, dtype=dtype, ddof=ddof)
+        return self._reduced("std", axis=axis, dtype=dtype, out=out, ddof=ddof, keepdims=keepdims, **options)
 
-    def min(self, axis: Axes = None, out: np.ndarray | None = None, keepdims: bool = False) -> Any:
-        return reduce(self._view, "min", axis, out, keepdims)
+    def min(self, axis: Axes = None, out: np.ndarray | None = None, keepdims: bool = False, **options: object) -> Any:
+        return self._reduced("min", axis=axis, out=out, keepdims=keepdims, **options)
 
-    def max(self, axis: Axes = None, out: np.ndarray | None = None, keepdims: bool = False) -> Any:
-        return reduce(self._view, "max", axis, out, keepdims)
+    def max(self, axis: Axes = None, out: np.ndarray | None = None, keepdims: bool = False, **options: object) -> Any:
+        return self._reduced("max", axis=axis, out=out, keepdims=keepdims, **options)
 
-    def any(self, axis: Axes = None, out: np.ndarray | None = None, keepdims: bool = False) -> Any:
-        return reduce(self._view, "any", axis, out, keepdims)
+    def any(self, axis: Axes = None, out: np.ndarray | None = None, keepdims: bool = False, **options: object) -> Any:
+        return self._reduced("any", axis=axis, out=out, keepdims=keepdims, **options)
 
-    def all(self, axis: Axes = None, out: np.ndarray | None = None, keepdims: bool = False) -> Any:
-        return reduce(self._view, "all", axis, out, keepdims)
+    def all(self, axis: Axes = None, out: np.ndarray | None = None, keepdims: bool = False, **options: object) -> Any:
+        return self._reduced("all", axis=axis, out=out, keepdims=keepdims, **options)
 
 
 @stable_name

@@ -13,7 +13,7 @@ import numpy as np
 from gpuslab.array.indexing import LAZY_WAYS
 from gpuslab.common.ram import require_ram
 from gpuslab.common.rows import checked
-from gpuslab.errors import RowIndexError
+from gpuslab.errors import ArgumentError, RowIndexError
 from gpuslab.sources.derived import prepared
 from gpuslab.sources.derived.steps import Step
 from gpuslab.sources.view import View, numeric_dtype
@@ -22,6 +22,7 @@ Change = Callable[[View], View]
 MemoryOrder = Literal["K", "A", "C", "F"]
 Casting = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
 
+_WRITING_FUNCTIONS = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
 OPERATOR_OF = {
     np.add: "add",
     np.subtract: "sub",
@@ -67,6 +68,21 @@ def arithmetic(
         operand = np.array(arrays[0], result, order="C", ndmin=len(shape)) if arrays else None
     step = Step(name, result, operand, is_reflected)
     return lambda view: prepared.computed(prepared.cast(view, result), (step,))
+
+
+def writes_to_first(function: object, arguments: Sequence[object], options: Mapping[str, object]) -> bool:
+    """Whether this call of one of NumPy's functions changes its first argument."""
+    if function is np.nan_to_num:
+        return not (arguments[1] if len(arguments) > 1 else options.get("copy", True))
+    return function in _WRITING_FUNCTIONS
+
+
+def filled(out: np.ndarray, result: np.ndarray) -> np.ndarray:
+    """The array that was given as `out=`, with the result in it."""
+    if out.shape != result.shape:
+        raise ArgumentError(f"out= has the shape {out.shape}, but the result has {result.shape}.")
+    out[...] = result
+    return out
 
 
 def row_numbers(rows: object, n_rows: int) -> np.ndarray:

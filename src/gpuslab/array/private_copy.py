@@ -7,13 +7,12 @@ import dataclasses
 import functools
 import operator
 import weakref
-from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Collection, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from gpuslab.array import indexing, operations
-from gpuslab.array.copied_rows import WRITING_FUNCTIONS, Borrower, CopiedRows
+from gpuslab.array.copied_rows import Borrower, CopiedRows
 from gpuslab.array.indexing import is_integer
 from gpuslab.array.lazy import OF_NDARRAY, LazyArray, operator_change
 from gpuslab.array.operations import Casting, Change, MemoryOrder
@@ -25,10 +24,22 @@ from gpuslab.sources.derived import prepared
 from gpuslab.sources.formats.table import TableSource
 from gpuslab.sources.view import View
 
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
 _BLOCK_BYTES = 4 * MiB
 # What gives a view of an ndarray, through which a program may write.
 _VIEWING_METHODS = ("diagonal", "ravel", "reshape", "transpose")
-_VIEWING_FUNCTIONS = (np.atleast_1d, np.atleast_2d, np.atleast_3d, np.expand_dims, np.ravel, np.rot90)
+_VIEWING_FUNCTIONS = (
+    np.atleast_1d,
+    np.atleast_2d,
+    np.atleast_3d,
+    np.expand_dims,
+    np.fliplr,
+    np.flipud,
+    np.ravel,
+    np.rot90,
+)
 
 
 class _Row(NamedTuple):
@@ -162,6 +173,17 @@ class PrivateCopy(LazyArray):
     def subset(self, rows: object) -> LazyArray:
         return LazyResult(unchanging(prepared.subset(self._view, operations.row_numbers(rows, len(self)))))
 
+    def astype(
+        self,
+        dtype: DTypeLike,
+        order: MemoryOrder = "K",
+        casting: Casting = "unsafe",
+        subok: bool = True,
+        copy: bool = True,
+    ) -> LazyArray | np.ndarray:
+        is_itself = not copy and order == "K" and np.dtype(dtype) == self.dtype
+        return self if is_itself else super().astype(dtype, order, casting, subok, copy)
+
     def _as_ndarray(self, rows: range, index: object, nbytes: int) -> np.ndarray:
         """`self[index]` as an ndarray, where that lies in `rows` of the whole copy and has `nbytes`.
 
@@ -210,15 +232,8 @@ class PrivateCopy(LazyArray):
         arguments: tuple[Any, ...],
         options: dict[str, Any],
     ) -> Any:
-        """NumPy's function, which is given a real ndarray where it writes."""
-        if arguments and isinstance(first := arguments[0], PrivateCopy):
-            copies = arguments[1] if len(arguments) > 1 else options.get("copy", True)
-            if function in WRITING_FUNCTIONS or (function is np.nan_to_num and not copies):
-                arguments = (first._writable(), *arguments[1:])
-            elif function in _VIEWING_FUNCTIONS:
-                arguments = (PrivateCopy.__array__(first), *arguments[1:])
-        if isinstance(out := options.get("out"), PrivateCopy):
-            options = {**options, "out": out._writable()}
+        if function in _VIEWING_FUNCTIONS and arguments and isinstance(arguments[0], PrivateCopy):
+            arguments = (PrivateCopy.__array__(arguments[0]), *arguments[1:])
         return super().__array_function__(function, types, arguments, options)
 
     def __getattr__(self, name: str) -> Any:
@@ -256,17 +271,6 @@ class LazyResult(PrivateCopy):
         if name in _VIEWING_METHODS:
             return getattr(super().__array__(), name)(*arguments, **options)
         return super()._on_values(name, arguments, options)
-
-    def astype(
-        self,
-        dtype: DTypeLike,
-        order: MemoryOrder = "K",
-        casting: Casting = "unsafe",
-        subok: bool = True,
-        copy: bool = True,
-    ) -> LazyArray | np.ndarray:
-        is_itself = not copy and order == "K" and np.dtype(dtype) == self.dtype
-        return self if is_itself else super().astype(dtype, order, casting, subok, copy)
 
     def _change_in_place(self, name: str, other: object) -> bool:
         """Become a new lazy copy with the operator's values, unless a view or a feed would have to see them."""

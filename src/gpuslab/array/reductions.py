@@ -7,6 +7,7 @@ from typing import Any, Iterator, Mapping, NamedTuple, Optional, Tuple, Union
 
 import numpy as np
 
+from gpuslab.array.operations import filled
 from gpuslab.common.moments import Moments
 from gpuslab.common.ram import require_ram
 from gpuslab.common.shown import as_html, as_text
@@ -45,10 +46,7 @@ def reduce(view: View, name: str, axis: Axes, out: np.ndarray | None, keepdims: 
         result = _moment(view, name, axes, options.get("ddof", 0))
     result = result.astype(dtype, copy=False)
     result = result if keepdims else result.squeeze(axes)
-    if out is None:
-        return result[()]
-    out[...] = result
-    return out
+    return result[()] if out is None else filled(out, result)
 
 
 def _blocks(view: View) -> Iterator[np.ndarray]:
