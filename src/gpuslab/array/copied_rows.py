@@ -6,10 +6,11 @@ import gc
 import mmap
 import threading
 import weakref
-from typing import Any, Callable, NamedTuple, Protocol
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Protocol
 
 import numpy as np
 
+from gpuslab.array.operations import writes_to_first
 from gpuslab.array.snapshot import Snapshot
 from gpuslab.columns.kinds import column_of
 from gpuslab.common.cached import cached_property
@@ -23,7 +24,6 @@ from gpuslab.sources.view import View
 
 _TRIM_BYTES = 64 * MiB
 _REMEDY = "To change data that is larger than RAM, write a new file with gpuslab.create."
-WRITING_FUNCTIONS = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
 
 
 class Part(Protocol):
@@ -36,7 +36,7 @@ class Part(Protocol):
 
 
 class Borrower:
-    """Whoever borrowed a part of the copy while it was lazy. It lives as long as the view that it was given."""
+    """The mark that a part of the copy was borrowed while lazy. It lives as long as the view that was lent."""
 
     def __init__(self, part: Part, axes: tuple[range, ...]) -> None:
         self.part, self.axes = part, axes
@@ -44,6 +44,8 @@ class Borrower:
 
 
 class _Loan(NamedTuple):
+    """Rows that were handed out as an ndarray before the first write."""
+
     rows: range
     memory: weakref.ref[np.ndarray]  # lives as long as any view of the rows
     given: weakref.ref[LentRows]
@@ -99,7 +101,7 @@ class CopiedRows:
             return given
 
     def rows_in_reach(self) -> list[range]:
-        """Ascending runs of rows, the longest first, without those that lie within it."""
+        """The rows of the living parts as ascending ranges: the longest, and those that reach outside it."""
         ascending = {rows if rows.step > 0 else rows[::-1] for rows in (part._rows for part in self.parts.values())}
         longest = max(ascending, key=len, default=range(0))
         is_run = longest.step == 1
@@ -131,6 +133,7 @@ class CopiedRows:
         return len(self.parts) == 1 and not self.borrowers and all(loan.memory() is None for loan in self._loans)
 
     def may_change(self) -> bool:
+        """Whether every borrower would see a write."""
         return all(borrower.follow for borrower in self.borrowers)
 
     def _require_no_borrower(self) -> None:
@@ -179,7 +182,7 @@ class LentRows(np.ndarray):
         rows.flags.writeable, rows._copy = False, weakref.ref(copy)
         return rows
 
-    def __array_finalize__(self, parent: Any) -> None:
+    def __array_finalize__(self, parent: object) -> None:
         self._copy = None if self.flags.writeable else getattr(parent, "_copy", None)
 
     def _unlocked(self) -> np.ndarray:
@@ -189,10 +192,10 @@ class LentRows(np.ndarray):
             self.flags.writeable, self._copy = True, None
         return np.asarray(self)
 
-    def __setitem__(self, index: object, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         self._unlocked()[index] = value
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: Any) -> object:
         if out := options.get("out"):
             options["out"] = tuple(map(_for_writing, out))
         if method == "at":
@@ -202,8 +205,11 @@ class LentRows(np.ndarray):
         result = getattr(ufunc, method)(*map(_plain, inputs), **options)
         return out[0] if out and len(out) == 1 else result
 
-    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
-        _for_writing(arguments[0] if function in WRITING_FUNCTIONS and arguments else options.get("out"))
+    def __array_function__(
+        self, function: Callable[..., object], types: Iterable[type], arguments: Any, options: Mapping[str, object]
+    ) -> object:
+        writes = arguments and writes_to_first(function, arguments, options)
+        _for_writing(arguments[0] if writes else options.get("out"))
         return super().__array_function__(function, types, arguments, options)
 
     def __repr__(self) -> str:
@@ -213,15 +219,15 @@ class LentRows(np.ndarray):
         return np.array(self).__reduce_ex__(protocol)
 
 
-def _for_writing(array: object) -> Any:
+def _for_writing(array: object) -> object:
     return array._unlocked() if isinstance(array, LentRows) else array
 
 
-def _plain(array: object) -> Any:
+def _plain(array: object) -> object:
     return np.asarray(array) if isinstance(array, LentRows) else array
 
 
-def _writing(name: str) -> Any:
+def _writing(name: str) -> Callable[..., object]:
     return lambda self, *arguments, **options: getattr(self._unlocked(), name)(*arguments, **options)
 
 

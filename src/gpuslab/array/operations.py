@@ -6,20 +6,23 @@ NumPy itself checks the arguments and names the result's dtype and shape, on a s
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Literal, Mapping, Sequence
 
 import numpy as np
 
 from gpuslab.array.indexing import LAZY_WAYS
 from gpuslab.common.ram import require_ram
 from gpuslab.common.rows import checked
-from gpuslab.errors import RowIndexError
+from gpuslab.errors import ArgumentError, RowIndexError
 from gpuslab.sources.derived import prepared
 from gpuslab.sources.derived.steps import Step
 from gpuslab.sources.view import View, numeric_dtype
 
 Change = Callable[[View], View]
+MemoryOrder = Literal["K", "A", "C", "F"]
+Casting = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
 
+_WRITING_FUNCTIONS = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
 OPERATOR_OF = {
     np.add: "add",
     np.subtract: "sub",
@@ -44,9 +47,14 @@ def is_numeric(dtype: np.dtype) -> bool:
 
 
 def arithmetic(
-    shape: tuple[int, ...], dtype: np.dtype, name: str, operands: Sequence[Any], is_reflected: bool, trial: Any
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    name: str,
+    operands: Sequence[object],
+    is_reflected: bool,
+    trial: Callable[[np.ndarray], np.ndarray],
 ) -> Change | None:
-    """An operator, with no operand or one that is the same for all rows. `trial` does it on an ndarray."""
+    """The change that an operator makes, or None if its operand differs by row. `trial` does it on an ndarray."""
     arrays = [np.asarray(each) for each in operands]
     for array in arrays:
         lengths = zip(array.shape[::-1], (1, *shape[1:])[::-1])
@@ -60,6 +68,21 @@ def arithmetic(
         operand = np.array(arrays[0], result, order="C", ndmin=len(shape)) if arrays else None
     step = Step(name, result, operand, is_reflected)
     return lambda view: prepared.computed(prepared.cast(view, result), (step,))
+
+
+def writes_to_first(function: object, arguments: Sequence[object], options: Mapping[str, object]) -> bool:
+    """Whether this call of one of NumPy's functions changes its first argument."""
+    if function is np.nan_to_num:
+        return not (arguments[1] if len(arguments) > 1 else options.get("copy", True))
+    return function in _WRITING_FUNCTIONS
+
+
+def filled(out: np.ndarray, result: np.ndarray) -> np.ndarray:
+    """The array that was given as `out=`, with the result in it."""
+    if out.shape != result.shape:
+        raise ArgumentError(f"out= has the shape {out.shape}, but the result has {result.shape}.")
+    out[...] = result
+    return out
 
 
 def row_numbers(rows: object, n_rows: int) -> np.ndarray:
@@ -77,7 +100,7 @@ def require_room(what: str, views: Sequence[View], result_bytes: int) -> None:
     require_ram(sum(view.nbytes for view in views) + result_bytes, f"{what} of {views[0]}", LAZY_WAYS)
 
 
-def broadcast_bytes(function: Callable[..., Any], inputs: Sequence[Any]) -> int:
+def broadcast_bytes(function: Callable[..., object], inputs: Sequence[Any]) -> int:
     """The size of an elementwise function's result. 0 where NumPy will refuse the inputs, or leave them to others."""
     if not all(np.isscalar(each) or isinstance(getattr(each, "dtype", None), np.dtype) for each in inputs):
         return 0
@@ -89,7 +112,7 @@ def broadcast_bytes(function: Callable[..., Any], inputs: Sequence[Any]) -> int:
         return 0
 
 
-def method_bytes(view: View, name: str, arguments: Sequence[Any], options: dict[str, Any]) -> int:
+def method_bytes(view: View, name: str, arguments: Sequence[Any], options: Mapping[str, Any]) -> int:
     """The size of the result of one of ndarray's methods, where that is as large as the array."""
     size = math.prod(view.shape)
     if name == "repeat":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from gpuslab.sources.formats.sparse import largest_count
 from gpuslab.sources.opening.detect import open_source, refuse_masks
 from gpuslab.sources.options import Options
 from gpuslab.sources.view import numeric_dtype
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 _MEASURED_AT_ONCE = 64
 
@@ -43,7 +46,7 @@ class Sequences(ReprMixin):
         return self._elements.dtype
 
     @property
-    def shape(self) -> tuple[Any, ...]:
+    def shape(self) -> tuple[int | None, ...]:
         """The shape, with None for the length."""
         return self._column.shape
 
@@ -63,7 +66,7 @@ class Sequences(ReprMixin):
             raise RowIndexError("Index sequences by an integer, a slice, a vector or a mask.")
         if places.ndim:
             return Sequences(self._elements, places, lengths)
-        return read_samples(self._column, np.array([index]))
+        return read_samples(RaggedColumn(self._elements, places.reshape(1), lengths.reshape(1)), range(1))
 
     def __str__(self) -> str:
         return str(self._column)
@@ -73,7 +76,7 @@ class Sequences(ReprMixin):
 
 
 def sequences(
-    values: Any, key: str | None = None, *, lengths: Any = None, offsets: Any = None, dtype: Any = None
+    values: Any, key: str | None = None, *, lengths: object = None, offsets: object = None, dtype: DTypeLike = None
 ) -> Sequences:
     """A lazy dataset of sequences, which `Feed` and `batches` serve as a padded batch and a mask.
 
@@ -101,7 +104,7 @@ def sequences(
     return Sequences(InOneArray(view), *_extents(view.shape[0], lengths, offsets))
 
 
-def _from_list(items: list[np.ndarray], dtype: object) -> Sequences:
+def _from_list(items: list[np.ndarray], dtype: DTypeLike) -> Sequences:
     if not all(item.ndim and item.dtype.kind in "biufc" for item in items):
         raise WrongTypeError("Each item must be an array of numbers. For elements end to end, give lengths= too.")
     filled = [item for item in items if len(item)] or [np.empty(0)]
@@ -112,7 +115,7 @@ def _from_list(items: list[np.ndarray], dtype: object) -> Sequences:
     return Sequences(OneByOne(items, "a list", shapes.pop(), common), np.arange(len(items)), lengths)
 
 
-def _from_hdf5(source: Any, dtype: np.dtype, lengths: Any) -> Sequences:
+def _from_hdf5(source: Any, dtype: np.dtype, lengths: object) -> Sequences:
     if len(source.shape) != 1:
         raise WrongTypeError(f"{source.name} has shape {source.shape}. Store one sequence in each row.")
     if lengths is None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
 from gpuslab.array.indexing import normalised
+from gpuslab.array.operations import row_numbers
 from gpuslab.common.arguments import unnamed_in_errors
 from gpuslab.common.rows import Rows, checked, groups, pick, split_at_edges
 from gpuslab.common.sizes import MiB
@@ -20,9 +21,13 @@ from gpuslab.sources.opening.members import is_text_dtype
 from gpuslab.sources.opening.stored import by_format, file_or_store, open_stored
 from gpuslab.sources.options import Options
 from gpuslab.sources.protocol import details_of
+from gpuslab.sources.storage.stores import Store
 from gpuslab.sources.storage.versions import Versions
 from gpuslab.sources.view import View
 from gpuslab.sources.wrappers.composite import most_open_files
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 BLOCK_ROWS = 4096  # that are read or written together
 
@@ -34,7 +39,7 @@ class _Vector(NamedTuple):
     key: str | None
     length: int
     block_rows: int
-    read: Callable[[int, int], Sequence[Any]]  # the str or bytes from a row to another, within one block
+    read: Callable[[int, int], Sequence[str | bytes]]  # from a row to another, within one block
     attributes: Mapping[str, Any]
     other_files: Sequence[str] = ()
 
@@ -55,7 +60,7 @@ def _vector_at(path: str, options: Options, versions: Versions) -> _Vector | Non
         rows = chunk * max(1, rows // chunk)
         return _Vector(source.name, opened.key, source.shape[0], rows, read, details.attributes, details.other_files)
 
-    def in_zarr(store: Any) -> _Vector | None:
+    def in_zarr(store: Store) -> _Vector | None:
         from gpuslab.sources.formats.zarr.array import open_zarr_text
 
         if (found := open_zarr_text(store, options)) is None:
@@ -86,7 +91,7 @@ class StoredText:
         if length not in (None, self.length):
             raise UnreadableError(f"{self.first.name} had {length:,} rows when it was pickled. Open it anew.")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return StoredText, (self.paths, self._options, self.length)
 
     def read(self, rows: Rows) -> np.ndarray:
@@ -166,12 +171,7 @@ class TextArray:
 
     def subset(self, rows: object) -> TextArray:
         """These rows, by their numbers or a mask, as a lazy array."""
-        entry, *more = normalised(rows, self.shape)
-        if isinstance(entry, slice) and not more:
-            return self[entry]
-        if more or np.ndim(entry) != 1:
-            raise RowIndexError("subset takes a vector of row numbers, or a mask.")
-        return TextArray(self._stored, pick(self._rows, checked(entry, len(self))))
+        return TextArray(self._stored, pick(self._rows, row_numbers(rows, len(self))))
 
     def pieces(self) -> Iterator[np.ndarray]:
         """All rows, some thousands at a time."""
@@ -181,7 +181,7 @@ class TextArray:
     def __iter__(self) -> Iterator[str]:
         return (text for piece in self.pieces() for text in piece)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> np.ndarray:
         return self._stored.read(self._rows).astype(object if dtype is None else dtype, copy=False)
 
     def __eq__(self, other: object) -> Any:
