@@ -125,6 +125,7 @@ def test_reductions_of_confident_values_stay_stable():
     total = np.logaddexp.reduce(z)
     exact = {
         T.log(T.exp(x).mean(0)): total - np.log(len(z)),
+        T.log((T.exp(x).sum(0) / -2).dimshuffle("x", 0) / -3)[0]: total - np.log(6),
         T.exp(x) / T.exp(x).sum(0): np.exp(z - total),
         T.log(abs(x.prod(0))): np.log(abs(z)).sum(0),
         T.log(x.prod(0)): np.where(np.sign(z).prod(0) < 0, np.nan, np.log(abs(z)).sum(0)),

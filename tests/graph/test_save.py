@@ -8,6 +8,8 @@ import gpuslab
 from tests.support import PEAK_RSS, Spent, assert_same, run_python, sample, slow
 from tests.support.framework import T, theano
 
+pytestmark = pytest.mark.graph
+
 N = 1003
 X, W = sample((N, 16)), sample((16, 3), seed=1)
 

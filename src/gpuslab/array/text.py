@@ -19,7 +19,7 @@ from gpuslab.sources.formats.npy_header import FileNotes
 from gpuslab.sources.formats.sliceable import SliceableSource
 from gpuslab.sources.opening.members import is_text_dtype
 from gpuslab.sources.opening.stored import by_format, file_or_store, open_stored
-from gpuslab.sources.options import Options
+from gpuslab.sources.options import Location, Options
 from gpuslab.sources.protocol import details_of
 from gpuslab.sources.storage.stores import Store
 from gpuslab.sources.storage.versions import Versions
@@ -74,10 +74,11 @@ def _vector_at(path: str, options: Options, versions: Versions) -> _Vector | Non
 
 @stable_name
 class StoredText:
-    """One vector of text, or one in each of several shards. It pickles as its paths."""
+    """One vector of text, or one in each of several shards. It pickles as its location."""
 
-    def __init__(self, paths: Sequence[str], options: Options, length: int | None = None) -> None:
-        self.paths, self._options, versions = paths, options, Versions()
+    def __init__(self, location: Location, length: int | None = None) -> None:
+        self.location = location
+        paths, options, versions = location.paths, location.options, Versions()
 
         @functools.lru_cache(most_open_files())
         def shard(number: int) -> _Vector:
@@ -92,7 +93,7 @@ class StoredText:
             raise UnreadableError(f"{self.first.name} had {length:,} rows when it was pickled. Open it anew.")
 
     def __reduce__(self) -> tuple[object, ...]:
-        return StoredText, (self.paths, self._options, self.length)
+        return StoredText, (self.location, self.length)
 
     def read(self, rows: Rows) -> np.ndarray:
         """These rows as str. Each block is read once."""
@@ -152,7 +153,7 @@ class TextArray:
 
     @property
     def files(self) -> list[str]:
-        return [*self._stored.paths, *self._stored.first.other_files]
+        return [*self._stored.location.paths, *self._stored.first.other_files]
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -197,7 +198,7 @@ class TextArray:
 def open_text(paths: Sequence[str], options: Options) -> TextArray | None:
     """None unless `options.key` names a vector of text in each of these files."""
     try:
-        stored = StoredText(paths, options)
+        stored = StoredText(Location(tuple(paths), options))
     except GpuslabError:
         return None
     return TextArray(stored, range(stored.length))

@@ -483,6 +483,14 @@ class TestPickles:
         assert not any(self.SECRET.encode() in each for each in written)
         assert_same(copy.deepcopy(array), X)
 
+    @pytest.mark.parametrize("kind", ["key", "header", "password", "query", "list"])
+    def test_of_text(self, bucket, web, kind):
+        np.save(bucket / "names.npy", ["a", "b"])
+        url, options = self.sources(web, "names.npy")[kind]
+        names = gpuslab.open(url, storage_options=options)
+        assert self.SECRET.encode() not in pickle.dumps([names, names[1:], repr(names)])
+        assert list(copy.deepcopy(names)) == ["a", "b"]
+
     def test_a_url_is_not_opened_without_its_query(self, bucket, web):
         url = f"{web.url}/bucket/{WRITERS['npy'](bucket, X).name}"
         assert_same(pickle.loads(pickle.dumps(gpuslab.open(f"{url}?download=1"))), X)

@@ -52,12 +52,12 @@ def _logarithm(lazy: LazyVariables, values: fw.Variable) -> fw.Variable | None:
     node = values.owner
     if (total := _log_sum_exp(lazy, values)) is not None:
         return total
+    if (quotient := _divided_sum(lazy, values)) is not None:
+        total, divisor = quotient
+        return total - fw.T.log(divisor)
     if node and isinstance(node.op, fw.DimShuffle):
         inner = _logarithm(lazy, node.inputs[0])
         return None if inner is None else inner.dimshuffle(node.op.new_order)
-    if scalar_op_of(node) == "TrueDiv":  # a mean
-        numerator = _logarithm(lazy, node.inputs[0]) if _is_a_sum(node.inputs[0]) else None
-        return None if numerator is None else numerator - fw.T.log(node.inputs[1].astype("float64"))
     is_absolute = scalar_op_of(node) == "Abs"
     product = node.inputs[0] if is_absolute else values
     if lazy.total_of(product) != "multiply" or not product.dtype.startswith("float"):
@@ -67,11 +67,21 @@ def _logarithm(lazy: LazyVariables, values: fw.Variable) -> fw.Variable | None:
     return magnitude if is_absolute else magnitude + fw.T.log(1 - 2 * ((factors < 0).sum(axes) % 2))
 
 
-def _is_a_sum(values: fw.Variable) -> bool:
-    """Whether it is a sum, perhaps with new axes or divided by something."""
-    while values.owner and (isinstance(values.owner.op, fw.DimShuffle) or scalar_op_of(values.owner) == "TrueDiv"):
-        values = values.owner.inputs[0]
-    return type(getattr(values.owner, "op", None)).__name__ == "Sum"
+def _divided_sum(lazy: LazyVariables, values: fw.Variable) -> tuple[fw.Variable, fw.Variable] | None:
+    """The logarithm of the sum and the divisor, if these values are a divided sum of exponentials, such as a mean.
+
+    Several divisors are multiplied, since two negative ones have a logarithm only together.
+    """
+    node = values.owner
+    if node and isinstance(node.op, fw.DimShuffle) and (inner := _divided_sum(lazy, node.inputs[0])):
+        return inner[0].dimshuffle(node.op.new_order), inner[1].dimshuffle(node.op.new_order)
+    if scalar_op_of(node) != "TrueDiv":
+        return None
+    numerator, divisor = node.inputs[0], node.inputs[1].astype("float64")
+    if (total := _log_sum_exp(lazy, numerator)) is not None:
+        return total, divisor
+    inner = _divided_sum(lazy, numerator)
+    return None if inner is None else (inner[0], inner[1] * divisor)
 
 
 def _softmax(lazy: LazyVariables, numerator: fw.Variable, denominator: fw.Variable) -> fw.Variable | None:
