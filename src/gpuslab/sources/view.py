@@ -71,7 +71,12 @@ class View:
     @cached_property
     def is_verbatim(self) -> bool:
         """Whether a stored row is a row of this view, byte for byte."""
-        return self.has_whole_rows and self.casts == (self.source.dtype,) and not self.must_check
+        return self.has_whole_rows and self.is_uncast and not self.must_check
+
+    @cached_property
+    def is_uncast(self) -> bool:
+        """Whether its values are the stored ones, in the stored dtype and byte order."""
+        return self.casts == (self.source.dtype,)
 
     @property
     def must_check(self) -> bool:
@@ -111,8 +116,13 @@ class View:
 
     @property
     def held_array(self) -> np.ndarray | None:
-        """The same, also of a memmap."""
+        """These rows in the stored dtype, where the source is an ndarray or a memmap."""
         return self.taken_from(self.source.array) if isinstance(self.source, InMemory) else None
+
+    @property
+    def uncast_array(self) -> np.ndarray | None:
+        """`held_array`, where it needs no conversion."""
+        return self.held_array if self.is_uncast else None
 
     def taken_from(self, stored: np.ndarray) -> np.ndarray:
         """These rows of an array with the source's shape."""
@@ -122,7 +132,7 @@ class View:
     @cached_property
     def plain_array(self) -> np.ndarray | None:
         """`in_memory`, where it needs no conversion."""
-        return self.in_memory if self.casts == (self.source.dtype,) else None
+        return self.in_memory if self.is_uncast else None
 
     def sliced(self, index: Sequence[slice | int]) -> View:
         """Apply a slice of the rows, then slices or integers on the following axes."""

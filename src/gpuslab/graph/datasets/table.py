@@ -45,7 +45,7 @@ class Table:
 def may_train_in_place(view: View) -> bool:
     """Whether it is a writable array whose changes reach no file."""
     source = view.source
-    if not isinstance(source, MemorySource) or view.casts != (source.dtype,) or view.hold:
+    if not isinstance(source, MemorySource) or not view.is_uncast or view.hold:
         return False
     is_private = source.mapping.mode == "c" if source.mapping is not None else not _is_mapped(source.array)
     return is_private and is_writable_unless_held(source.aliases[0])

@@ -139,8 +139,8 @@ def write_whole(dataset: Dataset, view: View) -> None:
         adopt(dataset, copy_to_train(view))
         return
     with writing_on_the_host(dataset) as array:
-        if view.held_array is not None and view.casts == (view.source.dtype,):
-            array[...] = view.held_array  # NumPy minds an overlap
+        if (values := view.uncast_array) is not None:
+            array[...] = values  # NumPy minds an overlap
         else:
             for start, piece in scan(view):
                 array[start : start + len(piece)] = piece
