@@ -26,7 +26,7 @@ class Hold:
     slab, since the hold may end between two steps.
 
     Args:
-        is_of_a_table: It keeps the user's writes out, and counts on no values.
+        is_of_a_table: The hold only keeps the user's writes out. Nothing counts on the present values.
 
     Attributes:
         give_way: Gives the method by which the holder does without it, by taking a copy. None if it can't.
@@ -59,10 +59,24 @@ def are_held(arrays: Sequence[np.ndarray]) -> bool:
 
 
 def ask_holders_to_copy(arrays: Sequence[np.ndarray]) -> None:
+    """End those holds on these arrays whose holders can take a copy instead."""
     with _lock:
         methods = [hold.give_way() for hold in list(_holds) if hold.ids.intersection(map(id, arrays))]
     for method in filter(None, methods):
         method()
+
+
+def make_writable(array: np.ndarray) -> None:
+    """Set an array's flag `writeable`, which NumPy refuses for a view of a held array or for one from a pickle."""
+    ctypes.c_int.from_address(id(array) + _FLAGS_OFFSET).value |= _WRITEABLE
+
+
+def memory_owner(array: np.ndarray) -> object:
+    """The object whose memory an array is a view of, such as an ndarray, an mmap or bytes. It may be the array."""
+    owner: object = array
+    while (base := owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)) is not None:
+        owner = base
+    return owner
 
 
 def _release(arrays: Sequence[np.ndarray], is_of_a_table: bool) -> None:
@@ -72,5 +86,4 @@ def _release(arrays: Sequence[np.ndarray], is_of_a_table: bool) -> None:
             _n_tables[id(array)] -= is_of_a_table
             if _n_holds[id(array)] <= 0:
                 del _n_holds[id(array)], _n_tables[id(array)]
-                # NumPy refuses to set the flag again on an array that it doesn't own, such as one from a pickle.
-                ctypes.c_int.from_address(id(array) + _FLAGS_OFFSET).value |= _WRITEABLE
+                make_writable(array)

@@ -11,7 +11,7 @@ import pytest
 
 import gpuslab
 from gpuslab.errors import GpuslabError
-from tests.support import assert_same, read_only, write_npy
+from tests.support import assert_same, read_only, sample, write_npy
 from tests.support.framework import DEVICE, T, theano
 
 pytestmark = pytest.mark.graph
@@ -93,6 +93,24 @@ def test_a_writable_file_gets_updates_and_new_values(tmp_path):
     assert_same(np.load(path), counted(1, counted(1)[::-1]))
 
 
+FROM_THE_SAME_FILE = {
+    "memmap": lambda path, E: np.load(path, mmap_mode="r")[::-1],
+    "lazy array": lambda path, E: gpuslab.open(path)[::-1],
+    "arithmetic": lambda path, E: gpuslab.open(path)[::-1] * 1,
+    "cast": lambda path, E: gpuslab.open(E.get_value(borrow=True)[::-1], dtype="f2"),
+    "itself": lambda path, E: E.get_value(borrow=True)[::-1],
+}
+
+
+@pytest.mark.parametrize("kind", FROM_THE_SAME_FILE)
+def test_a_writable_file_may_be_given_values_that_are_read_from_it(tmp_path, kind):
+    gpuslab.configure(memory="2MiB", host_memory="16MiB")
+    table = sample((24_000, 256))
+    E = gpuslab.load(path := write_npy(tmp_path, table), writable=True)
+    E.set_value(FROM_THE_SAME_FILE[kind](path, E))
+    assert_same(np.load(path), table[::-1])
+
+
 def test_two_tables_of_one_file_see_each_others_updates(tmp_path):
     path = write_npy(tmp_path, TABLE)
     (first := counter(gpuslab.load(path, writable=True)))(IDS)
@@ -152,12 +170,14 @@ def test_two_tables_on_one_array_stay_apart():
     assert_same([values(first), values(second), table], [counted(1), counted(2), counted(2)])
 
 
-def test_two_tables_in_parts_of_one_array():
-    both = np.stack([TABLE, TABLE])
-    steps = [counter(gpuslab.load(part)) for part in list(both)]
+@pytest.mark.backend
+@pytest.mark.parametrize("sliced", [np.asarray, gpuslab.open])
+def test_two_tables_in_parts_of_one_array(sliced):
+    both = np.concatenate([TABLE, TABLE])
+    steps = [counter(gpuslab.load(part)) for part in (sliced(both)[:200], sliced(both)[200:])]
     for step in (*steps, steps[1]):
         step(IDS)
-    assert_same(both, np.stack([counted(1), counted(2)]))
+    assert_same(both, np.concatenate([counted(1), counted(2)]))
 
 
 @pytest.mark.backend

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import mmap
 import os
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -18,9 +18,10 @@ from gpuslab.device.backends.cpu import Backend
 from gpuslab.errors import ArgumentError
 from gpuslab.io.reads import read_rows
 from gpuslab.sources.formats.ndarray import MemorySource
-from gpuslab.sources.formats.table import TableSource
-from gpuslab.sources.holds import Hold, is_writable_unless_held
-from gpuslab.sources.view import View
+from gpuslab.sources.formats.table import TableSource, is_file_of
+from gpuslab.sources.holds import Hold, is_writable_unless_held, make_writable, memory_owner
+from gpuslab.sources.protocol import details_of
+from gpuslab.sources.view import Derived, View
 
 
 class Table:
@@ -40,6 +41,16 @@ class Table:
         self.array, self.aliases, self.is_in_file = cast(np.ndarray, view.held_array), source.aliases, is_in_file
         self.backend, self.mapping = backend, source.mapping
         self.hold = Hold(self.aliases, is_of_a_table=True) if backend.is_gpu else None
+        make_writable(self.array)  # a table in other rows of the array may hold that already
+
+    def shares_file_with(self, view: View) -> bool:
+        """Whether a view reads the file that this table's writes reach, itself or through other views."""
+        if not self.is_in_file or self.mapping is None:
+            return False
+        paths = [*(view.location.paths if view.location else ()), *details_of(view.source).other_files]
+        if any(os.path.exists(path) and is_file_of(self.mapping, path) for path in paths):
+            return True
+        return isinstance(view.source, Derived) and any(map(self.shares_file_with, view.source.views))
 
 
 def may_train_in_place(view: View) -> bool:
@@ -47,17 +58,13 @@ def may_train_in_place(view: View) -> bool:
     source = view.source
     if not isinstance(source, MemorySource) or not view.is_uncast or view.hold:
         return False
-    is_private = source.mapping.mode == "c" if source.mapping is not None else not _is_mapped(source.array)
-    return is_private and is_writable_unless_held(source.aliases[0])
-
-
-def _is_mapped(array: Any) -> bool:
-    while array is not None and not isinstance(array, mmap.mmap):
-        array = getattr(array, "obj" if isinstance(array, memoryview) else "base", None)
-    return array is not None
+    is_mapped = isinstance(memory_owner(source.array), mmap.mmap)
+    is_copied_on_write = source.mapping is not None and source.mapping.mode == "c"
+    return (is_copied_on_write or not is_mapped) and is_writable_unless_held(source.aliases[0])
 
 
 def copy_to_train(view: View) -> View:
+    """The view's values in a new ndarray, which must fit the RAM."""
     remedy = "To train a table that doesn't fit in RAM, store it as npy, and load it with writable=True."
     require_ram(view.nbytes, f"Training a copy of {view}", remedy)
     return View.whole(MemorySource(read_rows(view, range(view.shape[0]))))
@@ -72,9 +79,8 @@ def mapped_for_writing(path: object, as_read: View) -> View:
             f"writable=True takes the path of one local npy file, which {as_read} is not. Leave it out to train a copy "
             "in RAM, or write such a file with gpuslab.convert."
         ) from error
-    if (array.shape, array.dtype) != (as_read.shape, as_read.dtype) or (
-        as_read.location and as_read.location.options.axis
-    ):
+    has_moved_axis = as_read.location is not None and as_read.location.options.axis != 0
+    if has_moved_axis or (array.shape, array.dtype) != (as_read.shape, as_read.dtype):
         raise ArgumentError(
             f"writable=True takes a file as it is stored, in this machine's byte order. That is {array.dtype} "
             f"{array.shape}, and not {as_read}. Write it anew with gpuslab.convert."

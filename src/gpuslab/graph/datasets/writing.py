@@ -9,6 +9,7 @@ from typing import Iterator
 
 import numpy as np
 
+from gpuslab.common.ram import require_ram
 from gpuslab.device.backends.cpu import Backend, DeviceArray
 from gpuslab.errors import ArgumentError, ReadOnlyError, TooLargeError
 from gpuslab.graph.datasets.dataset import Dataset
@@ -16,7 +17,6 @@ from gpuslab.graph.datasets.failures import diagnosed
 from gpuslab.graph.datasets.table import Table, copy_to_train, mapped_for_writing, may_train_in_place
 from gpuslab.io.scan import scan
 from gpuslab.sources.formats.ndarray import aliases_under
-from gpuslab.sources.formats.table import is_file_of
 from gpuslab.sources.holds import are_held, ask_holders_to_copy, is_writable_unless_held
 from gpuslab.sources.view import View
 
@@ -57,7 +57,7 @@ def train_in_file(dataset: Dataset, path: object) -> None:
 
     def of_the_file() -> list[Table]:
         in_files = [each.table for each in _tables if each.table and each.table.is_in_file]
-        return [each for each in in_files if is_file_of(each.mapping, table.mapping.filename)]  # type: ignore[arg-type, union-attr]
+        return [each for each in in_files if each.shares_file_with(table.view)]
 
     if len(of_the_file()) > 1:
         gc.collect()  # Theano's graphs are cycles
@@ -138,9 +138,19 @@ def write_whole(dataset: Dataset, view: View) -> None:
             raise ArgumentError(f"{dataset.view} was loaded with writable=True, so it keeps its shape, unlike {view}.")
         adopt(dataset, copy_to_train(view))
         return
+    if dataset.table and dataset.table.shares_file_with(view):
+        # NumPy minds an overlap within one mapping only. Otherwise rows would be read after they were overwritten.
+        is_same_mapping = view.is_uncast and getattr(view.source, "mapping", None) is dataset.table.mapping
+        view = view if is_same_mapping else _read_first(view)
     with writing_on_the_host(dataset) as array:
         if (values := view.uncast_array) is not None:
-            array[...] = values  # NumPy minds an overlap
+            array[...] = values
         else:
             for start, piece in scan(view):
                 array[start : start + len(piece)] = piece
+
+
+def _read_first(view: View) -> View:
+    remedy = "Save the new values to another file with gpuslab.save, and pass that."
+    require_ram(view.nbytes, f"Writing {view} over its own file", remedy)
+    return copy_to_train(view)

@@ -14,7 +14,6 @@ import os
 import sys
 import threading
 import weakref
-from typing import Any
 
 import numpy as np
 
@@ -22,6 +21,7 @@ from gpuslab.common import settings
 from gpuslab.common.ram import total_ram
 from gpuslab.device.backends.cuda.driver import Driver
 from gpuslab.device.backends.cuda.native import Native
+from gpuslab.sources.holds import memory_owner
 
 _MAPPED = 2  # CU_MEMHOSTREGISTER_DEVICEMAP: kernels may read it too
 _SHARE_OF_RAM = 7 / 8  # locked memory can't be swapped out, so the rest is left for the system
@@ -192,7 +192,5 @@ class PageLocks:
 
 def lock_of_buffer(array: np.ndarray) -> _Range | None:
     """The lock of the pool's buffer that this is a view of, if it is."""
-    owner: Any = array
-    while isinstance(owner, (np.ndarray, memoryview)):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    owner = memory_owner(array)
     return owner.page_lock if isinstance(owner, _Buffer) else None
