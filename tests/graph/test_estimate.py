@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import gpuslab
 from gpuslab import runtime
 from gpuslab.device.ledger import ledger
-from tests.support import Spent, examples, read_only, run_python, sample, slow
+from tests.support import Spent, assert_same, examples, read_only, run_python, sample, slow
 
 pytestmark = pytest.mark.graph
 
@@ -86,6 +86,14 @@ def test_max_batch_size(layer):
 def test_bad_examples(layer, examples, words):
     with pytest.raises(gpuslab.GpuslabError, match=words):
         gpuslab.estimate(layer, *examples)
+
+
+def test_a_slice_need_not_work_where_a_scalar_input_is_0():
+    data, i, k = read_only(sample((20, 12))), T.lscalar(), T.lscalar()
+    batch, width = gpuslab.load(data)[i : i + 5], T.constant([4, 8])[k - 3]
+    for columns, expected in [(np.s_[::k], np.s_[::3]), (np.s_[:width], np.s_[:4])]:
+        function = theano.function([i, k], batch[:, columns] * np.float32(2))
+        assert_same(function(1, 3), data[1:6, expected] * 2)
 
 
 def wide_layer(batch):

@@ -12,7 +12,7 @@ from theano.tensor.nnet import corr, corr3d
 from theano.tensor.subtensor import get_idx_list
 
 from gpuslab.errors import ArgumentError
-from gpuslab.graph.shapes import Lengths, Rule, Shapes, Unknown
+from gpuslab.graph.shapes import Lengths, Rule, Shapes
 from gpuslab.graph.totals import TOP
 
 
@@ -37,13 +37,18 @@ def positions_taken(shapes: Shapes, node: theano.Apply) -> list[range | None]:
 
 
 def _sliced(shapes: Shapes, length: int, entry: slice) -> range:
+    """The positions that a slice keeps, or more of them where a bound isn't known.
+
+    A scalar input without an example counts as 0, so a step may be 0 here, and a bound may fail.
+    """
+
     def known(bound: Any) -> int | None:
         try:
             return shapes.integer(bound) if isinstance(bound, theano.Variable) else bound
-        except Unknown:  # the whole axis is an upper bound
+        except Exception:  # `Unknown`, or whatever an Op makes of that 0
             return None
 
-    return range(length)[known(entry.start) : known(entry.stop) : known(entry.step)]
+    return range(length)[known(entry.start) : known(entry.stop) : known(entry.step) or None]
 
 
 def _subtensor(shapes: Shapes, node: theano.Apply) -> list[Lengths]:
