@@ -20,7 +20,7 @@ from gpuslab.sources.derived.windows import Windows
 from gpuslab.sources.view import View
 
 _MOST_SHAPES = 256  # each has a slab, and a launch in each piece
-_LOOKS_BEFORE_UPLOAD = 64  # windows come one by one until they add up to this part of the source
+_UPLOADED_AFTER_SHARE = 1 / 64  # windows come one by one until they add up to this share of the source
 
 
 class SourceSlab(Protocol):
@@ -54,7 +54,7 @@ class _Arrays(Sequence[View]):
 
 
 def shapes_to_keep(view: View) -> list[tuple[int, ...]]:
-    """The shapes of the arrays under these windows. None for other data, and where windows are better sent as rows."""
+    """The shapes of the arrays under these windows. Empty for other data, and where rows are better sent."""
     if not (isinstance(view.source, Windows) and view.nbytes) or can_change(view):
         return []
     geometry = WindowGeometry(view)
@@ -65,8 +65,9 @@ def shapes_to_keep(view: View) -> list[tuple[int, ...]]:
 
 
 def cutter_for(view: View, new_slab: Callable[[View], SourceSlab]) -> WindowCutter | None:
+    """A cutter for windows that are worth cutting on the device, in the view's own dtype. None for other data."""
     shapes = shapes_to_keep(view)
-    return WindowCutter(view.narrowest(), shapes, new_slab) if shapes else None
+    return WindowCutter(view, shapes, new_slab) if shapes else None
 
 
 class _Stacks:
@@ -126,7 +127,7 @@ class WindowCutter:
     def __init__(self, view: View, shapes: list[tuple[int, ...]], new_slab: Callable[[View], SourceSlab]) -> None:
         self._stacks = _Stacks(view, shapes)
         self._slabs = list(map(new_slab, self._stacks.views))
-        self._bytes_until_upload = sum(stack.nbytes for stack in self._stacks.views) // _LOOKS_BEFORE_UPLOAD
+        self._bytes_until_upload = int(sum(stack.nbytes for stack in self._stacks.views) * _UPLOADED_AFTER_SHARE)
         self._cutting: Cutting | None = None
 
     def is_due(self, nbytes: int) -> bool:
