@@ -22,6 +22,8 @@ _WARP, _WORDS_PER_THREAD = 32, 32  # each warp reads its row's number across the
 
 
 class GpuArrayBackend(Backend):
+    """A GPU that is used through pygpu alone. Each copy has ended when its call returns."""
+
     is_gpu = True
     counts_allocations = False
     # pygpu drops libgpuarray's error code, which is the same for every failure of a driver anyway.
@@ -60,8 +62,8 @@ class GpuArrayBackend(Backend):
         indices, start, n_rows, has_places = gather
         row_bytes = destination.size // destination.shape[0] * destination.itemsize
         is_on_host = type(other) is HostArray
-        aligned = 8 | row_bytes | destination.offset | source.offset | (other.address if is_on_host else other.offset)
-        word = aligned & -aligned  # its lowest bit
+        other_start = other.address if is_on_host else other.offset
+        word = kernels.widest_word(row_bytes | destination.offset | source.offset | other_start)
         span, local, blocks = self._launch_sizes(row_bytes // word, n_rows, is_on_host)
         sizes = (start, n_rows, has_places, row_bytes, span)
         self._launch("copy_rows", word, (destination, source, other, indices), sizes, blocks, local)
@@ -88,25 +90,12 @@ class GpuArrayBackend(Backend):
 
     def crop(self, destination: GpuArray, source: GpuArray, gather: Gather | None, crop: RandomCrop, key: int) -> None:
         count, (planes, height, width, depth) = destination.shape[0], image_axes(crop, source.shape[1:])
-        aligned = 8 | depth * source.itemsize | destination.offset | source.offset
-        word = aligned & -aligned
+        word = kernels.widest_word(depth * source.itemsize | destination.offset | source.offset)
         pixel_words = depth * source.itemsize // word
         span, local, blocks = self._launch_sizes(crop.size[1] * pixel_words, planes * crop.size[0])
         rows, start = (gather.indices, gather.start) if gather else (source, 0)
-        sizes = (
-            bool(gather),
-            start,
-            count,
-            key,
-            crop.flip,
-            planes,
-            height,
-            width,
-            pixel_words,
-            *crop.size,
-            *crop.pad,
-            span,
-        )
+        image_sizes = (planes, height, width, pixel_words)
+        sizes = (bool(gather), start, count, key, crop.flip, *image_sizes, *crop.size, *crop.pad, span)
         grid = (blocks[0], min(blocks[1], 64), min(count, _MOST_BLOCKS))
         self._launch("crop", word, (destination, source, rows), sizes, grid, local)
 
@@ -114,7 +103,7 @@ class GpuArrayBackend(Backend):
         self, destination: GpuArray, mask: GpuArray, source: GpuArray, lengths: np.ndarray, time_major: bool
     ) -> None:
         length, element_bytes = mask.shape[not time_major], math.prod(source.shape[1:]) * source.itemsize
-        word = math.gcd(element_bytes, 8)
+        word = kernels.widest_word(element_bytes)
         strides, words = (1, len(lengths)) if time_major else (length, 1), element_bytes // word
         blocks = (min(-(-length * words // 128), 1024), min(len(lengths), _MOST_BLOCKS), 1)
         arrays = (destination, mask, source, self.indices(np.append(0, np.cumsum(lengths))))

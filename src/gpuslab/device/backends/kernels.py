@@ -3,6 +3,9 @@
 Each takes some arrays, as a pointer and an offset in bytes, and then some sizes.
 """
 
+import functools
+import math
+
 _HEADER = """
 #include "cluda.h"
 #define ARRAY(name) GLOBAL_MEM char *name##_memory, ga_size name##_offset
@@ -114,6 +117,9 @@ KERNEL void crop(ARRAY(destination), ARRAY(source), ARRAY(rows), ga_size has_row
 """
 _KERNELS = {"copy_rows": _COPY_ROWS, "move_rows": _MOVE_ROWS, "pad": _PAD, "cut": _CUT, "crop": _CROP}
 _WORDS = {8: "ga_ulong", 4: "ga_uint", 2: "ga_ushort", 1: "ga_ubyte"}
+
+# The bytes of the widest word that suits some sizes and addresses, given as their bitwise or. It runs in C.
+widest_word = functools.partial(math.gcd, max(_WORDS))
 
 
 def source_code(name: str, word_bytes: int) -> str:

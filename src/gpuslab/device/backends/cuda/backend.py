@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import ctypes
 import math
 from typing import Any, Callable, Sequence
 
@@ -27,7 +26,6 @@ from gpuslab.runtime import owned
 
 _SMALLEST_OWN_BATCH = MiB
 _N_TRANSFERS = 12  # the host may be ahead of the card by all but one of them
-_MOST_ARGUMENTS = 20
 
 
 class _Transfer:
@@ -35,7 +33,7 @@ class _Transfer:
 
     def __init__(self, event: int) -> None:
         self.event = event
-        self.sources: list[Any] = []  # until the host has seen the event
+        self.sources: list[np.ndarray] = []  # until the host has seen the event
         self.destinations: list[GpuArray] = []  # until Theano's stream waits for it
         self.bytes_so_far = 0  # of the pool's buffers, in this transfer and all before it
 
@@ -61,10 +59,7 @@ class CudaBackend(GpuArrayBackend):
         self._transfers = [_Transfer(driver.create("cuEventCreate", NO_TIMING)) for _ in range(_N_TRANSFERS)]
         self._retired, self._open = 0, 1
         self._bytes_queued = self._bytes_retired = self._most_bytes_queued = 0
-        self._spent: collections.deque[list[Any]] = collections.deque()
-        self._arguments = (ctypes.c_uint64 * _MOST_ARGUMENTS)()
-        first = ctypes.addressof(self._arguments)
-        self._argument_addresses = (ctypes.c_void_p * _MOST_ARGUMENTS)(*range(first, first + 8 * _MOST_ARGUMENTS, 8))
+        self._spent: collections.deque[list[np.ndarray]] = collections.deque()
         # Otherwise libgpuarray copies on a second stream, which can't be made to wait. So the host waits instead,
         # before and after each transfer, and nothing overlaps.
         self._has_one_stream = theano.config.gpuarray.single_stream
@@ -121,11 +116,13 @@ class CudaBackend(GpuArrayBackend):
         return slot.array, self._native.refiller(slot, array.address, array.values[:1].nbytes)
 
     def row_mover(self, table: HostArray, resident: Sequence[GpuArray]) -> RowMover | None:
-        def kernel(word: int, row_words: int) -> tuple[int, ...]:
-            _, threads, blocks = self._launch_sizes(row_words, len(table.values), reads_host=True)
-            return self._kernel("move_rows", word, 4, 6), *blocks, *threads
-
-        return CudaRowMover(self, self._driver, self._locks, table, resident, kernel) if self._has_one_stream else None
+        if not self._has_one_stream:
+            return None
+        row_bytes = table.values[:1].nbytes
+        word = kernels.widest_word(row_bytes | table.address)
+        _, threads, blocks = self._launch_sizes(row_bytes // word, len(table.values), reads_host=True)
+        kernel = self._kernel("move_rows", word, n_arrays=4, n_sizes=6)
+        return CudaRowMover(self, self._driver, self._locks, table, resident, (kernel, *blocks, *threads))
 
     def upload_waiter(self) -> Callable[[], object]:
         return self._native.await_copies
@@ -238,7 +235,8 @@ class CudaBackend(GpuArrayBackend):
                     arguments += [copies[-1].gpudata, 0]
             if self._stream == self._copy_stream:
                 transfer.destinations += [arrays[0]]
-            self._arguments[: 2 * len(arrays) + len(sizes)] = [*arguments, *sizes]
-            launch = self._driver.quick.cuLaunchKernel
-            if status := launch(kernel, *blocks, *threads, 0, self._stream, self._argument_addresses, None):
-                raise self._driver.error("cuLaunchKernel", status)
+            driver = self._driver
+            driver.kernel_arguments[: 2 * len(arrays) + len(sizes)] = [*arguments, *sizes]
+            launch = driver.quick.cuLaunchKernel
+            if status := launch(kernel, *blocks, *threads, 0, self._stream, driver.argument_addresses, None):
+                raise driver.error("cuLaunchKernel", status)

@@ -14,6 +14,7 @@ from pygpu.gpuarray import GpuArray, GpuArrayException, GpuContext
 NON_BLOCKING = 1  # a stream that doesn't wait for the default one
 NO_TIMING = 2  # an event that costs less
 
+_MOST_KERNEL_ARGUMENTS = 20
 _NEW = ctypes.POINTER(c_void_p)
 _ARGUMENTS: dict[str, list[Any]] = {
     "cuCtxGetCurrent": [_NEW],
@@ -54,6 +55,8 @@ class Driver:
     Attributes:
         blocking: Its functions, which give up the GIL. They return a status, and need the context.
         quick: The same, for those that only queue work. Getting the GIL back from a worker would take far longer.
+        kernel_arguments: The table to fill before each launch. The driver has copied it when the launch returns.
+        argument_addresses: The address of each of its entries, for `cuLaunchKernel`.
     """
 
     def __init__(self, context: GpuContext) -> None:
@@ -68,6 +71,9 @@ class Driver:
         self._make_buffer = ctypes.PYFUNCTYPE(c_void_p, c_void_p, c_void_p, c_size_t)(self.extension("cuda_make_buf"))
         self.theanos_stream = ctypes.PYFUNCTYPE(c_void_p, c_void_p)(self.extension("cuda_get_stream"))(context.ptr)
         self._handle = self.create("cuCtxGetCurrent")
+        self.kernel_arguments = table = (ctypes.c_uint64 * _MOST_KERNEL_ARGUMENTS)()
+        first = ctypes.addressof(table)
+        self.argument_addresses = (c_void_p * len(table))(*range(first, first + ctypes.sizeof(table), 8))
 
     def extension(self, name: str) -> int:
         """The address of one of libgpuarray's functions for CUDA."""

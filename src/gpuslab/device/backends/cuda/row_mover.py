@@ -5,8 +5,7 @@ Nothing is planned on the host, since a step on a table can't be foreseen and is
 
 from __future__ import annotations
 
-import ctypes
-from typing import Callable, Sequence
+from typing import Sequence
 
 import numpy as np
 from pygpu.gpuarray import GpuArray
@@ -16,7 +15,7 @@ from gpuslab.device.backends.cpu import Backend, HostArray
 from gpuslab.device.backends.cuda.driver import Driver
 from gpuslab.device.backends.cuda.page_locks import PageLocks
 
-_N_ARGUMENTS = 14
+_N_ARGUMENTS = 14  # of `move_rows`
 _NO_ROW = 2**63
 
 
@@ -24,7 +23,7 @@ class CudaRowMover:
     """The `RowMover` of one table.
 
     Args:
-        kernel: Gives the compiled `move_rows` for a word of so many bytes, and the sizes of its launch.
+        kernel_and_sizes: The compiled `move_rows`, and the blocks and the threads of its launch.
     """
 
     def __init__(
@@ -34,25 +33,16 @@ class CudaRowMover:
         locks: PageLocks,
         table: HostArray,
         resident: Sequence[GpuArray],
-        kernel: Callable[[int, int], tuple[int, ...]],
+        kernel_and_sizes: tuple[int, ...],
     ) -> None:
         self._backend, self._driver, self._locks, self._table = backend, driver, locks, table
-        self._row_shape, self._dtype, self._row_bytes = (
-            table.values.shape[1:],
-            table.values.dtype,
-            table.values[:1].nbytes,
-        )
-        aligned = 8 | self._row_bytes | table.address
-        word = aligned & -aligned  # its lowest bit
-        self._kernel_and_sizes = kernel(word, self._row_bytes // word)
+        self._row_shape, self._dtype = table.values.shape[1:], table.values.dtype
+        self._row_bytes, self._kernel_and_sizes = table.values[:1].nbytes, kernel_and_sizes
         edges = np.cumsum([0, *map(len, resident)]).tolist()
         self._parts = list(zip([each.gpudata for each in resident], edges, edges[1:])) or [(0, 0, 0)]
         self._n_resident, self._totals = edges[-1], counters.totals()
         # The numbers of the rows to load and of those to store, so that a store can be queued behind a load.
         self._numbers, self._is_running = [backend.indices(np.zeros(1, np.int64)) for _ in range(2)], False
-        self._arguments = (ctypes.c_uint64 * _N_ARGUMENTS)()
-        first = ctypes.addressof(self._arguments)
-        self._addresses = (ctypes.c_void_p * _N_ARGUMENTS)(*range(first, first + 8 * _N_ARGUMENTS, 8))
 
     def load(self, rows: np.ndarray, waits: bool) -> GpuArray | None:
         if self._is_running:
@@ -90,9 +80,9 @@ class CudaRowMover:
             try:
                 for address, first, last in self._parts:
                     sizes = n_rows, is_store, first, last, first_far, self._row_bytes
-                    self._arguments[:] = [batch.gpudata, 0, address, 0, *on_host, *sizes]
+                    driver.kernel_arguments[:_N_ARGUMENTS] = [batch.gpudata, 0, address, 0, *on_host, *sizes]
                     status = status or driver.quick.cuLaunchKernel(
-                        *self._kernel_and_sizes, 0, stream, self._addresses, None
+                        *self._kernel_and_sizes, 0, stream, driver.argument_addresses, None
                     )
                     first_far = _NO_ROW
             finally:
