@@ -7,7 +7,7 @@ import contextlib
 import numpy as np
 
 from gpuslab.common.rows import Rows, as_vector, true_runs
-from gpuslab.device.backends.cpu import Backend, DeviceArray, RowMover
+from gpuslab.device.backends.cpu import Backend, DeviceArray, HostArray, RowMover
 from gpuslab.device.cursors import PermutationCursor, ScanCursor
 from gpuslab.device.ledger import SlabSpec
 from gpuslab.device.published import Published
@@ -41,6 +41,7 @@ class SlabContents:
         self.permutation: PermutationCursor | None = None
 
     def show(self, view: View, misses: Route, cutting: Cutting | None) -> None:
+        """Serve this view's rows from now on. Those that nothing foresaw come by the route `misses`."""
         self.view, self._misses, self.cutting, self._n_misses = view, misses, cutting, 0
         self._drop_mover()
 
@@ -62,6 +63,24 @@ class SlabContents:
     def close(self) -> None:
         self.stop_reading()
         self.resident.close()
+
+    def forget_rows(self, n_rows: int) -> None:
+        """Make all rows absent, and use room for this many only. The slab must `show` a view again."""
+        self.stop_reading()
+        self.resident.forget(n_rows)
+        self.view = None
+
+    def fill_table(self, host: HostArray | None) -> None:
+        """Upload all of a table's resident rows, since noting each as it arrives would slow every step.
+
+        It then has a `mover`, if the back end can reach the table's array `host`.
+        """
+        n_rows = self.resident.present.n_rows
+        if host and host.page_lock:  # now, or the resident rows would go through host buffers
+            host.page_lock.request(host.values.nbytes)
+        self.fill_run(0, n_rows)
+        if host:
+            self.mover = self._backend.row_mover(host, list(self.resident.views(0, n_rows)))
 
     def read(self, rows: Rows) -> DeviceArray:
         """A new array of these rows."""

@@ -73,9 +73,13 @@ class ResidentRows:
         self.present.add(distinct)
 
     def overwrite(self, rows: np.ndarray, array: DeviceArray) -> None:
-        """Give those of these distinct rows that belong here their new values, which `array` holds."""
+        """Give those of these distinct rows that belong here their values in `array`, in a transfer of its own."""
         (places,) = (rows < self.present.n_rows).nonzero()
-        self._copy(array, places, rows[places])
+        with self._backend.context:
+            self._backend.begin()
+            self._copy(array, places, rows[places])
+            self._backend.end()
+        self._backend.drop_spent_buffers()
 
     def _copy(self, array: DeviceArray, places: np.ndarray, rows: np.ndarray) -> None:
         """Set these rows to `array[places]`."""

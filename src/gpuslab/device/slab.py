@@ -28,17 +28,19 @@ from gpuslab.device.windows import Cutting, cutter_for
 from gpuslab.errors import ArgumentError, GpuslabError
 from gpuslab.planning.slab_size import INLINE_BYTES, PIECE_BYTES, SlabPlan, foreseen_piece_rows
 from gpuslab.sampling.detectors import LongerVector, PermutationDetector, ScanDetector, unknown
-from gpuslab.sources.derived.bus import for_the_bus
+from gpuslab.sources.derived.bus import Widening, for_the_bus
 from gpuslab.sources.view import View
 
 
 class Slab:
     """A dataset on one device.
 
-    The first rows stay resident. Others are uploaded when asked for, or before if the calls reveal an order. Of an
-    array that the user may write to, nothing is kept and nothing is read ahead. Of windows, their source is kept in
-    ordinary slabs while it fits, and after that they are plain rows. Of a table, all of whose writes come through
-    `write`, the first rows stay on a card, and nothing is read ahead.
+    The first rows stay resident. Others are uploaded when asked for, or before if the calls reveal an order. Three
+    kinds of data differ:
+
+    - An array that the user may write to has no resident rows, and is never read ahead.
+    - Windows have their source in slabs of its own while it fits, and after that they are plain rows.
+    - A table, all of whose writes come through `write`, has resident rows on a card, and is never read ahead.
     """
 
     def __init__(
@@ -48,15 +50,13 @@ class Slab:
         memory_limit: MemoryLimit,
         published: Published | None = None,
         is_table: bool = False,
-        is_of_windows: bool = False,
     ) -> None:
-        self._is_of_windows = is_of_windows  # they are cut from its resident rows, which so must be the view's own
         self._backend, self._memory_limit, self._ledger = backend, memory_limit, ledger()
         self._published = published or Published()
         self._release_page_lock: Callable[[], object] = lambda: None
         self._show(view, is_table)
         self._entry = self._ledger.add(self, backend, self._need(), memory_limit, self._allocator())
-        self._is_lent = False
+        self._is_lent = False  # `whole` has given its memory out
 
     def swap(self, view: View, is_table: bool = False) -> None:
         """Serve other data from now on, in the same memory where that suits it."""
@@ -67,9 +67,7 @@ class Slab:
             suits = may_refill and old[1:] == new[1:] and old.n_rows // 8 < new.n_rows <= old.n_rows
             may_fit_now = entry.plan.resident_rows < new.n_rows < old.n_rows
             if suits and entry.contents and not may_fit_now:
-                entry.contents.stop_reading()
-                entry.contents.resident.forget(min(entry.plan.resident_rows, new.n_rows))
-                entry.contents.view = None
+                entry.contents.forget_rows(min(entry.plan.resident_rows, new.n_rows))
                 self._ledger.invalidate()
             else:
                 self._renew_need()
@@ -125,34 +123,24 @@ class Slab:
             return batch
 
     def fetch_of_a_table(self, rows: np.ndarray, waits: bool) -> DeviceArray:
-        """The same, of one row or more. Without `waits`, `write` must follow before the host changes the table."""
+        """A copy of one or more rows of a table. Without `waits`, `write` must follow before the host changes it."""
         with self._ledger.lock:
             contents = self._settled(len(rows))
             if contents.mover is None:
-                if self._host and self._host.page_lock:  # now, or the resident rows would go through host buffers
-                    self._host.page_lock.request(self._view.nbytes)
-                # All at once, since noting each row as it arrives would slow every step.
-                contents.fill_run(0, self._view.shape[0])
-                if self._host:
-                    resident = list(contents.resident.views(0, contents.resident.present.n_rows))
-                    contents.mover = self._backend.row_mover(self._host, resident)
+                contents.fill_table(self._host)
             batch = contents.mover.load(rows, waits) if contents.mover else None
             return contents.read(rows) if batch is None else batch
 
     def write(self, array: np.ndarray, rows: np.ndarray, values: DeviceArray) -> None:
         """Write distinct rows of a table, to its array on the host and to the resident part."""
-        backend, values = self._backend, values if values.flags.c_contiguous else values.copy("C")
+        values = values if values.flags.c_contiguous else values.copy("C")
         with self._ledger.lock:
             contents = self._entry.contents
             try:
                 if not (contents and contents.mover and contents.mover.store(rows, values)):
                     array[rows] = np.asarray(values)
                     if contents:
-                        with backend.context:
-                            backend.begin()
-                            contents.resident.overwrite(rows, values)
-                            backend.end()
-                        backend.drop_spent_buffers()
+                        contents.resident.overwrite(rows, values)
             except BaseException:  # the two may differ
                 self.forget_rows()
                 raise
@@ -162,9 +150,8 @@ class Slab:
         """Make the resident rows absent, since the table has changed on the host."""
         with self._ledger.lock:
             if (contents := self._entry.contents) and contents.resident.present.n_rows:
-                contents.stop_reading()
-                contents.resident.forget(contents.resident.present.n_rows)
-                contents.view, self._generation = None, -1
+                contents.forget_rows(contents.resident.present.n_rows)
+                self._generation = -1
 
     def whole(self, companions: Sequence[View] = (), needed_by: str = "") -> DeviceArray:
         """All rows, which must not be written to. `companions` are other datasets that are needed whole with it."""
@@ -194,7 +181,7 @@ class Slab:
             return bool(self._cutter) or (self._is_unchanging and self._ledger.would_fit(self._entry))
 
     def resident_rows(self, filled: bool = False) -> ResidentRows:
-        """With `filled`, the absent rows are uploaded now if all can be resident. Hold the ledger's lock."""
+        """The resident part. Hold the ledger's lock. With `filled`, all rows are uploaded now if they fit."""
         contents, n_rows = self._provide(0, checks_free_memory=not filled), self._view.shape[0]
         if filled and contents.resident.present.n_rows == n_rows:
             contents.fill_run(0, n_rows)
@@ -222,11 +209,12 @@ class Slab:
         return self._route(slots, self.resident_rows(), None)
 
     def _show(self, view: View, is_table: bool) -> None:
-        self._is_table = is_table
-        self._requested, (self._view, widening) = view, (view, None) if self._is_of_windows else for_the_bus(view)
+        """Note all that follows from the data. `_requested` is what callers get, and `_view` what crosses the bus."""
+        self._requested, self._is_table = view, is_table
+        self._view, widening = self._for_the_bus(view)
         self._column = column = column_of(self._view)
         self._flags, self._may_change = write_flags(column), may_change(column)
-        new_slab = partial(Slab, backend=self._backend, memory_limit=self._memory_limit, is_of_windows=True)
+        new_slab = partial(_WindowSourceSlab, backend=self._backend, memory_limit=self._memory_limit)
         self._cutter = cutter_for(self._view, new_slab)
         self._widen = widener(widening) if widening else None
         self._scans, self._permutations = ScanDetector(), PermutationDetector()
@@ -237,7 +225,11 @@ class Slab:
             self._release_page_lock = finalizer = weakref.finalize(self, self._host.page_lock.release)
             finalizer.atexit = False
 
+    def _for_the_bus(self, view: View) -> tuple[View, Widening | None]:
+        return for_the_bus(view)
+
     def _follow_flags(self) -> None:
+        """Begin anew if the user has made an array under it writable or read-only."""
         if not are_as_noted(self._flags):
             self.swap(self._requested, self._is_table)
 
@@ -273,7 +265,7 @@ class Slab:
         self._renew_need()
 
     def _settled(self, n_rows: int) -> SlabContents:
-        """What `_provide` gives, which is asked only if something has changed."""
+        """Its contents, for a batch of this many rows. The ledger is asked only if something has changed."""
         contents = self._entry.contents
         is_settled = self._generation == self._ledger.generation and n_rows <= self._most_rows
         if contents is None or not is_settled or (self._flags and not are_as_noted(self._flags)):
@@ -419,6 +411,13 @@ class Slab:
 
     def _widened(self, batch: DeviceArray) -> DeviceArray:
         return self._widen(batch) if self._widen else batch
+
+
+class _WindowSourceSlab(Slab):
+    """The slab of the arrays under some windows. Those are cut from its resident rows, so the rows aren't narrowed."""
+
+    def _for_the_bus(self, view: View) -> tuple[View, None]:
+        return view, None
 
 
 def _stop_after(error: BaseException, contents: SlabContents) -> None:
