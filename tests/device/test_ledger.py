@@ -64,7 +64,7 @@ def test_small_slabs_fit_and_large_ones_share_the_rest(device):
     assert [slab.use() for slab in slabs] == [10, 150, 150]
 
 
-def test_an_allowance_is_shared_by_its_slabs(device):
+def test_a_memory_limit_is_shared_by_its_slabs(device):
     memory_limit = MemoryLimit(100 * MiB)
     slabs = [Slab(device, 1000, memory_limit), Slab(device, 1000, memory_limit), Slab(device, 1000)]
     assert [slab.use() for slab in slabs] == [50, 50, 1000]

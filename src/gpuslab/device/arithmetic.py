@@ -17,7 +17,7 @@ Widen = Callable[[DeviceArray], DeviceArray]
 
 
 def copier(dtype: np.dtype) -> Widen:
-    """A function that C can call without entering Python."""
+    """A function that copies a batch to this dtype, and that C can call without entering Python."""
     return operator.methodcaller("astype", dtype, "C")
 
 
@@ -30,7 +30,10 @@ def widener(widening: Widening) -> Widen:
 
 
 class _Arithmetic:
-    """Each step is a kernel of its own, since a fused multiplication and addition would round otherwise than NumPy."""
+    """A function that applies some steps to a batch.
+
+    Each step is a kernel of its own, since a fused multiplication and addition would round otherwise than NumPy.
+    """
 
     def __init__(self, steps: Steps) -> None:
         self._steps = steps

@@ -87,16 +87,17 @@ class LedgerEntry(Generic[Kind]):
         self.backend, self.need, self.memory_limit, self.allocate = backend, need, memory_limit, allocate
         self.contents: Kind | None = None
         self.plan = NO_SLAB
-        self.last_needed_whole = 0
+        self.last_needed_whole = 0  # by the ledger's clock; 0 if never. The latest are given all their rows first
         self.largest_request = self.n_uses = 0
         self.batch_bytes = 0  # of the latest; two more may be on the device beside it
-        self.is_dead = False
+        self.is_dead = False  # its owner is gone, and its memory waits for Theano's thread
         self.is_in_use = False  # a batch that was handed out: it gives up its share, but not its memory
         self.is_dormant = False  # it has no share until it is used again
         self.made_in_cell = self.used_in_cell = ledger.cell_number
-        self.settled_at: tuple[int, int] | None = None
+        self.settled_at: tuple[int, int] | None = None  # the ledger's revision and the settings', at its last share
 
     def release(self) -> None:
+        """Give up its share, and its memory unless that is in use."""
         if self.contents is not None:
             self._ledger.invalidate()
         if self.is_in_use and not self.is_dead:
@@ -188,6 +189,7 @@ class Ledger:
             gc.callbacks.remove(self._free_dead)
 
     def change_need(self, entry: LedgerEntry, need: SlabSpec, whole: bool = False) -> None:
+        """Free the entry's contents, and ask for a share for other rows: with `whole`, for all of them."""
         with self.lock:
             entry.release()
             entry.need, entry.last_needed_whole = need, next(self._clock) if whole else 0
@@ -234,7 +236,7 @@ class Ledger:
         return sum(entry.plan.slab_bytes for entry in self._entries if memory_limit in (None, entry.memory_limit))
 
     def free_without_slabs(self) -> int:
-        """What a function could have, since slabs give way."""
+        """The bytes that a function could have, since slabs give way."""
         return self.device.free_bytes() + self._allocated_bytes()
 
     def has_room_for(self, nbytes: int) -> bool:
@@ -294,6 +296,7 @@ class Ledger:
         return self._measured[1]
 
     def _notice_more_memory(self, backend: Backend) -> None:
+        """Raise the budget if the free memory has grown by an eighth since it was least."""
         free = self.free_without_slabs()
         self._least_seen_free = least = min(free, self._least_seen_free)
         if free > least + least // 8:
@@ -363,11 +366,13 @@ class Ledger:
         return None
 
     def _fresh_shares(self, entry: LedgerEntry) -> dict[LedgerEntry, int]:
+        """The shares, now that this entry is in use. Before its first, the entries that are left over give way."""
         entry.is_dormant = False
-        for other in self._entries if entry.settled_at is None else ():
-            if other.used_in_cell < entry.made_in_cell:  # perhaps this one's predecessor, which a notebook keeps alive
-                other.is_dormant = True
-                other.release()
+        if entry.settled_at is None:
+            for other in self._entries:
+                if other.used_in_cell < entry.made_in_cell:  # perhaps its predecessor, which a notebook keeps alive
+                    other.is_dormant = True
+                    other.release()
         shares = self._shares()
         if entry.settled_at is None and shares[entry] < entry.need.nbytes and len(shares) > 1:
             gc.collect()  # Theano's graphs are cycles, so datasets that were dropped may still hold shares
@@ -375,6 +380,7 @@ class Ledger:
         return shares
 
     def _shares(self) -> dict[LedgerEntry, int]:
+        """Each entry's bytes. Those that are needed whole come first, and the others divide what is left."""
         self._free_dead()
         self._entries = [entry for entry in self._entries if not entry.is_dead or entry.contents is not None]
         left = budget = self.budget()

@@ -41,6 +41,7 @@ def card_for(number: str, cards: list[NvidiaCard]) -> NvidiaCard | None:
 
 
 def live_card(device: str | int | None) -> Card:
+    """The name and the present memory of a device. Without one, of Theano's, or else of the first CUDA card."""
     name = str((theano_device() or "cuda") if device is None else device)
     if name == "cpu":
         return Card(name, CPU.free_bytes(), CPU.free_bytes())

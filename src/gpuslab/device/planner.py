@@ -107,13 +107,14 @@ def plan_pieces(
     """The pieces of any rows. The prefetcher is asked only for those that aren't resident."""
     read = list(reading.routes) if reading else []
     # Not on the planner's thread, since Theano's may add resident rows while they are noted.
-    cutter = _Cutter(requests, sizes, [route.present for route in routes], read, bool(reading and reading.finish))
+    resident = [route.present for route in routes]
+    cutter = _PieceCutter(requests, sizes, resident, read, keeps_batches=bool(reading and reading.finish))
     return _plans(routes, cutter, reading, horizon, backend, on_demand, batch_rows)
 
 
 def _plans(
     routes: Sequence[Route],
-    cutter: _Cutter,
+    cutter: _PieceCutter,
     reading: Reading | None,
     horizon: Horizon,
     backend: Backend,
@@ -192,7 +193,7 @@ def _plans_of(
     ]
 
 
-class _Cutter:
+class _PieceCutter:
     """Cuts requests into pieces, and leaves the resident rows out of them for the prefetcher.
 
     Args:
@@ -235,7 +236,8 @@ class _Cutter:
                 edges.append(n_rows)
         if not parts:
             return None
-        edges += [n_rows] if edges[-1] < n_rows else []  # the requests have ended within a piece
+        if edges[-1] < n_rows:  # the requests have ended within a piece
+            edges.append(n_rows)
         if len(parts) == 1:
             return _Group(parts[0].rows, parts[0].masks, edges, parts[0].epoch)
         masks = [None if each[0] is None else np.concatenate(each) for each in zip(*(part.masks for part in parts))]

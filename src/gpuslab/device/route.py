@@ -34,7 +34,7 @@ class LastStage(Protocol):
         """Whether what it works from has left the device."""
 
     def plan(self, rows: Rows) -> Any:
-        """What `apply` needs. Any thread may ask."""
+        """The plan that `apply` needs for these rows. Any thread may ask."""
 
     def apply(self, plan: Any, uploaded: DeviceArray | None, slots: Slots) -> list[DeviceArray]: ...
 
@@ -143,7 +143,7 @@ class Route:
         return Load(rows, rows, len(rows), staged, narrow=None if dtype == wide else dtype)
 
     def plan_each(self, rows: np.ndarray, edges: list[int], is_absent: np.ndarray | None = None) -> list[Load]:
-        """What `plan` gives for each part of these rows, none of them staged. Where it can, it plans all at once."""
+        """The load of each part of these rows, none of them staged. Where it can, it plans all at once."""
         parts = [slice(start, stop) for start, stop in zip(edges, edges[1:])]
         is_large = (edges[1] - edges[0]) * self.row_bytes > INLINE_BYTES
         is_gathered = is_large and self._may_read_in_place(of_runs=False)

@@ -288,10 +288,11 @@ class Slab:
         if contents.view is None or contents.cutting is not cutting:
             misses = self._route(Slots(self._backend, view.shape[1:], view.dtype), contents.resident, cutting)
             contents.show(view, misses, cutting)
-        for stream in contents.streams if self._generation != self._ledger.generation else ():
-            if stream.is_abandoned or stream.routes[0].is_outdated:
-                contents.stop_reading()
-            self._allow_sending_ahead(stream)
+        if self._generation != self._ledger.generation:
+            for stream in contents.streams:
+                if stream.is_abandoned or stream.routes[0].is_outdated:
+                    contents.stop_reading()
+                self._allow_sending_ahead(stream)
         self._generation, self._most_rows = self._ledger.generation, limit // self._requested.row_bytes
         return contents
 

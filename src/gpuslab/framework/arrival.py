@@ -23,7 +23,7 @@ class _Finder:
     def __init__(self, names: Sequence[str], react: Callable[[str], None]) -> None:
         self._names, self._react, self._is_asking_others = names, react, False
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name not in self._names or self._is_asking_others:
             return None
         self._is_asking_others = True

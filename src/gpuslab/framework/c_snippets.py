@@ -22,7 +22,7 @@ class Snippet(COp):
     def make_node(self, given: Any) -> Apply:
         return Apply(self, [given], [generic()])
 
-    def c_support_code(self, **options: Any) -> str:
+    def c_support_code(self, **options: object) -> str:
         return self.support_code
 
     def c_code(self, node: Apply, name: str, inputs: list[str], outputs: list[str], sub: dict[str, str]) -> str:

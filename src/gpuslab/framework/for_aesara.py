@@ -35,7 +35,7 @@ REDUCTIONS = (homes.Argmax, *REDUCTIONS)
 
 
 def rewrite_first(name: str, applies: Callable[[Any], bool], rewrite: Callable[[Any], Sequence[Variable]]) -> None:
-    """Not in the optimizer's list, since a mode may have no optimizer."""
+    """Register the rewrite by wrapping the function maker, since a mode may have no optimizer."""
     ordinary_prepare, ordinary_debug_graph = FunctionMaker.prepare_fgraph, debugmode._optcheck_fgraph
 
     def serve(graph: Any) -> None:
@@ -64,13 +64,13 @@ def rewrite_first(name: str, applies: Callable[[Any], bool], rewrite: Callable[[
 
 
 def _is_placeholder_of_a_dataset(update: Variable) -> bool:
-    """An `OpFromGraph` gives each of its shared variables an update that changes nothing."""
+    """Whether this is the update that an `OpFromGraph` gives a dataset, which changes nothing."""
     is_placeholder = update.owner and isinstance(update.owner.op, UpdatePlaceholder)
     return is_placeholder and hasattr(getattr(update.owner.inputs[0], "container", None), "dataset")
 
 
 def on_fewer_rows(node: Apply, inputs: Sequence[Variable]) -> Sequence[Variable]:
-    """Types hold lengths here, and those of the whole array no longer apply."""
+    """A node's outputs for a part of its inputs' rows, in types without the lengths of the whole array."""
     return inputs[:1] if isinstance(node.op, SpecifyShape) else node.op.make_node(*inputs).outputs
 
 
@@ -85,7 +85,7 @@ def runs_a_fixed_course(op: Scan) -> bool:
 
 
 def inner_graph(op: Scan) -> tuple[Sequence[Variable], Sequence[Variable]]:
-    """A copy, since the inputs of all inner graphs are the same objects."""
+    """A copy of a scan's inner inputs and outputs, since the inputs of all inner graphs are the same objects."""
     return scan_utils.reconstruct_graph(op.inner_inputs, op.inner_outputs)
 
 

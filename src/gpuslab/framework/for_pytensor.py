@@ -152,7 +152,7 @@ def symbolic_shapes(outputs: Sequence[Variable]) -> Callable[[Variable], Sequenc
 
 
 def on_fewer_rows(node: Apply, inputs: Sequence[Variable]) -> Sequence[Variable]:
-    """Types hold lengths here, and those of the whole array no longer apply."""
+    """A node's outputs for a part of its inputs' rows, in types without the lengths of the whole array."""
     if isinstance(node.op, OpFromGraph):  # made for its inputs' types
         return node.op(*inputs, return_list=True)
     return inputs[:1] if isinstance(node.op, SpecifyShape) else node.op.make_node(*inputs).outputs

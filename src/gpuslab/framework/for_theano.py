@@ -187,7 +187,7 @@ class Rewriter(homes.GraphRewriter):
 
 
 def rewrite_first(name: str, applies: Callable[[Any], bool], rewrite: Callable[[Any], Sequence[Variable]]) -> None:
-    """`rewrite(graph)` gives new outputs. It runs for each function that it applies to, whatever the optimizer."""
+    """Register a rewrite that gives a graph's new outputs. It runs first wherever it applies, with any optimizer."""
 
     class Feature(homes.Feature):
         def on_attach(self, graph: Any) -> None:
@@ -206,7 +206,7 @@ def _is_scans_probe() -> bool:
 
 
 def rewrite_last(name: str, rewrite: Callable[[Any], Sequence[Variable] | None]) -> None:
-    """`rewrite(graph)` gives new outputs or None. It runs after the optimizer's last merge."""
+    """Register a rewrite that gives a graph's new outputs or None. It runs after the optimizer's last merge."""
     core.compile.optdb.register(name, Rewriter(name, rewrite), 101, "fast_run", "fast_compile")
 
 
@@ -230,7 +230,7 @@ def computes_test_values() -> bool:
 
 
 def retry_test_values(cut: Callable[[Any], Any]) -> None:
-    """Where an Op fails on its inputs' test values, the forks try it on `cut` of each. PyMC3 can't do without them."""
+    """Have the forks try an Op that fails on its inputs' test values on `cut` of each. PyMC3 needs test values."""
     if IS_THEANO:
         return
     ordinary = core.graph.op.compute_test_value
@@ -279,7 +279,7 @@ def symbolic_shapes(outputs: Sequence[Variable]) -> Callable[[Variable], Sequenc
 
 
 def on_fewer_rows(node: Apply, inputs: Sequence[Variable]) -> Sequence[Variable]:
-    """A length that was a constant of a narrower dtype is an int64 now."""
+    """A node's outputs for a part of its inputs' rows. A length that was a narrower constant may be an int64 now."""
     return inputs[:1] if isinstance(node.op, SpecifyShape) else node.clone_with_new_inputs(inputs, strict=False).outputs
 
 
@@ -288,7 +288,7 @@ def is_dot(node: Apply) -> bool:
 
 
 def minimum_along(values: Variable, axes: Sequence[int]) -> Variable:
-    """One Op, which negates nothing."""
+    """The minimum along some axes, as one Op that negates nothing."""
     return CAReduce(homes.scalar_minimum, tuple(axes))(values)
 
 
@@ -310,14 +310,14 @@ def take_axis(op: Op, inputs: Sequence[Variable]) -> int | None:
 
 
 def advanced_entries(op: Op, inputs: Sequence[Variable]) -> list[Any] | None:
-    """Its index as slices, None and variables."""
+    """The index of an Op that reads by arrays, as slices, None and variables. None for another Op."""
     if type(op) not in _BY_ARRAYS:
         return None
     return _entries(inputs[1:])
 
 
 def index_entries(node: Apply) -> list[Any] | None:
-    """The same, of any Op that reads or writes by an advanced index."""
+    """The index of any Op that reads or writes by an advanced index, as in `advanced_entries`."""
     return _entries(node.inputs[1 + ("Inc" in type(node.op).__name__) :])
 
 
@@ -363,7 +363,7 @@ def expanded_batch_norm(node: Apply) -> Sequence[Variable] | None:
 
 
 def runs_a_fixed_course(op: Scan) -> bool:
-    """It has no `until`, and updates no shared variable."""
+    """Whether a scan has no `until`, and updates no shared variable."""
     return not op.as_while and not op.n_shared_outs
 
 
@@ -372,7 +372,7 @@ def inner_graph(op: Scan) -> tuple[Sequence[Variable], Sequence[Variable]]:
 
 
 def scan_like(op: Scan, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Scan:
-    """With another inner graph, which may have more non-sequences."""
+    """The same scan with another inner graph, which may have more non-sequences."""
     return Scan(*scan_utils.reconstruct_graph(inputs, outputs), copy.copy(op.info))
 
 

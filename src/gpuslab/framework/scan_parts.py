@@ -6,6 +6,8 @@ from typing import Any, Callable, NamedTuple
 
 
 class ScanParts(NamedTuple):
+    """A scan's inner graph and outer inputs, without the outputs that nothing uses."""
+
     inner_inputs: list[Any]  # in both lists of inputs, the non-sequences come last
     inner_outputs: list[Any]
     inputs: list[Any]

@@ -64,7 +64,10 @@ def keep_with(graph: Any, kept: object) -> None:
 
 
 class _Keeper(core.graph.features.Feature):
-    """Tags nodes, which a copy inherits. The inputs won't do: they are the user's own, which other functions share."""
+    """A feature that keeps an object alive through the tags of a graph's nodes, which a copy inherits.
+
+    The inputs won't do: they are the user's own, which other functions share.
+    """
 
     def __init__(self, kept: object) -> None:
         self._kept = kept

@@ -46,7 +46,7 @@ def plan_slab(n_rows: int, row_bytes: int, budget: int, largest_allocation: int 
 
 
 def foreseen_piece_rows(plan: SlabPlan, batch_rows: int, most_rows: int) -> int:
-    """The most rows in a piece of a scan or a permutation: whole batches, two pieces of which fit the window."""
+    """The most rows in a piece of a scan or a permutation: whole batches, two pieces of which fit `stream_rows`."""
     stream_rows = plan.stream_rows or min(2 * PIECE_BYTES // plan.row_bytes, plan.resident_rows // 8, most_rows // 4)
     return batch_rows * max(1, min(stream_rows // 2, _MOST_PIECE_ROWS) // batch_rows)
 

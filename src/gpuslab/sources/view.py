@@ -36,7 +36,7 @@ class View:
     casts: tuple[np.dtype, ...]  # applied in turn; all but the last lose precision, or they would be left out
     checks_missing: bool = True  # else an integer that stands for a missing value is given as it is
     hold: Hold | None = None  # keeps the borrowed arrays under it read-only, so that it can't change
-    borrower: Any = None  # where it is a private copy's, which was borrowed before its first write
+    borrower: Any = None  # the `Borrower` of a private copy that was borrowed before its first write
 
     @classmethod
     def whole(cls, source: Source, location: Location | None = None) -> View:
@@ -44,12 +44,12 @@ class View:
 
     @property
     def is_borrowed(self) -> bool:
-        """Whether the user has it too, and may write to it."""
+        """Whether the user has the source too, and no hold keeps writes out."""
         return self.source.borrowed and self.hold is None
 
     @property
     def kept_axes(self) -> list[int]:
-        """The stored axis of each of its own."""
+        """The stored axis behind each of the view's axes."""
         return [axis for axis in range(len(self.axes)) if axis not in self.dropped]
 
     @cached_property
@@ -80,6 +80,7 @@ class View:
 
     @property
     def must_check(self) -> bool:
+        """Whether a read must look for integers that stand for missing values."""
         return self.checks_missing and isinstance(self.source, MissingCheck)
 
     @cached_property
@@ -151,11 +152,12 @@ class View:
         return dataclasses.replace(self, axes=tuple(axes), dropped=frozenset(dropped))
 
     def astype(self, dtype: object) -> View:
+        """The same rows in another dtype. An earlier cast that lost nothing is dropped."""
         earlier = self.casts[:-1] if is_exact(self._before_last_cast, self.dtype) else self.casts
         return dataclasses.replace(self, casts=(*earlier, numeric_dtype(dtype)))
 
     def unchecked(self) -> View:
-        """The same, with an integer that stands for a missing value as it is."""
+        """The same view, which gives an integer that stands for a missing value as it is."""
         return dataclasses.replace(self, checks_missing=False)
 
     def as_stored(self) -> View:
@@ -210,10 +212,11 @@ def numeric_dtype(dtype: Any) -> np.dtype:
 
 
 def _plain(dtype: np.dtype) -> np.dtype:
-    """In native byte order and without h5py's metadata."""
+    """The dtype in native byte order and without h5py's metadata."""
     return np.dtype(dtype.name)
 
 
 def is_exact(before: np.dtype, after: np.dtype) -> bool:
+    """Whether a cast between these dtypes keeps every value."""
     rounds = before.kind in "iu" and before.itemsize == 8 and after.kind in "fc"  # NumPy calls this safe
     return bool(np.can_cast(before, after)) and not rounds

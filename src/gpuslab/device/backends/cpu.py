@@ -92,7 +92,7 @@ class Backend:
     allocation_errors: tuple[type[Exception], ...] = (MemoryError,)  # that a refused allocation may raise
     pinner: Pinner | None = None
     bus_id: str | None = None
-    context: ContextManager[Any] = contextlib.nullcontext()
+    context: ContextManager[object] = contextlib.nullcontext()
 
     def free_bytes(self) -> int:
         return available_ram() * 2 // 3  # the page cache and other programs live here too
@@ -141,7 +141,7 @@ class Backend:
         return None
 
     def row_mover(self, table: HostArray, resident: Sequence[DeviceArray]) -> RowMover | None:
-        """One for a table whose first rows are all in `resident`. It must be dropped before those arrays are."""
+        """A mover for a table whose first rows are all in `resident`. It must be dropped before those arrays are."""
         return None
 
     def upload_waiter(self) -> Callable[[], object]:

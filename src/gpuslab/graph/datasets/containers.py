@@ -64,27 +64,27 @@ def dataset_behind(value: object) -> Dataset | None:
 
 
 def as_data(value: Any) -> Any:
-    """The values of such a variable, unread. Anything else stays as it is."""
+    """The lazy values of a variable that has a dataset behind it. Anything else stays as it is."""
     if (dataset := dataset_behind(value)) is None:
         return value
     return value.get_value(borrow=True) if hasattr(value, "get_value") else LazyArray(dataset.view.astype(value.dtype))
 
 
 def hold_dataset(container: fw.Container, dataset: Dataset) -> None:
-    """Changes the container in place, since a variable's clones share it."""
+    """Make an ordinary container this dataset's. It changes in place, since a variable's clones share it."""
     container.storage[0] = container.type.filter(empty_array(container.type))
     container.__class__, container.dataset = DatasetContainer, dataset
 
 
-def hold_array(container: fw.Container, array: Any) -> None:
-    """Makes it an ordinary container again. `array` is of its type."""
+def hold_array(container: fw.Container, array: object) -> None:
+    """Make a dataset's container an ordinary one again, with an array of its type."""
     container.storage[0] = array
     container.__class__ = fw.Container
     del container.dataset
 
 
 def value_of(dataset: Dataset, borrow: bool) -> np.ndarray | LazyArray | PrivateCopy:
-    """A private copy, or with `borrow` a read-only view."""
+    """The result of `get_value`: a private copy, or with `borrow` a read-only view."""
     view, shared_options = dataset.view, dataset.shared_options
     if not shared_options.is_automatic:
         return BorrowedValue(view) if borrow else PrivateCopy(view)

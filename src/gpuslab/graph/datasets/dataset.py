@@ -6,7 +6,7 @@ import collections
 import functools
 import sys
 import weakref
-from typing import Any, Sequence
+from typing import Any, Protocol, Sequence
 
 import numpy as np
 
@@ -46,11 +46,17 @@ class Handle:
         assert dataset is not None, "the function's graph keeps its datasets alive"
         return dataset
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return getattr, (self.dataset, "handle")
 
     def __repr__(self) -> str:
         return str(self._reference())
+
+
+class KeptStatistic(Protocol):
+    """A result of a pass, which is kept until the data changes."""
+
+    def forget(self) -> None: ...
 
 
 @stable_name
@@ -84,7 +90,7 @@ class Dataset:
         self._slabs: dict[Backend, Slab] = {}
         self.published: dict[Backend, Published] = collections.defaultdict(Published)
         self._slices: weakref.WeakSet[Dataset] = weakref.WeakSet()
-        self.statistics: weakref.WeakSet[Any] = weakref.WeakSet()  # that are kept of today's data
+        self.statistics: weakref.WeakSet[KeptStatistic] = weakref.WeakSet()
         if self.parent is not None:
             self.parent._slices.add(self)
 
@@ -112,13 +118,14 @@ class Dataset:
         return CPU if self.shared_options.on_host else backend_for(self.view.dtype)
 
     def swap(self, view: View, table: Table | None = None) -> None:
+        """Give it other data, which its slices and its slabs follow."""
         self.own_view, self.table = view, table
         self._refresh()
         self._follow_private_copy()
         ledger().invalidate()  # so that feeds look too
 
     def _follow_private_copy(self) -> None:
-        """A borrowed private copy is read where it is stored until its first write, and in RAM from then on."""
+        """Have a borrowed private copy swap its array in at its first write. Until then it is read from storage."""
         view, reference = self.own_view, weakref.ref(self)
         if view and view.borrower and not view.borrower.follow and view.axes == view.borrower.axes:
             view.borrower.follow = functools.partial(_follow, reference, weakref.ref(view))
@@ -163,17 +170,14 @@ class Dataset:
         return self.fetch(backend, rows)
 
     def _lend_in_place(self, rows: range) -> np.ndarray | None:
-        """On the CPU the slices of an ndarray are computed on where they lie."""
+        """These rows as a slice of the user's ndarray, for the CPU. None for other data."""
         array, row_bytes = self.view.plain_array, self.view.row_bytes
         if array is None or not (array.size and array.flags.c_contiguous and array.flags.aligned):
             return None
         limit = self.configured_limit if self._needs_slab(CPU) else None
-        published, sizes = (
-            self.published[CPU],
-            (0, len(array), len(array), limit // row_bytes if limit else sys.maxsize),
-        )
+        published, n_rows, most_rows = self.published[CPU], len(array), limit // row_bytes if limit else sys.maxsize
         terms = ledger(), ledger().generation, [0, 0]
-        published.run = Run(array, *sizes, *terms, totals=counters.totals(), row_bytes=row_bytes)
+        published.run = Run(array, 0, n_rows, n_rows, most_rows, *terms, totals=counters.totals(), row_bytes=row_bytes)
         return published.hit(rows.start, rows.stop)
 
     @diagnosed
@@ -203,6 +207,7 @@ class Dataset:
 
     @diagnosed
     def whole(self, backend: Backend, companions: Sequence[Dataset], needed_by: str) -> DeviceArray:
+        """All rows, which must not be written to. `companions` are needed whole with it, by the Op `needed_by`."""
         slab, array, others = self.slab(backend), self.view.plain_array, [other.view for other in companions]
         if slab and (backend.is_gpu or array is None):
             return slab.whole(others, needed_by)
@@ -217,7 +222,7 @@ class Dataset:
         return read_rows(view, range(view.shape[0]))
 
     def slab(self, backend: Backend) -> Slab | None:
-        """From the first call on, it counts when the budget is divided."""
+        """Its slab on a back end, if it needs one. From the first call on, that counts when the budget is divided."""
         if not self._needs_slab(backend):
             self._slabs.pop(backend, None)
         elif backend not in self._slabs:
@@ -228,7 +233,7 @@ class Dataset:
         return self._slabs.get(backend)
 
     def _needs_slab(self, backend: Backend) -> bool:
-        """On the CPU an ndarray is used where it lies, as `theano.shared` does, unless a budget is to be kept."""
+        """Whether rows go through a slab. On the CPU an ndarray is used where it lies, unless there is a budget."""
         if self.shared_options.on_host and not backend.is_gpu and backend_for().is_gpu:  # the budget is the card's
             return False
         is_at_hand = self.view.plain_array is not None or (isinstance(self.view.source, Windows) and self.view.in_ram)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import traceback
-from typing import Any, Callable, TypeVar, cast
+from typing import Callable, TypeVar, cast
 
 from gpuslab.errors import DeviceError, DeviceMemoryError
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def diagnosed(function: Function) -> Function:
+    """A decorator that raises pygpu's errors as `DeviceError` or `DeviceMemoryError`, with their diagnosis."""
+
     @functools.wraps(function)
-    def call(*arguments: Any, **options: Any) -> Any:
+    def call(*arguments: object, **options: object) -> object:
         try:
             return function(*arguments, **options)
         except Exception as error:

@@ -30,7 +30,7 @@ class SharedOptions:
         vars(self).update({"auto_skip_hint" if name == "exemption" else name: value for name, value in state.items()})
 
     def require_castable(self, value: object, view: View, dtype: str) -> None:
-        """As Theano's `TensorType.filter` does. `view` is `value`, opened."""
+        """Refuse a value that would lose precision, as `TensorType.filter` does. `view` is `value`, opened."""
         is_listed = isinstance(value, (list, tuple, range)) and view.location is None
         if self.strict and (is_listed or view.dtype != dtype):
             given = f"a {type(value).__name__}" if is_listed else view

@@ -33,11 +33,12 @@ def make_table(dataset: Dataset) -> Table:
         _take_from_other_tables(dataset.view)
         _end_holds(dataset, aliases_under(dataset.view.source))
         return adopt(dataset, dataset.view)
-    unchanging = weakref.ref(dataset.view.source)
+    # The table gets a source of its own, so the old one lives on only if another reader counts on its values.
+    old_source = weakref.ref(dataset.view.source)
     table = adopt(dataset, dataset.view)
-    if unchanging():
+    if old_source():
         gc.collect()
-    return adopt(dataset, copy_to_train(dataset.view)) if unchanging() else table
+    return adopt(dataset, copy_to_train(dataset.view)) if old_source() else table
 
 
 def adopt(dataset: Dataset, view: View, is_in_file: bool = False) -> Table:
@@ -67,7 +68,7 @@ def train_in_file(dataset: Dataset, path: object) -> None:
 
 
 def _take_from_other_tables(view: View) -> None:
-    """An array is the memory of one table, the newest. An earlier one goes on in a copy."""
+    """Move the earlier tables in this view's memory to copies, since an array belongs to the newest."""
 
     def rivals() -> list[Dataset]:
         return [each for each in _tables if each.table and np.shares_memory(each.table.array, view.held_array)]
@@ -79,7 +80,7 @@ def _take_from_other_tables(view: View) -> None:
 
 
 def _end_holds(dataset: Dataset, arrays: list[np.ndarray]) -> None:
-    """What counts on the present values takes its copy now, or is dropped."""
+    """Make all that counts on these arrays' present values take its copy now, or drop it."""
     if not are_held(arrays):
         return
     dataset.forget_statistics()

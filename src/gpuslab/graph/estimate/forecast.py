@@ -20,10 +20,12 @@ if fw.IS_THEANO:
 
 
 @dataclasses.dataclass
-class _Known:
+class _Watched:
+    """A compiled graph, and the room that it needs as far as that is known."""
+
     graph: weakref.ref
     cells: list[Cell]  # hold the inputs during a call
-    shows_calls: bool
+    shows_calls: bool  # those cells are the function's own, and not only its shared variables'
     room: int | None = None
 
 
@@ -31,16 +33,17 @@ class Forecast:
     """Estimates each function before the next batch is fetched, and again during its own first call."""
 
     def __init__(self) -> None:
-        self._known: dict[int, _Known] = {}
-        self._pending: dict[int, _Known] = {}  # whose room may still grow
+        self._known: dict[int, _Watched] = {}
+        self._pending: dict[int, _Watched] = {}  # whose room may still grow
         self._has_changed = False
 
     def watch(self, graph: Any, storage: StorageMap | None = None) -> None:
+        """Count a compiled graph for as long as it lives."""
         if fw.IS_THEANO:  # estimates are of Theano's machine and Ops
             shared = {x: x.container.storage for x in graph.inputs if hasattr(x, "container")}
             cells = [(storage or shared).get(variable, [None]) for variable in graph.inputs]
             reference = weakref.ref(graph, partial(self._forget, id(graph)))
-            self._known[id(graph)] = self._pending[id(graph)] = _Known(reference, cells, storage is not None)
+            self._known[id(graph)] = self._pending[id(graph)] = _Watched(reference, cells, storage is not None)
             ledger().invalidate()
 
     def _forget(self, key: int, reference: object) -> None:
@@ -50,6 +53,7 @@ class Forecast:
         ledger().invalidate()
 
     def tell_ledger(self) -> None:
+        """Estimate the functions that are new or in their first call, and give the ledger the rooms of all."""
         for key, known in self._pending.copy().items() if self._pending else ():
             is_called = all(cell[0] is not None for cell in known.cells)
             if (is_called or known.room is None) and (graph := known.graph()) is not None:

@@ -77,12 +77,12 @@ def reserve(room: object, *examples: object) -> None:
 
 
 def room_for(estimated: Estimate) -> int:
-    """What must stay free. A CUDA card has its shared variables deducted already; OpenCL can't count."""
+    """The bytes that must stay free. A CUDA card has its shared variables deducted already; OpenCL can't count."""
     return with_margin(estimated.peak_bytes - (estimated.shared_bytes if backend_for().counts_allocations else 0))
 
 
 def fit_test(memory: Size | None) -> Callable[..., bool]:
-    """Tells whether an estimate fits, with some bytes beside it."""
+    """A function that tells whether an estimate fits, with some bytes beside it."""
     if memory is not None:
         limit = parse_size(memory, "memory")
         return lambda estimated, beside=0: estimated.peak_bytes + beside <= limit
@@ -100,6 +100,7 @@ def describe_memory(memory: Size | None) -> str:
 
 
 def largest_with(holds: Callable[[int], bool], true_at: int, false_at: int, within: float = 0) -> int:
+    """The largest number for which `holds` is true, by bisection, to a relative error of `within`."""
     while false_at - true_at > max(1, true_at * within):
         middle = min((true_at + false_at) // 2, 16 * true_at)
         true_at, false_at = (middle, false_at) if holds(middle) else (true_at, middle)
@@ -111,7 +112,7 @@ def estimate_with_rows(fn: theano.compile.Function, examples: Sequence[object], 
     return estimate_call(fn, [_with_rows(example, rows, is_marked) for example in examples], rows)
 
 
-def _with_rows(example: object, rows: int, is_marked: bool) -> Any:
+def _with_rows(example: object, rows: int, is_marked: bool) -> object:
     if is_marked:
         return tuple(rows if n is None else n for n in example) if isinstance(example, tuple) else example
     shape = example if isinstance(example, tuple) else _shape_of(example)
@@ -125,7 +126,7 @@ def _shape_of(example: Any) -> tuple[int, ...]:
 def estimate_call(
     fn: theano.compile.Function, examples: Sequence[object], rows: int | None = None, lengths: Sequence[int] = ()
 ) -> Estimate:
-    """`rows` and the sequences' `lengths` are a batch to assume, in place of the largest that a feed has."""
+    """The estimate of one call. `rows` and the sequences' `lengths` replace those of a feed's largest batch."""
     if not isinstance(fn, theano.compile.function_module.Function):
         raise WrongTypeError(f"A {kind_of(fn)} is not a compiled function. Pass what theano.function gave.")
     graph, is_explicit = fn.maker.fgraph, [not each.implicit for each in fn.maker.inputs]
@@ -141,7 +142,7 @@ def estimate_call(
     return estimate_graph(graph, order, values, getattr(fn.fn, "allow_gc", True), rows, lengths)
 
 
-def _checked(variable: theano.Variable, example: object) -> Any:
+def _checked(variable: theano.Variable, example: object) -> np.ndarray | tuple[int, ...]:
     shape = example if isinstance(example, tuple) else _shape_of(example)
     if len(shape) != variable.ndim or not all(isinstance(n, (int, np.integer)) and n >= 0 for n in shape):
         raise ArgumentError(f"The input {variable} has {variable.ndim} dimensions, so {shape} can't be its shape.")
@@ -153,7 +154,7 @@ def _checked(variable: theano.Variable, example: object) -> Any:
 def estimate_graph(
     graph: theano.FunctionGraph,
     order: Sequence[theano.Apply],
-    values: Sequence[Any],
+    values: Sequence[object],
     frees: bool,
     rows: int | None = None,
     lengths: Sequence[int] = (),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
 import theano
@@ -17,6 +17,7 @@ from gpuslab.graph.totals import TOP
 
 
 def like(*places: int) -> Rule:
+    """The rule of an Op whose outputs have the shapes of these inputs."""
     return lambda shapes, node: [shapes.of(node.inputs[place]) for place in places]
 
 
@@ -42,7 +43,7 @@ def _sliced(shapes: Shapes, length: int, entry: slice) -> range:
     A scalar input without an example counts as 0, so a step may be 0 here, and a bound may fail.
     """
 
-    def known(bound: Any) -> int | None:
+    def known(bound: theano.Variable | int | None) -> int | None:
         try:
             return shapes.integer(bound) if isinstance(bound, theano.Variable) else bound
         except Exception:  # `Unknown`, or whatever an Op makes of that 0
@@ -68,7 +69,7 @@ def _dot22(shapes: Shapes, node: theano.Apply) -> list[Lengths]:
 
 
 def _convolution(shapes: Shapes, node: theano.Apply) -> list[Lengths]:
-    """By the formula of the same Op on the CPU."""
+    """The shape of a convolution on the GPU, by the formula of the same Op on the CPU."""
     name = type(node.op).__name__[len("Gpu") :].replace("Corr3dMM_g", "Corr3dMMG")
     twin = getattr(corr3d if "3d" in name else corr, name)
     return shapes.by_formula(node, twin(**{prop: getattr(node.op, prop) for prop in node.op.__props__}))
@@ -123,7 +124,7 @@ def _scan(shapes: Shapes, node: theano.Apply) -> Sequence[Lengths]:
     op = node.op
     first_shared = 1 + op.n_seqs + op.n_outs
     sequences, states = node.inputs[1 : 1 + op.n_seqs], node.inputs[1 + op.n_seqs : first_shared]
-    examples: list[Any] = [shapes.of(sequence)[1:] for sequence in sequences]
+    examples: list[object] = [shapes.of(sequence)[1:] for sequence in sequences]
     examples += [shapes.of(state)[1:] for state, taps in zip(states, op.tap_array) for _ in taps]
     examples += [*map(shapes.of, op.outer_shared(node)), *map(shapes.example, op.outer_non_seqs(node))]
     graph = op.fn.maker.fgraph
@@ -136,20 +137,21 @@ def _scan(shapes: Shapes, node: theano.Apply) -> Sequence[Lengths]:
 
 
 def _piecewise(shapes: Shapes, node: theano.Apply) -> list[Lengths]:
+    """The shapes of a pass's results, from those of its first piece."""
     work = node.op.work
     graph, arguments = work.function.maker.fgraph, work.first_piece(list(map(shapes.example, node.inputs)))
     piece = shapes.infer_inner(node, graph, arguments, None)
     size, n_units = map(int, arguments[1:3])
     firsts = itertools.accumulate([0, *(result.n_parts for result in work.results)])
-    return [
-        (*piece.of(graph.outputs[first])[:-1], abs(piece.integer(graph.outputs[first + 3])))
-        if result.joined_by == TOP
-        else tuple(
-            n * n_units // max(1, size) if k == result.joined_by else n
-            for k, n in enumerate(piece.of(graph.outputs[first]))
-        )
-        for result, first in zip(work.results, firsts)
-    ]
+    outputs = []
+    for result, first in zip(work.results, firsts):
+        shape = piece.of(graph.outputs[first])
+        if result.joined_by == TOP:  # the fourth of its parts is k
+            outputs.append((*shape[:-1], abs(piece.integer(graph.outputs[first + 3]))))
+        else:
+            scaled = (n * n_units // max(1, size) if axis == result.joined_by else n for axis, n in enumerate(shape))
+            outputs.append(tuple(scaled))
+    return outputs
 
 
 RULES: dict[str, Rule] = {

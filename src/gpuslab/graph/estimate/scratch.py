@@ -67,14 +67,14 @@ def _copies_unless(is_usable: Callable[[Layouts, theano.Variable], bool]) -> Cal
 
 
 def _product(layouts: Layouts, node: theano.Apply) -> Scratch:
-    """Without a BLAS library, NumPy makes the product apart before it is added."""
+    """The scratch of a Gemm. Without a BLAS library, NumPy makes the product apart before it is added."""
     if not theano.config.blas.ldflags:
         yield layouts.shapes.of(node.outputs[0]), node.outputs[0].dtype
     yield from _copies_unless(Layouts.suits_blas)(layouts, node)
 
 
 def _columns(layouts: Layouts, node: theano.Apply) -> Scratch:
-    """A convolution unfolds one image at a time: each of its patches becomes a column."""
+    """The scratch of a convolution, which unfolds one image at a time: each of its patches becomes a column."""
     name, of, output = type(node.op).__name__, layouts.shapes.of, node.outputs[0]
     places = (0, 2, 1) if "Weights" in name else (2, 0, 1) if "Inputs" in name else (0, 1, 2)
     image, kernel, result = ([*node.inputs[:2], output][place] for place in places)
@@ -93,7 +93,7 @@ def _accumulator(layouts: Layouts, node: theano.Apply) -> Scratch:
 
 
 def _staged_rows(layouts: Layouts, node: theano.Apply) -> Scratch:
-    """Rows arrive in their stored dtype, and scattered ones pass through a second array."""
+    """The scratch of a fetch. Rows arrive in their stored dtype, and scattered ones pass through a second array."""
     shape, stored = layouts.shapes.of(node.outputs[0]), for_the_bus(node.op.handle.dataset.view)[0].dtype.name
     if stored != node.outputs[0].dtype:
         yield shape, stored

@@ -19,6 +19,8 @@ def zero(rows: int | None, lengths: Sequence[int]) -> np.ndarray:
 
 @stable_name
 class BatchSize(NamedTuple):
+    """The stand-in for a feed's batch size."""
+
     usual: int
 
     def __call__(self, rows: int | None, lengths: Sequence[int]) -> np.ndarray:
@@ -27,6 +29,8 @@ class BatchSize(NamedTuple):
 
 @stable_name
 class Staged(NamedTuple):
+    """The stand-in for one of a feed's inputs. It gives the shape of a piece."""
+
     rows: int
     row_shape: tuple[int, ...]
     sequence: tuple[int, int] | None = None  # which of the feed's sequences this is, and its padded length

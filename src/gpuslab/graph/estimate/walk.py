@@ -39,7 +39,7 @@ def is_on_device(variable: theano.Variable) -> bool:
 
 
 def execution_order(graph: theano.FunctionGraph) -> list[theano.Apply]:
-    """The default machine is lazy: it goes depth first from each output, through in-place prerequisites first."""
+    """The nodes as the default machine runs them: depth first from each output, in-place prerequisites first."""
     places = {node: place for place, node in enumerate(graph.toposort())}
     prerequisites, order = graph.orderings(), {}
 
@@ -57,7 +57,7 @@ def execution_order(graph: theano.FunctionGraph) -> list[theano.Apply]:
 
 
 def walk(graph: theano.FunctionGraph, order: Sequence[theano.Apply], shapes: Shapes, frees: bool) -> Usage:
-    """What one call allocates. The graph's inputs are not counted."""
+    """The blocks that one call allocates. The graph's inputs are not counted."""
     layouts = Layouts(shapes)
     uses_left = collections.Counter([*graph.outputs, *(variable for node in order for variable in node.inputs)])
     owners: dict[theano.Variable, theano.Variable | None] = {}  # of the memory that each variable is in

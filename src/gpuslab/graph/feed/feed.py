@@ -65,10 +65,9 @@ class Feed(Epochs[Any]):
         self._piece_batches = 1
         self._held = range(0)  # the indices of the present piece
         self._stream: FeedStream | None = None  # that it came from, which may have been closed
-        self._piece: Any = _NO_PIECE  # as `take` gave it
-        self._at_range_end: set[Callable[[], None]] = (
-            set()
-        )  # of checkpoints; called if the loop comes back from a range
+        self._piece: Any = _NO_PIECE  # its rows, its arrays and its loads on demand, as the stream's `take` gave them
+        # Checkpoints' functions, which are called if the loop comes back from a range of `slabs`.
+        self._at_range_end: set[Callable[[], None]] = set()
         self._build_graph()
         self._first_cell = self._first.container.storage
 

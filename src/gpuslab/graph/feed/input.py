@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -61,13 +61,13 @@ class FeedInput:
         self.slots.capacity = n_rows
 
     def take_room(self) -> None:
-        """Until `give_way`, a piece that is shown stays, even if another takes its share."""
+        """Take its share of the budget. Until `give_way`, its piece stays even if another takes that share."""
         with self._ledger.lock:
             self._ledger.provide(self._entry, whole=self.is_budgeted)
             self._entry.is_in_use = True
 
     def give_way(self) -> None:
-        """From now on, the piece goes when its memory is wanted."""
+        """Let the ledger free the piece when its memory is wanted."""
         with self._ledger.lock:
             self._entry.is_in_use = False
             if self._entry.plan.slab_bytes == 0 and self.is_budgeted:
@@ -86,7 +86,7 @@ def index_variable() -> fw.TensorVariable:
 
 
 @stable_name
-def filter_index(value: object, strict: bool = False, allow_downcast: bool | None = None) -> Any:
+def filter_index(value: object, strict: bool = False, allow_downcast: bool | None = None) -> np.ndarray:
     if type(value) is int and not strict:
         return np.array(value, np.int64)
     return fw.T.lscalar.filter(value, strict, allow_downcast)

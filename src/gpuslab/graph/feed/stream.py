@@ -102,7 +102,7 @@ class FeedStream(DeviceStream):
     def batches_now(
         self, rows: np.ndarray, arrays: list[list[DeviceArray]], loads: Sequence[Sequence[Load]], start: int, stop: int
     ) -> list[list[DeviceArray]]:
-        """Each route's arrays for the batches `start` to `stop` of a piece that `take` gave. It reads those that wait.
+        """Each route's arrays for the batches `start` to `stop` of a piece, with those on demand read now.
 
         The stream may have been closed since.
         """

@@ -32,7 +32,7 @@ _OPTIONS = {"name", "strict", "allow_downcast", "borrow", "broadcastable", "targ
 
 
 def _take(value: Any, **options: Any) -> Any:
-    """A variable, or None for the framework's own constructors."""
+    """The variable for a call of `shared`, or None if the framework's own constructors are to make it."""
     _watch_set_value()  # a GPU that has started since has a class of its own
     if not _is_array(value) or (caller := _caller()) is None:
         return None
@@ -167,7 +167,10 @@ def _is_large(nbytes: int) -> bool:
 
 
 def _broadcast_pattern(shape: tuple[int, ...], options: dict[str, Any]) -> Any:
-    """PyTensor's `shape` may fix lengths. A dataset's type keeps those of 1 only, since a batch has its type too."""
+    """The broadcastable axes that `shared` was asked for, if any.
+
+    PyTensor's `shape` may fix lengths. A dataset's type keeps those of 1 only, since a batch has its type too.
+    """
     if options.get("broadcastable") is not None or options.get("shape") is None:
         return options.pop("broadcastable", None)
     lengths = fw.TensorType("int8", options["shape"]).shape

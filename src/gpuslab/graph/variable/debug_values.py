@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, Dict, Sequence, Set
+from typing import Callable, Dict, Sequence, Set
 
 import numpy as np
 
@@ -49,7 +49,7 @@ class _Heads(Dict[int, Set[int]]):
     """By a dataset's number of rows, the numbers of rows that its test values have had."""
 
 
-def _cut_to_heads(value: Any) -> Any:
+def _cut_to_heads(value: object) -> object:
     """A test value with no more rows than a dataset's. A model's ndarrays and small datasets have all of theirs."""
     if not isinstance(value, np.ndarray) or not value.ndim:
         return value
@@ -58,7 +58,7 @@ def _cut_to_heads(value: Any) -> Any:
 
 
 def with_true_test_values(
-    build: Callable[[], fw.Variable], variable: fw.Variable, indices: Sequence[Any]
+    build: Callable[[], fw.Variable], variable: fw.Variable, indices: Sequence[object]
 ) -> fw.Variable:
     """The result of `build`, which indexes `variable`, with the test value of the dataset and not of its first rows."""
     if not fw.computes_test_values():

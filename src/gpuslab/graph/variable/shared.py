@@ -39,6 +39,7 @@ from gpuslab.sources.view import View
 def dataset_variable(
     view: View, name: str | None, broadcastable: Sequence[bool] | None, limit: int | None, shared_options: SharedOptions
 ) -> SharedDataset:
+    """A new shared variable for a view, which may hold `limit` bytes of the device."""
     pattern = (False,) * len(view.shape) if broadcastable is None else tuple(broadcastable)
     try:
         tensor_type = fw.TensorType(view.dtype.name, pattern)
@@ -151,7 +152,7 @@ class SharedDataset(DatasetMethods):
             self.set_value(np.zeros(self._view.shape, self._view.dtype), borrow=True)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """A variable that became resident is pickled as the framework's own."""
+        """Its pickle, which is of the framework's own class if the variable has become resident."""
         ordinary_class, state = type(self).__bases__[-1], self._ordinary.__reduce_ex__(2)[2]
         return new_shared_dataset if self._dataset else object.__new__, (ordinary_class,), state
 
@@ -200,7 +201,7 @@ class DatasetVariable(_mixed(DatasetMethods, fw.TensorVariable)):  # type: ignor
         return super().get_value(borrow) if self._dataset else self.eval()
 
     def clone(self, **options: Any) -> fw.TensorVariable:
-        """A clone may end up without this one's owner, so it is a plain variable."""
+        """A plain variable, since a clone may end up without this one's owner."""
         clone = fw.TensorVariable(self.type, None, name=options.get("name", self.name))
         clone.tag = copy.copy(self.tag)
         return clone
@@ -217,7 +218,8 @@ class DatasetVariable(_mixed(DatasetMethods, fw.TensorVariable)):  # type: ignor
             page(self, dataset)
 
 
-def _leaves(index: object) -> Iterator[Any]:
+def _leaves(index: object) -> Iterator[object]:
+    """The entries of an index, with its slices and lists taken apart."""
     if isinstance(index, (tuple, list, slice)):
         for part in (index.start, index.stop, index.step) if isinstance(index, slice) else index:
             yield from _leaves(part)
@@ -225,7 +227,7 @@ def _leaves(index: object) -> Iterator[Any]:
         yield index
 
 
-def _has_new_axis(entries: Sequence[Any]) -> bool:
+def _has_new_axis(entries: Sequence[object]) -> bool:
     return any(entry is None for entry in entries)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
-from typing import Any, Iterator
+from typing import Iterator
 
 import numpy as np
 import pygpu
@@ -16,7 +16,7 @@ NO_TIMING = 2  # an event that costs less
 
 _MOST_KERNEL_ARGUMENTS = 20
 _NEW = ctypes.POINTER(c_void_p)
-_ARGUMENTS: dict[str, list[Any]] = {
+_ARGUMENTS: dict[str, list[type]] = {
     "cuCtxGetCurrent": [_NEW],
     "cuCtxPushCurrent_v2": [c_void_p],
     "cuCtxPopCurrent_v2": [_NEW],
@@ -44,7 +44,7 @@ class _GpuData(ctypes.Structure):
 
 
 class _GpuKernel(ctypes.Structure):
-    """The beginning of its record of a kernel."""
+    """The beginning of libgpuarray's record of a kernel."""
 
     _fields_ = (("context", c_void_p), ("module", c_void_p), ("function", c_void_p))
 
@@ -54,7 +54,7 @@ class Driver:
 
     Attributes:
         blocking: Its functions, which give up the GIL. They return a status, and need the context.
-        quick: The same, for those that only queue work. Getting the GIL back from a worker would take far longer.
+        quick: The same functions, keeping the GIL, for calls that only queue work. Getting it back would take longer.
         kernel_arguments: The table to fill before each launch. The driver has copied it when the launch returns.
         argument_addresses: The address of each of its entries, for `cuLaunchKernel`.
     """

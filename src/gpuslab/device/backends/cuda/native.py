@@ -38,7 +38,7 @@ class Native:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._compiled: _Compiled | None = None
-        self._tables: collections.deque[Any] = collections.deque(maxlen=2)  # a copy may still be reading the older
+        self._tables: collections.deque[object] = collections.deque(maxlen=2)  # a copy may still read the older
 
     @property
     def await_copies(self) -> Callable[[], None]:
