@@ -36,7 +36,7 @@ class View:
     casts: tuple[np.dtype, ...]  # applied in turn; all but the last lose precision, or they would be left out
     checks_missing: bool = True  # else an integer that stands for a missing value is given as it is
     hold: Hold | None = None  # keeps the borrowed arrays under it read-only, so that it can't change
-    borrower: Any = None  # where it is a private copy's, which was borrowed before its first write
+    borrower: Any = None  # the `Borrower` of a private copy that was borrowed before its first write
 
     @classmethod
     def whole(cls, source: Source, location: Location | None = None) -> View:
@@ -44,12 +44,12 @@ class View:
 
     @property
     def is_borrowed(self) -> bool:
-        """Whether the user has it too, and may write to it."""
+        """Whether the user has the source too, and no hold keeps writes out."""
         return self.source.borrowed and self.hold is None
 
     @property
     def kept_axes(self) -> list[int]:
-        """The stored axis of each of its own."""
+        """The stored axis behind each of the view's axes."""
         return [axis for axis in range(len(self.axes)) if axis not in self.dropped]
 
     @cached_property
@@ -71,10 +71,16 @@ class View:
     @cached_property
     def is_verbatim(self) -> bool:
         """Whether a stored row is a row of this view, byte for byte."""
-        return self.has_whole_rows and self.casts == (self.source.dtype,) and not self.must_check
+        return self.has_whole_rows and self.is_uncast and not self.must_check
+
+    @cached_property
+    def is_uncast(self) -> bool:
+        """Whether its values are the stored ones, in the stored dtype and byte order."""
+        return self.casts == (self.source.dtype,)
 
     @property
     def must_check(self) -> bool:
+        """Whether a read must look for integers that stand for missing values."""
         return self.checks_missing and isinstance(self.source, MissingCheck)
 
     @cached_property
@@ -111,8 +117,13 @@ class View:
 
     @property
     def held_array(self) -> np.ndarray | None:
-        """The same, also of a memmap."""
+        """These rows in the stored dtype, where the source is an ndarray or a memmap."""
         return self.taken_from(self.source.array) if isinstance(self.source, InMemory) else None
+
+    @property
+    def uncast_array(self) -> np.ndarray | None:
+        """`held_array`, where it needs no conversion."""
+        return self.held_array if self.is_uncast else None
 
     def taken_from(self, stored: np.ndarray) -> np.ndarray:
         """These rows of an array with the source's shape."""
@@ -122,7 +133,7 @@ class View:
     @cached_property
     def plain_array(self) -> np.ndarray | None:
         """`in_memory`, where it needs no conversion."""
-        return self.in_memory if self.casts == (self.source.dtype,) else None
+        return self.in_memory if self.is_uncast else None
 
     def sliced(self, index: Sequence[slice | int]) -> View:
         """Apply a slice of the rows, then slices or integers on the following axes."""
@@ -141,11 +152,12 @@ class View:
         return dataclasses.replace(self, axes=tuple(axes), dropped=frozenset(dropped))
 
     def astype(self, dtype: object) -> View:
+        """The same rows in another dtype. An earlier cast that lost nothing is dropped."""
         earlier = self.casts[:-1] if is_exact(self._before_last_cast, self.dtype) else self.casts
         return dataclasses.replace(self, casts=(*earlier, numeric_dtype(dtype)))
 
     def unchecked(self) -> View:
-        """The same, with an integer that stands for a missing value as it is."""
+        """The same view, which gives an integer that stands for a missing value as it is."""
         return dataclasses.replace(self, checks_missing=False)
 
     def as_stored(self) -> View:
@@ -200,10 +212,11 @@ def numeric_dtype(dtype: Any) -> np.dtype:
 
 
 def _plain(dtype: np.dtype) -> np.dtype:
-    """In native byte order and without h5py's metadata."""
+    """The dtype in native byte order and without h5py's metadata."""
     return np.dtype(dtype.name)
 
 
 def is_exact(before: np.dtype, after: np.dtype) -> bool:
+    """Whether a cast between these dtypes keeps every value."""
     rounds = before.kind in "iu" and before.itemsize == 8 and after.kind in "fc"  # NumPy calls this safe
     return bool(np.can_cast(before, after)) and not rounds
