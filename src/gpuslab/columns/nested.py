@@ -43,7 +43,7 @@ class NestedColumn(DenseColumn):
 
     def _jobs(self, stored_rows: Rows, out: np.ndarray, keep_chunks: bool) -> Iterable[Job]:
         view = self.view
-        if view.casts == (view.source.dtype,):
+        if view.is_uncast:
             return self.uncast_jobs(stored_rows, out, keep_chunks)
 
         def read_and_convert(part: slice) -> None:

@@ -159,7 +159,7 @@ def _part_jobs(view: View, layout: StorageLayout, stored_rows: Rows, out: np.nda
 
 
 def _read_tile(view: View, tile: list[Rows], out: np.ndarray, place: tuple[slice | np.ndarray, ...]) -> None:
-    in_place = isinstance(place[0], slice) and view.casts == (view.source.dtype,) and not view.must_check
+    in_place = isinstance(place[0], slice) and view.is_uncast and not view.must_check
     block = out[place] if in_place else np.empty(tuple(map(len, tile)), view.source.dtype)
     with naming_failures(view, tile[0]):
         counters.count_read(cast(RowSource, view.source).read_region(tile, block))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import os
 from typing import Any, Sequence
 
 import numpy as np
@@ -20,7 +21,7 @@ from gpuslab.pickles import (
 from gpuslab.sources.holds import Hold
 from gpuslab.sources.names import is_url
 from gpuslab.sources.options import Location
-from gpuslab.sources.protocol import InMemory, Source
+from gpuslab.sources.protocol import InMemory, Source, details_of
 from gpuslab.sources.wrappers.missing import MissingCheck
 
 
@@ -77,6 +78,19 @@ class View:
     def is_uncast(self) -> bool:
         """Whether its values are the stored ones, in the stored dtype and byte order."""
         return self.casts == (self.source.dtype,)
+
+    @property
+    def files(self) -> list[str]:
+        """The files and stores that it reads, also through other views or a memmap."""
+        names = [*(self.location.paths if self.location else ()), *details_of(self.source).other_files]
+        source: object = self.source
+        while source is not None:
+            if name := getattr(getattr(source, "mapping", None), "filename", None):
+                names.append(os.fspath(name))
+            for view in getattr(source, "views", ()):
+                names += view.files
+            source = getattr(source, "inner", None)
+        return names
 
     @property
     def must_check(self) -> bool:

@@ -14,9 +14,10 @@ import pytest
 import gpuslab
 from gpuslab import runtime
 from gpuslab.io.workers import Task
-from gpuslab.sources.storage.remote import disk_cache
+from gpuslab.sources.storage.remote import disk_cache, files
+from gpuslab.sources.storage.remote.cache_entry import BLOCK_BYTES
 from gpuslab.sources.storage.remote.endpoints import Endpoint
-from gpuslab.sources.storage.remote.files import BLOCK_BYTES, RemoteFile
+from gpuslab.sources.storage.remote.files import RemoteFile
 from gpuslab.sources.storage.targets import Targets
 from gpuslab.sources.storage.versions import Versions
 from tests import servers
@@ -50,6 +51,11 @@ def web(tmp_path):
         yield server
 
 
+@pytest.fixture(autouse=True)
+def small_segments(monkeypatch):
+    monkeypatch.setattr(files, "SEGMENT_BYTES", 3 * BLOCK_BYTES)
+
+
 def new_run(folder, size="1GB"):
     runtime.renew()
     gpuslab.configure(cache=folder / "cache", cache_size=size)
@@ -57,6 +63,10 @@ def new_run(folder, size="1GB"):
 
 def entries(folder):
     return list(folder.glob("cache/*/??/*"))
+
+
+def bytes_on_disk(folder):
+    return sum(path.stat().st_blocks * 512 for path in entries(folder))
 
 
 def remote_file(url):
@@ -131,7 +141,7 @@ def test_a_full_cache_keeps_a_part_and_makes_room_for_the_next_run(tmp_path, web
         before = web.sent
         assert_same(array, X)
         assert 0.45 < (web.sent - before) / X.nbytes < 0.7
-        assert sum(path.stat().st_size for path in entries(tmp_path)) <= X.nbytes // 2
+        assert bytes_on_disk(tmp_path) <= X.nbytes // 2
     assert (tmp_path / "cache/notes").exists()
 
 
@@ -176,7 +186,7 @@ def test_a_peek_takes_the_room_of_its_blocks(tmp_path, web, large):
     array = gpuslab.open(f"{web.url}/{write_npy(tmp_path, large).name}")
     for _ in range(2):
         assert_same(array[3000], large[3000])
-        assert web.sent == 2 * BLOCK_BYTES and len(entries(tmp_path)) == 2  # the header's and the row's
+        assert web.sent == 2 * BLOCK_BYTES and bytes_on_disk(tmp_path) // BLOCK_BYTES == 2  # the header's and the row's
 
 
 def test_a_small_part_is_fetched_by_the_block(tmp_path, web, large):
@@ -185,6 +195,19 @@ def test_a_small_part_is_fetched_by_the_block(tmp_path, web, large):
     run_epoch(gpuslab.open(f"{web.url}/{write_npy(tmp_path, large).name}"), large, window_rows=100, rows=rows)
     blocks = {(128 + row * large[0].nbytes + at) // BLOCK_BYTES for row in rows for at in (0, large[0].nbytes - 1)}
     assert web.sent <= len(blocks) * BLOCK_BYTES < large.nbytes / 2
+
+
+def test_a_hole_is_not_taken_for_a_block_of_an_earlier_entry(tmp_path, web, large):
+    new_run(tmp_path)
+    array = gpuslab.open(f"{web.url}/{write_npy(tmp_path, large).name}")
+    for _ in range(2):
+        assert_same(array[500], large[500])
+    (path,) = entries(tmp_path)
+    time_of_the_first = path.stat().st_mtime_ns
+    path.unlink()
+    assert_same(array[0], large[0])
+    os.utime(path, ns=(time_of_the_first,) * 2)  # as where a file system counts in seconds
+    assert_same(array[500], large[500])
 
 
 @pytest.mark.parametrize("row_bytes", [4000, BLOCK_BYTES + 4000])
@@ -198,7 +221,7 @@ def test_rows_that_lie_across_blocks(tmp_path, web, large, row_bytes):
         assert web.sent == 4 * BLOCK_BYTES
 
 
-def test_a_warm_scatter_opens_each_entry_once(tmp_path, web, large, monkeypatch):
+def test_a_warm_scatter_opens_an_entry_for_all_its_rows(tmp_path, web, large, monkeypatch):
     new_run(tmp_path)
     file, out = remote_file(f"{web.url}/{write_npy(tmp_path, large).name}"), np.zeros_like(large)
     file.read(0, file.size)
@@ -206,13 +229,13 @@ def test_a_warm_scatter_opens_each_entry_once(tmp_path, web, large, monkeypatch)
     monkeypatch.setattr(disk_cache.DiskCache, "open", lambda *given: opened.append(given[2]) or open_entry(*given))
     file.scatter([(row, row + 1, 128 + row * large[0].nbytes) for row in range(len(large))], targets_in(out))
     assert_same(out, large)
-    assert opened == list(range(18))
+    assert len(opened) == 6 + 5 * 2  # the segments, and both of them for each row that lies across two
 
 
 def test_files_that_fit_only_one_at_a_time_are_not_both_scattered(tmp_path, web, large):
     new_run(tmp_path, "30MB")
-    files = [remote_file(f"{web.url}/{write_npy(tmp_path, large).name}?copy={number}") for number in range(2)]
-    assert [file.prepare_scatter(0, file.size, file.size) for file in files * 2] == [True, False] * 2
+    copies = [remote_file(f"{web.url}/{write_npy(tmp_path, large).name}?copy={number}") for number in range(2)]
+    assert [file.prepare_scatter(0, file.size, file.size) for file in copies * 2] == [True, False] * 2
 
 
 def test_data_past_its_size_is_fetched_side_by_side(tmp_path, web, large):
@@ -232,7 +255,7 @@ def test_data_past_its_size_is_fetched_side_by_side(tmp_path, web, large):
     web.fault = await_sixteen
     run_epoch(array, large)
     assert web.sent < 1.5 * large.nbytes  # what can't be kept isn't rounded to blocks
-    assert sum(path.stat().st_size for path in entries(tmp_path)) <= 70e6
+    assert bytes_on_disk(tmp_path) <= 70e6
 
 
 def test_a_cancelled_scatter_ends_its_fetching(tmp_path, web, large):
@@ -356,6 +379,6 @@ def test_processes_share_it_and_may_be_killed(tmp_path, web):
         for child in children:
             child.kill()
             child.communicate()
-    assert 0 < sum(path.stat().st_size for path in entries(tmp_path)) <= size
+    assert 0 < bytes_on_disk(tmp_path) <= size
     new_run(tmp_path, size)
     assert_same(gpuslab.open(f"{url}?copy=2"), X)

@@ -59,7 +59,7 @@ class WindowColumn(NestedColumn):
     def _cut_from_arrays(self, numbers: np.ndarray, corners: np.ndarray, out: np.ndarray, to: np.ndarray) -> None:
         for number, some in groups(numbers):
             view, place = self.geometry.array(number), simplified(to[some])
-            is_in_place = isinstance(place, range) and view.casts == (view.source.dtype,)
+            is_in_place = isinstance(place, range) and view.is_uncast
             shape = (len(some), *out.shape[1:])
             values = out[place[0] : place[-1] + 1] if is_in_place else np.empty(shape, view.source.dtype)
             first_rows = pick(view.axes[0], corners[some, 0] * (0 in self.geometry.axes))
@@ -153,7 +153,7 @@ class _BoxBuffer:
     def gather(self, slots: np.ndarray, out: np.ndarray) -> None:
         view = self._column.view
         out = out.reshape(len(slots), *map(len, view.axes[1:]))
-        if view.casts == (view.source.dtype,) == (out.dtype,):
+        if view.is_uncast and view.dtype == out.dtype:
             self._cut(slots, out)
         else:
             self._cut(slots, values := np.empty(out.shape, view.source.dtype))

@@ -20,8 +20,7 @@ from gpuslab.io.reads import read_rows
 from gpuslab.sources.formats.ndarray import MemorySource
 from gpuslab.sources.formats.table import TableSource, is_file_of
 from gpuslab.sources.holds import Hold, is_writable_unless_held, make_writable, memory_owner
-from gpuslab.sources.protocol import details_of
-from gpuslab.sources.view import Derived, View
+from gpuslab.sources.view import View
 
 
 class Table:
@@ -47,10 +46,7 @@ class Table:
         """Whether a view reads the file that this table's writes reach, itself or through other views."""
         if not self.is_in_file or self.mapping is None:
             return False
-        paths = [*(view.location.paths if view.location else ()), *details_of(view.source).other_files]
-        if any(os.path.exists(path) and is_file_of(self.mapping, path) for path in paths):
-            return True
-        return isinstance(view.source, Derived) and any(map(self.shares_file_with, view.source.views))
+        return any(os.path.exists(path) and is_file_of(self.mapping, path) for path in view.files)
 
 
 def may_train_in_place(view: View) -> bool:

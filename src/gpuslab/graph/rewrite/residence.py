@@ -82,7 +82,7 @@ def make_resident(container: fw.Container) -> None:
 
 def _own_array(view: View, on_host: bool) -> np.ndarray | None:
     """The array under the view, if it needs no copy: a card takes its own, and Theano writes to one on the host."""
-    array = view.held_array if view.casts == (view.source.dtype,) else None
+    array = view.uncast_array
     if array is None or not on_host:
         return array
     is_free = view.hold is None and all(each.flags.writeable for each in (array, *aliases_under(view.source)))

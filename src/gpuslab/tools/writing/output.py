@@ -23,7 +23,6 @@ from gpuslab.common.locks import file_lock
 from gpuslab.common.sizes import MiB, format_size
 from gpuslab.errors import ArgumentError, ExistsError, GpuslabError, TooLargeError, WriteError
 from gpuslab.sources.names import is_path, is_url
-from gpuslab.sources.protocol import details_of
 from gpuslab.sources.storage.magic import is_zarr
 from gpuslab.sources.view import View
 from gpuslab.tools.writing.appending import Appender
@@ -157,7 +156,7 @@ class Output:
 
     def require_apart_from(self, arrays: Iterable[View | TextArray]) -> None:
         for array in arrays:
-            for name in array.files if isinstance(array, TextArray) else _files_under(array):
+            for name in array.files:
                 self.require_apart(name)
 
     @contextlib.contextmanager
@@ -261,18 +260,6 @@ class Output:
 def lies_in(inner: str, outer: str) -> bool:
     """Whether the key `inner` is `outer`, or names something within it."""
     return f"{inner}/".startswith(f"{outer}/")
-
-
-def _files_under(view: View) -> Iterator[str]:
-    """The files and stores that a view reads, also through other views or a memmap."""
-    yield from [*(view.location.paths if view.location else ()), *details_of(view.source).other_files]
-    source: Any = view.source
-    while source is not None:
-        if name := getattr(getattr(source, "mapping", None), "filename", None):
-            yield os.fspath(name)
-        for each in getattr(source, "views", ()):
-            yield from _files_under(each)
-        source = getattr(source, "inner", None)
 
 
 def _container(format: str) -> Callable[[Path], Container]:

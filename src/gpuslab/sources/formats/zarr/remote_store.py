@@ -89,7 +89,7 @@ class RemoteStore:
         if data is not None and not versions[0].contradicts(versions[-1]):
             version = functools.reduce(FileVersion.completed_by, [*versions[::-1], known or FileVersion()])
             if cache := self._endpoint.cache_for(version):
-                cache.write(self._url, (key, start, count), version, data)
+                cache.write(self._url, (key, start, count), version, len(data), memoryview(data))
         return data
 
     def exists(self, key: str) -> bool:
@@ -154,7 +154,7 @@ class RemoteStore:
         if (cache := disk_cache()) is None:
             return None
         part, known = (key, start, count), self._versions.recall(self._url, key)
-        if known is None and cache.has(self._url, part):
+        if known is None and cache.bytes_of(self._url, part):
             known = self._ask(key, lambda client: client.describe(key).version) or ABSENT
             if not self._predates_opening(known):
                 self._latest_doubt = object()

@@ -1,8 +1,6 @@
 """A folder of bytes that were fetched from servers, which several processes may share.
 
-An entry is a file with one part of one version of an object: a Zarr chunk, or a block of any other file. It holds a
-CRC of the rest, the version, and the bytes. It is written once and counts only if it matches its CRC, so no kill, power
-cut or second writer can make it wrong. Its access time says when it was last used.
+An entry holds a Zarr chunk, or a segment of any other file. Its access time says when it was last used.
 
 diskcache would replace only the lock and the count. It has no checksums, evicts by age, unpickles what its database
 tells it to, and keeps that in SQLite's WAL mode, which doesn't work on a network's file system.
@@ -12,30 +10,26 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import json
 import os
 import threading
 import time
 from pathlib import Path
-from typing import BinaryIO, Callable, Dict, Iterator, Tuple, TypeVar
-
-from isal.isal_zlib import crc32
+from typing import Callable, Dict, Iterator, Tuple, TypeVar
 
 from gpuslab.common import cancellation, settings
 from gpuslab.common.locks import file_lock
 from gpuslab.common.sizes import KiB
 from gpuslab.errors import warn_once
 from gpuslab.runtime import owned
+from gpuslab.sources.storage.remote.cache_entry import CacheEntry, create_entry, first_block_at
 from gpuslab.sources.storage.versions import FileVersion
 
 _FOLDER = "gpuslab-cache-1"  # nothing outside this folder is ever deleted
-_CRC_BYTES, HEADER_BYTES = 4, 256
 _PAGE = 4 * KiB
 _IN_USE_SECONDS = 3600
 _SECONDS_BETWEEN_SWEEPS = 60  # while they free nothing
 _SECONDS_FOR_THE_LOCK = 30
 _SECONDS_AFTER_A_FAILURE = 300  # without another attempt to write
-_MOST_REMEMBERED = 1_000_000  # entries whose CRC was checked, at about 100 bytes each
 
 Result = TypeVar("Result")
 
@@ -59,61 +53,53 @@ class DiskCache:
     def __init__(self, folder: Path, most_bytes: int) -> None:
         self._folder, self._most_bytes = folder, most_bytes
         self._began, self._next_sweep, self._next_write = time.time(), 0.0, 0.0
-        self._sound: set[int] = set()  # a `_stamp` for each entry that needs no further check
+        self._checked: set[int] = set()  # see `CacheEntry`
         self._admitted: dict[str, int] = {}  # the sizes of files, by URL
         self.lock = threading.Lock()
 
-    def has(self, url: str, part: object) -> bool:
-        """Whether there is an entry, of whatever version."""
-        return os.path.exists(self._path(url, part))
-
-    def open(self, url: str, part: object, version: FileVersion) -> tuple[int, int]:
-        """A descriptor of this version's entry, and the count of its bytes, which begin at `HEADER_BYTES`.
-
-        Raises OSError if the entry is absent or damaged.
-        """
-        path = self._path(url, part)
-        descriptor = os.open(path, os.O_RDONLY)
+    def bytes_of(self, url: str, part: object) -> int:
+        """The room that this part takes on the disk, in whatever version."""
         try:
-            status, header = os.fstat(descriptor), os.pread(descriptor, HEADER_BYTES, 0)
-            if (stamp := _stamp(path, status, header, version)) not in self._sound:
-                if not _holds(os.pread(descriptor, status.st_size, 0), version):
-                    raise OSError("the entry is damaged, or of another version")
-                self._note_as_sound(stamp)
-            if status.st_atime < max(self._began, time.time() - _IN_USE_SECONDS / 6):
-                with contextlib.suppress(OSError):  # the cache may be read-only
-                    os.utime(descriptor, ns=(time.time_ns(), status.st_mtime_ns))
-        except BaseException:
-            os.close(descriptor)
-            raise
-        return descriptor, status.st_size - HEADER_BYTES
+            return _bytes_on_disk(os.stat(self._path(url, part)))
+        except OSError:
+            return 0
+
+    def open(self, url: str, part: object, version: FileVersion) -> CacheEntry:
+        """This version's entry. Raises OSError if it is absent or damaged."""
+        entry = CacheEntry(self._path(url, part), version, self._checked)
+        entry.note_use(unless_used_since=max(self._began, time.time() - _IN_USE_SECONDS / 6))
+        return entry
 
     def read_whole(self, url: str, part: object, version: FileVersion) -> bytes | None:
-        def reader(descriptor: int, size: int) -> bytes | None:
-            data = os.pread(descriptor, size, HEADER_BYTES)
-            return data if len(data) == size else None
-
         with Entries(self, url, version) as entries:
-            return entries.read(part, reader)
+            return entries.read(part, CacheEntry.read_whole)
 
-    def write(self, url: str, part: object, version: FileVersion, data: bytes | memoryview) -> None:
-        """Make an entry, if there is room."""
-        text = json.dumps(version).encode().ljust(HEADER_BYTES - _CRC_BYTES)
-        header, path = crc32(data, crc32(text)).to_bytes(_CRC_BYTES, "little") + text, self._path(url, part)
-        with self._warning_of_failure():
-            if file := self._create(Path(path), HEADER_BYTES + len(data)):
-                with file:
-                    file.seek(HEADER_BYTES)
-                    file.write(data)
-                    file.seek(0)
-                    file.write(header)  # last, since it is a part of the stamp by which others know a sound entry
-                    file.flush()
-                    os.utime(file.fileno(), ns=(time.time_ns(),) * 2)  # a file system's own clock lags behind this one
-                    self._note_as_sound(_stamp(path, os.fstat(file.fileno()), header, version))
+    def write(self, url: str, part: object, version: FileVersion, size: int, data: memoryview, start: int = 0) -> None:
+        """Store whole blocks of a part of this size, if there is room. They begin at its byte `start`."""
+        needed = _in_pages(first_block_at(size) + len(data))
+        with self._warning_of_failure(), self._room_for(needed) as count:
+            if count is None:
+                return
+            self._set_count(count)  # first, so that a kill can only leave it too high
+            before = self.bytes_of(url, part)
+            with contextlib.closing(self._open_to_write(self._path(url, part), version, size)) as entry:
+                entry.write(start, data)
+            if (excess := self.bytes_of(url, part) - before - needed) > 0:  # as where files can't have holes
+                self._set_count(count + excess)
+
+    def _open_to_write(self, path: str, version: FileVersion, size: int) -> CacheEntry:
+        """The entry of this version and size, which is made if there is none. Call it with the locks."""
+        with contextlib.suppress(OSError):
+            entry = CacheEntry(path, version, self._checked, os.O_RDWR)
+            if entry.size == size:
+                return entry
+            entry.close()
+        create_entry(path, version, size)
+        return CacheEntry(path, version, self._checked, os.O_RDWR)
 
     def make_room(self, nbytes: int) -> bool:
-        """Sweep if that is needed, and give whether an entry of so many bytes can be written now."""
-        with self._warning_of_failure(), self._room_for(HEADER_BYTES + nbytes) as count:
+        """Sweep if that is needed, and give whether so many bytes can be written now."""
+        with self._warning_of_failure(), self._room_for(_in_pages(first_block_at(nbytes) + nbytes)) as count:
             return count is not None
         return False
 
@@ -129,26 +115,9 @@ class DiskCache:
         name = hashlib.blake2b(repr((url, part)).encode(), digest_size=16).hexdigest()  # a URL may hold a secret
         return f"{self._folder}/{name[:2]}/{name[2:]}"
 
-    def _note_as_sound(self, stamp: int) -> None:
-        if len(self._sound) < _MOST_REMEMBERED:
-            self._sound.add(stamp)
-
-    def _create(self, path: Path, size: int) -> BinaryIO | None:
-        """A new file of zeros, which is counted already. None if there is no room."""
-        with self._room_for(size) as count:
-            if count is None:
-                return None
-            self._set_count(count)  # first, so that a kill can only leave it too high
-            path.unlink(missing_ok=True)  # not truncated, since another process may be reading it
-            path.parent.mkdir(exist_ok=True)
-            file = path.open("xb")
-            file.truncate(size)
-            return file
-
     @contextlib.contextmanager
-    def _room_for(self, size: int) -> Iterator[int | None]:
-        """Hold the locks, and give the count of bytes with a further file of this size. None if that doesn't fit."""
-        needed = _in_pages(size)
+    def _room_for(self, needed: int) -> Iterator[int | None]:
+        """Hold the locks, and give the count of bytes with so many more. None if they don't fit."""
         with cancellation.holding(self.lock):
             if needed > self._most_bytes or time.monotonic() < self._next_write:
                 yield None
@@ -221,7 +190,7 @@ class DiskCache:
         for path in self._folder.glob("??/*"):
             with contextlib.suppress(FileNotFoundError):  # the user may delete entries at any time
                 status = path.stat()
-                yield max(status.st_atime, status.st_mtime), _in_pages(status.st_size), path
+                yield max(status.st_atime, status.st_mtime), _bytes_on_disk(status), path
 
 
 class Entries:
@@ -230,22 +199,22 @@ class Entries:
     def __init__(self, cache: DiskCache, url: str, version: FileVersion) -> None:
         self._cache, self._url, self._version = cache, url, version
         self._part: object = None
-        self._opened: tuple[int, int] | None = None
+        self._entry: CacheEntry | None = None
 
-    def read(self, part: object, reader: Callable[[int, int], Result]) -> Result | None:
-        """The result of `reader(descriptor, size)`. None if the entry is absent or damaged, or on any OSError."""
+    def read(self, part: object, reader: Callable[[CacheEntry], Result]) -> Result | None:
+        """The result of `reader` for this part's entry. None if that is absent or damaged, or on any OSError."""
         try:
-            if self._opened is None or part != self._part:
+            if self._entry is None or part != self._part:
                 self._close()
-                self._part, self._opened = part, self._cache.open(self._url, part, self._version)
-            return reader(*self._opened)
+                self._part, self._entry = part, self._cache.open(self._url, part, self._version)
+            return reader(self._entry)
         except OSError:
             return None
 
     def _close(self) -> None:
-        opened, self._opened = self._opened, None
-        if opened:
-            os.close(opened[0])
+        entry, self._entry = self._entry, None
+        if entry:
+            entry.close()
 
     def __enter__(self) -> Entries:
         return self
@@ -254,17 +223,8 @@ class Entries:
         self._close()
 
 
-def _stamp(path: str, status: os.stat_result, header: bytes, version: FileVersion) -> int:
-    """A number that changes with the entry's file, and with the version that is asked for."""
-    return hash((path, status.st_ino, status.st_size, status.st_mtime_ns, header, version))
-
-
-def _holds(entry: bytes, version: FileVersion) -> bool:
-    """Whether an entry's bytes are undamaged, and of this version."""
-    checksum = crc32(memoryview(entry)[_CRC_BYTES:]).to_bytes(_CRC_BYTES, "little")
-    if len(entry) < HEADER_BYTES or entry[:_CRC_BYTES] != checksum:
-        return False
-    return FileVersion(*json.loads(entry[_CRC_BYTES:HEADER_BYTES])).confirms(version)
+def _bytes_on_disk(status: os.stat_result) -> int:
+    return max(_PAGE, status.st_blocks * 512)
 
 
 def _in_pages(nbytes: int) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import threading
 import weakref
@@ -13,17 +14,17 @@ import numpy as np
 
 from gpuslab.common import cancellation, settings
 from gpuslab.common.rows import runs_of
-from gpuslab.common.sizes import MiB
 from gpuslab.errors import UnreadableError
 from gpuslab.sources.storage.files import File
-from gpuslab.sources.storage.remote.disk_cache import HEADER_BYTES, DiskCache, Entries
+from gpuslab.sources.storage.remote.cache_entry import BLOCK_BYTES, CacheEntry, blocks_of
+from gpuslab.sources.storage.remote.disk_cache import DiskCache, Entries
 from gpuslab.sources.storage.remote.endpoints import Endpoint
 from gpuslab.sources.storage.targets import Run, Targets
 from gpuslab.sources.storage.versions import FileVersion, Versions, changed
 
-BLOCK_BYTES = MiB  # smaller ones make a shuffle open more entries, and larger ones make a peek fetch more
+# A segment is one entry of the cache. Smaller ones make a shuffle open more files, and larger ones are evicted whole.
+SEGMENT_BYTES = 1024 * BLOCK_BYTES
 _BLOCKS_AT_ONCE = 4  # that a shuffle fetches in one request, since it will want the others too
-_SAMPLED_BLOCKS = 64
 
 # By process, URL and block. A thread holds one while it fetches that block.
 _fetching: weakref.WeakValueDictionary[tuple[int, str, int], threading.Lock] = weakref.WeakValueDictionary()
@@ -52,14 +53,11 @@ class RemoteFile(File):
         stop = offset + len(buffer)
         if stop > self.size:
             raise OSError(f"the file is truncated: it ends before byte {stop:,}")
-        absent: Sequence[int] = _blocks_of(offset, stop) if buffer else ()
-        if absent and (cache := self._cache()):
-            with self._entries(cache) as entries:
-                if absent := _read_cached(entries, absent, buffer, offset):
-                    first, last = absent[0] // blocks_at_once, absent[-1] // blocks_at_once
-                    wanted = _blocks_of(0, self.size)[first * blocks_at_once : (last + 1) * blocks_at_once]
-                    self._cache_blocks(cache, wanted)
-                    absent = _read_cached(entries, absent, buffer, offset)
+        absent: Sequence[int] = blocks_of(offset, stop) if buffer else ()
+        if absent and (cache := self._cache()) and (absent := self._read_cached(cache, absent, buffer, offset)):
+            first, last = absent[0] // blocks_at_once, absent[-1] // blocks_at_once
+            self._cache_blocks(cache, blocks_of(0, self.size)[first * blocks_at_once : (last + 1) * blocks_at_once])
+            absent = self._read_cached(cache, absent, buffer, offset)
         for start, end in _spans(absent, offset, stop):
             buffer[start - offset : end - offset] = self._fetch(start, end - start)
 
@@ -67,10 +65,10 @@ class RemoteFile(File):
         """Whether most of these bytes are wanted, and fit the cache: `scatter` fetches them all, on few threads."""
         if (cache := self._cache()) is None or 2 * wanted_bytes < stop - start:
             return False
-        blocks = _blocks_of(start, stop)
-        sample = blocks[:: max(1, len(blocks) // _SAMPLED_BLOCKS)]
-        n_absent = sum(not cache.has(self._endpoint.url, number) for number in sample)
-        return cache.admit(self._endpoint.url, stop - start, (stop - start) * n_absent // len(sample))
+        segments = range(start // SEGMENT_BYTES, -(-stop // SEGMENT_BYTES))
+        cached = sum(cache.bytes_of(self._endpoint.url, number) for number in segments)
+        absent_share = max(0, 1 - cached / max(1, sum(map(self._size_of_segment, segments))))
+        return cache.admit(self._endpoint.url, stop - start, int((stop - start) * absent_share))
 
     def scatter(self, runs: Sequence[Run], targets: Targets) -> None:
         if (cache := self._cache()) is None:
@@ -78,16 +76,18 @@ class RemoteFile(File):
         blocks_at_once = _BLOCKS_AT_ONCE
         if settings.host_memory() < _BLOCKS_AT_ONCE * BLOCK_BYTES * settings.threads(remote=True):
             blocks_at_once = 1
-        with self._entries(cache) as entries:  # the runs ascend, so each entry is opened once
-            for start, stop, offset in _cut_at_blocks(runs, targets.size):
-                number, within = divmod(offset, BLOCK_BYTES)
-                if entries.read(number, partial(_scatter_from_entry, targets, start, stop, within)):
-                    continue
-                cancellation.check()
-                data = np.empty((stop - start) * targets.size, np.uint8)
-                if _read_cached(entries, _blocks_of(offset, offset + len(data)), data.data, offset):
-                    self.read_into(data.data, offset, blocks_at_once)
-                targets.copy(data, start, stop)
+        absent: list[Run] = []
+        cut = _cut_at_multiples(runs, targets.size, SEGMENT_BYTES)
+        with self._entries(cache) as entries:
+            for number, group in itertools.groupby(cut, lambda run: run[2] // SEGMENT_BYTES):
+                in_segment = list(group)
+                left = entries.read(number, partial(_scatter_from_entry, in_segment, targets))
+                absent += in_segment if left is None else left
+        for start, stop, offset in _cut_at_multiples(absent, targets.size, BLOCK_BYTES):
+            cancellation.check()
+            data = np.empty((stop - start) * targets.size, np.uint8)
+            self.read_into(data.data, offset, blocks_at_once)
+            targets.copy(data, start, stop)
 
     def require_unchanged(self) -> None:
         if (doubtful := self._doubtful) is not self._checked:
@@ -116,6 +116,21 @@ class RemoteFile(File):
     def _entries(self, cache: DiskCache) -> Entries:
         return Entries(cache, self._endpoint.url, self._version)
 
+    def _size_of_segment(self, number: int) -> int:
+        return min(SEGMENT_BYTES, self.size - number * SEGMENT_BYTES)
+
+    def _read_cached(self, cache: DiskCache, blocks: Sequence[int], buffer: memoryview, offset: int) -> list[int]:
+        """Fill the parts of `buffer` that lie in these blocks, and give the blocks that aren't cached."""
+        absent = []
+        with self._entries(cache) as entries:
+            for number in blocks:
+                start = max(offset, number * BLOCK_BYTES)
+                part = buffer[start - offset : (number + 1) * BLOCK_BYTES - offset]
+                segment, within = divmod(start, SEGMENT_BYTES)
+                if not entries.read(segment, partial(CacheEntry.read_into, buffer=part, start=within)):
+                    absent.append(number)
+        return absent
+
     def _cache_blocks(self, cache: DiskCache, blocks: range) -> None:
         """Put these blocks into the cache as far as it has room. Each is fetched once for all threads that want it."""
         locks = {k: _fetching.setdefault((os.getpid(), self._endpoint.url, k), threading.Lock()) for k in blocks}
@@ -124,7 +139,8 @@ class RemoteFile(File):
             for number, lock in locks.items():
                 if lock.acquire(blocking=False):
                     held.callback(lock.release)
-                    if not entries.read(number, lambda *_: True):
+                    segment, within = divmod(number * BLOCK_BYTES, SEGMENT_BYTES)
+                    if not entries.read(segment, partial(CacheEntry.holds, start=within, stop=within + 1)):
                         absent.append(number)
             for start, stop in _spans(absent, 0, self.size):
                 if cache.make_room(stop - start):
@@ -142,12 +158,9 @@ class RemoteFile(File):
         except OSError as error:
             raise UnreadableError(f"{error}.") from None
         for at in range(0, len(data), BLOCK_BYTES):
-            cache.write(self._endpoint.url, (start + at) // BLOCK_BYTES, self._version, data[at : at + BLOCK_BYTES])
-
-
-def _blocks_of(start: int, stop: int) -> range:
-    """The numbers of the blocks that these bytes lie in."""
-    return range(start // BLOCK_BYTES, -(-stop // BLOCK_BYTES))
+            segment, within = divmod(start + at, SEGMENT_BYTES)
+            size, block = self._size_of_segment(segment), data[at : at + BLOCK_BYTES]
+            cache.write(self._endpoint.url, segment, self._version, size, block, within)
 
 
 def _spans(blocks: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, int]]:
@@ -156,33 +169,23 @@ def _spans(blocks: Sequence[int], start: int, stop: int) -> Iterator[tuple[int, 
         yield max(start, blocks[first] * BLOCK_BYTES), min(stop, (blocks[last - 1] + 1) * BLOCK_BYTES)
 
 
-def _cut_at_blocks(runs: Sequence[Run], size: int) -> Iterator[Run]:
-    """Runs that each lie in one block, or are a single target that lies across several."""
+def _cut_at_multiples(runs: Sequence[Run], size: int, step: int) -> Iterator[Run]:
+    """Runs that each lie between two multiples of `step`, or are a single target that lies across some."""
     for start, stop, offset in runs:
         while start < stop:
-            count = min(stop - start, max(1, (BLOCK_BYTES - offset % BLOCK_BYTES) // size))
+            count = min(stop - start, max(1, (step - offset % step) // size))
             yield start, start + count, offset
             start, offset = start + count, offset + count * size
 
 
-def _read_cached(entries: Entries, blocks: Sequence[int], buffer: memoryview, offset: int) -> list[int]:
-    """Fill the parts of `buffer` that lie in these blocks, and give the blocks that aren't cached."""
-    absent = []
-    for number in blocks:
-        origin = number * BLOCK_BYTES - offset
-        part = buffer[max(0, origin) : origin + BLOCK_BYTES]
-        if not entries.read(number, partial(_read_from_entry, part, max(0, -origin))):
-            absent.append(number)
+def _scatter_from_entry(runs: Sequence[Run], targets: Targets, entry: CacheEntry) -> list[Run]:
+    """Fill the targets of the runs that this segment's entry holds, and give the other runs."""
+    held, absent = [], []
+    for start, stop, offset in runs:
+        within = offset % SEGMENT_BYTES
+        if entry.holds(within, within + (stop - start) * targets.size):
+            held.append((start, stop, entry.first_block_at + within))
+        else:
+            absent.append((start, stop, offset))
+    targets.read_all(entry.descriptor, held)
     return absent
-
-
-def _read_from_entry(buffer: memoryview, within: int, descriptor: int, size: int) -> bool:
-    return os.preadv(descriptor, [buffer], HEADER_BYTES + within) == len(buffer)
-
-
-def _scatter_from_entry(targets: Targets, start: int, stop: int, within: int, descriptor: int, size: int) -> bool:
-    """Fill these targets, if they all lie in this entry."""
-    if within + (stop - start) * targets.size > size:
-        return False
-    targets.read(descriptor, start, stop, HEADER_BYTES + within)
-    return True
