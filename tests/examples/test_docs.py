@@ -18,13 +18,14 @@ from PIL import Image
 
 import gpuslab
 from tests import servers
-from tests.support import command_line, sample
+from tests.support import command_line, sample, slow
 
 pytestmark = pytest.mark.examples
 
 CHECKOUT = Path(__file__).parents[2]
 PAGES = [CHECKOUT / f"{name}.md" for name in ("README", "CONTRIBUTING", "CHANGELOG")]
 PAGES += sorted(CHECKOUT.glob("docs/*.md"))
+LONG_PAGES = ("clusters.md", "recipes.md")  # their code starts a server, or compiles many models
 
 
 def blocks(page, language):
@@ -66,7 +67,11 @@ def program(tmp_path, monkeypatch):
     }
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [slow(page) if page.name in LONG_PAGES else page for page in PAGES if blocks(page, "python")],
+    ids=lambda page: page.name,
+)
 def test_python(page, program, tmp_path):
     with contextlib.ExitStack() as stack:
         if "s3://" in page.read_text():

@@ -113,6 +113,8 @@ def test_they_follow_the_data_and_the_shape():
         function(0, 7)
 
 
+@pytest.mark.slow
+@pytest.mark.versions
 def test_a_recurrent_model_trains_on_time_major_batches(tmp_path):
     def gradient(x):
         w, i, steps = theano.shared(np.full(4, 0.01, "float32")), T.lscalar(), T.ftensor3()

@@ -112,7 +112,8 @@ EMBEDDING = """
 """
 
 
-@pytest.mark.parametrize("optimizer", ["adagrad", pytest.param("adam", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["adagrad", "adam"])
 def test_an_embedding_under_auto(tmp_path, optimizer):
     variables = {"KERAS_HOME": str(tmp_path), "KERAS_BACKEND": "theano", "GPUSLAB_AUTO_MIN": "100kB"}
     warned = json.loads(run_python(EMBEDDING, optimizer, tmp_path / "weights.h5", GPUSLAB_MEMORY="100kB", **variables))

@@ -140,6 +140,7 @@ class TestShards:
             with pytest.raises(GpuslabError, match=r"another (name|packing)"):
                 gpuslab.open(tmp_path / pattern, unpack=False)
 
+    @pytest.mark.slow
     def test_ten_thousand(self, tmp_path):
         for number in range(10_000):
             np.save(tmp_path / f"{number}.npy", [2 * number, 2 * number + 1])
