@@ -108,11 +108,12 @@ class _Reopener:
 
     def __init__(self, view: View) -> None:
         assert view.location
-        self._paths = view.location.paths
+        self._paths = [path for path in view.location.paths if not is_url(path)]  # a URL may hold a credential
         self._recipe = view.__reduce__()
         self._versions = self._versions_now()
 
     def _versions_now(self) -> list[tuple[object, ...]]:
+        """The versions of the local files. The pickles of earlier releases list URLs too."""
         return [tuple(FileVersion.of(os.stat(path))) for path in self._paths if not is_url(path)]
 
     def __call__(self) -> View:
