@@ -142,7 +142,7 @@ def test_memory_does_not_grow_with_the_rows(tmp_path):
     program = f"""{PEAK_RSS}
 import sys, gpuslab
 gpuslab.configure(memory="16MiB", host_memory="64MiB")
-for copies in (10, 100):
+for copies in (100, 250):  # fewer would not fill the buffers
     before = peak_rss()
     gpuslab.save(sys.argv[2], gpuslab.load([sys.argv[1]] * copies) + 1, force=True)
 print(peak_rss() - before)"""
