@@ -46,6 +46,11 @@ def test_loaded_labels_keep_their_classes(tmp_path):
     assert found == [["cat", "dog"], ["cat", "dog"], None]
 
 
+def test_an_operand_that_is_broadcast_may_come_first(tmp_path, x):
+    gpuslab.save(tmp_path / "out.h5", {"x": x, "rest": T.constant(X[0]) - x})
+    assert_same(saved(tmp_path / "out.h5", "rest"), X[0] - X)
+
+
 def test_statistics_of_the_whole_set(tmp_path, x):
     gpuslab.save(tmp_path / "z.npy", (x - x.mean(0)) / x.std(0))
     np.testing.assert_allclose(np.load(tmp_path / "z.npy"), (X - X.mean(0)) / X.std(0), atol=1e-4)

@@ -83,7 +83,7 @@ class Shapes:
         memo = self._memo_of(node)
         if memo.get("gpuslab_shapes") is None:
             with fw.without_test_values():
-                shapes = [tuple(fw.Shape_i(k)(x) for k in range(getattr(x, "ndim", 0))) for x in node.inputs]
+                shapes = list(map(_own_lengths, node.inputs))
                 memo["gpuslab_shapes"] = [
                     list(map(fw.T.as_tensor_variable, shape or ())) for shape in fw.infer_shape(op, node, shapes)
                 ]
@@ -147,6 +147,12 @@ class Shapes:
         if getattr(op, "destroy_map", None):
             inputs = [np.array(value) if isinstance(value, np.ndarray) else value for value in inputs]
         return fw.perform(node, inputs)
+
+
+def _own_lengths(variable: fw.Variable) -> tuple[fw.Variable, ...]:
+    """Its symbolic shape. PyTensor's `infer_shape` takes only a constant 1 for an axis that is broadcast."""
+    flags = getattr(variable, "broadcastable", None) or (False,) * getattr(variable, "ndim", 0)
+    return tuple(fw.T.constant(1, dtype="int64") if flag else fw.Shape_i(k)(variable) for k, flag in enumerate(flags))
 
 
 def as_lengths(variable: fw.Variable, lengths: Sequence[fw.Variable | None]) -> list[fw.Variable]:
