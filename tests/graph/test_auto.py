@@ -147,6 +147,8 @@ def same_as_plain(run, program, **options):
     return ours
 
 
+@pytest.mark.slow
+@pytest.mark.versions
 def test_what_is_needed_whole_becomes_an_ordinary_variable(run):
     program = """
         import pickle

@@ -48,6 +48,8 @@ def lazy(tmp_path):
 
 
 @pytest.mark.parametrize("shuffle", [True, False, "batch"])
+@pytest.mark.slow
+@pytest.mark.versions
 def test_fit_and_predict(trained, lazy, shuffle):
     options = {"batch_size": 16, "epochs": 2, "shuffle": shuffle, "validation_split": 0.2, "verbose": 0}
     expected = trained(lambda model: model.fit(X, Y, **options))

@@ -130,6 +130,8 @@ def test_a_volume_that_fits_is_uploaded_once():
 
 
 @pytest.mark.parametrize("way", ["indexed", slow("reshaped"), slow("reshaped outside"), slow("scalars")])
+@pytest.mark.slow
+@pytest.mark.versions
 def test_in_a_scan_and_its_gradient(tmp_path, way):
     steps = np.random.default_rng(0).integers(0, 12, (5, 3, 6))
 

@@ -11,7 +11,7 @@ from tests.support.chains import chained
 from tests.support.feeds import assert_serves, reader
 from tests.support.framework import DEVICE, theano
 
-pytestmark = [pytest.mark.graph, pytest.mark.backend]
+pytestmark = pytest.mark.graph
 
 T = theano.tensor
 DATA = read_only(sample((200, 5, 4, 3), "uint8"))

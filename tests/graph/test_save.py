@@ -51,6 +51,8 @@ def test_an_operand_that_is_broadcast_may_come_first(tmp_path, x):
     assert_same(saved(tmp_path / "out.h5", "rest"), X[0] - X)
 
 
+@pytest.mark.slow
+@pytest.mark.versions
 def test_statistics_of_the_whole_set(tmp_path, x):
     gpuslab.save(tmp_path / "z.npy", (x - x.mean(0)) / x.std(0))
     np.testing.assert_allclose(np.load(tmp_path / "z.npy"), (X - X.mean(0)) / X.std(0), atol=1e-4)
