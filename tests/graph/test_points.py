@@ -129,9 +129,10 @@ def test_a_volume_that_fits_is_uploaded_once():
     assert spent.bytes_uploaded == 0
 
 
-@pytest.mark.parametrize("way", ["indexed", slow("reshaped"), slow("reshaped outside"), slow("scalars")])
 @pytest.mark.slow
-@pytest.mark.versions
+@pytest.mark.parametrize(
+    "way", [pytest.param("indexed", marks=pytest.mark.versions), "reshaped", "reshaped outside", "scalars"]
+)
 def test_in_a_scan_and_its_gradient(tmp_path, way):
     steps = np.random.default_rng(0).integers(0, 12, (5, 3, 6))
 
