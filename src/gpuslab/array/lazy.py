@@ -399,7 +399,7 @@ def _values_to_save(target: object, value: object) -> object:
     if not isinstance(value, LazyArray):
         return value
     view = value._view
-    if view.held_array is None or view.casts != (view.source.dtype,):
+    if (array := view.uncast_array) is None:
         return np.asarray(value)
     if (mapping := getattr(view.source, "mapping", None)) is not None:
         if not isinstance(target, (str, os.PathLike)):
@@ -407,7 +407,7 @@ def _values_to_save(target: object, value: object) -> object:
         paths = [os.fspath(target) + ending for ending in ("", ".npy", ".npz")]  # NumPy adds those
         if any(os.path.exists(path) and is_file_of(mapping, path) for path in paths):
             return np.asarray(value)
-    return view.held_array
+    return array
 
 
 def _read_only(values: Values) -> Values:
