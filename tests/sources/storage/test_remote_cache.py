@@ -2,20 +2,24 @@
 
 import itertools
 import os
+import shutil
 import subprocess
 import threading
 import time
 from concurrent.futures import CancelledError
 
 import filelock
+import fsspec
 import numpy as np
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 
 import gpuslab
 from gpuslab import runtime
 from gpuslab.io.workers import Task
 from gpuslab.sources.storage.remote import disk_cache, files
 from gpuslab.sources.storage.remote.cache_entry import BLOCK_BYTES
+from gpuslab.sources.storage.remote.clients import Client
 from gpuslab.sources.storage.remote.endpoints import Endpoint
 from gpuslab.sources.storage.remote.files import RemoteFile
 from gpuslab.sources.storage.targets import Targets
@@ -272,9 +276,13 @@ def test_a_cancelled_scatter_ends_its_fetching(tmp_path, web, large):
     assert len(web.requests) == 1  # of 5
 
 
-def test_an_object_that_is_replaced_for_one_request(tmp_path, web, large):
-    new_run(tmp_path)
+@pytest.mark.parametrize("has_the_header", [False, True])
+def test_an_object_that_is_replaced_for_one_request(tmp_path, web, large, has_the_header):
     path = write_npy(tmp_path, large)
+    new_run(tmp_path)
+    if has_the_header:  # then opening fetches nothing
+        gpuslab.open(f"{web.url}/{path.name}")
+        new_run(tmp_path)
     array, saved = gpuslab.open(f"{web.url}/{path.name}"), path.read_bytes()
     write_npy(tmp_path, large + 1)
     web.requests.clear()
@@ -283,6 +291,65 @@ def test_an_object_that_is_replaced_for_one_request(tmp_path, web, large):
         array[3000:3100].copy()
     path.write_bytes(saved)
     assert_same(array[3000:3100], large[3000:3100])
+
+
+def test_a_chunk_that_is_rewritten_within_its_second_while_it_travels(tmp_path, web, monkeypatch):
+    def fetch_slowly(client, key, *span, fetch=Client.fetch):
+        fetched = fetch(client, key, *span)
+        if key == "0.0":
+            second = chunk.stat().st_mtime_ns
+            chunk.write_bytes((X[:50] + 1).tobytes())
+            os.utime(chunk, ns=(second, second))
+            monkeypatch.setattr(Endpoint, "now", lambda endpoint: (time.time() + 10) * 1e9)
+        return fetched
+
+    web.tells, chunk = "time", backdated(WRITERS["zarr"](tmp_path, X[:50]), 100) / "0.0"
+    new_run(tmp_path)
+    chunk.touch()
+    with monkeypatch.context() as patches:
+        patches.setattr(Client, "fetch", fetch_slowly)
+        assert_same(gpuslab.open(f"{web.url}/{chunk.parent.name}"), X[:50])
+    new_run(tmp_path)
+    assert_same(gpuslab.open(f"{web.url}/{chunk.parent.name}"), X[:50] + 1)
+
+
+def test_a_chunk_that_is_replaced_right_after_a_fetch_without_headers(tmp_path):
+    class Headerless(LocalFileSystem):
+        protocol = "headerless"
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return str(path).replace("headerless://", "")
+
+        def cat_file(self, path, *span, **options):
+            data = super().cat_file(path, *span, **options)
+            if data == X[:50].tobytes():
+                (store / "0.0").write_bytes((X[:50] + 1).tobytes())
+                backdated(store / "0.0", 50)  # as by rsync -a
+            return data
+
+    fsspec.register_implementation("headerless", Headerless, clobber=True)
+    store = backdated(WRITERS["zarr"](tmp_path, X[:50]), 100)
+    new_run(tmp_path)
+    with pytest.raises(gpuslab.GpuslabError, match="replaced"):
+        gpuslab.open(f"headerless://{store}").copy()
+    new_run(tmp_path)
+    assert_same(gpuslab.open(f"headerless://{store}"), X[:50] + 1)
+
+
+@pytest.mark.filterwarnings("error::gpuslab.GpuslabWarning")
+def test_a_cache_that_is_deleted_during_a_write_fills_again(tmp_path, web, monkeypatch):
+    def delete_and_create(*entry, create=disk_cache.create_entry):
+        monkeypatch.setattr(disk_cache, "create_entry", create)
+        shutil.rmtree(tmp_path / "cache")
+        create(*entry)
+
+    new_run(tmp_path)
+    array = gpuslab.open(f"{web.url}/{WRITERS['zarr'](tmp_path, X).name}")
+    monkeypatch.setattr(disk_cache, "create_entry", delete_and_create)
+    for _ in range(2):
+        assert_same(array, X)
+    assert bytes_sent_for_an_epoch(web, array) == 0
 
 
 def test_a_lock_that_is_never_released_is_awaited_once(tmp_path, web, monkeypatch):

@@ -77,7 +77,7 @@ class RemoteStore:
             return (text := self._metadata[key]) and text[start:][:count]
         if (cached := self._cached(key, start, count)) is not None:
             return cached
-        known, found = self._versions.recall(self._url, key), None
+        known, found, asked_at = self._versions.recall(self._url, key), None, self._endpoint.now()
         try:
             found = self._ask(key, lambda client: self._fetch(client, key, start, count, known))
         finally:
@@ -88,7 +88,7 @@ class RemoteStore:
             self._note(key, version)
         if data is not None and not versions[0].contradicts(versions[-1]):
             version = functools.reduce(FileVersion.completed_by, [*versions[::-1], known or FileVersion()])
-            if cache := self._endpoint.cache_for(version):
+            if cache := self._endpoint.cache_for(version, asked_at):
                 cache.write(self._url, (key, start, count), version, len(data), memoryview(data))
         return data
 
@@ -166,7 +166,8 @@ class RemoteStore:
     ) -> tuple[bytes, list[FileVersion]]:
         """The bytes, and the versions that the object was seen to have around then."""
         before = []
-        if start < 0 or (count is not None and known is None and not self._endpoint.shows_headers):
+        needs_exact_version = count is not None or disk_cache() is not None  # no checksum will show a mix-up then
+        if start < 0 or (needs_exact_version and known is None and not self._endpoint.shows_headers):
             before.append(client.describe(key).version)
             start = max(0, before[0].size + start) if start < 0 else start
         data, version, is_encoded = client.fetch(key, start, count)

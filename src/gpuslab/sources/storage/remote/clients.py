@@ -80,7 +80,15 @@ class Client:
             raise RefusedError(_IGNORES_RANGES)
         if count is not None and len(data) < count and start + len(data) < self.describe(key).version.size:
             raise OSError(f"{len(data):,} bytes came in place of {count:,}")
-        return Fetched(data, _version_in_headers(headers) if headers else None, _is_encoded(headers))
+        return Fetched(data, self._version_in(headers), _is_encoded(headers))
+
+    def _version_in(self, headers: Mapping[str, str]) -> FileVersion | None:
+        """The version that a response shows, if that is in the terms of `describe`."""
+        if self._protocol in GOOGLE and (generation := headers.get("x-goog-generation")):
+            return _version_in_headers(headers, generation)
+        if self._protocol in (*HTTP, *S3) and headers:
+            return _version_in_headers(headers, headers.get("etag"))
+        return None
 
     def describe(self, key: str) -> Description:
         info = self._info(key)
@@ -120,9 +128,8 @@ def _is_a_failed_request(error: BaseException) -> bool:
     return isinstance(error, (aiohttp.ClientError, asyncio.TimeoutError, OSError))
 
 
-def _version_in_headers(headers: Mapping[str, str]) -> FileVersion:
+def _version_in_headers(headers: Mapping[str, str], tag: str | None) -> FileVersion:
     size = headers.get("content-range", "").rpartition("/")[2]
-    tag = headers.get("x-goog-generation") or headers.get("etag")
     return _version(int(size) if size.isdecimal() else None, tag, headers.get("last-modified"))
 
 

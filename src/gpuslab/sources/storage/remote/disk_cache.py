@@ -127,7 +127,7 @@ class DiskCache:
                 with self._lock_the_folder():
                     count = self._count_after_sweep(needed) + needed
                     yield count if count <= self._most_bytes else None
-            except OSError:
+            except TimeoutError:
                 self._stop_writing()  # before the next thread's turn, which would wait as long for a stuck lock
                 raise
 
@@ -139,6 +139,8 @@ class DiskCache:
         """A block in which a failure to write costs a warning, and not the run."""
         try:
             yield
+        except FileNotFoundError:
+            pass  # the user has just deleted the cache, and the next write makes it again
         except OSError as error:
             self._stop_writing()
             message = f"The cache in {self._folder.parent} can't be written ({error}), so data is fetched anew."

@@ -134,13 +134,13 @@ class Endpoint:
         """The time in nanoseconds, by the server's clock if it tells that."""
         return (time.time() + (self._lead or 0)) * 1e9
 
-    def cache_for(self, version: FileVersion) -> DiskCache | None:
-        """The disk cache, if one is set and a later run could tell this version from the next."""
+    def cache_for(self, version: FileVersion, asked_at: float) -> DiskCache | None:
+        """The disk cache, if one is set and a later run could tell the bytes that were asked for then from the next."""
         if (cache := disk_cache()) is None or version.revision is not None:
             return cache
         if version.modified is not None:  # a change within the same second wouldn't show
-            return cache if version.modified < self.now() - CLOCK_SLACK else None
-        message = f"{self.name} isn't cached, since its server tells neither an ETag nor a time. Download it instead."
+            return cache if version.modified < asked_at - CLOCK_SLACK else None
+        message = f"{self.name} isn't cached, since its server tells neither a strong ETag nor a time. Download it."
         warn_once(message, about=f"caching {self.name}")
         return None
 

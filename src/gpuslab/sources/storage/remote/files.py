@@ -43,7 +43,6 @@ class RemoteFile(File):
         self._endpoint, self.path, self.size, self._version = endpoint, endpoint.name, version.size, version
         # Tokens for the latest fetch that didn't show the object's version, and for the latest that was checked since.
         self._doubtful = self._checked = object()
-        self._shows_its_version = False  # whether a response has, in the terms in which it was opened
 
     def read(self, offset: int, count: int) -> bytes:
         count = max(0, min(count, self.size - offset))
@@ -102,16 +101,14 @@ class RemoteFile(File):
         if fetched is None or len(fetched.data) != count:
             raise UnreadableError(f"{self.path} was deleted or truncated after it was opened.")
         shown = fetched.version
-        if shown and shown.confirms(self._version):
-            self._shows_its_version = True
-        elif shown and self._shows_its_version and shown.contradicts(self._version):  # it may be put back at once
-            raise UnreadableError(f"{changed(self.path, 'replaced')}.")
-        else:
+        if shown and shown.contradicts(self._version):  # asking again wouldn't show a stale replica
+            raise UnreadableError(f"{changed(self.path, 'replaced, or its server gives two versions')}.")
+        if not (shown and shown.confirms(self._version)):
             self._doubtful = object()
         return fetched.data
 
     def _cache(self) -> DiskCache | None:
-        return self._endpoint.cache_for(self._version)
+        return self._endpoint.cache_for(self._version, self._endpoint.now())
 
     def _entries(self, cache: DiskCache) -> Entries:
         return Entries(cache, self._endpoint.url, self._version)
