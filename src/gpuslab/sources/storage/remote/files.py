@@ -13,6 +13,7 @@ from typing import Iterator, Sequence
 import numpy as np
 
 from gpuslab.common import cancellation, settings
+from gpuslab.common.locks import LockPerProcess
 from gpuslab.common.rows import runs_of
 from gpuslab.errors import UnreadableError
 from gpuslab.sources.storage.files import File
@@ -28,6 +29,7 @@ _BLOCKS_AT_ONCE = 4  # that a shuffle fetches in one request, since it will want
 
 # By process, URL and block. A thread holds one while it fetches that block.
 _fetching: weakref.WeakValueDictionary[tuple[int, str, int], threading.Lock] = weakref.WeakValueDictionary()
+_claiming = LockPerProcess(threading.Lock)  # or two threads would share out a run of blocks, in several requests
 
 
 class RemoteFile(File):
@@ -130,19 +132,23 @@ class RemoteFile(File):
 
     def _cache_blocks(self, cache: DiskCache, blocks: range) -> None:
         """Put these blocks into the cache as far as it has room. Each is fetched once for all threads that want it."""
-        locks = {k: _fetching.setdefault((os.getpid(), self._endpoint.url, k), threading.Lock()) for k in blocks}
+        locks, claimed, absent = [], [], []
         with contextlib.ExitStack() as held, self._entries(cache) as entries:
-            absent = []
-            for number, lock in locks.items():
-                if lock.acquire(blocking=False):
-                    held.callback(lock.release)
-                    segment, within = divmod(number * BLOCK_BYTES, SEGMENT_BYTES)
-                    if not entries.read(segment, partial(CacheEntry.holds, start=within, stop=within + 1)):
-                        absent.append(number)
+            with _claiming.own():
+                for number in blocks:
+                    lock = _fetching.setdefault((os.getpid(), self._endpoint.url, number), threading.Lock())
+                    locks.append(lock)
+                    if lock.acquire(blocking=False):
+                        held.callback(lock.release)
+                        claimed.append(number)
+            for number in claimed:
+                segment, within = divmod(number * BLOCK_BYTES, SEGMENT_BYTES)
+                if not entries.read(segment, partial(CacheEntry.holds, start=within, stop=within + 1)):
+                    absent.append(number)
             for start, stop in _spans(absent, 0, self.size):
                 if cache.make_room(stop - start):
                     self._cache_span(cache, start, stop)
-        for lock in locks.values():
+        for lock in locks:
             with cancellation.job.awaiting_server(), cancellation.holding(lock):
                 pass
 
