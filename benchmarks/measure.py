@@ -26,7 +26,7 @@ def interleaved(runs, rounds, steps_a_turn=None, before=lambda: None):
                 started = time.perf_counter()
                 steps = sum(1 for _ in itertools.islice(under_way[name], steps_a_turn))
                 while workers.is_busy():
-                    time.sleep(0)
+                    time.sleep(1e-5)  # with 0, this loop keeps the GIL from the threads that it waits for
                 seconds[name][round_number] += time.perf_counter() - started
                 if steps != steps_a_turn:
                     del under_way[name]
