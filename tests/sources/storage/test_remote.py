@@ -101,7 +101,8 @@ def test_patterns_and_folders_in_a_bucket(tmp_path, s3_port, usual_credentials, 
 def test_a_cache_serves_what_was_fetched_before(tmp_path, publish, format):
     url, options = publish(FORMATS[format](tmp_path, X))
     gpuslab.configure(cache=tmp_path / "cache")
-    with pytest.warns(gpuslab.GpuslabWarning, match="isn't cached") if options is None else contextlib.nullcontext():
+    cause = "neither a strong ETag"
+    with pytest.warns(gpuslab.GpuslabWarning, match=cause) if options is None else contextlib.nullcontext():
         for _ in range(2):
             assert_same(gpuslab.open(url, storage_options=options), X)
     assert bool(list(tmp_path.glob("cache/*/??/*"))) == (options is not None)
