@@ -352,6 +352,12 @@ def test_a_cache_that_is_deleted_during_a_write_fills_again(tmp_path, web, monke
     assert bytes_sent_for_an_epoch(web, array) == 0
 
 
+def test_a_cache_folder_that_cannot_be_made_is_named(tmp_path, web):
+    gpuslab.configure(cache="/proc/absent/cache")  # where mkdir fails as it does under a deleted folder
+    with pytest.warns(gpuslab.GpuslabWarning, match="/proc/absent/cache can't be written"):
+        assert_same(gpuslab.open(f"{web.url}/{write_npy(tmp_path, X).name}"), X)
+
+
 def test_a_lock_that_is_never_released_is_awaited_once(tmp_path, web, monkeypatch):
     new_run(tmp_path)
     array = gpuslab.open(f"{web.url}/{WRITERS['zarr'](tmp_path, X).name}")

@@ -53,6 +53,7 @@ class DiskCache:
     def __init__(self, folder: Path, most_bytes: int) -> None:
         self._folder, self._most_bytes = folder, most_bytes
         self._began, self._next_sweep, self._next_write = time.time(), 0.0, 0.0
+        self._was_made = False  # whether the folder has ever been there
         self._checked: set[int] = set()  # see `CacheEntry`
         self._admitted: dict[str, int] = {}  # the sizes of files, by URL
         self.lock = threading.Lock()
@@ -124,6 +125,7 @@ class DiskCache:
                 return
             try:
                 self._folder.mkdir(0o700, parents=True, exist_ok=True)
+                self._was_made = True
                 with self._lock_the_folder():
                     count = self._count_after_sweep(needed) + needed
                     yield count if count <= self._most_bytes else None
@@ -139,9 +141,9 @@ class DiskCache:
         """A block in which a failure to write costs a warning, and not the run."""
         try:
             yield
-        except FileNotFoundError:
-            pass  # the user has just deleted the cache, and the next write makes it again
         except OSError as error:
+            if isinstance(error, FileNotFoundError) and self._was_made:
+                return  # the user has just deleted the cache, and the next write makes it again
             self._stop_writing()
             message = f"The cache in {self._folder.parent} can't be written ({error}), so data is fetched anew."
             warn_once(f"{message} Free some disk, or choose another folder.", about=f"the cache {self._folder}")
